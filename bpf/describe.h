@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
+// Reads a task's identity, ancestry, paths and memory while they still exist.
+#pragma once
+
+#define MAX_PATH_STEPS 20
+#define MAX_COMPONENT 128
+
+// Reading the length back from memory hides its history from the verifier, so loop states merge.
+INLINE u64 text_end(struct text *text)
+{
+	return *(volatile u64 *)&text->used & (TEXT_SIZE - 1);
+}
+
+INLINE void text_advance(struct text *text, long length)
+{
+	u64 end = text_end(text) + length;
+
+	if (length > 0 && end < TEXT_SIZE)
+		text->used = end;
+}
+
+INLINE void append_string(struct text *text, const void *string)
+{
+	text_advance(text,
+		     bpf_probe_read_kernel_str(text->bytes + text_end(text), MAX_COMPONENT, string));
+}
+
+// Only for the current task: a probe cannot read another's user memory.
+INLINE u32 append_arguments(struct text *text, struct task_struct *task)
+{
+	struct mm_struct *mm = READ(task, mm);
+	u64 start = READ(mm, arg_start);
+	u64 length = READ(mm, arg_end) - start;
+
+	if (length >= MAX_PIECE)
+		length = MAX_PIECE - 1;
+	// Without this the compiler drops the mask that the verifier needs.
+	asm volatile("" : "+r"(length));
+	length &= MAX_PIECE - 1;
+	if (!bpf_probe_read_user(text->bytes + text_end(text), length, (void *)start))
+		text_advance(text, length);
+	return text->used;
+}
+
+// A path too deep to finish is left out, since its tail would name another file.
+INLINE u32 append_exe(struct text *text, struct task_struct *task)
+{
+	struct mm_struct *mm = READ(task, mm);
+	struct file *file = READ(mm, exe_file);
+	struct dentry *entry = READ(file, f_path.dentry);
+	struct mount *mount = mount_of(READ(file, f_path.mnt));
+	u64 before = text->used;
+
+	for (int step = 0; file && step < MAX_PATH_STEPS; step++) {
+		struct dentry *parent = READ(entry, d_parent);
+
+		if (entry != READ(mount, mnt.mnt_root) && entry != parent) {
+			append_string(text, READ(entry, d_name.name));
+			entry = parent;
+			continue;
+		}
+
+		struct mount *above = READ(mount, mnt_parent);
+
+		if (above == mount)
+			return text->used;
+		entry = READ(mount, mnt_mountpoint);
+		mount = above;
+	}
+	return text->used = before;
+}
+
+// Ends with the root's empty name, which tells "/" from a path that could not be read.
+INLINE u32 append_cgroup(struct text *text, struct cgroup *cgroup)
+{
+	struct kernfs_node *node = READ(cgroup, kn);
+
+	for (int step = 0; node && step < MAX_PATH_STEPS; step++) {
+		append_string(text, READ(node, name));
+		node = kernfs_parent_of(node);
+	}
+	return text->used;
+}
+
+INLINE void describe_process(struct process *out, struct task_struct *task)
+{
+	struct task_struct *leader = READ(task, group_leader);
+	struct pid *pid = READ(leader, thread_pid);
+	struct upid *innermost = pid_at_level(pid, READ(pid, level));
+	struct pid_namespace *namespace = READ(innermost, ns);
+	struct cred *credentials = READ(task, real_cred);
+	struct mm_struct *mm = READ(task, mm);
+	struct file *exe = READ(mm, exe_file);
+	struct dentry *exe_entry = READ(exe, f_path.dentry);
+
+	out->key = key_of(task);
+	out->uid = READ(credentials, uid.val);
+	out->kernel_pid = READ(task, tgid);
+	out->ns_pid = READ(innermost, nr);
+	out->pid_namespace = READ(namespace, ns.inum);
+	bpf_probe_read_kernel_str(out->comm, NAME_SIZE, &leader->comm);
+	bpf_probe_read_kernel_str(out->program, NAME_SIZE, READ(exe_entry, d_name.name));
+}
+
+// The task, then its ancestors. A kernel_pid of 0 ends the list.
+INLINE void describe_lineage(struct process *out, struct task_struct *task)
+{
+	for (int generation = 0; generation <= MAX_ANCESTORS; generation++) {
+		describe_process(&out[generation], task);
+		if (!out[generation].kernel_pid)
+			return;
+		task = READ(task, real_parent);
+	}
+}
+
+// A per-CPU counter can be below zero while other CPUs hold part of the count.
+INLINE u64 rss_pages(struct mm_struct *mm, const int index)
+{
+	s64 pages = rss_counter(mm, index);
+
+	return pages & ~(pages >> 63);
+}
+
+INLINE void describe_memory(struct memory *out, struct task_struct *task)
+{
+	struct mm_struct *mm = READ(task, mm);
+
+	out->known = (u64)mm ? 1 : 0;
+	out->file = rss_pages(mm, 0);
+	out->anon = rss_pages(mm, 1);
+	out->swap = rss_pages(mm, 2);
+	out->shmem = rss_pages(mm, 3);
+	out->peak = READ(mm, hiwater_rss);
+}

@@ -1,0 +1,14 @@
+// SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
+// The object that libbpf loads. Only libbpf_*.h know the loader; the rest is probe logic.
+#include "libbpf_loader.h"
+#include "libbpf_kernel.h"
+
+#include "events.h"
+#include "watched.h"
+#include "describe.h"
+
+// oom.c comes first: where its optional probe is refused, loading fails before any other work.
+#include "oom.c"
+#include "signals.c"
+#include "lifecycle.c"
+#include "connections.c"

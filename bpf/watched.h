@@ -1,0 +1,99 @@
+// SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
+// Which processes are watched. Every probe asks here first and returns at once for the rest.
+#pragma once
+
+#define INITIAL_PID_NAMESPACE 0xEFFFFFFC
+#define MAX_NAMESPACE_DEPTH 8
+#define SECOND 1000000000ULL
+#define CLOCK_TICK (SECOND / 100)
+#define TASK_IS_EXITING 0x4
+#define TASK_IS_KERNEL_THREAD 0x200000
+
+GLOBAL_SLOT(settings, struct settings);
+HASH_MAP(watched, u32, struct watch, 32768);
+// A process closes its files after its exit tracepoint, when it has already left `watched`.
+LRU_MAP(departed, u32, u64, 1024);
+
+INLINE struct task_struct *current_task(void)
+{
+	return (struct task_struct *)bpf_get_current_task();
+}
+
+INLINE u64 start_of(struct task_struct *task)
+{
+	struct task_struct *leader = READ(task, group_leader);
+
+	return READ(leader, start_boottime) / CLOCK_TICK;
+}
+
+// The pid as rankwatch sees it; 0 for a process outside its namespace.
+SUBPROGRAM u32 visible_pid(u64 address)
+{
+	struct task_struct *task = (struct task_struct *)address;
+	struct settings *config = SLOT(settings);
+
+	if (!config)
+		return 0;
+	if (config->pid_namespace == INITIAL_PID_NAMESPACE)
+		return READ(task, tgid);
+
+	struct task_struct *leader = READ(task, group_leader);
+	struct pid *pid = READ(leader, thread_pid);
+	u32 depth = READ(pid, level);
+
+	for (u32 level = 1; level <= MAX_NAMESPACE_DEPTH && level <= depth; level++) {
+		struct upid *entry = pid_at_level(pid, level);
+		struct pid_namespace *namespace = READ(entry, ns);
+
+		if (READ(namespace, ns.inum) == config->pid_namespace)
+			return READ(entry, nr);
+	}
+	return 0;
+}
+
+INLINE struct process_key key_of(struct task_struct *task)
+{
+	return (struct process_key){ .pid = visible_pid((u64)task), .start = start_of(task) };
+}
+
+INLINE struct watch *find_watch(struct task_struct *task, struct process_key *key)
+{
+	u32 pid = visible_pid((u64)task);
+	struct watch *watch = LOOKUP(watched, &pid);
+
+	// The start time differs when the pid was reused under a stale entry.
+	if (!watch || watch->start != start_of(task))
+		return NULL;
+	*key = (struct process_key){ .pid = pid, .start = watch->start };
+	return watch;
+}
+
+INLINE void count_loss(void)
+{
+	struct settings *config = SLOT(settings);
+
+	if (config)
+		__sync_fetch_and_add(&config->lost, 1);
+}
+
+INLINE void start_watching(struct process_key *key, bool follow_forks)
+{
+	struct watch watch = { .start = key->start, .follow_forks = follow_forks };
+
+	if (key->pid && UPDATE(watched, &key->pid, &watch))
+		count_loss();
+}
+
+INLINE struct header new_header(enum event_kind kind, struct process_key *subject)
+{
+	return (struct header){ .kind = kind, .time = bpf_ktime_get_ns(), .subject = *subject };
+}
+
+#define EMIT_SIZED(ctx, event, size)          \
+	do {                                  \
+		if (OUTPUT(ctx, event, size)) \
+			count_loss();         \
+	} while (0)
+#define EMIT(ctx, event) EMIT_SIZED(ctx, event, sizeof(*(event)))
+#define EMIT_WITH_TEXT(ctx, event) \
+	EMIT_SIZED(ctx, event, sizeof(*(event)) - sizeof((event)->text.bytes) + text_end(&(event)->text))

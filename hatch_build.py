@@ -1,0 +1,37 @@
+"""Compiles the eBPF probes while the wheel is built, so that nodes need no compiler."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+PROBES = "rankwatch/sources/bpf/rankwatch.bpf.o"
+# Zig carries its own clang, so the object is the same whatever the build machine has.
+COMPILER = [sys.executable, "-m", "ziglang", "cc", "-target", "bpfel-freestanding"]
+# -g emits the BTF that libbpf needs; v2 is the instruction set that every target kernel has.
+FLAGS = ["-O2", "-g", "-mcpu=v2", "-fno-sanitize=all", "-fno-unwind-tables", "-Wall", "-c"]
+
+
+class CompileProbes(BuildHookInterface[Any]):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        compile_probes(Path(self.root))
+        build_data["artifacts"].append(PROBES)
+
+
+def compile_probes(checkout: Path) -> None:
+    # A cache of its own, since the home folder may be read-only.
+    with tempfile.TemporaryDirectory() as cache:
+        subprocess.run(
+            [*COMPILER, *FLAGS, "bpf/rankwatch.bpf.c", "-o", PROBES],
+            cwd=checkout,
+            env={**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache},
+            check=True,
+        )
+
+
+if __name__ == "__main__":
+    compile_probes(Path(__file__).parent)
