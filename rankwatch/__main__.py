@@ -1,0 +1,5 @@
+import sys
+
+from rankwatch.cli import main
+
+sys.exit(main())

@@ -1,0 +1,35 @@
+"""The `rankwatch` command. Each subcommand is imported only when it runs."""
+
+import os
+import sys
+
+from rankwatch.cli.arguments import parse
+from rankwatch.cli.output import complain
+from rankwatch.model.errors import RankwatchError
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        arguments = parse(sys.argv[1:] if argv is None else argv)
+        if arguments.subcommand == "run":
+            from rankwatch.cli.run import run
+
+            return run(arguments.command, arguments.report, arguments.tier)
+        if arguments.subcommand == "daemon":
+            from rankwatch.daemon.runtime import run_and_exit
+            from rankwatch.daemon.service import serve
+
+            run_and_exit(lambda: serve(arguments.under, arguments.tier))
+
+        from rankwatch.cli.reading import read
+
+        read(arguments)
+    except RankwatchError as error:
+        complain(str(error))
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # As with `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    return 0

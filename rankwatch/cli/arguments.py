@@ -1,0 +1,78 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+
+from rankwatch import __version__
+from rankwatch.model.errors import BadRequest
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+TIERS = ("libbpf", "procfs")
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # A fixed width spares every command the import of shutil.
+        super().__init__(
+            formatter_class=lambda prog: argparse.HelpFormatter(prog, width=80),
+            allow_abbrev=False,
+            **options,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise BadRequest(f"{message} (see {self.prog} --help)")
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="rankwatch", description="Says why a rank of a training job died.")
+    parser.add_argument("--version", action="version", version=f"rankwatch {__version__}")
+    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+
+    def add(name: str, purpose: str, **options: Any) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose, **options)
+
+    run = add(
+        "run",
+        "watch one command; exits as the command does",
+        usage="rankwatch run [--report FILE] [--tier TIER] -- COMMAND...",
+    )
+    run.add_argument("--report", metavar="FILE", help="write the JSON report, also on success")
+    run.add_argument("command", nargs=argparse.REMAINDER, help="the job's command line")
+
+    daemon = add("daemon", "watch every job on this node")
+    daemon.add_argument(
+        "--under", metavar="PID", type=_positive, help="watch only PID and what descends from it"
+    )
+    for watcher in (run, daemon):
+        watcher.add_argument("--tier", choices=TIERS, help="default: the best that works here")
+
+    why = add("why", "explain a process, a job, or your latest failure")
+    subject = why.add_mutually_exclusive_group()
+    subject.add_argument(
+        "pid", metavar="PID", type=_positive, nargs="?", help="of a rank, worker or launcher"
+    )
+    subject.add_argument("--job", metavar="ID", help="an id from `rankwatch jobs`, or its start")
+
+    ps = add("ps", "list the ranks of running jobs")
+    jobs = add("jobs", "list recent jobs and how they ended")
+    jobs.add_argument("--limit", metavar="N", type=_positive, default=20, help="default: 20")
+    for reader in (why, ps, jobs):
+        reader.add_argument("--json", action="store_true", help="print JSON")
+
+    arguments = parser.parse_args(argv)
+    if arguments.subcommand == "run":
+        if arguments.command[:1] == ["--"]:
+            del arguments.command[0]
+        if not arguments.command:
+            run.error("no command to run, as in: rankwatch run -- python train.py")
+    return arguments
+
+
+def _positive(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)

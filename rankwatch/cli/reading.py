@@ -1,0 +1,81 @@
+"""`why`, `ps` and `jobs`: from the daemon or, without one, from the caller's own store."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+
+from rankwatch.cli.output import as_json, show
+from rankwatch.client import Client, NoDaemon
+from rankwatch.model.errors import NotFound, Unreachable
+from rankwatch.model.report import Report
+from rankwatch.model.requests import Why
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    from rankwatch.daemon.queries import Queries
+
+    T = TypeVar("T")
+
+
+def read(arguments: Namespace) -> None:
+    if arguments.subcommand == "why":
+        from rankwatch.render.answer import render_answer
+
+        report = _why(Why(arguments.pid, arguments.job))
+        show(as_json(report) if arguments.json else render_answer(report), sys.stdout)
+        return
+
+    from rankwatch.render.listings import render_jobs, render_ranks
+
+    if arguments.subcommand == "jobs":
+        jobs = _list(lambda source: source.jobs(arguments.limit))
+        show(as_json(jobs) if arguments.json else render_jobs(jobs, _width()), sys.stdout)
+    else:
+        ranks = _list(lambda source: source.ranks())
+        show(as_json(ranks) if arguments.json else render_ranks(ranks, _width()), sys.stdout)
+
+
+def _list(ask: Callable[[Client | Queries], T]) -> T:
+    try:
+        return ask(Client())
+    except NoDaemon as absent:
+        return ask(_own_store(absent))
+
+
+def _why(query: Why) -> Report:
+    try:
+        return Client().why(query.pid, job=query.job)
+    except NoDaemon as absent:
+        return _own_store(absent).why(query)
+    except NotFound as unknown:
+        # The job may have run before the daemon was there.
+        try:
+            return _own_store(unknown).why(query)
+        except Unreachable:
+            raise unknown from None
+
+
+def _own_store(reason: Exception) -> Queries:
+    from rankwatch.daemon.queries import Queries
+    from rankwatch.model.lookup import Caller
+    from rankwatch.store import Store, state_folder
+
+    folder = state_folder()
+    if not Store.may_exist(folder):
+        raise Unreachable(
+            f"{reason}, and {folder} has no records; watch jobs with `rankwatch run -- COMMAND`"
+        )
+    caller = Caller(os.geteuid(), os.getpid(), os.stat("/proc/self/ns/pid").st_ino)
+    return Queries(caller, [], Store(folder, create=False))
+
+
+def _width() -> int:
+    try:
+        return os.get_terminal_size().columns or 80
+    except OSError:
+        return 200

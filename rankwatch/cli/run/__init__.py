@@ -1,0 +1,66 @@
+"""`rankwatch run`: whatever goes wrong with the watching, the command runs as it would have."""
+
+import os
+import time
+
+from rankwatch.cli.output import as_json, complain, tell
+from rankwatch.cli.run.child import Child, exit_like
+from rankwatch.cli.run.relay import Relay
+from rankwatch.cli.run.watcher import Watcher
+from rankwatch.model.report import Report
+from rankwatch.render.answer import render_answer
+
+
+def run(command: list[str], report_path: str | None, tier: str | None) -> int:
+    report_path = report_path and os.path.abspath(report_path)
+    if report_path and (problem := _why_not_writable(report_path)):
+        complain(f"the report cannot be written to {report_path}: {problem}")
+        report_path = None
+
+    child = Child(command)
+    watcher = Watcher(child.pid, command, tier)
+    relay = Relay(child.pid, watcher.signal_received)
+    failure = child.release()
+    if failure:
+        complain(f"cannot run {command[0]}: {failure}")
+    # The child stays a zombie until the engine has read its status.
+    status = relay.until_exit()
+    report = watcher.finish(status, time.monotonic_ns())
+    os.waitpid(child.pid, 0)
+
+    if report_path:
+        _write_report(report, report_path)
+    root = report.root_cause
+    # A script may tolerate a failing step, but a kill that `| tee` hides is still news.
+    if root and not failure and (status or root.cause != "exit_status"):
+        tell(_verdict(report))
+    watcher.close(report)
+    return exit_like(status)
+
+
+def _verdict(report: Report) -> str:
+    answer = render_answer(report)
+    if "\n" not in answer:
+        return f"rankwatch: {answer}"
+    return f"\n{' rankwatch '.center(80, '-')}\n{answer}"
+
+
+def _why_not_writable(path: str) -> str | None:
+    """Better known now than after a week of training. The job may yet create the folder."""
+    if os.path.isdir(path):
+        return "it is a folder"
+    nearest = path
+    while not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    if nearest != path and not os.path.isdir(nearest):
+        return f"{nearest} is not a folder"
+    return None if os.access(nearest, os.W_OK) else f"{nearest} is not writable"
+
+
+def _write_report(report: Report, path: str) -> None:
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "w") as file:
+            file.write(as_json(report) + "\n")
+    except OSError as error:
+        complain(f"the report cannot be written to {path}: {error.strerror}")

@@ -1,0 +1,129 @@
+"""`run`'s link to an engine: the node's daemon, or else one that it starts for itself."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+from rankwatch.cli.output import complain
+from rankwatch.client import Client
+from rankwatch.client.connection import Connection
+from rankwatch.client.protocol import socket_path
+from rankwatch.model.errors import RankwatchError, Unreachable
+from rankwatch.model.report import Report
+from rankwatch.model.requests import FinishCommand, SignalReceived, WatchCommand, Watching
+from rankwatch.model.text import decode
+from rankwatch.store import state_folder
+
+DAEMON_DEADLINE = 5.0
+ENGINE_DEADLINE = 30.0
+SIGNAL_DEADLINE = 0.1
+EXIT_DEADLINE = 2.0
+MAX_COMMAND = 4095
+_REPORTED_SIGNALS = signal.valid_signals() - {
+    signal.SIGCHLD, signal.SIGCONT, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU,
+    signal.SIGURG, signal.SIGWINCH,
+}  # fmt: skip
+# A signal to the whole group can end the command before `run` has woken up to it.
+_WAKE_UP_NANOSECONDS = 5_000_000
+
+
+class Watcher:
+    def __init__(self, pid: int, command: list[str], tier: str | None) -> None:
+        self._pid = pid
+        joined = b"\0".join(map(os.fsencode, command))[:MAX_COMMAND]
+        self._command = decode(joined).split("\0")
+        self._engine: subprocess.Popen[bytes] | None = None
+        self._connection: Connection | None = None
+        self._problem: str | None = None
+        with contextlib.suppress(RankwatchError):
+            if not tier:
+                self._begin(Connection.open(socket_path(), DAEMON_DEADLINE))
+                return
+        try:
+            self._begin(self._start_engine(tier))
+        except (RankwatchError, OSError) as error:
+            self._problem = str(error).replace("the daemon", "its engine")
+            complain(f"cannot watch this job, which runs all the same: {self._problem}")
+            if self._engine:
+                self._engine.kill()
+
+    def signal_received(self, info: signal.struct_siginfo) -> None:
+        if not self._connection or info.si_signo not in _REPORTED_SIGNALS:
+            return
+        sent = info.si_code <= 0
+        message = SignalReceived(
+            number=info.si_signo,
+            time=time.monotonic_ns() - _WAKE_UP_NANOSECONDS,
+            sender_pid=info.si_pid if sent else None,
+            sender_uid=info.si_uid if sent else None,
+        )
+        with contextlib.suppress(RankwatchError):
+            self._connection.send(message)
+
+    def finish(self, status: int, ended: int) -> Report:
+        if self._connection:
+            try:
+                self._connection.set_timeout(ENGINE_DEADLINE)
+                return self._connection.ask(FinishCommand(), Report)
+            except RankwatchError as error:
+                if report := self._ask_restarted_daemon():
+                    return report
+                self._problem = str(error).replace("the daemon", "its engine")
+                complain(f"lost sight of this job: {self._problem}")
+
+        from rankwatch.cli.run.unwatched import report_from_status
+
+        return report_from_status(self._pid, self._command, status, ended, self._problem)
+
+    def close(self, report: Report) -> None:
+        if self._connection:
+            self._connection.close()
+        if self._engine and report.final:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._engine.wait(EXIT_DEADLINE)
+
+    def _begin(self, connection: Connection) -> None:
+        try:
+            watching = connection.ask(WatchCommand(self._pid, self._command), Watching)
+        except RankwatchError:
+            connection.close()
+            raise
+        for warning in watching.warnings:
+            complain(warning)
+        connection.set_timeout(SIGNAL_DEADLINE)
+        self._connection = connection
+
+    def _start_engine(self, tier: str | None) -> Connection:
+        if not os.path.exists(f"/proc/{self._pid}/stat"):
+            raise Unreachable("/proc does not show this pid namespace")
+        ours, theirs = socket.socketpair()
+        # A command line of its own, so that `pkill -f train.py` spares the engine.
+        program = (
+            f"import sys; sys.path[:] = {[os.path.abspath(each) for each in sys.path]!r}; "
+            "from rankwatch.daemon.embedded import main; "
+            f"main(0, {state_folder()!r}, {tier!r})"
+        )
+        debugging = os.environ.get("RANKWATCH_DEBUG")
+        with theirs:
+            self._engine = subprocess.Popen(
+                [sys.executable, "-c", program],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=None if debugging else subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+            )
+        return Connection(ours, ENGINE_DEADLINE)
+
+    def _ask_restarted_daemon(self) -> Report | None:
+        with contextlib.suppress(RankwatchError):
+            if not self._engine:
+                report = Client().why(self._pid)
+                subject = report.finding(report.subject)
+                if subject and subject.exit and subject.exit.time:
+                    return report.replace(subject=None, other_matches=[])
+        return None

@@ -1,0 +1,1 @@
+"""Wires sources, tracking, diagnosis and the store together, and serves the socket."""

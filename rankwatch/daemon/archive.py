@@ -1,0 +1,98 @@
+"""Keeps the store up to date from a thread of its own, so that a slow disk delays nothing."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from rankwatch.daemon.queries import Snapshot
+from rankwatch.daemon.snapshot import pid_entries
+from rankwatch.diagnosis import diagnose
+from rankwatch.model.errors import Unreachable
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.store import Store
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+# One death brings a burst of events; they are saved together.
+SAVE_DELAY = 0.1
+RETRY_DELAY = 10.0
+MAX_UNSAVED = 1000
+
+
+def snapshot(job: JobEvidence) -> Snapshot:
+    report = diagnose(job)
+    return Snapshot(job.uid, report, pid_entries(job, report))
+
+
+class Archive:
+    def __init__(self, store: Store | None) -> None:
+        self.unsaved: dict[str, JobEvidence] = {}
+        self.problem: str | None = None
+        self._store = store
+        self._thread = ThreadPoolExecutor(1, "store")
+        self._changed: set[str] = set()
+        self._writing = asyncio.Lock()
+        self._timer: asyncio.Task[None] | None = None
+
+    def save(self, job: JobEvidence) -> None:
+        if not self._store:
+            return
+        self.unsaved[job.id] = job
+        self._changed.add(job.id)
+        if len(self.unsaved) > MAX_UNSAVED and self.problem:
+            self._changed.discard(self.unsaved.pop(next(iter(self.unsaved))).id)
+        self._timer = self._timer or asyncio.create_task(self._save_soon())
+
+    def discard(self, job: JobEvidence) -> None:
+        self.unsaved.pop(job.id, None)
+        self._changed.discard(job.id)
+        if self._store:
+            self._thread.submit(self._store.delete, job.id)
+
+    async def flush(self) -> None:
+        async with self._writing:
+            for job_id in list(self._changed):
+                if job_id in self._changed:
+                    await self._write(self.unsaved[job_id])
+
+    async def consult(self, question: Callable[[Store | None], T], deadline: float) -> T:
+        asked = asyncio.get_running_loop().run_in_executor(self._thread, question, self._store)
+        try:
+            return await asyncio.wait_for(asked, deadline)
+        except asyncio.TimeoutError:
+            raise Unreachable(f"the store did not answer within {deadline:g} s") from None
+
+    def with_unsaved(self, live: Iterable[JobEvidence]) -> Iterable[JobEvidence]:
+        return {**self.unsaved, **{job.id: job for job in live}}.values()
+
+    async def _save_soon(self) -> None:
+        try:
+            while self._changed:
+                await asyncio.sleep(RETRY_DELAY if self.problem else SAVE_DELAY)
+                await self.flush()
+        finally:
+            self._timer = None
+
+    async def _write(self, job: JobEvidence) -> None:
+        assert self._store
+        self._changed.discard(job.id)
+        try:
+            current = snapshot(job)
+            await asyncio.get_running_loop().run_in_executor(
+                self._thread, self._store.save, current, job.to_dict(), current.processes
+            )
+        except Unreachable as error:
+            if str(error) != self.problem:
+                log.warning("%s; answering from memory until that changes", error)
+            self.problem = str(error)
+            if job.id in self.unsaved:
+                self._changed.add(job.id)
+            return
+        except Exception:
+            log.exception("cannot save job %s", job.id)
+        self.problem = None
+        if job.id not in self._changed:
+            self.unsaved.pop(job.id, None)

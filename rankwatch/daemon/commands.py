@@ -1,0 +1,96 @@
+"""The daemon's side of `rankwatch run`."""
+
+import asyncio
+import contextlib
+import signal
+import time
+
+from rankwatch.daemon.engine import READ_DEADLINE, Engine
+from rankwatch.daemon.privacy import as_seen_by
+from rankwatch.diagnosis import diagnose
+from rankwatch.model.errors import BadRequest, NotFound
+from rankwatch.model.events import Signalled
+from rankwatch.model.lookup import Caller
+from rankwatch.model.masking import mask_command
+from rankwatch.model.process import Process, ProcessKey, Signal, SignalSender
+from rankwatch.model.report import Report
+from rankwatch.model.requests import SignalReceived, WatchCommand
+from rankwatch.sources import proc
+
+# Ranks that got the same signal as their launcher die a moment after it.
+STRAGGLER_WAIT = 0.5
+SAVE_WAIT = 5.0
+
+
+class WatchedCommand:
+    def __init__(self, engine: Engine, caller: Caller, root: ProcessKey) -> None:
+        self._engine = engine
+        self._caller = caller
+        self._root = root
+
+    @classmethod
+    async def begin(cls, engine: Engine, caller: Caller, request: WatchCommand) -> "WatchedCommand":
+        relay = proc.stat(caller.pid)
+        if not relay or (engine.top and not proc.descends_from(relay, engine.top)):
+            raise NotFound("the caller is outside the tree that this daemon watches")
+        root = await engine.off_loop(READ_DEADLINE, _child_of, caller.pid, request.pid)
+        if not root or not caller.may_see(root.uid):
+            raise BadRequest(f"pid {request.pid} is not a child of the caller")
+        await engine.settle()
+        if engine.tracker.has_command(root.key):
+            raise BadRequest(f"pid {request.pid} is already watched as a command")
+        command = mask_command(request.command)
+        engine.carry_out(engine.tracker.begin_command(root, relay.key, command))
+        await engine.settle()
+        return cls(engine, caller, root.key)
+
+    async def record_signal(self, received: SignalReceived) -> None:
+        if self._engine.node.sees_signals or not 0 < received.number <= signal.SIGRTMAX:
+            return
+        sent = Signal(min(received.time, time.monotonic_ns()), received.number, "kernel", True)
+        if received.sender_uid is not None:
+            sent.origin = "process"
+            pid = received.sender_pid or 0
+            unknown = SignalSender(Process(ProcessKey(pid, 0), received.sender_uid, "", ""))
+            sent.sender = unknown
+            if self._caller.pid_namespace == self._engine.node.pid_namespace:
+                known = await self._engine.off_loop(READ_DEADLINE, proc.sender, pid)
+                sent.sender = (
+                    known if known and known.process.uid == received.sender_uid else unknown
+                )
+        self._engine.apply([Signalled(self._root, sent)])
+
+    async def finish(self) -> Report:
+        engine = self._engine
+
+        def all_ended() -> bool:
+            engine.carry_out(engine.tracker.finish_command(self._root))
+            return all(job.ended for job in engine.tracker.jobs_of_command(self._root))
+
+        await engine.settle()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(engine.until(all_ended), STRAGGLER_WAIT)
+        await asyncio.wait([engine.spawn(engine.archive.flush())], timeout=SAVE_WAIT)
+        await engine.settle()
+        reports = [diagnose(job) for job in engine.tracker.jobs_of_command(self._root)]
+        if not reports:
+            raise NotFound("nothing was recorded of the command")
+        return as_seen_by(self._caller, max(reports, key=_relevance))
+
+    def close(self) -> None:
+        self._engine.carry_out(self._engine.tracker.forget_command(self._root))
+
+
+def _relevance(report: Report) -> tuple[bool, str]:
+    """A script can run several jobs. The last that failed explains its status best."""
+    root = report.root_cause
+    return bool(root), (root and root.time) or report.job.started
+
+
+def _child_of(parent: int, pid_in_namespace: int) -> Process | None:
+    def matching(pid: int) -> Process | None:
+        found = proc.stat(pid)
+        child = proc.process(found) if found and found.parent == parent else None
+        return child if child and child.ns_pid == pid_in_namespace else None
+
+    return matching(pid_in_namespace) or next(filter(None, map(matching, proc.pids())), None)

@@ -1,0 +1,138 @@
+"""Answers why, jobs and ps from memory and the store. The CLI uses it when there is no daemon."""
+
+from collections.abc import Iterable
+
+from rankwatch.daemon.privacy import as_seen_by
+from rankwatch.model.errors import BadRequest, NotFound
+from rankwatch.model.listings import JobRow, RankRow, job_row, rank_rows
+from rankwatch.model.lookup import Caller, PidEntry
+from rankwatch.model.record import Record
+from rankwatch.model.report import OtherMatch, Report
+from rankwatch.model.requests import ListJobs, ListRanks, Why
+from rankwatch.model.text import printable
+from rankwatch.store import Store, StoredJob
+
+MAX_PID = 1 << 22
+MAX_JOBS = 1000
+MAX_OTHER_MATCHES = 5
+MIN_ID_PREFIX = 4
+
+Query = Why | ListJobs | ListRanks
+
+
+class Snapshot(StoredJob):
+    processes: list[PidEntry]
+
+
+class Queries:
+    """`recent` holds the caller's jobs that are newer in memory than in the store."""
+
+    def __init__(self, caller: Caller, recent: list[Snapshot], store: Store | None) -> None:
+        self._caller = caller
+        self._uid = None if caller.uid == 0 else caller.uid
+        self._recent = {each.report.job.id: each for each in recent if caller.may_see(each.uid)}
+        self._store = store
+
+    def answer(self, query: Query) -> Record | list[JobRow] | list[RankRow]:
+        if isinstance(query, Why):
+            return self.why(query)
+        return self.jobs(query.limit) if isinstance(query, ListJobs) else self.ranks()
+
+    def why(self, query: Why) -> Report:
+        if query.pid is not None and query.job is not None:
+            raise BadRequest("give a pid or a job, not both")
+        if query.pid is not None:
+            report = self._by_pid(query.pid)
+        elif query.job is not None:
+            report = self._by_id(query.job)
+        else:
+            report = self._latest_failure()
+        return as_seen_by(self._caller, report)
+
+    def jobs(self, limit: int) -> list[JobRow]:
+        if not 1 <= limit <= MAX_JOBS:
+            raise BadRequest(f"the limit must be from 1 to {MAX_JOBS}, not {limit}")
+        reports = self._merged(self._store.newest(self._uid, limit) if self._store else [])
+        reports.sort(key=lambda report: report.job.started, reverse=True)
+        return [job_row(report) for report in reports[:limit]]
+
+    def ranks(self) -> list[RankRow]:
+        reports = self._merged(self._store.unfinished(self._uid) if self._store else [])
+        reports.sort(key=lambda report: report.job.started)
+        return [row for report in reports if not report.final for row in rank_rows(report)]
+
+    def _by_pid(self, pid: int) -> Report:
+        matches = [
+            entry
+            for job in self._recent.values()
+            for entry in job.processes
+            if pid in (entry.pid, entry.ns_pid)
+        ]
+        if self._store and 0 < pid <= MAX_PID:
+            stored = self._store.processes(pid, self._uid)
+            matches += [entry for entry in stored if entry.job not in self._recent]
+        namespace = self._caller.pid_namespace
+        matches.sort(key=lambda each: (each.is_seen_as(pid, namespace), each.started), reverse=True)
+        report = self._report(matches[0].job) if matches else None
+        if not report:
+            whose = "" if self._uid is None else " among your jobs"
+            raise NotFound(
+                f"no record of pid {pid}{whose}; `rankwatch jobs` lists what was watched"
+            )
+        others = [
+            OtherMatch(each.job, each.pid, other.job.started)
+            for each in matches[1 : 1 + MAX_OTHER_MATCHES]
+            if (other := self._report(each.job))
+        ]
+        return report.replace(subject=matches[0].finding, other_matches=others)
+
+    def _by_id(self, prefix: str) -> Report:
+        ids = set()
+        if len(prefix) >= MIN_ID_PREFIX and prefix.isascii() and prefix.isalnum():
+            ids = {job for job in self._recent if job.startswith(prefix)}
+            ids.update(self._store.ids_starting_with(prefix, self._uid) if self._store else [])
+        if len(ids) > 1:
+            raise BadRequest(f"several job ids begin with {prefix}; give more of the id")
+        report = self._report(ids.pop()) if ids else None
+        if not report:
+            shown = printable(prefix[:64])
+            raise NotFound(f"no record of job '{shown}'; `rankwatch jobs` lists what was watched")
+        return report
+
+    def _latest_failure(self) -> Report:
+        uid = self._caller.uid
+        stored = self._store.latest_failure(uid) if self._store else []
+        # Root's own failures come first; with none, it is asking about the node.
+        if self._store and uid == 0 and not stored:
+            stored = self._store.latest_failure(None)
+        failures = [
+            (job.uid == uid, job.report.root_cause.time or job.report.job.started, job.report)
+            for job in self._with_recent(stored)
+            if job.report.root_cause
+        ]
+        if not failures:
+            raise NotFound("no failed job is on record; `rankwatch jobs` lists what was watched")
+        return max(failures, key=lambda failure: failure[:2])[2]
+
+    def _report(self, job: str) -> Report | None:
+        if job in self._recent:
+            return self._recent[job].report
+        stored = self._store.job(job, self._uid) if self._store else None
+        return self._up_to_date(stored).report if stored else None
+
+    def _merged(self, stored: Iterable[StoredJob]) -> list[Report]:
+        return [job.report for job in self._with_recent(stored)]
+
+    def _with_recent(self, stored: Iterable[StoredJob]) -> list[StoredJob]:
+        older = [self._up_to_date(job) for job in stored if job.report.job.id not in self._recent]
+        return [*self._recent.values(), *older]
+
+    def _up_to_date(self, job: StoredJob) -> StoredJob:
+        if job.report.final or not self._store:
+            return job
+        # Imported late, since few answers need them and `why` has to start fast.
+        from rankwatch.daemon.recovery import abandoned_job
+        from rankwatch.diagnosis import diagnose
+
+        evidence = abandoned_job(self._store, job.report.job.id)
+        return StoredJob(job.uid, diagnose(evidence)) if evidence else job

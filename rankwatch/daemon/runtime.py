@@ -1,0 +1,33 @@
+"""How an engine's process starts and ends."""
+
+import contextlib
+import logging
+import os
+import resource
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+from rankwatch.model.text import printable
+
+
+class _OneSafeLine(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return f"rankwatch: {printable(record.message)}"
+
+
+def run_and_exit(main: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
+    import uvloop
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneSafeLine())
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    # The procfs tier holds a descriptor for each process.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    uvloop.new_event_loop().run_until_complete(main())
+    sys.stderr.flush()
+    # A normal exit would wait for threads, and one may be stuck in the kernel for good.
+    os._exit(0)

@@ -1,0 +1,144 @@
+"""Serves the socket protocol to callers whom the kernel identifies."""
+
+import asyncio
+import logging
+import socket
+import struct
+from collections import Counter
+
+from rankwatch.client import protocol
+from rankwatch.daemon.archive import snapshot
+from rankwatch.daemon.commands import WatchedCommand
+from rankwatch.daemon.engine import Engine
+from rankwatch.daemon.queries import Queries, Query
+from rankwatch.model.errors import BadRequest, NotFound, RankwatchError, Unreachable
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.lookup import Caller
+from rankwatch.model.record import Record
+from rankwatch.model.requests import (
+    FinishCommand,
+    ListJobs,
+    ListRanks,
+    SignalReceived,
+    WatchCommand,
+    Watching,
+    Why,
+)
+from rankwatch.sources import proc
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS_OF_A_USER = 256
+CLIENT_DEADLINE = 10.0
+STORE_DEADLINE = 5.0
+# When memory already has the answer, the store could only add to it.
+SHORT_STORE_DEADLINE = 0.25
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Server:
+    def __init__(self, engine: Engine, warnings: list[str] | None = None) -> None:
+        self._engine = engine
+        self._warnings = warnings or []
+        self._connections: Counter[int] = Counter()
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        credentials = writer.get_extra_info("socket").getsockopt(
+            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+        )
+        pid, uid, _ = _CREDENTIALS.unpack(credentials)
+        conversation = _Conversation(
+            self._engine, Caller(uid, pid, proc.pid_namespace(pid)), self._warnings
+        )
+        self._connections[uid] += 1
+        try:
+            if self._connections[uid] > MAX_CONNECTIONS_OF_A_USER:
+                raise Unreachable(f"you have over {MAX_CONNECTIONS_OF_A_USER} connections open")
+            while True:
+                body = await _read_message(reader, patient=bool(conversation.command))
+                writer.write(await conversation.reply_to(body))
+                await asyncio.wait_for(writer.drain(), CLIENT_DEADLINE)
+        except RankwatchError as error:  # after this, the next message's start is not known
+            writer.write(protocol.encode_error(error))
+        except asyncio.TimeoutError:
+            writer.transport.abort()
+        except (asyncio.IncompleteReadError, OSError, RuntimeError):  # the caller has gone
+            pass
+        finally:
+            self._connections -= Counter([uid])
+            writer.close()
+            conversation.close()
+
+
+async def _read_message(reader: asyncio.StreamReader, patient: bool) -> bytes:
+    """Only `run` may stay silent for long."""
+    header = await asyncio.wait_for(
+        reader.readexactly(protocol.HEADER_SIZE), None if patient else CLIENT_DEADLINE
+    )
+    size = protocol.body_size(header, protocol.MAX_REQUEST)
+    return await asyncio.wait_for(reader.readexactly(size), CLIENT_DEADLINE)
+
+
+class _Conversation:
+    def __init__(self, engine: Engine, caller: Caller, warnings: list[str]) -> None:
+        self.command: WatchedCommand | None = None
+        self._engine = engine
+        self._caller = caller
+        self._warnings = warnings
+
+    async def reply_to(self, body: bytes) -> bytes:
+        try:
+            request = protocol.decode_request(body)
+            if isinstance(request, SignalReceived):
+                if self.command:
+                    await self.command.record_signal(request)
+                return b""
+            return protocol.encode_result(await self._answer(request))
+        except RankwatchError as error:
+            return protocol.encode_error(error)
+        except Exception:
+            log.exception("cannot answer uid %d", self._caller.uid)
+            return protocol.encode_error(RankwatchError("the daemon failed; its log says how"))
+
+    def close(self) -> None:
+        if self.command:
+            self.command.close()
+
+    async def _answer(self, request: Record) -> object:
+        if isinstance(request, Why | ListJobs | ListRanks):
+            return await self._query(request)
+        if isinstance(request, WatchCommand) and not self.command:
+            self.command = await WatchedCommand.begin(self._engine, self._caller, request)
+            return Watching(self._engine.node.tier or "", self._warnings)
+        if isinstance(request, FinishCommand) and self.command:
+            return await self.command.finish()
+        raise BadRequest("a connection takes one watch, and finish only after it")
+
+    async def _query(self, query: Query) -> object:
+        engine, caller = self._engine, self._caller
+        await engine.settle()
+        recent = [
+            snapshot(job)
+            for job in engine.archive.with_unsaved(engine.tracker.jobs.values())
+            if caller.may_see(job.uid) and _concerns(query, job)
+        ]
+        deadline = SHORT_STORE_DEADLINE if recent and isinstance(query, Why) else STORE_DEADLINE
+        try:
+            return await engine.archive.consult(
+                lambda store: Queries(caller, recent, store).answer(query), deadline
+            )
+        except Unreachable as error:
+            if not recent:
+                raise
+            try:
+                return Queries(caller, recent, None).answer(query)
+            except NotFound:
+                raise error from None
+
+
+def _concerns(query: Query, job: JobEvidence) -> bool:
+    if isinstance(query, Why) and query.pid is not None:
+        return any(query.pid in (key.pid, each.process.ns_pid) for key, each in job.members.items())
+    if isinstance(query, Why) and query.job is not None:
+        return job.id.startswith(query.job)
+    return True

@@ -1,0 +1,72 @@
+"""`rankwatch daemon`."""
+
+import asyncio
+import logging
+import signal
+
+from rankwatch.client.protocol import socket_path
+from rankwatch.daemon.archive import Archive
+from rankwatch.daemon.engine import Engine
+from rankwatch.daemon.listener import Listener
+from rankwatch.daemon.recovery import abandoned_job
+from rankwatch.daemon.server import Server
+from rankwatch.model.errors import BadRequest, NotFound, Unreachable
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.process import ProcessKey
+from rankwatch.sources import proc
+from rankwatch.sources.base import TierUnavailable
+from rankwatch.store import Store, state_folder
+
+log = logging.getLogger(__name__)
+
+
+async def serve(under: int | None, tier: str | None) -> None:
+    top = _existing(under) if under else None
+    listener = Listener(socket_path())
+    store = Store(state_folder(), create=True)
+    abandoned = _abandoned_jobs(store)
+    stopped = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    try:
+        engine = Engine(Archive(store), whole_node=not top, top=top, tier=tier)
+    except TierUnavailable as error:
+        raise BadRequest(f"the {tier} tier is unavailable: {error}") from None
+
+    for job in abandoned:
+        if job.ended:
+            engine.archive.save(job)
+        elif not top or _lies_under(job, top):
+            engine.carry_out(engine.tracker.restore(job))
+    await engine.adopt()
+
+    await asyncio.start_unix_server(Server(engine).serve, sock=listener.bind(), backlog=1024)
+    if reason := engine.node.tier_reason:
+        log.warning("senders and OOM kills cannot be seen without eBPF: %s", reason)
+    scope = f"what descends from pid {under}" if top else "this node"
+    log.info("watching %s (tier %s), listening on %s", scope, engine.node.tier, listener.path)
+    await stopped.wait()
+    listener.remove()
+    await engine.stop()
+
+
+def _existing(pid: int) -> ProcessKey:
+    found = proc.stat(pid)
+    if not found or found.exited:
+        raise NotFound(f"there is no process {pid} to watch under")
+    return found.key
+
+
+def _abandoned_jobs(store: Store) -> list[JobEvidence]:
+    jobs = []
+    for stored in store.unfinished(None):
+        try:
+            jobs.append(abandoned_job(store, stored.report.job.id))
+        except Unreachable as error:
+            log.warning("%s", error)
+    return [job for job in jobs if job]
+
+
+def _lies_under(job: JobEvidence, top: ProcessKey) -> bool:
+    living = [proc.stat(key.pid) for key, member in job.members.items() if member.alive]
+    return all(found and proc.descends_from(found, top) for found in living)

@@ -1,0 +1,98 @@
+"""One process's end as diagnosis works on it, and the verdict that it arrives at."""
+
+from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.process import ProcessKey, Signal, SignalSender
+from rankwatch.model.record import Record
+from rankwatch.model.report import Cause, Confidence, Fault
+from rankwatch.model.text import printable, program_name, signal_name
+
+
+class Verdict(Record):
+    """Its sentences reach the job's owner, so of a sender they name only pid, user and name."""
+
+    cause: Cause
+    confidence: Confidence
+    summary: str
+    advice: list[str] = []
+    basis: list[str] = []
+    ruled_out: list[str] = []
+    missing: list[str] = []
+    fault: Fault | None = None
+
+
+class Case:
+    def __init__(self, job: JobEvidence, member: Member) -> None:
+        self.job = job
+        self.member = member
+        self.time = member.exit.time if member.exit else None  # of the first symptom
+        self.failed = bool(member.exit and member.exit.status)
+        self.fatal: Signal | None = None  # the signal it died of
+        self.trigger: Signal | None = None  # the signal that began its end
+        self.hung_up_on: Case | None = None  # the peer whose connection it closed while ending
+        self.follows: Case | None = None
+        self.verdict: Verdict | None = None
+
+    @property
+    def key(self) -> ProcessKey:
+        return self.member.key
+
+    @property
+    def attempt(self) -> int | None:
+        return self.member.seat.attempt if self.member.seat else None
+
+    @property
+    def exit_signal(self) -> int | None:
+        return self.member.exit.signal if self.member.exit else None
+
+    @property
+    def exit_code(self) -> int | None:
+        return self.member.exit.code if self.member.exit else None
+
+    @property
+    def status_unknown(self) -> bool:
+        return bool(self.member.exit and self.member.exit.status is None)
+
+    @property
+    def program(self) -> str:
+        return printable(program_name(self.member.command) or self.member.process.comm)
+
+    @property
+    def short_name(self) -> str:
+        """'rank 1', 'torchrun', 'a worker of rank 1'; in a job of one, the program."""
+        seat, role = self.member.seat, self.member.role
+        if not seat or (role != "worker" and not self.job.launcher):
+            return self.program
+        owner = f"rank {seat.values.rank}" if self.job.launcher else "the job"
+        if role == "rank":
+            return owner
+        return f"a worker of {owner}" if role == "worker" else f"the wrapper of {owner}"
+
+    @property
+    def title(self) -> str:
+        """What a summary begins with."""
+        pid, role = self.key.pid, self.member.role
+        if role == "launcher":
+            return f"The launcher {self.program} (pid {pid})"
+        if self.short_name == self.program:
+            return f"{self.program} (pid {pid})"
+        name = "" if role == "rank" else f"{printable(self.member.process.comm)}, "
+        return f"{self.short_name.capitalize()} ({name}pid {pid})"
+
+    @property
+    def how_it_ended(self) -> str:
+        if self.exit_signal:
+            return f"died of {signal_name(self.exit_signal)}"
+        return "ended" if self.exit_code is None else f"exited with status {self.exit_code}"
+
+    def sent_by_itself(self, signal: Signal) -> bool:
+        return signal.origin == "process" and sender_key(signal) == self.key
+
+    def name_sender(self, sender: SignalSender) -> str:
+        process = sender.process
+        pid = f"pid {process.key.pid}" if process.key.pid else "outside this pid namespace"
+        user = printable(self.job.user_name(process.uid))
+        return f"{printable(process.comm) or 'a process'} ({pid}, user {user})"
+
+
+def sender_key(signal: Signal | None) -> ProcessKey | None:
+    return signal.sender.process.key if signal and signal.sender else None

@@ -1,0 +1,175 @@
+"""Gives each process its verdict in the order of first symptoms, and picks the root cause."""
+
+from collections import defaultdict
+
+from rankwatch.diagnosis import consequences
+from rankwatch.diagnosis.case import Case, Verdict, sender_key
+from rankwatch.diagnosis.exits import explain_overtaken_shutdown, explain_plain_end
+from rankwatch.diagnosis.faults import explain_fault
+from rankwatch.diagnosis.oom import explain_oom_kill
+from rankwatch.diagnosis.sent_signals import explain_sent_signal
+from rankwatch.diagnosis.symptoms import PROMPTLY, find_symptoms
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.model.text import rank_list
+
+# One signal to a process group reaches a wrapper and its rank within this.
+_TOGETHER = SECOND // 10
+
+
+class Chain:
+    """`cases` holds one for every rank and the launcher, and for the others that matter."""
+
+    def __init__(self, job: JobEvidence) -> None:
+        self._job = job
+        everyone = list(find_symptoms(job).values())
+        self._launcher = next((each for each in everyone if not each.member.seat), None)
+        self._families: dict[ProcessKey, list[Case]] = defaultdict(list)
+        for case in everyone:
+            if case.member.seat:
+                self._families[case.member.seat.first].append(case)
+
+        self.cases = sorted(filter(self._matters, everyone), key=_order)
+        self._weigh_unknown_exits()
+        self._explain_lost_workers()
+        self._first_failures: dict[int | None, Case] = {}
+        for case in self.cases:
+            case.verdict = case.verdict or self._explain(case)
+            if self._spreads(case):
+                self._first_failures.setdefault(case.attempt, case)
+        self.cases.sort(key=_order)
+        self.root = self._choose_root()
+        self._add_what_is_out_of_sight()
+
+    def family(self, case: Case) -> list[Case]:
+        return self._families[case.member.seat.first] if case.member.seat else []
+
+    def _matters(self, case: Case) -> bool:
+        if case.member.role == "worker":
+            return consequences.is_victim(case)
+        if case.member.role != "wrapper":
+            return True
+        if not case.failed:
+            return False
+        # A wrapper that only passes on its rank's failure, or shares it, adds nothing.
+        for rank in self.family(case):
+            if rank.member.role == "rank" and rank.failed:
+                lead = (rank.time or 0) - (case.time or 0)
+                same_sender = sender_key(rank.trigger) == sender_key(case.trigger)
+                return lead > (_TOGETHER if same_sender else 0)
+        return True
+
+    def _weigh_unknown_exits(self) -> None:
+        launcher = self._launcher
+        others_failed = any(each.failed for each in self.cases if each.member.role != "worker")
+        for case in self.cases:
+            if not case.status_unknown or case is launcher:
+                continue
+            if launcher and launcher.exit_code == 0 and not launcher.member.process.is_shell:
+                case.verdict = Verdict(
+                    "completed", "inferred", f"{case.title} has ended.",
+                    basis=["Its launcher exited with status 0."],
+                )  # fmt: skip
+            else:
+                case.failed = others_failed
+
+    def _explain_lost_workers(self) -> None:
+        self._fatal_workers: set[ProcessKey] = set()
+        for case in self.cases:
+            if case.member.role in ("rank", "wrapper"):
+                worker = consequences.find_lost_worker(case, self.family(case))
+                if worker:
+                    case.follows = worker
+                    case.verdict = consequences.explain_lost_worker(case, worker)
+                    self._fatal_workers.add(worker.key)
+
+    def _explain(self, case: Case) -> Verdict:
+        origin = self._origin(case)
+        if origin and (verdict := self._explain_as_consequence(case, origin)):
+            case.follows = origin
+            return verdict
+        if case.hung_up_on and case.trigger and not case.sent_by_itself(case.trigger):
+            if origin:
+                case.time, case.hung_up_on = case.trigger.time, None
+                return self._explain(case)
+            case.trigger = None
+            return explain_overtaken_shutdown(case)
+        return (
+            explain_oom_kill(case)
+            or explain_fault(case)
+            or explain_sent_signal(case)
+            or explain_plain_end(case)
+        )
+
+    def _explain_as_consequence(self, case: Case, origin: Case) -> Verdict | None:
+        if case is self._launcher:
+            return consequences.explain_launcher_exit(case, origin)
+        stoppers = [self._launcher] if self._launcher else []
+        stoppers += [
+            each for each in self.family(case) if each.member.role == "wrapper" and each is not case
+        ]
+        return consequences.explain_teardown(
+            case, origin, stoppers
+        ) or consequences.explain_lost_peer(case, origin)
+
+    def _origin(self, case: Case) -> Case | None:
+        """The first failure so far that can have reached this process."""
+        attempt = self._job.attempt if case is self._launcher else case.attempt
+        earlier = [self._first_failures.get(attempt), self._first_failures.get(None)]
+        return min((each for each in earlier if each), key=_order, default=None)
+
+    def _spreads(self, case: Case) -> bool:
+        """Whether this end is a failure of the job, and not only of one process."""
+        if case.member.role == "worker":
+            return case.key in self._fatal_workers
+        if case is self._launcher and not self._job.launcher_owns_job:
+            # It may be the user's shell, or go on to other work: it counts if ranks fail with it.
+            return case.failed and any(
+                each.failed and 0 <= (each.time or 0) - (case.time or 0) <= PROMPTLY
+                for each in self.cases
+                if each is not case
+            )
+        return case.failed
+
+    def _choose_root(self) -> Case | None:
+        current = (self._job.attempt, None)
+        failures = [
+            each
+            for each in self.cases
+            if each.attempt in current and not each.follows and self._spreads(each)
+        ]
+        # A rank whose status nobody saw may have exited with 0.
+        return min(failures, key=lambda each: each.status_unknown, default=None)
+
+    def _add_what_is_out_of_sight(self) -> None:
+        root = self.root
+        if not root or not root.verdict:
+            return
+        seats = [
+            (each, each.member.seat)
+            for each in self.cases
+            if each.member.role == "rank" and each.member.seat and each.attempt == self._job.attempt
+        ]
+        orphans = [(each, seat) for each, seat in seats if each.member.alive]
+        if root is self._launcher and not root.member.alive and orphans:
+            ranks = rank_list([seat.values.rank for _, seat in orphans])
+            pids = " ".join(str(each.key.pid) for each, _ in orphans[:16])
+            root.verdict.advice.append(f"It left {ranks} running. To end that: kill {pids}")
+        if root.verdict.cause not in ("exit_status", "abort") or root.member.role != "rank":
+            return
+        if seats and len(seats) < seats[0][1].values.world_size:
+            root.verdict.missing.append(
+                "The ranks on other nodes, one of which may have failed first: ask there too."
+            )
+        others_failed = any(each.failed and each is not root for each, _ in seats)
+        if others_failed and not self._job.node.sees_signals:
+            root.verdict.confidence = "inferred"
+            root.verdict.missing.append(
+                "Which rank began to fail first. Without eBPF only the order of exits is seen, "
+                "and a rank that raises can exit after its peers: read every rank's output."
+            )
+
+
+def _order(case: Case) -> tuple[bool, int, int]:
+    rank = case.member.seat.values.rank if case.member.seat else -1
+    return case.member.alive and case.time is None, case.time or 0, rank

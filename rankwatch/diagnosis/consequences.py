@@ -1,0 +1,136 @@
+"""Ends that follow from another: teardown by the launcher, a lost peer, a lost worker."""
+
+from signal import SIGKILL, SIGPIPE, SIGTERM
+
+from rankwatch.diagnosis.case import Case, Verdict, sender_key
+from rankwatch.diagnosis.sent_signals import escalation
+from rankwatch.diagnosis.symptoms import (
+    INTERPRETER_SHUTDOWN,
+    PROMPTLY,
+    SHUTDOWN_SIGNALS,
+    ended_by_itself,
+)
+from rankwatch.model.process import SECOND
+from rankwatch.model.text import duration, signal_name
+
+
+def explain_teardown(case: Case, origin: Case, stoppers: list[Case]) -> Verdict | None:
+    """`stoppers` are the launcher and the rank's wrappers; `origin` is the first failure."""
+    if case.member.alive or not stoppers or case.time is None:
+        return None
+    if not case.job.node.sees_signals:
+        return _presumed_teardown(case, origin, stoppers[0])
+    by_key = {each.key: each for each in stoppers}
+    for sent in case.member.signals:
+        key = sender_key(sent)
+        stops = sent.number in SHUTDOWN_SIGNALS or sent.number == SIGKILL
+        if key in by_key and stops and (origin.time or 0) <= sent.time <= case.time:
+            stopper = by_key[key]
+            case.trigger, case.time = sent, sent.time
+            reason = "it got a signal" if origin is stopper else f"{origin.short_name} failed"
+            signal = signal_name(sent.number)
+            return Verdict(
+                "launcher_teardown",
+                "observed",
+                f"{case.title} was stopped by {stopper.program} after {reason}.",
+                basis=[f"{stopper.program} sent {signal}.", *filter(None, [escalation(case)])],
+            )
+    return None
+
+
+def _presumed_teardown(case: Case, origin: Case, stopper: Case) -> Verdict | None:
+    passed_on = origin is stopper and origin.trigger and origin.trigger.number
+    if case.trigger or not case.exit_signal or case.exit_signal not in (SIGTERM, passed_on):
+        return None
+    if _gap(origin, case) > INTERPRETER_SHUTDOWN:
+        return None
+    reason = "it got a signal" if origin is stopper else f"{origin.short_name} failed"
+    return Verdict(
+        "launcher_teardown",
+        "inferred",
+        f"{case.title} was most likely stopped by {stopper.program} after {reason}.",
+        basis=[f"It {case.how_it_ended} {_after(origin, case)}."],
+    )
+
+
+def explain_lost_peer(case: Case, origin: Case) -> Verdict | None:
+    if not ended_by_itself(case) or case.member.role != "rank":
+        return None
+    lost = origin
+    if origin.member.role == "worker" and origin.member.seat:
+        rank = next(each for each in case.job.seated(origin.member.seat) if each.role == "rank")
+        lost = Case(case.job, rank)
+    disconnected = lost.key in case.member.disconnected_by
+    # Ranks run the same code, so they also fail alike without any help from each other.
+    alike = lost.exit_code == case.exit_code and lost.exit_signal == case.exit_signal
+    if not disconnected and (_gap(origin, case) > INTERPRETER_SHUTDOWN or alike):
+        return None
+    if lost.member.role == "launcher" and lost.member.alive:
+        return None
+    basis = [f"It {case.how_it_ended} {_after(origin, case)}."]
+    if disconnected:
+        basis.append(f"Its connection to {lost.short_name} had been closed from the other end.")
+    return Verdict(
+        "peer_lost",
+        "inferred",
+        f"{case.title} failed after {lost.short_name} went away.",
+        basis=basis,
+    )
+
+
+def find_lost_worker(case: Case, family: list[Case]) -> Case | None:
+    """The worker whose death made this rank or wrapper fail."""
+    if not ended_by_itself(case):
+        return None
+    workers = [
+        each
+        for each in family
+        if each.member.role == "worker" and each.failed and 0 <= _gap(each, case) <= PROMPTLY
+    ]
+    victims = [each for each in workers if is_victim(each)]
+    if case.member.process.is_wrapper:
+        # A shell passes on the status of the command that failed.
+        victims = [each for each in victims if case.exit_code == 128 + (each.exit_signal or 0)]
+    return min(victims, key=lambda each: each.time or 0, default=None)
+
+
+def is_victim(worker: Case) -> bool:
+    """Whether it died of a signal that its own job did not send on purpose."""
+    if not worker.exit_signal or worker.exit_signal == SIGPIPE:
+        return False
+    if not worker.trigger:
+        return worker.exit_signal not in SHUTDOWN_SIGNALS
+    if worker.trigger.origin == "parent_death":
+        return False
+    sender = worker.trigger.sender
+    if not sender or worker.sent_by_itself(worker.trigger):
+        return True
+    members = worker.job.members
+    return sender.process.key not in members and not any(
+        members[each.key].seat for each in sender.ancestors if each.key in members
+    )
+
+
+def explain_lost_worker(case: Case, worker: Case) -> Verdict:
+    return Verdict(
+        "worker_lost",
+        "inferred",
+        f"{case.title} failed after its worker (pid {worker.key.pid}) died.",
+        basis=[f"It {case.how_it_ended} {_after(worker, case)}."],
+    )
+
+
+def explain_launcher_exit(case: Case, origin: Case) -> Verdict | None:
+    if not ended_by_itself(case) or case.exit_signal:
+        return None
+    summary = f"{case.title} {case.how_it_ended} after {origin.short_name} failed."
+    return Verdict("exit_status", "observed", summary)
+
+
+def _gap(earlier: Case, later: Case) -> int:
+    return 0 if earlier.time is None or later.time is None else later.time - earlier.time
+
+
+def _after(earlier: Case, later: Case) -> str:
+    delay = f"{duration(_gap(earlier, later) / SECOND)} " if earlier.time else ""
+    return f"{delay}after the first symptom in {earlier.short_name}"

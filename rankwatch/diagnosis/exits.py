@@ -1,0 +1,132 @@
+"""Ends that nothing more specific explains."""
+
+from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGPIPE, SIGSEGV, SIGXCPU, SIGXFSZ
+
+from rankwatch.diagnosis.case import Case, Verdict
+from rankwatch.diagnosis.symptoms import SHUTDOWN_SIGNALS
+from rankwatch.model.process import SECOND
+from rankwatch.model.text import duration, signal_name
+
+_CRASH = "That is most often a crash in native code. PYTHONFAULTHANDLER=1 shows the Python line."
+_USUAL_REASON: dict[int, str] = {
+    SIGSEGV: _CRASH,
+    SIGILL: _CRASH,
+    SIGFPE: _CRASH,
+    SIGABRT: "That is most often native code giving up. Its last output says why.",
+    SIGBUS: "That is most often a full /dev/shm, or a mapped file that was cut short.",
+    SIGPIPE: "It wrote to a pipe or socket whose reader had gone.",
+    SIGXCPU: "Check its CPU time limit (ulimit -t).",
+    SIGXFSZ: "Check its file size limit (ulimit -f).",
+}
+
+
+def explain_plain_end(case: Case) -> Verdict:
+    if case.member.alive:
+        return Verdict("running", "observed", f"{case.title} is running.")
+    if case.status_unknown:
+        return _unseen_exit(case)
+    if case.exit_signal:
+        return _unexplained_signal(case, case.exit_signal)
+    if not case.exit_code:
+        return Verdict("completed", "observed", f"{case.title} exited with status 0.")
+    verdict = Verdict(
+        "exit_status",
+        "observed",
+        f"{case.title} exited with status {case.exit_code}.",
+        advice=["Nothing killed it. Read its last output: the error is there."],
+        basis=[*_hang_up(case), *_survived_requests(case)],
+        ruled_out=["A kill or an OOM kill: it exited by itself."],
+    )
+    if case.member.process.is_wrapper and case.exit_code > 128:
+        verdict.advice = [f"By convention a command in it died of signal {case.exit_code - 128}."]
+        verdict.ruled_out = []
+    return verdict
+
+
+def explain_overtaken_shutdown(case: Case) -> Verdict:
+    """It began to shut down first, and was stopped before it could say with which status."""
+    return Verdict(
+        "unknown",
+        "unknown",
+        f"{case.title} was the first to leave the job; the launcher then stopped it mid-exit.",
+        advice=[
+            f"Read the output of {case.short_name} first: an exception there is the likely cause."
+        ],
+        basis=_hang_up(case),
+        missing=["Its own exit status, which the launcher's signal replaced."],
+    )
+
+
+def _hang_up(case: Case) -> list[str]:
+    if not case.hung_up_on:
+        return []
+    peer = case.hung_up_on.short_name
+    return [f"It closed its connection to {peer} before {peer} failed."]
+
+
+def _survived_requests(case: Case) -> list[str]:
+    end = case.member.exit.time if case.member.exit else None
+    return [
+        f"{duration((end - sent.time) / SECOND)} earlier it had handled {signal_name(sent.number)}"
+        + (f" from {case.name_sender(sent.sender)}." if sent.sender else ".")
+        for sent in case.member.signals[-1:]
+        if end and sent.number in SHUTDOWN_SIGNALS
+    ]
+
+
+def _unseen_exit(case: Case) -> Verdict:
+    if case.member.exit and case.member.exit.time is None:
+        missing = "Its exit status: rankwatch was not running when it ended."
+    elif case.job.node.sees_signals:
+        missing = "Its exit status: it ended before the probes were told of it."
+    else:
+        missing = "Its exit status: its parent collected it first. Run rankwatch as root."
+    return Verdict(
+        "unknown",
+        "unknown",
+        f"{case.title} has ended, but how is not known.",
+        advice=["The launcher's output has its exit status."],
+        missing=[missing],
+    )
+
+
+def _unexplained_signal(case: Case, number: int) -> Verdict:
+    signal, node = signal_name(number), case.job.node
+    verdict = Verdict("unknown", "unknown", f"{case.title} died of {signal}.")
+    if reason := _USUAL_REASON.get(number):
+        verdict.advice.append(reason)
+    if case.fatal and case.fatal.origin == "kernel":
+        verdict.summary = f"{case.title} died of {signal} from the kernel."
+        verdict.ruled_out.append("A signal from another process.")
+        verdict.missing.append("Why the kernel sent it.")
+        if number == SIGKILL:
+            verdict.ruled_out.append("An OOM kill: the OOM killer did not choose it.")
+            verdict.advice.append(
+                "Check for a CPU time limit (ulimit -t), and whether its container was stopped."
+            )
+    elif node.sees_signals:
+        verdict.missing.append("The signal's sender: the probes recorded none.")
+    else:
+        why = f" ({node.tier_reason})" if node.tier_reason else ""
+        verdict.missing.append(f"Who or what sent it: only eBPF sees that{why}.")
+        if number == SIGKILL:
+            _weigh_oom_counter(case, verdict)
+        verdict.advice.append(
+            "To see the sender next time, have `rankwatch daemon` running as root on this node."
+        )
+    return verdict
+
+
+def _weigh_oom_counter(case: Case, verdict: Verdict) -> None:
+    kills = case.member.exit.node_oom_kills if case.member.exit else None
+    if kills == 0:
+        verdict.summary = f"{case.title} died of SIGKILL, but not from the kernel's OOM killer."
+        verdict.ruled_out.append(
+            "An OOM kill by the kernel: the node's count of them did not rise."
+        )
+    elif kills:
+        verdict.basis.append(f"The node's count of OOM kills rose by {kills} while it ran.")
+        verdict.advice.append(
+            f"It may have been an OOM kill: look for 'Killed process' in dmesg, "
+            f"and compare its memory with the limit. The node had {kills} while it ran."
+        )

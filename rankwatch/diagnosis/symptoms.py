@@ -1,0 +1,139 @@
+"""Finds when and by which signal each process's end began, which is often before its exit."""
+
+from signal import SIGABRT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM
+
+from rankwatch.diagnosis.case import Case, sender_key
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.process import SECOND, ProcessKey, Signal
+
+SHUTDOWN_SIGNALS = (SIGTERM, SIGINT, SIGHUP, SIGQUIT)
+# An exit this soon after a handled shutdown signal is taken to follow from it.
+PROMPTLY = 10 * SECOND
+# The same, where the exit itself points at the signal: by status, re-raise or escalation.
+LONG_SHUTDOWN = 600 * SECOND
+# A second fault this soon after a handled one happened inside the handler.
+INSIDE_HANDLER = SECOND // 4
+# From closing a connection to the failure of the peer that notices, and to one's own exit.
+PEER_REACTION = 5 * SECOND
+INTERPRETER_SHUTDOWN = 60 * SECOND
+
+
+def find_symptoms(job: JobEvidence) -> dict[ProcessKey, Case]:
+    cases = {key: Case(job, member) for key, member in job.members.items()}
+    for case in cases.values():
+        _find_trigger(case)
+    if launcher := job.launcher_member:
+        _find_signal_passed_on(cases[launcher.key], list(cases.values()))
+    _find_hang_ups(cases)
+    return cases
+
+
+def ended_by_itself(case: Case) -> bool:
+    """As after an exception, in Python or in C++: what a failure elsewhere makes a rank do."""
+    if case.exit_signal == SIGABRT:
+        return not case.trigger or case.sent_by_itself(case.trigger)
+    return bool(case.exit_code) and not case.trigger
+
+
+def _find_trigger(case: Case) -> None:
+    if case.exit_signal:
+        case.fatal = _fatal_signal(case, case.exit_signal)
+        case.trigger = case.fatal and (_signal_behind(case, case.fatal) or case.fatal)
+    elif case.exit_code and case.time:
+        case.trigger = _request_behind_exit(case, case.exit_code, case.time)
+    if case.trigger:
+        case.time = case.trigger.time
+
+
+def _fatal_signal(case: Case, number: int) -> Signal | None:
+    alike = [each for each in case.member.signals if each.number == number]
+    unhandled = [each for each in alike if not each.handled]
+    if unhandled:
+        # Only a namespace's init survives one of these, so the last is the one.
+        return unhandled[-1] if case.member.process.ns_pid == 1 else unhandled[0]
+    # It was blocked when it was sent, or its handler gave way to the default action.
+    end = case.time or 0
+    return alike[-1] if alike and end - alike[-1].time <= LONG_SHUTDOWN else None
+
+
+def _signal_behind(case: Case, fatal: Signal) -> Signal | None:
+    """The handled signal of which the fatal one is a re-raise, a repeat or an escalation."""
+    earlier = [each for each in case.member.signals if each.handled and each.time < fatal.time]
+    faults = [each for each in earlier if each.origin == "fault" and each.thread == fatal.thread]
+    if fatal.origin == "fault":
+        if not faults:
+            return None
+        age = fatal.time - faults[-1].time
+        repeated = faults[-1].address == fatal.address and age <= PROMPTLY
+        return faults[-1] if repeated or (len(faults) == 1 and age <= INSIDE_HANDLER) else None
+
+    if case.sent_by_itself(fatal):
+        window = LONG_SHUTDOWN if fatal.number in SHUTDOWN_SIGNALS else PROMPTLY
+        for each in reversed(earlier):
+            same = each.number == fatal.number and fatal.time - each.time <= window
+            if same and not case.sent_by_itself(each):
+                return each
+        # Crash handlers also end in abort().
+        if faults and fatal.number == SIGABRT and fatal.time - faults[-1].time <= INSIDE_HANDLER:
+            return faults[-1]
+        return next(iter(_shutdown_requests(case, fatal.time, PROMPTLY)), None)
+
+    if fatal.number == SIGKILL and fatal.sender:
+        requests = _shutdown_requests(case, fatal.time, LONG_SHUTDOWN)
+        return next((each for each in requests if sender_key(each) == sender_key(fatal)), None)
+    return None
+
+
+def _request_behind_exit(case: Case, code: int, end: int) -> Signal | None:
+    for each in reversed(case.member.signals):
+        if code == 128 + each.number and 0 <= end - each.time <= LONG_SHUTDOWN:
+            return each
+    return next(iter(_shutdown_requests(case, end, PROMPTLY)), None)
+
+
+def _shutdown_requests(case: Case, before: int, window: int) -> list[Signal]:
+    return [
+        each
+        for each in case.member.signals
+        if each.number in SHUTDOWN_SIGNALS
+        and 0 <= before - each.time <= window
+        and not case.sent_by_itself(each)
+    ]
+
+
+def _find_signal_passed_on(launcher: Case, cases: list[Case]) -> None:
+    """A launcher takes its time to exit; stopping its ranks shows that it obeyed a signal."""
+    stops = [
+        sent.time
+        for case in cases
+        if case.member.exit and (case.failed or launcher.failed)
+        for sent in case.member.signals
+        if case is not launcher and sender_key(sent) == launcher.key
+    ]
+    for stop in sorted(stops):
+        if requests := _shutdown_requests(launcher, stop, PROMPTLY):
+            if launcher.time is None or requests[-1].time < launcher.time:
+                launcher.trigger, launcher.time = requests[-1], requests[-1].time
+                launcher.failed = True
+            return
+
+
+def _find_hang_ups(cases: dict[ProcessKey, Case]) -> None:
+    """A rank that is shutting down closes its connections, and its peer may then exit first."""
+    ranks = {key: case for key, case in cases.items() if case.member.role == "rank"}
+    ends = {key: case.time for key, case in ranks.items() if case.failed and case.time}
+    self_ended = {key for key in ends if ended_by_itself(ranks[key])}
+    for key in self_ended:
+        for peer, closed in ranks[key].member.disconnected_by.items():
+            if peer not in ends or not 0 <= ends[peer] - closed <= INTERPRETER_SHUTDOWN:
+                continue
+            closer = ranks[peer]
+            launcher = closer.job.launcher_member
+            overtaken = bool(launcher and sender_key(closer.trigger) == launcher.key)
+            reaction = INTERPRETER_SHUTDOWN if peer in self_ended else PEER_REACTION
+            if (
+                (peer in self_ended or (overtaken and ends[key] < ends[peer]))
+                and 0 <= ends[key] - closed <= reaction
+                and closed < (closer.time or 0)
+            ):
+                closer.time, closer.hung_up_on = closed, ranks[key]

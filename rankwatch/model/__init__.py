@@ -1,0 +1,1 @@
+"""The typed vocabulary that every other package shares. No I/O."""

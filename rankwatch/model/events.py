@@ -1,0 +1,71 @@
+"""What sources tell the tracker. Every evidence tier uses the same events."""
+
+from typing import TypeAlias
+
+from rankwatch.model.memory import Surroundings
+from rankwatch.model.process import (
+    OomKill,
+    OomLogEntry,
+    Process,
+    ProcessExit,
+    ProcessKey,
+    ProcessMemory,
+    Signal,
+)
+from rankwatch.model.record import Record
+
+
+class Forked(Record):
+    process: Process
+    parent: ProcessKey
+
+
+class Executed(Record):
+    """A new program, or a process seen for the first time. Secrets are already masked."""
+
+    process: Process
+    ancestors: list[Process]
+    command: list[str]
+    variables: dict[str, str]
+
+
+class Described(Record):
+    key: ProcessKey
+    command: list[str]
+
+
+class Signalled(Record):
+    key: ProcessKey
+    signal: Signal
+
+
+class OomKilled(Record):
+    key: ProcessKey
+    kill: OomKill
+
+
+class OomLogged(Record):
+    entry: OomLogEntry
+
+
+class Disconnected(Record):
+    """`peer` closed its end of a TCP connection to `key` first."""
+
+    key: ProcessKey
+    peer: ProcessKey
+    time: int
+
+
+class Measured(Record):
+    key: ProcessKey
+    memory: ProcessMemory
+    surroundings: Surroundings | None = None
+
+
+class Exited(Record):
+    key: ProcessKey
+    exit: ProcessExit
+
+
+ProcessEvent: TypeAlias = Described | Signalled | OomKilled | Disconnected | Measured | Exited
+Event: TypeAlias = Forked | Executed | OomLogged | ProcessEvent

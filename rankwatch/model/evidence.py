@@ -1,0 +1,129 @@
+"""Everything recorded about one job. Tracking fills it in; diagnosis only reads it."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from rankwatch.model.memory import Surroundings
+from rankwatch.model.process import (
+    OomKill,
+    OomLogEntry,
+    Process,
+    ProcessExit,
+    ProcessKey,
+    ProcessMemory,
+    Signal,
+)
+from rankwatch.model.record import Record
+
+if TYPE_CHECKING:
+    # A wrapper started a rank's interpreter and waits for it.
+    Role: TypeAlias = Literal["launcher", "rank", "wrapper", "worker"]
+else:
+    Role = str
+
+INITIAL_PID_NAMESPACE = 0xEFFFFFFC
+
+
+class Node(Record):
+    """Where, and by what, a job was watched."""
+
+    host: str
+    boot_id: str
+    tier: str | None  # None when nothing could be watched
+    watcher: ProcessKey
+    pid_namespace: int
+    boot_time: int  # on the wall clock
+    clock_offset: int  # the wall clock minus the monotonic one
+    tier_reason: str | None = None  # why no better tier works
+
+    @property
+    def sees_signals(self) -> bool:
+        return self.tier == "libbpf"
+
+    @property
+    def sees_kernel_pids(self) -> bool:
+        return self.pid_namespace == INITIAL_PID_NAMESPACE
+
+
+class RankValues(Record):
+    """What a launcher told a rank about itself."""
+
+    launcher: str | None  # None for a job of one
+    rank: int
+    world_size: int
+    local_rank: int | None = None
+    restarts: int = 0
+    rendezvous: str | None = None
+
+
+class Seat(Record):
+    """One rank of one attempt, shared by its interpreter, wrappers and workers."""
+
+    values: RankValues
+    attempt: int
+    first: ProcessKey
+
+
+class Member(Record):
+    process: Process
+    role: Role
+    seat: Seat | None = None
+    command: list[str] = []
+    signals: list[Signal] = []
+    oom_kill: OomKill | None = None
+    oom_log: OomLogEntry | None = None
+    disconnected_by: dict[ProcessKey, int] = {}  # peer -> when it last closed a connection
+    memory: ProcessMemory | None = None
+    surroundings: Surroundings | None = None
+    exit: ProcessExit | None = None
+    clock_offset: int | None = None  # at its exit; the wall clock may have been stepped
+
+    @property
+    def key(self) -> ProcessKey:
+        return self.process.key
+
+    @property
+    def alive(self) -> bool:
+        return self.exit is None
+
+
+class JobEvidence(Record):
+    id: str
+    node: Node
+    uid: int
+    launcher: str | None
+    started: int  # on the wall clock
+    members: dict[ProcessKey, Member] = {}
+    # The launcher's end is the job's end: it is a known launcher, or the command of `run`.
+    launcher_owns_job: bool = False
+    # The ancestors that could yet turn out to have started the other ranks too.
+    launcher_candidates: list[ProcessKey] = []
+    user_names: dict[int, str] = {}
+    ended: bool = False
+
+    def with_role(self, *roles: Role) -> Iterator[Member]:
+        return (member for member in self.members.values() if member.role in roles)
+
+    def seated(self, seat: Seat | None) -> Iterator[Member]:
+        first = seat and seat.first
+        return (each for each in self.members.values() if each.seat and each.seat.first == first)
+
+    @property
+    def launcher_member(self) -> Member | None:
+        return next(self.with_role("launcher"), None)
+
+    @property
+    def attempt(self) -> int:
+        return max((each.seat.attempt for each in self.members.values() if each.seat), default=0)
+
+    @property
+    def ranks_are_dead(self) -> bool:
+        return not any(member.alive for member in self.with_role("rank", "wrapper"))
+
+    @property
+    def awaits_launcher(self) -> bool:
+        launcher = self.launcher_member
+        return bool(launcher and launcher.alive and self.launcher_owns_job)
+
+    def user_name(self, uid: int) -> str:
+        return self.user_names.get(uid, str(uid))

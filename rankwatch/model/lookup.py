@@ -1,0 +1,28 @@
+"""How jobs are found: by pid, by id and by recency, in memory and on disk alike."""
+
+from rankwatch.model.record import Record
+
+
+class Caller(Record):
+    uid: int
+    pid: int
+    pid_namespace: int | None
+
+    def may_see(self, uid: int) -> bool:
+        return self.uid in (0, uid)
+
+
+class PidEntry(Record):
+    """One process under both of its pids."""
+
+    job: str
+    finding: str  # its own, or else its rank's
+    pid: int
+    watcher_namespace: int
+    ns_pid: int | None
+    own_namespace: int | None
+    started: int  # on the wall clock
+
+    def is_seen_as(self, pid: int, namespace: int | None) -> bool:
+        views = ((self.pid, self.watcher_namespace), (self.ns_pid, self.own_namespace))
+        return (pid, namespace) in views

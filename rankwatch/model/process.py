@@ -1,0 +1,128 @@
+"""A process's identity, and the things that can happen to it.
+
+Times are nanoseconds of CLOCK_MONOTONIC; sizes are bytes.
+"""
+
+import os
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+
+from rankwatch.model.record import Record
+
+SECOND = 1_000_000_000
+CLOCK_TICK = SECOND // 100
+
+if TYPE_CHECKING:
+    Origin: TypeAlias = Literal["process", "cgroup_kill", "parent_death", "fault", "kernel"]
+    OomScope: TypeAlias = Literal["host", "cpuset", "memory_policy", "cgroup"]
+else:
+    Origin = OomScope = str
+
+SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish", "busybox"})
+# Programs that only start another and wait for it.
+WRAPPERS = SHELLS | {
+    "apptainer", "bwrap", "env", "flock", "nohup", "nsys", "numactl", "pixi", "rankwatch",
+    "runuser", "setsid", "singularity", "strace", "su", "sudo", "taskset", "time", "timeout",
+    "unshare", "uv", "xargs",
+}  # fmt: skip
+
+
+class ProcessKey(NamedTuple):
+    """Unique within one boot, whereas a pid is reused."""
+
+    pid: int
+    start: int  # clock ticks after boot
+
+
+class Process(Record):
+    key: ProcessKey
+    uid: int
+    comm: str
+    program: str  # the executable's file name; comm is a script's name, or whatever was set
+    ns_pid: int | None = None
+    pid_namespace: int | None = None
+    kernel_pid: int | None = None  # as the kernel log shows it
+
+    @property
+    def is_shell(self) -> bool:
+        return self.program in SHELLS
+
+    @property
+    def is_wrapper(self) -> bool:
+        return self.program in WRAPPERS
+
+    @property
+    def is_interpreter(self) -> bool:
+        return self.program.startswith(("python", "pypy", "platform-python"))
+
+
+class ProcessMemory(Record):
+    time: int
+    anon: int
+    file: int
+    shmem: int
+    swap: int
+    peak: int
+
+    @property
+    def rss(self) -> int:
+        return self.anon + self.file + self.shmem
+
+
+class SignalSender(Record):
+    process: Process
+    exe: str | None = None
+    command: list[str] = []
+    cgroup: str | None = None
+    ancestors: list[Process] = []
+
+
+class Signal(Record):
+    time: int
+    number: int
+    origin: Origin
+    handled: bool
+    sender: SignalSender | None = None
+    thread: int | None = None
+    code: int | None = None
+    address: int | None = None
+    memory: ProcessMemory | None = None
+
+
+class OomKill(Record):
+    """With no `scope`, `limit_cgroup` is merely the fullest cgroup around the allocation."""
+
+    time: int
+    scope: OomScope | None = None
+    forced: bool = False
+    limit_cgroup: str | None = None
+    limit: int | None = None
+    usage: int | None = None
+    victim_cgroup: str | None = None
+
+
+class OomLogEntry(Record):
+    """What the kernel log says of one victim.
+
+    Its summary line is rate-limited. Without it the cgroup has no name, and a scope of None
+    stands for the host or one of its NUMA nodes.
+    """
+
+    kernel_pid: int
+    scope: OomScope | None = None
+    limit_cgroup: str | None = None
+    limit: int | None = None
+
+
+class ProcessExit(Record):
+    time: int | None  # None when it ended while nothing was watching
+    status: int | None  # as from wait(2)
+    peak: int | None = None
+    node_oom_kills: int | None = None  # on the whole node, while it was watched
+
+    @property
+    def signal(self) -> int | None:
+        return os.WTERMSIG(self.status) if self.status and os.WIFSIGNALED(self.status) else None
+
+    @property
+    def code(self) -> int | None:
+        return None if self.status is None or self.signal else os.WEXITSTATUS(self.status)

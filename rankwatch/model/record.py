@@ -1,0 +1,118 @@
+"""Typed records that convert to and from plain data.
+
+They stand in for dataclasses, whose import alone would double the start-up of `rankwatch why`.
+"""
+
+from __future__ import annotations
+
+from types import GenericAlias, NoneType, UnionType
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, ClassVar, TypeVar
+
+    from typing_extensions import Self, dataclass_transform
+
+    T = TypeVar("T")
+else:
+
+    def dataclass_transform():
+        return lambda cls: cls
+
+
+_SCALARS = (int, str, float, bool, NoneType)
+
+
+class Malformed(ValueError):
+    """Data that does not have the shape of the record it should be."""
+
+
+@dataclass_transform()
+class Record:
+    """Fields are declared by annotation. Subclasses must not postpone their annotations."""
+
+    _types: ClassVar[dict[str, Any]] = {}
+    _defaults: ClassVar[dict[str, Any]] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls._types = {**cls._types, **cls.__annotations__}
+        cls._defaults = {name: getattr(cls, name) for name in cls._types if hasattr(cls, name)}
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        named.update(zip(self._types, values, strict=False))
+        for name in self._types:
+            if name in named:
+                value = named.pop(name)
+            elif name in self._defaults:
+                value = self._defaults[name]
+                if isinstance(value, list | dict):
+                    value = value.copy()
+            else:
+                raise TypeError(f"{type(self).__name__} needs {name}")
+            setattr(self, name, value)
+        if named or len(values) > len(self._types):
+            raise TypeError(f"{type(self).__name__} has no field {', '.join(named)}")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**{**vars(self), **changes})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: to_plain(value) for name, value in vars(self).items()}
+
+    @classmethod
+    def from_dict(cls, data: object) -> Self:
+        """Unknown keys are ignored and absent ones take their default, so formats can grow."""
+        if not isinstance(data, dict):
+            raise Malformed(f"expected a map, not {type(data).__name__}")
+        values = {}
+        for name, kind in cls._types.items():
+            if name in data:
+                try:
+                    values[name] = _convert(kind, data[name])
+                except Malformed as error:
+                    raise Malformed(f"{name}: {error}") from None
+            elif name not in cls._defaults:
+                raise Malformed(f"{name} is missing")
+        return cls(**values)
+
+
+def to_plain(value: Any) -> Any:
+    """Lists, maps with text keys, and scalars. A dict field becomes a list of pairs."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Record):
+        return value.to_dict()
+    return [to_plain(item) for item in (value.items() if isinstance(value, dict) else value)]
+
+
+def from_plain(kind: type[T], data: object) -> T:
+    value: T = _convert(kind, data)
+    return value
+
+
+def _convert(kind: Any, data: Any) -> Any:
+    if type(data) is kind:
+        return data
+    if isinstance(kind, UnionType):
+        return None if data is None else _convert(kind.__args__[0], data)
+    if kind is float and type(data) is int:
+        return float(data)
+    if kind in _SCALARS:
+        raise Malformed(f"expected {kind.__name__}, not {type(data).__name__}")
+    if not isinstance(kind, GenericAlias) and issubclass(kind, Record):
+        return kind.from_dict(data)
+    if not isinstance(data, list):
+        raise Malformed(f"expected a list, not {type(data).__name__}")
+    if not isinstance(kind, GenericAlias):
+        return kind(*data)  # a named tuple of scalars
+    if kind.__origin__ is dict:
+        key_kind, value_kind = kind.__args__
+        return {_convert(key_kind, key): _convert(value_kind, value) for key, value in data}
+    return [_convert(kind.__args__[0], item) for item in data]

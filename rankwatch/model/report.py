@@ -1,0 +1,218 @@
+"""The report: what `why --json`, `run --report` and the client return. See docs/report.md."""
+
+from rankwatch.model.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Literal, TypeAlias
+
+    Confidence: TypeAlias = Literal["observed", "inferred", "unknown"]
+    JobState: TypeAlias = Literal["running", "completed", "failed", "unknown"]
+    Cause: TypeAlias = Literal[
+        "abort",
+        "arithmetic_fault",
+        "completed",
+        "exit_status",
+        "illegal_instruction",
+        "interrupted",
+        "killed_by_process",
+        "launcher_teardown",
+        "oom_cgroup",
+        "oom_host",
+        "oom_numa",
+        "parent_death",
+        "peer_lost",
+        "running",
+        "segfault",
+        "terminal_hangup",
+        "unknown",
+        "worker_lost",
+    ]
+else:
+    # Plain text at run time, so that a client can read the causes of a newer daemon.
+    Cause = Confidence = JobState = str
+
+SCHEMA = 1
+
+
+class Exit(Record):
+    code: int | None
+    signal: str | None
+    time: str | None
+
+
+class Ancestor(Record):
+    pid: int | None
+    comm: str
+
+
+class Sender(Record):
+    pid: int | None
+    uid: int
+    user: str | None
+    comm: str | None
+    exe: str | None = None
+    cmdline: str | None = None
+    unit: str | None = None
+    ancestors: list[Ancestor] = []
+
+
+class Fault(Record):
+    address: int | None
+    code: str | None
+    module: str | None = None
+    symbol: str | None = None
+    file: str | None = None
+
+
+class PythonException(Record):
+    type: str
+    message: str
+
+
+class Frame(Record):
+    file: str
+    line: int | None
+    function: str
+
+
+class Collective(Record):
+    op: str
+    count: int
+    time: str
+
+
+class Gpu(Record):
+    index: int
+
+
+class Stall(Record):
+    since: str
+
+
+class Holder(Record):
+    kind: str
+    name: str
+    size: int
+    pid: int | None = None
+    rank: int | None = None
+    user: str | None = None
+
+
+class MemoryPoint(Record):
+    time: str
+    anon: int
+    file: int
+    shmem: int
+    swap: int
+
+
+class CgroupMemory(Record):
+    path: str | None = None
+    shared: bool | None = None
+    anon: int | None = None
+    page_cache: int | None = None
+    shmem: int | None = None
+
+
+class HostMemory(Record):
+    total: int | None = None
+    available: int | None = None
+    page_cache: int | None = None
+    swap: int | None = None
+    swap_total: int | None = None
+
+
+class Memory(Record):
+    cgroup: CgroupMemory
+    host: HostMemory
+    anon: int | None = None
+    file: int | None = None
+    shmem: int | None = None
+    swap: int | None = None
+    peak: int | None = None
+    limit: int | None = None
+    limit_cgroup: str | None = None
+    limit_usage: int | None = None
+    holders: list[Holder] = []
+    history: list[MemoryPoint] = []
+
+    @property
+    def rss(self) -> int | None:
+        if self.anon is None:
+            return None
+        return self.anon + (self.file or 0) + (self.shmem or 0)
+
+
+class Placement(Record):
+    placed: bool
+    reason: str | None
+
+
+class Finding(Record):
+    id: str
+    host: str
+    pid: int
+    ns_pid: int | None
+    name: str
+    command: str | None
+    role: str
+    rank: int | None
+    local_rank: int | None
+    attempt: int | None
+    time: str | None
+    exit: Exit | None
+    cause: Cause
+    confidence: Confidence
+    caused_by: str | None
+    summary: str
+    advice: list[str]
+    basis: list[str]
+    ruled_out: list[str]
+    missing: list[str]
+    signal: str | None
+    sender: Sender | None
+    fault: Fault | None
+    memory: Memory
+    placement: Placement
+    workers: int = 0
+    exception: PythonException | None = None
+    output: list[str] | None = None
+    gpus: list[Gpu] = []
+    collective: Collective | None = None
+    stack: list[Frame] = []
+    stack_age: float | None = None
+
+
+class Job(Record):
+    id: str
+    state: JobState
+    launcher: str | None
+    world_size: int | None
+    user: str
+    command: str | None
+    program: str
+    started: str
+    stall: Stall | None = None
+
+
+class OtherMatch(Record):
+    """An earlier or containerised process that had the pid asked about."""
+
+    job: str
+    pid: int
+    started: str
+
+
+class Report(Record):
+    schema: int
+    tier: str | None
+    final: bool
+    job: Job
+    subject: str | None
+    root_cause: Finding | None
+    findings: list[Finding]
+    other_matches: list[OtherMatch] = []
+
+    def finding(self, finding_id: str | None) -> Finding | None:
+        return next((each for each in self.findings if each.id == finding_id), None)

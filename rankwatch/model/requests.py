@@ -1,0 +1,58 @@
+"""The requests of the socket protocol. See docs/protocol.md."""
+
+from rankwatch.model.record import Record
+
+
+class Why(Record):
+    """With neither field: the caller's latest failure."""
+
+    pid: int | None = None
+    job: str | None = None
+
+
+class ListJobs(Record):
+    limit: int = 20
+
+
+class ListRanks(Record):
+    pass
+
+
+class WatchCommand(Record):
+    """`pid` is a child of the caller that has not yet executed its command."""
+
+    pid: int
+    command: list[str]
+
+
+class Watching(Record):
+    """The reply to WatchCommand."""
+
+    tier: str
+    warnings: list[str] = []
+
+
+class SignalReceived(Record):
+    """The caller got this signal for its command. Used where the tier cannot see senders.
+
+    It has no reply, so that the caller never waits while its command runs.
+    """
+
+    number: int
+    time: int
+    sender_pid: int | None
+    sender_uid: int | None
+
+
+class FinishCommand(Record):
+    """The caller's command has exited."""
+
+
+OPERATIONS: dict[str, type[Record]] = {
+    "why": Why,
+    "jobs": ListJobs,
+    "ranks": ListRanks,
+    "watch": WatchCommand,
+    "signal": SignalReceived,
+    "finish": FinishCommand,
+}

@@ -1,0 +1,81 @@
+"""Wording shared by findings and their rendering."""
+
+import os
+import signal
+
+_UNITS = [("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)]
+
+
+def decode(raw: bytes) -> str:
+    """Invalid UTF-8 stays visible, as \\xNN."""
+    return raw.decode(errors="backslashreplace")
+
+
+def printable(text: str) -> str:
+    """Spells out control, direction and invalid characters, so that a terminal only shows them."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def size(count: float) -> str:
+    for unit, scale in _UNITS:
+        if count >= scale:
+            value = count / scale
+            return f"{value:.1f} {unit}" if scale >= 1 << 30 else f"{value:.0f} {unit}"
+    return f"{count:.0f} B"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.0995:
+        return f"{max(seconds * 1000, 1):.0f} ms"
+    if seconds < 9.95:
+        return f"{seconds:.1f} s"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 2 * 3600:
+        return f"{seconds / 60:.0f} min"
+    if seconds < 2 * 86400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 86400:.1f} days"
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"SIGRTMIN{number - signal.SIGRTMIN:+}"
+
+
+def rank_list(ranks: list[int]) -> str:
+    """'rank 3', or 'ranks 0-2, 5'."""
+    spans: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if spans and spans[-1][1] == rank - 1:
+            spans[-1][1] = rank
+        else:
+            spans.append([rank, rank])
+    listed = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in spans)
+    return f"rank {listed}" if len(set(ranks)) == 1 else f"ranks {listed}"
+
+
+def program_name(command: list[str]) -> str | None:
+    """The script or module of a Python command line, else the executable's name."""
+    if not command:
+        return None
+    executable = os.path.basename(command[0])
+    if not executable.startswith(("python", "pypy")):
+        return executable
+    arguments = iter(command[1:])
+    for argument in arguments:
+        if argument == "-c":
+            break
+        if argument in ("-W", "-X"):
+            next(arguments, None)
+        elif not argument.startswith("-"):
+            return os.path.basename(argument)
+    return executable
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]

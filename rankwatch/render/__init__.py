@@ -1,0 +1,1 @@
+"""Reports and listings as text. Whatever came from a job passes through `printable`."""

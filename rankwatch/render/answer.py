@@ -1,0 +1,153 @@
+"""A report as one screen: the answer, then the numbers, then what to change."""
+
+from rankwatch.model.report import Finding, Report, Sender
+from rankwatch.model.text import duration, rank_list, sentence
+from rankwatch.render import times
+from rankwatch.render.layout import WIDTH, clip, wrap
+from rankwatch.render.memory import memory_rows
+
+_INDENT = 11
+_MAX_LATER_EVENTS = 4
+_MAX_ANCESTORS = 4
+
+
+def render_answer(report: Report) -> str:
+    subject = report.finding(report.subject)
+    main = _origin(report, subject)
+    lines: list[str] = []
+    if subject and main is not subject:
+        lines += wrap(subject.summary)
+        if main:
+            lines += ["It follows from this:" if subject.caused_by else "Its job failed:", ""]
+    if main:
+        lines += _explanation(report, main)
+    elif not subject:
+        lines += _no_failure(report)
+    for other in report.other_matches:
+        started = times.brief(other.started)
+        lines += wrap(f"That pid also matches job {other.job}, started {started} (--job shows it).")
+    return "\n".join(lines)
+
+
+def _origin(report: Report, subject: Finding | None) -> Finding | None:
+    """The finding that gets the full explanation."""
+    root = report.finding(report.root_cause.id) if report.root_cause else None
+    if not subject or (root and subject.cause in ("running", "completed")):
+        return root
+    while cause := report.finding(subject.caused_by):
+        subject = cause
+    return subject
+
+
+def _explanation(report: Report, finding: Finding) -> list[str]:
+    lines = wrap(finding.summary)
+    if finding.cause == "interrupted":
+        return lines
+    lines += wrap(_when(report, finding))
+    sections = {
+        "Sender": _sender_rows(finding.sender),
+        "Memory": memory_rows(finding),
+        "Then": _later_events(report, finding),
+        "Basis": finding.basis if _basis_adds_something(finding) else [],
+        "Not": finding.ruled_out if finding.cause != "exit_status" else [],
+        "Unknown": finding.missing,
+    }
+    if any(sections.values()):
+        lines.append("")
+    for label, rows in sections.items():
+        for index, row in enumerate(rows):
+            heading = f"  {label if index == 0 else ''}".ljust(_INDENT)
+            lines += wrap(row, heading, " " * (_INDENT + 2 * (label in ("Memory", "Then"))))
+    if finding.advice:
+        lines += ["", *wrap("Try: " + " ".join(finding.advice), rest="")]
+    return lines
+
+
+def _basis_adds_something(finding: Finding) -> bool:
+    return finding.confidence != "observed" or len(finding.basis) > 1 or not finding.signal
+
+
+def _when(report: Report, finding: Finding) -> str:
+    job = report.job
+    if finding.time:
+        elapsed = duration(times.seconds_between(job.started, finding.time))
+        what = f"{finding.signal} at" if finding.signal else "At"
+        if finding.signal and finding.cause == "unknown" and finding.basis and not finding.sender:
+            what = "At"
+        when = f"{what} {times.precise(finding.time)}, {elapsed} into {job.program}."
+    else:
+        when = f"Job {job.id} ({job.program}) started at {times.precise(job.started)}."
+    root = report.root_cause
+    inferred = ", inferred" if finding.confidence == "inferred" else ""
+    if root and root.id == finding.id:
+        return f"{when} Root cause{inferred}."
+    if root:
+        return f"{when} The root cause is {root.name} (pid {root.pid})."
+    if finding.cause in ("running", "completed", "unknown"):
+        return when
+    return f"{when} The job {'completed all the same' if job.state == 'completed' else 'went on'}."
+
+
+def _sender_rows(sender: Sender | None) -> list[str]:
+    if not sender or not (sender.cmdline or sender.exe or sender.ancestors):
+        return []
+    room = WIDTH - _INDENT
+    rows = [clip(sender.cmdline, room)] if sender.cmdline else []
+    if place := " in ".join(filter(None, [sender.exe, sender.unit])):
+        rows.append(clip(place, room))
+    if sender.ancestors:
+        shown = [f"{each.comm} ({each.pid or '?'})" for each in sender.ancestors[:_MAX_ANCESTORS]]
+        more = " < ..." if len(sender.ancestors) > _MAX_ANCESTORS else ""
+        rows.append(f"started by {' < '.join(shown)}{more}")
+    return rows
+
+
+def _later_events(report: Report, first: Finding) -> list[str]:
+    """What else ended, with ranks that ended alike on one row."""
+    launcher = next((each.name for each in report.findings if each.role == "launcher"), None)
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for each in report.findings[report.findings.index(first) + 1 :]:
+        same_attempt = None in (each.attempt, first.attempt) or each.attempt == first.attempt
+        if each.exit and each.time and first.time and same_attempt and each.cause != "completed":
+            kind = each.role if each.role == "rank" else each.id
+            groups.setdefault((kind, _what_happened(each, launcher)), []).append(each)
+
+    rows = []
+    for (kind, what), group in groups.items():
+        delay = duration(times.seconds_between(first.time or "", group[0].time or ""))
+        ranks = [each.rank for each in group if each.rank is not None]
+        who = rank_list(ranks) if kind == "rank" and len(group) > 1 else group[0].name
+        rows.append(f"{'+' + delay:<8} {what.format(who=who)}")
+    if len(rows) > _MAX_LATER_EVENTS:
+        rows[_MAX_LATER_EVENTS - 1 :] = [
+            f"and {len(rows) - _MAX_LATER_EVENTS + 1} more; see --json"
+        ]
+    return rows
+
+
+def _what_happened(finding: Finding, launcher: str | None) -> str:
+    assert finding.exit
+    code, signal = finding.exit.code, finding.exit.signal
+    end = (
+        f"died of {signal}" if signal else "ended" if code is None else f"exited with status {code}"
+    )
+    if finding.cause == "launcher_teardown":
+        stopper = (launcher or "its wrapper").replace("{", "{{").replace("}", "}}")
+        guess = " presumably" if finding.confidence == "inferred" else ""
+        escalated = ", then SIGKILL" if signal == "SIGKILL" != finding.signal else ""
+        return f"{stopper}{guess} stopped {{who}} with {finding.signal}{escalated}"
+    if finding.cause == "peer_lost":
+        return f"{{who}} lost a peer and {end}"
+    if finding.cause in ("exit_status", "unknown", "worker_lost"):
+        return f"{{who}} {end}"
+    return f"{{who}} {end} ({finding.cause})"
+
+
+def _no_failure(report: Report) -> list[str]:
+    job = report.job
+    state = {"running": "is running", "completed": "completed"}.get(job.state)
+    text = f"job {job.id} ({job.program}, started {times.brief(job.started)})"
+    if state:
+        return wrap(sentence(f"{text} {state}. No failure is on record."))
+    missing = next((each.missing[0] for each in report.findings if each.missing), "")
+    return wrap(sentence(f"{text} has ended, but how is not known. Missing: {missing}"))

@@ -1,0 +1,53 @@
+"""The tables of `rankwatch jobs` and `rankwatch ps`."""
+
+from rankwatch.model.listings import JobRow, RankRow
+from rankwatch.model.text import size
+from rankwatch.render import times
+from rankwatch.render.layout import table
+
+# Enough for `why --job`, which takes the start of an id.
+_SHOWN_ID = 8
+
+
+def render_jobs(jobs: list[JobRow], width: int) -> str:
+    if not jobs:
+        return "No jobs are on record."
+    rows = [
+        [
+            job.id[:_SHOWN_ID],
+            times.brief(job.started),
+            job.user,
+            str(job.world_size or "?"),
+            job.cause if job.cause and job.cause != "unknown" else job.state,
+            _without_interpreter(job.command),
+        ]
+        for job in jobs
+    ]
+    return table(["JOB", "STARTED", "USER", "RANKS", "OUTCOME", "COMMAND"], rows, width)
+
+
+def render_ranks(ranks: list[RankRow], width: int) -> str:
+    if not ranks:
+        return "No jobs are running."
+    rows = [
+        [
+            row.job[:_SHOWN_ID],
+            row.user,
+            row.role if row.rank is None else str(row.rank),
+            str(row.pid),
+            row.cause,
+            "?" if row.rss is None else size(row.rss),
+            str(row.workers) if row.role == "rank" else "",
+            _without_interpreter(row.command),
+        ]
+        for row in ranks
+    ]
+    return table(["JOB", "USER", "RANK", "PID", "STATE", "RSS", "WORKERS", "COMMAND"], rows, width)
+
+
+def _without_interpreter(command: str | None) -> str:
+    """Long paths to Python and to the script would use up the column."""
+    words = (command or "?").split(" ")
+    if words[0].rpartition("/")[2].startswith("python") and words[1:2] not in ([], ["-c"], ["-m"]):
+        words = words[2:] if words[1] == "-u" and words[2:] else words[1:]
+    return " ".join([words[0] if "'" in words[0] else words[0].rpartition("/")[2], *words[1:]])

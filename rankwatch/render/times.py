@@ -1,0 +1,18 @@
+"""A report's times, for a person in this time zone."""
+
+from datetime import datetime
+
+
+def seconds_between(earlier: str, later: str) -> float:
+    return (datetime.fromisoformat(later) - datetime.fromisoformat(earlier)).total_seconds()
+
+
+def precise(time: str) -> str:
+    """With the date, unless that is today's."""
+    moment = datetime.fromisoformat(time).astimezone()
+    clock = moment.strftime("%H:%M:%S.%f")[:-3]
+    return clock if moment.date() == datetime.now().date() else f"{clock} on {moment.date()}"
+
+
+def brief(time: str) -> str:
+    return datetime.fromisoformat(time).astimezone().strftime("%m-%d %H:%M")

@@ -1,0 +1,1 @@
+"""One module for each way of observing. Each turns what it sees into `model.events`."""

@@ -1,0 +1,1 @@
+"""The libbpf tier: the probes in bpf/, and what reads them."""

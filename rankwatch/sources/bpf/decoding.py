@@ -1,0 +1,152 @@
+"""Turns the probes' records into events."""
+
+import os
+from collections.abc import Iterable, Iterator
+from ctypes import sizeof
+from itertools import takewhile
+
+from rankwatch.model.events import (
+    Disconnected,
+    Event,
+    Executed,
+    Exited,
+    Forked,
+    Measured,
+    OomKilled,
+    Signalled,
+)
+from rankwatch.model.process import (
+    OomKill,
+    OomScope,
+    Origin,
+    Process,
+    ProcessExit,
+    ProcessKey,
+    ProcessMemory,
+    Signal,
+    SignalSender,
+)
+from rankwatch.model.text import decode
+from rankwatch.sources import proc
+from rankwatch.sources.bpf import layout
+
+PAGE = os.sysconf("SC_PAGE_SIZE")
+_NO_LIMIT = 1 << 60
+_ORIGINS: list[Origin] = ["process", "cgroup_kill", "parent_death", "fault", "kernel"]
+_SENT_BY_A_PROCESS = _ORIGINS[:3]
+_OOM_SCOPES: dict[int, OomScope] = {0: "host", 1: "cpuset", 2: "memory_policy", 3: "cgroup"}
+
+
+def decode_record(record: bytes, variables: frozenset[str]) -> Iterator[Event]:
+    header = layout.Header.from_buffer_copy(record)
+    key, time = _key(header.subject), header.time
+    match header.kind:
+        case layout.FORKED:
+            fork = layout.ForkEvent.from_buffer_copy(record)
+            yield Forked(_process(fork.child), _key(fork.parent))
+        case layout.EXECUTED:
+            yield _executed(record, variables)
+        case layout.SIGNALLED:
+            yield Signalled(key, _signal(record))
+        case layout.DYING | layout.EXITED:
+            end = layout.ExitEvent.from_buffer_copy(record)
+            if memory := _memory(end.memory, time):
+                yield Measured(key, memory)
+            if header.kind == layout.EXITED:
+                yield Exited(key, ProcessExit(time, end.status, end.memory.peak * PAGE or None))
+        case layout.OOM_KILLED:
+            yield OomKilled(key, _oom_kill(record))
+        case layout.DISCONNECTED:
+            yield Disconnected(
+                key, _key(layout.DisconnectEvent.from_buffer_copy(record).peer), time
+            )
+
+
+def _executed(record: bytes, variables: frozenset[str]) -> Executed:
+    event = layout.ExecEvent.from_buffer_copy(record)
+    text = record[sizeof(event) :]
+    process, *ancestors = _lineage(event.lineage)
+    return Executed(
+        process,
+        ancestors,
+        proc.parse_command(text[event.variables_end : event.arguments_end]),
+        proc.parse_variables(text[: event.variables_end], variables),
+    )
+
+
+def _signal(record: bytes) -> Signal:
+    event = layout.SignalEvent.from_buffer_copy(record)
+    text = record[sizeof(event) :]
+    origin = _ORIGINS[event.origin]
+    signal = Signal(
+        time=event.header.time,
+        number=event.number,
+        origin=origin,
+        handled=bool(event.handled),
+        thread=event.thread,
+        memory=_memory(event.memory, event.header.time),
+    )
+    if origin == "fault":
+        signal.code, signal.address = event.code, event.address
+    elif origin in _SENT_BY_A_PROCESS and (lineage := _lineage(event.sender)):
+        signal.sender = SignalSender(
+            process=lineage[0],
+            command=proc.parse_command(text[: event.arguments_end]),
+            exe=_path(text[event.arguments_end : event.exe_end]),
+            cgroup=_cgroup_path(text[event.exe_end : event.cgroup_end]),
+            ancestors=lineage[1:],
+        )
+    return signal
+
+
+def _oom_kill(record: bytes) -> OomKill:
+    event = layout.OomEvent.from_buffer_copy(record)
+    text = record[sizeof(event) :]
+    kill = OomKill(
+        time=event.header.time,
+        scope=_OOM_SCOPES.get(event.constraint),
+        forced=bool(event.forced),
+        victim_cgroup=_cgroup_path(text[event.limit_cgroup_end : event.victim_cgroup_end]),
+    )
+    if 0 < event.limit * PAGE < _NO_LIMIT:
+        kill.limit, kill.usage = event.limit * PAGE, event.usage * PAGE
+        kill.limit_cgroup = _cgroup_path(text[: event.limit_cgroup_end])
+    return kill
+
+
+def _key(key: layout.ProcessKey) -> ProcessKey:
+    return ProcessKey(key.pid, key.start)
+
+
+def _process(process: layout.Process) -> Process:
+    return Process(
+        key=_key(process.key),
+        uid=process.uid,
+        comm=decode(process.comm),
+        program=decode(process.program or process.comm),
+        ns_pid=process.ns_pid,
+        pid_namespace=process.pid_namespace,
+        kernel_pid=process.kernel_pid,
+    )
+
+
+def _lineage(processes: Iterable[layout.Process]) -> list[Process]:
+    return [_process(each) for each in takewhile(lambda each: each.kernel_pid, processes)]
+
+
+def _memory(memory: layout.Memory, time: int) -> ProcessMemory | None:
+    if not memory.known:
+        return None
+    pages = (memory.anon, memory.file, memory.shmem, memory.swap, memory.peak)
+    return ProcessMemory(time, *(count * PAGE for count in pages))
+
+
+def _path(components: bytes) -> str | None:
+    if not components:
+        return None
+    return "/" + decode(b"/".join(reversed([name for name in components.split(b"\0") if name])))
+
+
+def _cgroup_path(components: bytes) -> str | None:
+    reaches_root = components == b"\0" or components.endswith(b"\0\0")
+    return _path(components) if reaches_root else None

@@ -1,0 +1,130 @@
+"""The system's libbpf through ctypes, using only calls that 0.5 and 1.x share."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_uint64, c_void_p
+from functools import cache
+
+from rankwatch.sources.base import TierUnavailable
+
+_RecordCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
+_SIGNATURES = {
+    "libbpf_set_print": (c_void_p, c_void_p),
+    "libbpf_get_error": (c_long, c_void_p),
+    "bpf_object__open_file": (c_void_p, c_char_p, c_void_p),
+    "bpf_object__load": (c_int, c_void_p),
+    "bpf_object__close": (None, c_void_p),
+    "bpf_object__find_program_by_name": (c_void_p, c_void_p, c_char_p),
+    "bpf_object__find_map_fd_by_name": (c_int, c_void_p, c_char_p),
+    "bpf_program__set_autoload": (c_int, c_void_p, c_bool),
+    "bpf_program__attach": (c_void_p, c_void_p),
+    "bpf_link__destroy": (c_int, c_void_p),
+    "bpf_map_lookup_elem": (c_int, c_int, c_void_p, c_void_p),
+    "bpf_map_update_elem": (c_int, c_int, c_void_p, c_void_p, c_uint64),
+    "bpf_map_delete_elem": (c_int, c_int, c_void_p),
+    "ring_buffer__new": (c_void_p, c_int, _RecordCallback, c_void_p, c_void_p),
+    "ring_buffer__epoll_fd": (c_int, c_void_p),
+    "ring_buffer__consume": (c_int, c_void_p),
+    "ring_buffer__free": (None, c_void_p),
+}
+_MAX_RECORDS_AT_ONCE = 4096
+
+Data = ctypes.Structure | ctypes.c_uint32
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    for name in ("libbpf.so.1", "libbpf.so.0"):
+        try:
+            library = ctypes.CDLL(name, use_errno=True)
+            for function, (result, *arguments) in _SIGNATURES.items():
+                getattr(library, function).restype = result
+                getattr(library, function).argtypes = arguments
+        except (OSError, AttributeError):
+            continue
+        if not os.environ.get("RANKWATCH_DEBUG"):
+            library.libbpf_set_print(None)
+        return library
+    raise TierUnavailable("libbpf 0.5 or later is not installed (package libbpf1 or libbpf)")
+
+
+def _pointer(result: int | None, action: str) -> int:
+    """libbpf 0.x returns errors inside the pointer, 1.x in errno."""
+    error = _library().libbpf_get_error(result)
+    if error or not result:
+        raise OSError(-error, f"cannot {action}: {os.strerror(-error)}")
+    return result
+
+
+class Map:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def lookup(self, key: Data, value: Data) -> bool:
+        found = _library().bpf_map_lookup_elem(self.descriptor, *map(ctypes.byref, (key, value)))
+        return bool(found == 0)
+
+    def update(self, key: Data, value: Data) -> bool:
+        arguments = map(ctypes.byref, (key, value))
+        return bool(_library().bpf_map_update_elem(self.descriptor, *arguments, 0) == 0)
+
+    def delete(self, key: Data) -> None:
+        _library().bpf_map_delete_elem(self.descriptor, ctypes.byref(key))
+
+
+class RingBuffer:
+    def __init__(self, ring: Map) -> None:
+        self._records: list[bytes] = []
+        self._callback: Callable[..., int] = _RecordCallback(self._collect)
+        self._ring = _pointer(
+            _library().ring_buffer__new(ring.descriptor, self._callback, None, None),
+            "map the ring buffer",
+        )
+
+    def fileno(self) -> int:
+        return int(_library().ring_buffer__epoll_fd(self._ring))
+
+    def read(self) -> list[bytes]:
+        _library().ring_buffer__consume(self._ring)
+        records, self._records = self._records, []
+        return records
+
+    def close(self) -> None:
+        _library().ring_buffer__free(self._ring)
+
+    def _collect(self, _context: int, data: int, size: int) -> int:
+        self._records.append(ctypes.string_at(data, size))
+        # A negative result ends this read, which a storm of events could otherwise prolong.
+        return -1 if len(self._records) >= _MAX_RECORDS_AT_ONCE else 0
+
+
+class BpfObject:
+    """Raises OSError when the kernel refuses something."""
+
+    def __init__(self, path: str, without: tuple[str, ...] = ()) -> None:
+        self._links: list[int] = []
+        self._object = _pointer(
+            _library().bpf_object__open_file(os.fsencode(path), None), f"open {path}"
+        )
+        for name in without:
+            _library().bpf_program__set_autoload(self._program(name), False)
+        if _library().bpf_object__load(self._object):
+            error = ctypes.get_errno()
+            self.close()
+            raise OSError(error, f"cannot load the probes: {os.strerror(error)}")
+
+    def attach(self, name: str) -> None:
+        link = _library().bpf_program__attach(self._program(name))
+        self._links.append(_pointer(link, f"attach {name}"))
+
+    def map(self, name: str) -> Map:
+        return Map(_library().bpf_object__find_map_fd_by_name(self._object, name.encode()))
+
+    def close(self) -> None:
+        for link in self._links:
+            _library().bpf_link__destroy(link)
+        _library().bpf_object__close(self._object)
+
+    def _program(self, name: str) -> int:
+        return int(_library().bpf_object__find_program_by_name(self._object, name.encode()))

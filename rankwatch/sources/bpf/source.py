@@ -1,0 +1,132 @@
+"""Loads the probes and reads their events."""
+
+import contextlib
+import errno
+import os
+import resource
+import time
+from ctypes import c_uint32
+
+from rankwatch.model.events import Event, Exited
+from rankwatch.model.process import ProcessExit, ProcessKey
+from rankwatch.sources import proc
+from rankwatch.sources.base import Interest, TierUnavailable
+from rankwatch.sources.bpf import layout
+from rankwatch.sources.bpf.decoding import decode_record
+from rankwatch.sources.bpf.libbpf import BpfObject, RingBuffer
+
+PROBES = os.path.join(os.path.dirname(__file__), "rankwatch.bpf.o")
+OOM_DECISION_PROBE = "on_oom_kill_process"
+# Exit comes before fork and exec, so that no process is added that would never be removed.
+REQUIRED_PROBES = (
+    "on_sched_process_exit",
+    "on_signal_generate",
+    "on_signal_deliver",
+    "on_mark_victim",
+    "on_inet_sock_set_state",
+    "on_tcp_destroy_sock",
+    "on_sched_process_fork",
+    "on_sched_process_exec",
+)
+_SLOT = c_uint32(0)
+
+
+class BpfSource:
+    tier = "libbpf"
+
+    def __init__(self, interest: Interest) -> None:
+        self._variables = interest.variables
+        self._gone: list[ProcessKey] = []
+        # An entry added after its process passed the exit probe would otherwise stay for ever.
+        self._added: set[ProcessKey] = set()
+        self._unwatchable = 0
+        self._probes = _load()
+        self._watched = self._probes.map("watched")
+        try:
+            self._configure(interest)
+            self._ring = RingBuffer(self._probes.map("events"))
+            for name in REQUIRED_PROBES:
+                self._probes.attach(name)
+        except OSError as error:
+            self._probes.close()
+            raise TierUnavailable(error.strerror) from None
+
+    def fileno(self) -> int:
+        return self._ring.fileno()
+
+    def read(self) -> list[Event]:
+        records = self._ring.read()
+        events = [event for record in records for event in decode_record(record, self._variables)]
+        for event in events:
+            if isinstance(event, Exited) and event.key in self._added:
+                self._remove(event.key)
+        # Only once the ring is empty, since it may hold the real exit.
+        if self._gone and not records:
+            events += [Exited(key, ProcessExit(time.monotonic_ns(), None)) for key in self._gone]
+            self._gone.clear()
+        return events
+
+    def watch(self, key: ProcessKey, descendants: bool) -> None:
+        entry = self._entry(key)
+        if not entry or descendants > entry.follow_forks:
+            entry = layout.Watch(start=key.start, follow_forks=descendants)
+            # Checked first as well, so that a new holder of the pid keeps its entry.
+            if proc.is_alive(key):
+                self._added.add(key)
+                self._unwatchable += not self._watched.update(c_uint32(key.pid), entry)
+        if not proc.is_alive(key):
+            self._remove(key)
+            self._gone.append(key)
+
+    def unwatch(self, key: ProcessKey) -> None:
+        entry = self._entry(key)
+        if entry and not entry.follow_forks:
+            self._remove(key)
+
+    def lost(self) -> int:
+        settings = layout.Settings()
+        self._probes.map("settings").lookup(_SLOT, settings)
+        return int(settings.lost) + self._unwatchable
+
+    def close(self) -> None:
+        self._ring.close()
+        self._probes.close()
+
+    def _remove(self, key: ProcessKey) -> None:
+        self._added.discard(key)
+        if self._entry(key):
+            self._watched.delete(c_uint32(key.pid))
+
+    def _entry(self, key: ProcessKey) -> layout.Watch | None:
+        entry = layout.Watch()
+        found = self._watched.lookup(c_uint32(key.pid), entry)
+        return entry if found and entry.start == key.start else None
+
+    def _configure(self, interest: Interest) -> None:
+        settings = layout.Settings(proc.pid_namespace("self"), interest.whole_node)
+        self._probes.map("settings").update(_SLOT, settings)
+        kept = self._probes.map("kept_variables")
+        for name in interest.variables:
+            prefix = f"{name}=".encode()
+            key = layout.VariablePrefix(8 * len(prefix), prefix)
+            kept.update(key, c_uint32(name in interest.rank_markers))
+
+
+def _load() -> BpfObject:
+    if not os.path.exists("/sys/kernel/btf/vmlinux"):
+        raise TierUnavailable("this kernel has no BTF (/sys/kernel/btf/vmlinux)")
+    # Before Linux 5.11 maps count against this limit.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
+    with contextlib.suppress(OSError):
+        probes = BpfObject(PROBES)
+        with contextlib.suppress(OSError):
+            probes.attach(OOM_DECISION_PROBE)
+        return probes
+    try:
+        return BpfObject(PROBES, without=(OOM_DECISION_PROBE,))
+    except OSError as error:
+        if error.errno == errno.EPERM:
+            reason = "it needs root" if os.geteuid() else "it needs CAP_BPF and CAP_PERFMON"
+            raise TierUnavailable(reason) from None
+        raise TierUnavailable(f"{error.strerror} (RANKWATCH_DEBUG=1 shows why)") from None

@@ -1,0 +1,84 @@
+"""Reads OOM kills from the kernel log, which names the limit where no probe can."""
+
+import os
+import re
+
+from rankwatch.model.events import Event, OomLogged
+from rankwatch.model.process import OomLogEntry, OomScope
+from rankwatch.model.text import decode
+
+_SCOPES: dict[str, OomScope] = {
+    "NONE": "host",
+    "CPUSET": "cpuset",
+    "MEMORY_POLICY": "memory_policy",
+    "MEMCG": "cgroup",
+}
+# Anchored at both ends, since the task's name in the middle is the job's to choose.
+_SUMMARY = re.compile(
+    r"oom-kill:constraint=CONSTRAINT_(?P<constraint>\w+),"
+    r".*?(?:oom_memcg=(?P<cgroup>.*?),task_memcg=|global_oom).*,pid=(?P<pid>\d+),uid=\d+$"
+)
+_LIMIT = re.compile(r"memory: usage \d+kB, limit (\d+)kB")
+_KILLED = re.compile(r"(Memory cgroup )?[Oo]ut of memory[^:]*: Killed process (\d+) ")
+_ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
+_FIRST_USER_PRIORITY = 8
+_MAX_RECORDS_AT_ONCE = 4096
+
+
+class OomLogParser:
+    def __init__(self) -> None:
+        self._limit: int | None = None
+        self._summary: OomLogEntry | None = None
+
+    def parse(self, message: str) -> OomLogEntry | None:
+        if match := _LIMIT.match(message):
+            self._limit = int(match[1]) << 10
+        elif match := _SUMMARY.match(message):
+            limit, self._limit = self._limit if match["cgroup"] else None, None
+            scope = _SCOPES.get(match["constraint"])
+            self._summary = OomLogEntry(int(match["pid"]), scope, match["cgroup"], limit)
+            return self._summary
+        elif match := _KILLED.match(message):
+            summary, self._summary = self._summary, None
+            if not summary or summary.kernel_pid != int(match[2]):
+                return OomLogEntry(int(match[2]), "cgroup" if match[1] else None)
+        return None
+
+
+class KernelLog:
+    """Raises OSError where the log is not readable."""
+
+    def __init__(self) -> None:
+        self._descriptor = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+        os.lseek(self._descriptor, 0, os.SEEK_END)
+        self._parser = OomLogParser()
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def read(self) -> list[Event]:
+        events: list[Event] = []
+        for _ in range(_MAX_RECORDS_AT_ONCE):
+            try:
+                record = os.read(self._descriptor, 8192)
+            except BrokenPipeError:  # records were overwritten; reading goes on after them
+                continue
+            except BlockingIOError:
+                break
+            if not record:
+                break
+            if (message := kernel_message(record)) and (entry := self._parser.parse(message)):
+                events.append(OomLogged(entry))
+        return events
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def kernel_message(record: bytes) -> str | None:
+    """The text of a /dev/kmsg record, unless a process wrote it."""
+    header, _, text = record.partition(b";")
+    if int(header.partition(b",")[0]) >= _FIRST_USER_PRIORITY:
+        return None
+    line = text.partition(b"\n")[0]
+    return decode(_ESCAPE.sub(lambda match: bytes([int(match[1], 16)]), line))

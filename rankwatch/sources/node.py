@@ -1,0 +1,32 @@
+"""This node's identity and clocks."""
+
+import os
+import time
+
+from rankwatch.model.evidence import Node
+from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.model.text import decode
+from rankwatch.sources import proc
+
+# Smaller changes are noise from reading two clocks, and would reorder near events.
+_CLOCK_STEP = SECOND // 100
+
+
+def this_node(tier: str | None, tier_reason: str | None = None) -> Node:
+    watcher = proc.stat(os.getpid())
+    return Node(
+        host=decode(os.fsencode(os.uname().nodename)),
+        boot_id=proc.boot_id(),
+        tier=tier,
+        tier_reason=tier_reason,
+        watcher=watcher.key if watcher else ProcessKey(os.getpid(), 0),
+        pid_namespace=proc.pid_namespace("self") or 0,
+        boot_time=time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME),
+        clock_offset=time.time_ns() - time.monotonic_ns(),
+    )
+
+
+def follow_clock_steps(node: Node) -> None:
+    if abs(time.time_ns() - time.monotonic_ns() - node.clock_offset) > _CLOCK_STEP:
+        now = this_node(node.tier)
+        node.boot_time, node.clock_offset = now.boot_time, now.clock_offset

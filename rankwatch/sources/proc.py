@@ -1,0 +1,197 @@
+"""Reads /proc. A process can vanish at any moment, so readers return None when it has."""
+
+import os
+import pwd
+from typing import NamedTuple
+
+from rankwatch.model.masking import mask_command
+from rankwatch.model.memory import HostReading
+from rankwatch.model.process import Process, ProcessKey, ProcessMemory, SignalSender
+from rankwatch.model.text import decode
+
+MAX_COMMAND = 4095
+MAX_ENVIRONMENT = 4 << 20
+MAX_ANCESTORS = 10
+MAX_VARIABLE = 127
+
+
+class Stat(NamedTuple):
+    key: ProcessKey
+    parent: int
+    comm: str
+    exited: bool
+    exit_status: int
+    layout: bytes  # where its arguments and environment lie; exec changes that
+
+
+def read_file(path: str, limit: int = 1 << 16) -> bytes | None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        return os.read(descriptor, limit)
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def stat(pid: int) -> Stat | None:
+    head, _, tail = (read_file(f"/proc/{pid}/stat") or b"").rpartition(b") ")
+    fields = tail.split()
+    if len(fields) < 50:
+        return None
+    return Stat(
+        key=ProcessKey(pid, int(fields[19])),
+        parent=int(fields[1]),
+        comm=decode(head.partition(b"(")[2]),
+        # A main thread that has ended reads as a zombie while the others run on.
+        exited=fields[0] in (b"Z", b"X") and int(fields[17]) <= 1,
+        exit_status=int(fields[49]),
+        layout=b" ".join(fields[45:49]),
+    )
+
+
+def is_alive(key: ProcessKey) -> bool:
+    found = stat(key.pid)
+    return found is not None and found.key == key and not found.exited
+
+
+def process(found: Stat) -> Process | None:
+    pid = found.key.pid
+    status = read_file(f"/proc/{pid}/status")
+    if not status:
+        return None
+    namespace_pids = field(status, b"NSpid")
+    return Process(
+        key=found.key,
+        uid=int(field(status, b"Uid")[0]),
+        comm=found.comm,
+        program=os.path.basename(executable(pid) or "") or found.comm,
+        ns_pid=int(namespace_pids[-1]) if namespace_pids else pid,
+        pid_namespace=pid_namespace(pid),
+    )
+
+
+def ancestors(found: Stat) -> list[Process]:
+    chain: list[Process] = []
+    while len(chain) < MAX_ANCESTORS:
+        parent = stat(found.parent)
+        # A parent that started later holds a reused pid.
+        described = process(parent) if parent and parent.key.start <= found.key.start else None
+        if not parent or not described:
+            break
+        chain.append(described)
+        found = parent
+    return chain
+
+
+def descends_from(found: Stat | None, top: ProcessKey) -> bool:
+    while found and found.key != top:
+        found = stat(found.parent)
+    return found is not None
+
+
+def sender(pid: int) -> SignalSender | None:
+    """Can block while the process holds its memory lock."""
+    found = stat(pid)
+    described = process(found) if found else None
+    if not found or not described:
+        return None
+    return SignalSender(described, executable(pid), command(pid), ancestors=ancestors(found))
+
+
+def executable(pid: int) -> str | None:
+    try:
+        return decode(os.readlink(b"/proc/%d/exe" % pid)).removesuffix(" (deleted)")
+    except OSError:
+        return None
+
+
+def pid_namespace(pid: int | str) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}/ns/pid").st_ino
+    except OSError:
+        return None
+
+
+def command(pid: int) -> list[str]:
+    """Can block while the process holds its memory lock."""
+    return parse_command(read_file(f"/proc/{pid}/cmdline", MAX_COMMAND) or b"")
+
+
+def parse_command(raw: bytes) -> list[str]:
+    raw = raw.rstrip(b"\0")
+    return mask_command(decode(raw).split("\0")) if raw else []
+
+
+def variables(pid: int, names: frozenset[str]) -> dict[str, str]:
+    """Can block while the process holds its memory lock."""
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as environment:
+            return parse_variables(environment.read(MAX_ENVIRONMENT), names)
+    except OSError:
+        return {}
+
+
+def parse_variables(raw: bytes, names: frozenset[str]) -> dict[str, str]:
+    kept: dict[str, str] = {}
+    for entry in raw.split(b"\0"):
+        name, _, value = decode(entry[:MAX_VARIABLE]).partition("=")
+        if name in names:
+            kept.setdefault(name, value)
+    return kept
+
+
+def memory(pid: int, time: int) -> ProcessMemory | None:
+    status = read_file(f"/proc/{pid}/status")
+    if not status or b"\nRssAnon:" not in status:
+        return None
+    names = (b"RssAnon", b"RssFile", b"RssShmem", b"VmSwap", b"VmHWM")
+    return ProcessMemory(time, *(_kibibytes(status, name) for name in names))
+
+
+def host_memory() -> HostReading:
+    info = b"\n" + (read_file("/proc/meminfo") or b"")
+    return HostReading(
+        total=_kibibytes(info, b"MemTotal"),
+        available=_kibibytes(info, b"MemAvailable"),
+        page_cache=_kibibytes(info, b"Active(file)") + _kibibytes(info, b"Inactive(file)"),
+        swap_used=_kibibytes(info, b"SwapTotal") - _kibibytes(info, b"SwapFree"),
+        swap_total=_kibibytes(info, b"SwapTotal"),
+    )
+
+
+def node_oom_kills() -> int | None:
+    count = field(read_file("/proc/vmstat") or b"", b"oom_kill", b" ")
+    return int(count[0]) if count else None
+
+
+def boot_id() -> str:
+    return decode(read_file("/proc/sys/kernel/random/boot_id") or b"").strip()
+
+
+def user_name(uid: int) -> str:
+    """Can block on a directory service."""
+    try:
+        return decode(os.fsencode(pwd.getpwuid(uid).pw_name))
+    except KeyError:
+        return str(uid)
+
+
+def field(content: bytes, name: bytes, separator: bytes = b":") -> list[bytes]:
+    """The values on the line that starts with `name`; the first line is never found."""
+    start = content.find(b"\n" + name + separator)
+    if start < 0:
+        return []
+    return content[start + len(name) + 2 : content.find(b"\n", start + 1)].split()
+
+
+def _kibibytes(content: bytes, name: bytes) -> int:
+    values = field(content, name)
+    return int(values[0]) << 10 if values else 0

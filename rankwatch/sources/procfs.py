@@ -1,0 +1,216 @@
+"""The procfs tier: finds processes by polling /proc and learns of their exits from pidfds.
+
+It needs no privileges, and it sees no signals.
+"""
+
+import fcntl
+import os
+import select
+import struct
+import threading
+import time
+from collections import deque
+
+from rankwatch.model.events import Event, Exited
+from rankwatch.model.process import ProcessExit, ProcessKey
+from rankwatch.model.record import Record
+from rankwatch.sources import proc
+from rankwatch.sources.adoption import as_executed
+from rankwatch.sources.base import Interest
+
+# A new process is likely to exec soon, so it is looked at in every round for a while.
+YOUNG_SECONDS = 2.0
+BUSY_INTERVAL = 0.01
+QUIET_INTERVAL = 0.05
+FULL_ROUND_INTERVAL = 1.0
+
+_PIDFD_GET_INFO = 0xC040FF0B
+_PIDFD_INFO_EXIT = 1 << 3
+_PIDFD_INFO = struct.Struct("Q52xi")  # the mask, and at the end the wait status
+
+
+class _Watched(Record):
+    descendants: bool
+    pidfd: int | None
+    oom_kills_before: int | None
+
+
+class _Seen(Record):
+    key: ProcessKey
+    since: float
+    layout: bytes | None = None
+
+
+class ProcfsSource:
+    tier = "procfs"
+
+    def __init__(self, interest: Interest) -> None:
+        self._interest = interest
+        self._lock = threading.RLock()
+        self._watched: dict[ProcessKey, _Watched] = {}
+        self._by_pidfd: dict[int, ProcessKey] = {}
+        self._seen: dict[int, _Seen] = {}
+        self._events: deque[Event] = deque()
+        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._ready = select.epoll()
+        self._ready.register(self._wake, select.EPOLLIN)
+        self._closed = threading.Event()
+        self._busy_until = 0.0
+        # A thread, since reading a command line blocks while its process is stuck in the kernel.
+        threading.Thread(target=self._poll_forever, name="procfs", daemon=True).start()
+
+    def fileno(self) -> int:
+        return self._ready.fileno()
+
+    def read(self) -> list[Event]:
+        with self._lock:
+            for descriptor, _ in self._ready.poll(0):
+                if key := self._by_pidfd.get(descriptor):
+                    self._record_exit(key)
+            events = list(self._events)
+            self._events.clear()
+            if events:
+                os.eventfd_read(self._wake)
+        return events
+
+    def watch(self, key: ProcessKey, descendants: bool) -> None:
+        with self._lock:
+            if known := self._watched.get(key):
+                known.descendants |= descendants
+                return
+            try:
+                pidfd = os.pidfd_open(key.pid)
+            except (OSError, AttributeError):  # gone; or before Linux 5.3, where polling has to do
+                pidfd = None
+            found = proc.stat(key.pid)
+            if not found or found.key != key:
+                if pidfd is not None:
+                    os.close(pidfd)
+                self._emit(Exited(key, ProcessExit(time.monotonic_ns(), None)))
+                return
+            self._watched[key] = _Watched(descendants, pidfd, proc.node_oom_kills())
+            self._busy_until = time.monotonic() + YOUNG_SECONDS
+            if pidfd is not None:
+                self._by_pidfd[pidfd] = key
+                self._ready.register(pidfd, select.EPOLLIN)
+
+    def unwatch(self, key: ProcessKey) -> None:
+        with self._lock:
+            if key in self._watched and not self._watched[key].descendants:
+                self._forget(key)
+
+    def lost(self) -> int:
+        return 0
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _emit(self, event: Event) -> None:
+        self._events.append(event)
+        os.eventfd_write(self._wake, 1)
+
+    def _forget(self, key: ProcessKey) -> None:
+        pidfd = self._watched.pop(key).pidfd
+        if pidfd is not None:
+            del self._by_pidfd[pidfd]
+            os.close(pidfd)
+
+    def _record_exit(self, key: ProcessKey) -> None:
+        watched = self._watched[key]
+        now = time.monotonic_ns()
+        status = _zombie_status(key)
+        if status is None and watched.pidfd is not None:
+            status = _reaped_status(watched.pidfd)
+        before, after = watched.oom_kills_before, proc.node_oom_kills()
+        oom_kills = None if before is None or after is None else after - before
+        self._forget(key)
+        self._emit(Exited(key, ProcessExit(now, status, node_oom_kills=oom_kills)))
+
+    def _poll_forever(self) -> None:
+        last_full_round = 0.0
+        newest_pid = None
+        while not self._closed.wait(self._interval()):
+            now = time.monotonic()
+            full = now - last_full_round > FULL_ROUND_INTERVAL
+            previous, newest_pid = newest_pid, (proc.read_file("/proc/loadavg") or b"").split()[-1:]
+            if full or newest_pid != previous:
+                self._notice_new_pids(now)
+            if full:
+                last_full_round = now
+            due = [
+                seen.key.pid
+                for seen in self._seen.values()
+                if now - seen.since < YOUNG_SECONDS or (full and seen.key in self._watched)
+            ]
+            for pid in due:
+                self._look_at(pid, now)
+            self._poll_for_exits()
+
+    def _interval(self) -> float:
+        return BUSY_INTERVAL if time.monotonic() < self._busy_until else QUIET_INTERVAL
+
+    def _notice_new_pids(self, now: float) -> None:
+        current = set(proc.pids())
+        for pid in self._seen.keys() - current:
+            del self._seen[pid]
+        new = [found for found in map(proc.stat, current - self._seen.keys()) if found]
+        for found in sorted(new, key=lambda found: (found.key.start, found.key.pid)):
+            self._seen[found.key.pid] = _Seen(found.key, now)
+
+    def _look_at(self, pid: int, now: float) -> None:
+        found = proc.stat(pid)
+        if not found or found.exited:
+            return
+        if found.key != self._seen[pid].key:
+            self._seen[pid] = _Seen(found.key, now)
+        seen = self._seen[pid]
+        parent = self._seen.get(found.parent)
+        followed = self._follows(found.key) or bool(parent and self._follows(parent.key))
+        if found.layout == seen.layout or not (followed or self._interest.whole_node):
+            return
+        if followed:
+            self.watch(found.key, descendants=True)
+        variables = proc.variables(pid, self._interest.variables)
+        wanted = followed or not self._interest.rank_markers.isdisjoint(variables)
+        event = as_executed(found, variables) if wanted else None
+        after = proc.stat(pid)
+        # In the middle of an exec the layout is zero or changing; the next round gets it whole.
+        if not after or after.layout != found.layout or found.layout.endswith(b" 0"):
+            return
+        seen.layout = found.layout
+        if event:
+            with self._lock:
+                if not followed or found.key in self._watched:
+                    self._emit(event)
+                    self.watch(found.key, descendants=True)
+
+    def _follows(self, key: ProcessKey) -> bool:
+        watched = self._watched.get(key)
+        return bool(watched and watched.descendants)
+
+    def _poll_for_exits(self) -> None:
+        with self._lock:
+            for key in [key for key, each in self._watched.items() if each.pidfd is None]:
+                if not proc.is_alive(key):
+                    self._record_exit(key)
+
+
+def _zombie_status(key: ProcessKey) -> int | None:
+    """Readable only until the parent reaps it."""
+    found = proc.stat(key.pid)
+    if not found or found.key != key or not found.exited:
+        return None
+    # The status reads as 0 without the access that a namespace link needs too.
+    permitted = found.exit_status or proc.pid_namespace(key.pid)
+    return found.exit_status if permitted else None
+
+
+def _reaped_status(pidfd: int) -> int | None:
+    """Since Linux 6.15 a pidfd keeps the status of its process."""
+    info = bytearray(_PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+    try:
+        fcntl.ioctl(pidfd, _PIDFD_GET_INFO, info)
+    except OSError:
+        return None
+    mask, status = _PIDFD_INFO.unpack(info)
+    return int(status) if mask & _PIDFD_INFO_EXIT else None

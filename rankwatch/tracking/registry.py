@@ -1,0 +1,78 @@
+"""The live jobs, indexed by process."""
+
+from rankwatch.model.evidence import JobEvidence, Member, Node
+from rankwatch.model.identity import job_id
+from rankwatch.model.process import CLOCK_TICK, Process, ProcessKey
+from rankwatch.model.record import Record
+from rankwatch.tracking.requests import Discard, NameUser, Request, Unwatch, Watch
+
+
+class Command(Record):
+    """A command under `rankwatch run`, and the jobs that it has turned into."""
+
+    root: ProcessKey
+    relay: ProcessKey  # the `run` process
+    jobs: list[JobEvidence] = []
+
+
+class Registry:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.jobs: dict[str, JobEvidence] = {}
+        self.commands: dict[ProcessKey, Command] = {}
+        self.requests: list[Request] = []
+        # A shell can be the launcher of several jobs.
+        self._jobs_of: dict[ProcessKey, list[JobEvidence]] = {}
+
+    def memberships(self, key: ProcessKey) -> list[tuple[JobEvidence, Member]]:
+        return [(job, job.members[key]) for job in self._jobs_of.get(key, ())]
+
+    def seated(self, key: ProcessKey) -> tuple[JobEvidence, Member] | None:
+        """The job in which the process is a rank, or a rank's wrapper or worker."""
+        return next((pair for pair in self.memberships(key) if pair[1].seat), None)
+
+    def found_job(self, launcher: str | None, founder: Process, uid: int) -> JobEvidence:
+        job = JobEvidence(
+            id=job_id(self.node, launcher, founder.key, uid),
+            node=self.node,
+            uid=uid,
+            launcher=launcher,
+            started=self.node.boot_time + founder.key.start * CLOCK_TICK,
+        )
+        while job.id in self.jobs:  # its founder has executed again, as a rank of another job
+            job.id = job_id(self.node, job.id, founder.key, uid)
+        self.jobs[job.id] = job
+        self.requests.append(NameUser(job, uid))
+        return job
+
+    def add(self, job: JobEvidence, member: Member, *, already_watched: bool = False) -> None:
+        job.members[member.key] = member
+        self._jobs_of.setdefault(member.key, []).append(job)
+        if member.alive and not already_watched:
+            self.requests.append(Watch(member.key, descendants=member.role != "launcher"))
+
+    def remove(self, job: JobEvidence, member: Member) -> None:
+        del job.members[member.key]
+        self._unindex(job, member)
+
+    def forget(self, job: JobEvidence) -> None:
+        del self.jobs[job.id]
+        for member in job.members.values():
+            self._unindex(job, member)
+
+    def discard(self, job: JobEvidence) -> None:
+        self.forget(job)
+        self.requests.append(Discard(job))
+        for command in self.commands.values():
+            command.jobs = [each for each in command.jobs if each is not job]
+
+    def command_of(self, job: JobEvidence) -> Command | None:
+        commands = self.commands.values()
+        return next((each for each in commands if any(job is other for other in each.jobs)), None)
+
+    def _unindex(self, job: JobEvidence, member: Member) -> None:
+        others = [each for each in self._jobs_of.pop(member.key) if each is not job]
+        if others:
+            self._jobs_of[member.key] = others
+        elif member.alive and member.role == "launcher":
+            self.requests.append(Unwatch(member.key))

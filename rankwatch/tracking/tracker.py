@@ -1,0 +1,237 @@
+"""Applies events to the evidence of live jobs, and decides when a job has ended."""
+
+import signal
+
+from rankwatch.model.events import (
+    Described,
+    Disconnected,
+    Event,
+    Executed,
+    Exited,
+    Forked,
+    Measured,
+    OomKilled,
+    OomLogged,
+    ProcessEvent,
+    Signalled,
+)
+from rankwatch.model.evidence import JobEvidence, Member, Node
+from rankwatch.model.process import SECOND, OomLogEntry, Process, ProcessKey, Signal
+from rankwatch.tracking.registry import Command, Registry
+from rankwatch.tracking.requests import NameUser, Request, Save, Unwatch, Watch
+from rankwatch.tracking.roles import Roles
+
+# How long a job whose ranks are dead waits for further ranks, or for its launcher's end.
+GRACE = 2 * SECOND
+# How long an ended job still takes evidence, such as the kernel log's line about its death.
+LINGER = 2 * SECOND
+MAX_SIGNALS_OF_A_NUMBER = 6
+MAX_DEAD_WORKERS = 32
+MAX_PEERS = 64
+
+
+class Tracker:
+    """Every method returns the requests that it gives rise to."""
+
+    def __init__(self, node: Node, top: ProcessKey | None = None) -> None:
+        self._registry = Registry(node)
+        self._roles = Roles(self._registry, top)
+        self._idle_since: dict[str, int] = {}
+        self._relayed: dict[ProcessKey, dict[int, Signal]] = {}
+
+    @property
+    def jobs(self) -> dict[str, JobEvidence]:
+        return self._registry.jobs
+
+    def apply(self, event: Event) -> list[Request]:
+        match event:
+            case Forked():
+                self._roles.forked(event)
+            case Executed():
+                self._roles.executed(event)
+            case OomLogged():
+                self._attach_log_entry(event.entry)
+            case _:
+                if isinstance(event, Signalled):
+                    event = self._credit_original_sender(event)
+                for job, member in self._registry.memberships(event.key):
+                    self._record(job, member, event)
+        return self._take_requests()
+
+    def advance(self, now: int) -> list[Request]:
+        for job in list(self.jobs.values()):
+            if not job.ranks_are_dead:
+                self._idle_since.pop(job.id, None)
+                continue
+            idle = now - self._idle_since.setdefault(job.id, now)
+            if job.ended and idle >= LINGER:
+                self._registry.forget(job)
+            elif not job.ended and idle >= GRACE and not job.awaits_launcher:
+                self._end(job)
+        self._idle_since = {id: since for id, since in self._idle_since.items() if id in self.jobs}
+        return self._take_requests()
+
+    def restore(self, job: JobEvidence) -> list[Request]:
+        """Takes up a job that an earlier watcher saved."""
+        job.node = self._registry.node
+        self.jobs[job.id] = job
+        for member in list(job.members.values()):
+            self._registry.add(job, member)
+        self._registry.requests.append(Save(job))
+        return self._take_requests()
+
+    def begin_command(self, root: Process, relay: ProcessKey, command: list[str]) -> list[Request]:
+        self._relayed[relay] = {}
+        self._roles.begin_command(root, relay, command)
+        self._registry.requests += [
+            Watch(root.key, descendants=True),
+            Watch(relay, descendants=False),
+            *map(Save, self._registry.commands[root.key].jobs),
+        ]
+        return self._take_requests()
+
+    def follows(self, key: ProcessKey) -> bool:
+        """Whether the process's children belong to a job."""
+        return bool(self._registry.seated(key)) or key in self._registry.commands
+
+    def has_command(self, root: ProcessKey) -> bool:
+        return root in self._registry.commands
+
+    def jobs_of_command(self, root: ProcessKey) -> list[JobEvidence]:
+        return self._registry.commands[root].jobs
+
+    def finish_command(self, root: ProcessKey) -> list[Request]:
+        """The command has exited, so no further rank is waited for."""
+        for job in list(self._registry.commands[root].jobs):
+            if not job.ended and job.ranks_are_dead and not job.awaits_launcher:
+                self._end(job)
+        return self._take_requests()
+
+    def forget_command(self, root: ProcessKey) -> list[Request]:
+        relay = self._registry.commands.pop(root).relay
+        self._relayed.pop(relay, None)
+        return [] if self._registry.memberships(relay) else [Unwatch(relay)]
+
+    def _take_requests(self) -> list[Request]:
+        requests, self._registry.requests = self._registry.requests, []
+        return requests
+
+    def _record(self, job: JobEvidence, member: Member, event: ProcessEvent) -> None:
+        match event:
+            case Described():
+                member.command = member.command or event.command
+            case Measured() if member.alive:
+                _remember_memory(member, event)
+            case Signalled():
+                _remember_signal(member, event.signal)
+                if sender := event.signal.sender:
+                    self._registry.requests.append(NameUser(job, sender.process.uid))
+            case OomKilled():
+                member.oom_kill = member.oom_kill or event.kill
+            case Disconnected() if event.peer in job.members:
+                member.disconnected_by.pop(event.peer, None)
+                member.disconnected_by[event.peer] = event.time
+                if len(member.disconnected_by) > MAX_PEERS:
+                    del member.disconnected_by[next(iter(member.disconnected_by))]
+            case Exited() if member.alive:
+                member.exit, member.clock_offset = event.exit, job.node.clock_offset
+                self._after_exit(job, member)
+                return
+            case _:
+                return
+        if not member.alive:
+            self._registry.requests.append(Save(job))
+
+    def _after_exit(self, job: JobEvidence, member: Member) -> None:
+        if member.role == "worker":
+            self._keep_or_drop_worker(job, member)
+            return
+        self._registry.requests.append(Save(job))
+        launcher = job.launcher_member
+        nobody_left = not launcher.alive if launcher else job.launcher is None
+        if nobody_left and not job.ended and job.ranks_are_dead:
+            self._end(job)
+
+    def _keep_or_drop_worker(self, job: JobEvidence, worker: Member) -> None:
+        if not (worker.exit and worker.exit.status):
+            self._registry.remove(job, worker)
+            return
+        family = list(job.seated(worker.seat))
+        dead = [each for each in family if each.role == "worker" and not each.alive]
+        if len(dead) > MAX_DEAD_WORKERS:
+            # Once the rank is dead, what led to its death must not be pushed out.
+            rank_lives = any(each.role == "rank" and each.alive for each in family)
+            self._registry.remove(job, min(dead, key=_worth_keeping) if rank_lives else worker)
+        if worker.exit.signal and worker.key in job.members:
+            self._registry.requests.append(Save(job))
+
+    def _end(self, job: JobEvidence) -> None:
+        job.ended = True
+        self._idle_since.pop(job.id, None)
+        command = self._registry.command_of(job)
+        if command and _only_hosted_others(job, command):
+            self._registry.discard(job)
+        else:
+            self._registry.requests.append(Save(job))
+
+    def _attach_log_entry(self, entry: OomLogEntry) -> None:
+        for job in self.jobs.values():
+            for member in job.members.values():
+                # A later holder of the pid would have died otherwise, or not at all.
+                killed = member.alive or (member.exit and member.exit.signal == signal.SIGKILL)
+                if killed and _kernel_pid(job, member) == entry.kernel_pid and not member.oom_log:
+                    member.oom_log = entry
+                    self._registry.requests.append(Save(job))
+
+    def _credit_original_sender(self, event: Signalled) -> Signalled:
+        sent = event.signal
+        if event.key in self._relayed:
+            self._relayed[event.key][sent.number] = sent
+        if sent.sender and (received := self._relayed.get(sent.sender.process.key)):
+            original = received.get(sent.number)
+            if original:
+                return event.replace(
+                    signal=sent.replace(origin=original.origin, sender=original.sender)
+                )
+        return event
+
+
+def _only_hosted_others(job: JobEvidence, command: Command) -> bool:
+    """Whether a job of one was just the script around real jobs, and adds nothing to them."""
+    inner = [each for each in command.jobs if each is not job]
+    if job.launcher or not inner:
+        return False
+    members = list(job.with_role("rank", "wrapper"))
+    exits = [member.exit for member in members if member.exit and member.exit.status]
+    if any(each.signal for each in exits):
+        return False
+    inner_failed = any(
+        member.exit and member.exit.status
+        for each in inner
+        for member in each.with_role("rank", "launcher")
+    )
+    return not exits or inner_failed
+
+
+def _remember_memory(member: Member, event: Measured) -> None:
+    memory, previous = event.memory, member.memory
+    # A sample can be overtaken by what a probe read later.
+    if not previous or memory.time >= previous.time:
+        member.memory = memory
+    member.surroundings = event.surroundings or member.surroundings
+
+
+def _remember_signal(member: Member, sent: Signal) -> None:
+    alike = [each for each in member.signals if each.number == sent.number]
+    if len(alike) >= MAX_SIGNALS_OF_A_NUMBER:
+        member.signals.remove(alike[0])
+    member.signals.append(sent)
+
+
+def _worth_keeping(worker: Member) -> tuple[bool, bool, int]:
+    assert worker.exit
+    return bool(worker.oom_kill), bool(worker.exit.signal), worker.exit.time or 0
+
+
+def _kernel_pid(job: JobEvidence, member: Member) -> int | None:
+    return member.process.kernel_pid or (member.key.pid if job.node.sees_kernel_pids else None)
