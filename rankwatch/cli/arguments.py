@@ -6,6 +6,7 @@ import argparse
 
 from rankwatch import __version__
 from rankwatch.model.errors import BadRequest
+from rankwatch.model.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,7 +56,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     subject.add_argument(
         "pid", metavar="PID", type=_positive, nargs="?", help="of a rank, worker or launcher"
     )
-    subject.add_argument("--job", metavar="ID", help="an id from `rankwatch jobs`, or its start")
+    subject.add_argument(
+        "--job", metavar="ID", type=printable, help="an id from `rankwatch jobs`, or its start"
+    )
 
     ps = add("ps", "list the ranks of running jobs")
     jobs = add("jobs", "list recent jobs and how they ended")

@@ -40,12 +40,16 @@ async def serve(under: int | None, tier: str | None) -> None:
             engine.carry_out(engine.tracker.restore(job))
     await engine.adopt()
 
-    await asyncio.start_unix_server(Server(engine).serve, sock=listener.bind(), backlog=1024)
+    # Held in a name, since uvloop closes a server that is collected.
+    server = await asyncio.start_unix_server(
+        Server(engine).serve, sock=listener.bind(), backlog=1024
+    )
     if reason := engine.node.tier_reason:
         log.warning("senders and OOM kills cannot be seen without eBPF: %s", reason)
     scope = f"what descends from pid {under}" if top else "this node"
     log.info("watching %s (tier %s), listening on %s", scope, engine.node.tier, listener.path)
     await stopped.wait()
+    server.close()
     listener.remove()
     await engine.stop()
 

@@ -10,14 +10,14 @@ _SECRET_NAME = (
 )
 _WORD_START = r"(?:(?<![a-z])|(?<=api)|(?<=access)|(?<=auth)|(?<=secret)|(?<=pg))"
 _VALUE = r"""(?:"[^"]*"?|'[^']*'?|[^\s"',;&]+)"""
-_SECRET_OPTION = re.compile(rf"--?(?:[\w.-]*[-_.]|api)?{_SECRET_NAME}(=|$)|login$", re.I)
+_SECRET_OPTION = re.compile(rf"--?(?:[\w.-]*[-_.]|api)?{_SECRET_NAME}(=|$)|(?:--re)?login$", re.I)
 _AFTER_PREFIX = [
     re.compile(pattern, re.I)
     for pattern in (
         r"""(\b(?:bearer|authorization:\s*(?:basic|token))\s+)[^\s"']+""",
         rf"""({_WORD_START}{_SECRET_NAME}["']?\s?[=:]\s?){_VALUE}""",
         rf"((?<!\S)--?(?:[\w.-]{{0,64}}[-_.]|api)?{_SECRET_NAME}\s+)(?!-){_VALUE}",
-        rf"(\bwandb\s+login\s+)(?!-){_VALUE}",
+        rf"(\bwandb\s+login\s+(?:--\S+\s+)*)(?!-){_VALUE}",
         r"(://[^/\s:@]{0,256}:)[^/\s]+(?=@)",
         r"([?&](?:sig|signature|x-amz-signature|x-goog-signature)=)[^&\s]+",
     )

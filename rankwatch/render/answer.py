@@ -3,12 +3,11 @@
 from rankwatch.model.report import Finding, Report, Sender
 from rankwatch.model.text import duration, rank_list, sentence
 from rankwatch.render import times
-from rankwatch.render.layout import WIDTH, clip, wrap
+from rankwatch.render.layout import WIDTH, clip, columns, wrap
 from rankwatch.render.memory import memory_rows
 
 _INDENT = 11
 _MAX_LATER_EVENTS = 4
-_MAX_ANCESTORS = 4
 
 
 def render_answer(report: Report) -> str:
@@ -95,10 +94,11 @@ def _sender_rows(sender: Sender | None) -> list[str]:
     rows = [clip(sender.cmdline, room)] if sender.cmdline else []
     if place := " in ".join(filter(None, [sender.exe, sender.unit])):
         rows.append(clip(place, room))
-    if sender.ancestors:
-        shown = [f"{each.comm} ({each.pid or '?'})" for each in sender.ancestors[:_MAX_ANCESTORS]]
-        more = " < ..." if len(sender.ancestors) > _MAX_ANCESTORS else ""
-        rows.append(f"started by {' < '.join(shown)}{more}")
+    shown = [f"{each.comm} ({each.pid or '?'})" for each in sender.ancestors]
+    while len(shown) > 1 and columns(f"started by {' < '.join(shown)}") > room:
+        shown.pop()
+    if shown:
+        rows.append(f"started by {' < '.join(shown)}")
     return rows
 
 

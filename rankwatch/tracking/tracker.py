@@ -36,7 +36,6 @@ class Tracker:
     def __init__(self, node: Node, top: ProcessKey | None = None) -> None:
         self._registry = Registry(node)
         self._roles = Roles(self._registry, top)
-        self._idle_since: dict[str, int] = {}
         self._relayed: dict[ProcessKey, dict[int, Signal]] = {}
 
     @property
@@ -61,14 +60,13 @@ class Tracker:
     def advance(self, now: int) -> list[Request]:
         for job in list(self.jobs.values()):
             if not job.ranks_are_dead:
-                self._idle_since.pop(job.id, None)
                 continue
-            idle = now - self._idle_since.setdefault(job.id, now)
+            ends = (each.exit for each in job.with_role("rank", "wrapper", "launcher"))
+            idle = now - max((end.time or 0 for end in ends if end), default=0)
             if job.ended and idle >= LINGER:
                 self._registry.forget(job)
             elif not job.ended and idle >= GRACE and not job.awaits_launcher:
                 self._end(job)
-        self._idle_since = {id: since for id, since in self._idle_since.items() if id in self.jobs}
         return self._take_requests()
 
     def restore(self, job: JobEvidence) -> list[Request]:
@@ -167,7 +165,6 @@ class Tracker:
 
     def _end(self, job: JobEvidence) -> None:
         job.ended = True
-        self._idle_since.pop(job.id, None)
         command = self._registry.command_of(job)
         if command and _only_hosted_others(job, command):
             self._registry.discard(job)
