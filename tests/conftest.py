@@ -1,0 +1,39 @@
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from rankwatch.sources.base import Interest, TierUnavailable
+from rankwatch.sources.bpf.source import BpfSource
+from support.machine import CHECKOUT, Host
+from support.requirements import unavailable
+
+
+@pytest.fixture
+def host():
+    # Not tmp_path, whose names are too long for a socket.
+    folder = Path(tempfile.mkdtemp(prefix="rankwatch-"))
+    machine = Host(folder)
+    yield machine
+    machine.clean_up()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def ebpf():
+    try:
+        BpfSource(Interest(frozenset(), frozenset(), whole_node=False)).close()
+    except TierUnavailable as error:
+        unavailable(f"eBPF: {error}")
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    """Built through a source distribution, so that one is known to be complete too."""
+    folder = tmp_path_factory.mktemp("dist")
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, CHECKOUT]
+    subprocess.run(build, check=True, capture_output=True)
+    return next(folder.glob("*.whl"))

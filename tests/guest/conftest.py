@@ -1,0 +1,44 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from support.guest import Guest
+from support.guest_image import base_image, checkout_disk
+from support.requirements import unavailable
+
+KERNELS = ["6.1", "6.12"]
+TOOLS = ["qemu-system-x86_64", "mmdebstrap", "mke2fs", "ssh", "setpriv"]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "guest" in item.fixturenames:
+            item.add_marker(pytest.mark.guest)
+            item.add_marker(pytest.mark.timeout(900, func_only=True))
+            # Where a test does not depend on the kernel, CI runs it on the one that it names.
+            only = item.get_closest_marker("ci_kernel")
+            if only and only.args[0] != item.callspec.params["guest"]:
+                item.add_marker(pytest.mark.full)
+
+
+@pytest.fixture(scope="session")
+def disks(request, tmp_path_factory):
+    if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
+        unavailable(f"the guest needs {', '.join(missing)}")
+    if os.geteuid() != 0:
+        unavailable("building the guest needs root")
+    wheel = request.getfixturevalue("wheel")
+    return base_image(), checkout_disk(wheel, tmp_path_factory.mktemp("guest"))
+
+
+@pytest.fixture(scope="session", params=KERNELS)
+def guest(request, disks):
+    with tempfile.TemporaryDirectory(prefix="rankwatch-") as folder:
+        machine = Guest(*disks, request.param, folder)
+        try:
+            machine.start_daemon()
+            yield machine
+        finally:
+            machine.stop()

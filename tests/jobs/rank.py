@@ -1,0 +1,118 @@
+"""A rank that steps until it gets SIGUSR1, and then does the action named on its command line."""
+
+import argparse
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import peers
+from progress import report
+
+FAULT_ADDRESS = 0xDEAD0
+MIB = 1 << 20
+
+
+def segfault():
+    ctypes.string_at(FAULT_ADDRESS)
+
+
+def segfault_in_thread():
+    thread = threading.Thread(target=segfault)
+    thread.start()
+    thread.join()
+
+
+def exit_with_3():
+    os._exit(3)
+
+
+def abort():
+    os.abort()
+
+
+def kill_itself():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def leave_slowly():
+    """As a rank that has raised: its sockets close long before it exits."""
+    group.close()
+    threading.Event().wait()
+
+
+def leave_then_exit():
+    group.close()
+    signal.sigwait([signal.SIGUSR2])
+    sys.exit(3)
+
+
+def allocate():
+    while True:
+        held.append(b"x" * (4 * MIB))
+
+
+def kill_helpers():
+    for number in (signal.SIGKILL, signal.SIGTERM):
+        helper = subprocess.Popen(["sleep", "600"])
+        helper.send_signal(number)
+        helper.wait()
+    subprocess.run(["false"])
+
+
+def start_worker():
+    if (pid := os.fork()) == 0:
+        group.close()
+        threading.Event().wait()
+    return pid
+
+
+parser = argparse.ArgumentParser()
+parser.add_argument("action", nargs="?")
+parser.add_argument("--steps", type=int, help="act unasked at the first step, and exit after these")
+parser.add_argument("--hold", type=int, default=0, help="MiB")
+parser.add_argument("--faulthandler", action="store_true")
+parser.add_argument("--exit-at-once", action="store_true", help="when a peer is lost")
+parser.add_argument("--wait-to-be-stopped", action="store_true", help="when a peer is lost")
+parser.add_argument("--survive", default="", help="a signal to handle and carry on after")
+parser.add_argument("--shut-down-on", default="", help="a signal to handle by exiting with 1")
+parser.add_argument("--worker", choices=["needed", "optional"])
+options, _ = parser.parse_known_args()
+
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2])
+if options.faulthandler:
+    faulthandler.enable()
+if options.survive:
+    signal.signal(signal.Signals[options.survive], lambda *_: report("survived"))
+if options.shut_down_on:
+    signal.signal(signal.Signals[options.shut_down_on], lambda *_: sys.exit(1))
+held = [b"x" * (options.hold * MIB)]
+group = peers.join()
+worker = options.worker and start_worker()
+group.step()
+report("ready", worker=worker)
+
+step = 0
+while step != options.steps:
+    asked = signal.SIGUSR1 in signal.sigpending() and signal.sigwait([signal.SIGUSR1])
+    if options.action and (asked or (options.steps and step == 0)):
+        globals()[options.action]()
+    with contextlib.suppress(ChildProcessError):
+        if options.worker == "needed" and os.waitpid(worker, os.WNOHANG)[0]:
+            raise RuntimeError("a worker died")
+    try:
+        group.step()
+    except (OSError, RuntimeError):
+        if options.wait_to_be_stopped:
+            threading.Event().wait()
+        if options.exit_at_once:
+            os._exit(1)
+        raise
+    time.sleep(0.01)
+    step += 1
+group.close()

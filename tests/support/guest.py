@@ -1,0 +1,114 @@
+"""The QEMU guest, where tests may use the whole node: systemd, cgroups, OOM kills, other users."""
+
+import shlex
+import socket
+import subprocess
+import threading
+from pathlib import Path
+
+from support.machine import Machine, Started
+
+MEMORY_MIB = 2048
+NUMA_NODES = 2
+
+
+class Guest(Machine):
+    jobs = "/opt/rankwatch/jobs"
+
+    def __init__(self, base, checkout_disk, kernel, folder):
+        self.kernel = kernel
+        self._base, self._folder = base, Path(folder)
+        self._logins = {}
+        self._booted = threading.Semaphore(0)
+        self.console = []
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self._port = free.getsockname()[1]
+        numa = [
+            option
+            for node in range(NUMA_NODES)
+            for option in (
+                "-object", f"memory-backend-ram,id=m{node},size={MEMORY_MIB // NUMA_NODES}M",
+                "-numa", f"node,cpus={node},memdev=m{node}",
+            )
+        ]  # fmt: skip
+        # Emulated, because KVM is missing or unusable in many CI machines.
+        self._qemu = subprocess.Popen(
+            [
+                "setpriv", "--pdeathsig", "KILL",
+                "qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "Nehalem",
+                "-smp", f"{NUMA_NODES},sockets={NUMA_NODES}", "-m", str(MEMORY_MIB), *numa,
+                "-nodefaults", "-display", "none", "-serial", "stdio",
+                "-kernel", next(base.glob(f"vmlinuz-{kernel}.*")),
+                "-initrd", next(base.glob(f"initrd.img-{kernel}.*")),
+                "-append", "root=/dev/vda rw console=ttyS0 quiet mitigations=off no_timer_check",
+                "-drive", f"file={base}/root.img,format=raw,if=virtio,snapshot=on",
+                "-drive", f"file={checkout_disk},format=raw,if=virtio,readonly=on",
+                "-nic", f"user,model=virtio,restrict=on,hostfwd=tcp:127.0.0.1:{self._port}-:22",
+                "-device", "virtio-rng-pci",
+            ],
+            stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+        )  # fmt: skip
+        threading.Thread(target=self._follow_console, daemon=True).start()
+        self._await_boot()
+
+    def start(self, *argv, env=None, user="root", own_session=False, **options):
+        """Commands of one user share a login session, unless `own_session` is given."""
+        settings = [f"{name}={value}" for name, value in (env or {}).items()]
+        command = shlex.join(["exec", "env", *settings, *map(str, argv)])
+        control = "none" if own_session else self._login(user)
+        return Started(self, [*self._ssh(user), "-S", control, command], **options)
+
+    def shell(self, script, **options):
+        return self.run("bash", "-ec", script, **options).stdout.strip()
+
+    def scope(self, name, *properties):
+        """What to put before a command to run it in a scope of its own."""
+        options = [f"--property={each}" for each in ("OOMPolicy=continue", *properties)]
+        return ["systemd-run", "--scope", "--quiet", "--collect", f"--unit={name}", *options]
+
+    def start_daemon(self):
+        self.daemon = self.start("rankwatch", "daemon", stderr=subprocess.STDOUT)
+        assert "listening" in (line := self.daemon.read_line()), line
+
+    def reboot(self):
+        self.run("systemctl", "reboot", check=False)
+        self._log_out()
+        self._await_boot()
+
+    def stop(self):
+        self._log_out()
+        self._qemu.kill()
+        self._qemu.wait()
+
+    def _ssh(self, user):
+        return [
+            "ssh", "-F", "none", "-i", self._base / "key", "-p", str(self._port),
+            "-o", "StrictHostKeyChecking=no", "-o", "UserKnownHostsFile=/dev/null",
+            "-o", "BatchMode=yes", "-o", "LogLevel=ERROR", "-o", "KexAlgorithms=curve25519-sha256",
+            f"{user}@127.0.0.1",
+        ]  # fmt: skip
+
+    def _login(self, user):
+        control = self._folder / user
+        if user not in self._logins:
+            command = [*self._ssh(user), "-M", "-S", control, "echo in; exec cat"]
+            self._logins[user] = Started(self, command, stdin=subprocess.PIPE)
+            self._logins[user].read_line()
+        return control
+
+    def _log_out(self):
+        while self._logins:
+            login = self._logins.popitem()[1]
+            login.process.terminate()
+            login.wait()
+
+    def _follow_console(self):
+        for line in self._qemu.stdout:
+            self.console.append(line.decode(errors="replace"))
+            if b"guest is ready" in line:
+                self._booted.release()
+        self._booted.release()
+
+    def _await_boot(self):
+        booted = self._booted.acquire(timeout=600) and self._qemu.poll() is None
+        assert booted, "the guest did not boot:\n" + "".join(self.console[-40:])

@@ -1,0 +1,178 @@
+"""Runs commands on this machine or in the guest, and follows what test jobs report."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from rankwatch.store import Store
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+
+
+class Started:
+    """A command in the background."""
+
+    def __init__(self, machine, argv, **options):
+        self._machine = machine
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        options = {"stdin": subprocess.DEVNULL, "stderr": self._errors, **options}
+        self.process = subprocess.Popen(argv, stdout=subprocess.PIPE, **options)
+        self.pid = self.process.pid
+        self.events = []
+
+    def read_line(self):
+        line = self.process.stdout.readline().decode(errors="replace")
+        assert line, f"it ended early, with {self.process.wait()}:\n{self.stderr}"
+        return line
+
+    def expect(self, event, count=1):
+        """Waits until `count` such events have been reported in all; the latest by rank."""
+        while len(matching := [each for each in self.events if each["event"] == event]) < count:
+            line = self.read_line()
+            if line.startswith('{"event"'):
+                self.events.append(json.loads(line))
+                self._machine.note_reported(self.events[-1])
+        return {each["rank"]: each for each in matching}
+
+    def ready(self, count=2):
+        """The ranks' pids."""
+        return {rank: each["pid"] for rank, each in self.expect("ready", count).items()}
+
+    @property
+    def launcher(self):
+        return self.expect("launched")[-1]["pid"]
+
+    def wait(self):
+        return self.process.wait()
+
+    @property
+    def stderr(self):
+        return os.pread(self._errors.fileno(), 1 << 24, 0).decode(errors="replace")
+
+
+class Machine:
+    def start(self, *argv, env=None, **options):
+        raise NotImplementedError
+
+    def note_reported(self, event):
+        pass
+
+    def run(self, *argv, check=True, **options):
+        started = self.start(*argv, **options)
+        output = started.process.communicate()[0].decode(errors="replace")
+        assert not check or started.wait() == 0, f"{argv}: {output}{started.stderr}"
+        return subprocess.CompletedProcess(argv, started.wait(), output, started.stderr)
+
+    def ask(self, *arguments, **options):
+        return json.loads(self.run("rankwatch", *arguments, "--json", **options).stdout)
+
+    def job(self, name):
+        return ["python", f"{self.jobs}/{name}.py"]
+
+    def toy_job(self, *options, ranks=2, program="rank"):
+        return [*self.job("launch"), ranks, *self.job(program), *options]
+
+    def torchrun(self, *options, ranks=2, program="rank", launcher_options=()):
+        script = f"{self.jobs}/{program}.py"
+        return [
+            "torchrun",
+            "--standalone",
+            "--nproc-per-node",
+            ranks,
+            *launcher_options,
+            script,
+            *options,
+        ]
+
+
+class Host(Machine):
+    """Watches only what it starts, with a socket and a store of its own."""
+
+    jobs = CHECKOUT / "tests/jobs"
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.socket, self.state = folder / "socket", folder / "state"
+        self.report_file = folder / "report.json"
+        self.environment = os.environ | {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "RANKWATCH_SOCKET": str(self.socket),
+            "RANKWATCH_STATE_DIR": str(self.state),
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            # Otherwise gloo can read the previous attempt's addresses after a restart.
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        }
+        self._started = []
+        self._pidfds = {}
+
+    def start(self, *argv, env=None, **options):
+        argv = [each if isinstance(each, bytes) else str(each) for each in argv]
+        options = {"start_new_session": True, "cwd": self.folder, **options}
+        self._started.append(Started(self, argv, env=self.environment | (env or {}), **options))
+        return self._started[-1]
+
+    def watch(self, *command, tier=None, **options):
+        forced = ["--tier", tier] if tier else []
+        return self.start(
+            "rankwatch", "run", "--report", self.report_file, *forced, "--", *command, **options
+        )
+
+    def report(self, started):
+        started.wait()
+        assert self.report_file.exists(), started.stderr
+        return json.loads(self.report_file.read_text())
+
+    def start_daemon(self, *options, under=None):
+        daemon = self.start(
+            "rankwatch",
+            "daemon",
+            "--under",
+            under or os.getpid(),
+            *options,
+            stderr=subprocess.STDOUT,
+        )
+        while "listening on" not in daemon.read_line():
+            pass
+        return daemon
+
+    def await_ranks(self, count):
+        """The procfs tier finds ranks by polling, and announces that nowhere."""
+        while sum(row["role"] == "rank" and bool(row["rss"]) for row in self.ask("ps")) < count:
+            pass
+
+    def stored_evidence(self, job_id):
+        with contextlib.closing(Store(str(self.state), create=False)) as store:
+            return store.evidence(job_id)
+
+    def note_reported(self, event):
+        # A pid from another namespace would name a stranger here.
+        if event["namespace"] == os.stat("/proc/self/ns/pid").st_ino:
+            for pid in filter(None, [event["pid"], event.get("worker")]):
+                with contextlib.suppress(ProcessLookupError):
+                    self._pidfds.setdefault(pid, os.pidfd_open(pid))
+
+    def kill(self, pid, number=signal.SIGKILL):
+        """Returns once the process has exited."""
+        os.kill(pid, number)
+        self.await_exit(pid)
+
+    def await_exit(self, pid):
+        select.select([self._pidfds[pid]], [], [])
+
+    def clean_up(self):
+        for started in self._started:
+            if started.process.poll() is None:
+                os.killpg(started.pid, signal.SIGKILL)
+            started.wait()
+            started.process.stdout.close()
+        for pidfd in self._pidfds.values():
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            os.close(pidfd)

@@ -1,0 +1,45 @@
+import shlex
+
+import pytest
+
+from rankwatch.model.masking import mask_command
+
+SECRET = "Zq8xSecretValue"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train.py --token {}",
+        "train.py --hub_token={}",
+        "train.py --wandb-api-key {}",
+        "train.py --apikey '{} and more'",
+        "train.py '--password={} and more'",
+        "train.py logger.api_key={}",
+        "env HF_TOKEN={} AWS_SECRET_ACCESS_KEY={} PGPASSWORD={} python",
+        "bash -c 'export WANDB_API_KEY=\"{}\"; python t.py --hf-token {}'",
+        'train.py --config \'{{"auth_token": "{}"}}\'',
+        "git clone https://alice:{}@example.org/repo",
+        "curl -H 'Authorization: Bearer {}' 'https://example.org/?sig={}&a=1'",
+        "wandb login {}",
+        "wandb login --relogin {}",
+        "train.py hf_{}{}",
+    ],
+)
+def test_secret_is_masked(command):
+    masked = " ".join(mask_command(shlex.split(command.format(*[SECRET] * 3))))
+    assert "***" in masked
+    assert SECRET not in masked
+    assert "and more" not in masked
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train.py --tokenizer gpt2 --max-tokens 512 --monkey 3 --bypass yes",
+        "train.py --use-auth-token --epochs 3",
+        "torchrun --rdzv-endpoint=http://node:29500/x --nproc-per-node 8 a@b.py",
+    ],
+)
+def test_ordinary_arguments_stay(command):
+    assert mask_command(command.split()) == command.split()
