@@ -1,0 +1,29 @@
+import os
+import platform
+import sys
+
+from benchmarks import latency
+
+BENCHMARKS = {
+    "probes": latency.probe_start_up,
+    "finding": latency.death_to_answer,
+    "why": latency.command_start_up,
+}
+
+
+def main() -> int:
+    names = sys.argv[1:] or list(BENCHMARKS)
+    if unknown := set(names) - BENCHMARKS.keys():
+        sys.exit(f"no benchmark {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")
+    if os.geteuid() != 0:
+        sys.exit("the benchmarks load eBPF probes, which needs root")
+    print(f"Linux {platform.release()}, Python {platform.python_version()}, {os.cpu_count()} cores")
+    all_met = True
+    for name in names:
+        for result in BENCHMARKS[name]():
+            print(result, flush=True)
+            all_met &= result.met
+    return 0 if all_met else 1
+
+
+sys.exit(main())

@@ -1,0 +1,74 @@
+"""How soon rankwatch is ready, knows, and answers."""
+
+import compileall
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+import rankwatch
+from benchmarks.harness import Result, daemon, start_rank
+
+DEATHS = 300
+IDLE_RANK = ["sh", "-c", "echo; exec sleep 600"]
+LOAD_PROBES = """
+import time
+start = time.perf_counter()
+from rankwatch.sources.base import Interest
+from rankwatch.sources.bpf.source import BpfSource
+BpfSource(Interest(frozenset({"RANK"}), frozenset({"RANK"}), whole_node=False))
+print(time.perf_counter() - start)
+"""
+
+
+def probe_start_up() -> Iterator[Result]:
+    times = [float(subprocess.check_output([sys.executable, "-c", LOAD_PROBES])) for _ in range(9)]
+    yield Result("probes imported, loaded and attached, median", statistics.median(times), "s", 0.5)
+
+
+def death_to_answer() -> Iterator[Result]:
+    """From just before kill(2) until the client holds the finding, in jobs of eight ranks."""
+    delays = []
+    with daemon():
+        client = rankwatch.Client()
+        for port in range(DEATHS):
+            ranks = [start_rank(IDLE_RANK, rank, 8, port) for rank in range(8)]
+            start = time.perf_counter()
+            ranks[3].kill()
+            while not (root := client.why(ranks[3].pid).root_cause):
+                pass
+            delays.append(1000 * (time.perf_counter() - start))
+            assert root.sender and root.sender.pid == os.getpid(), root.summary
+            for rank in ranks:
+                rank.kill()
+                rank.wait()
+    yield Result("death to finding, median", statistics.median(delays), "ms")
+    yield Result("death to finding, p99", statistics.quantiles(delays, n=100)[98], "ms", 50)
+
+
+def command_start_up() -> Iterator[Result]:
+    compileall.compile_dir(os.path.dirname(rankwatch.__file__), quiet=1)  # as pip does
+    with daemon():
+        victim = start_rank(IDLE_RANK, 0, 1, 0)
+        victim.kill()
+        victim.wait()
+        why = ["rankwatch", "why", str(victim.pid)]
+        yield Result("`why` from the daemon, in bare interpreters", _in_bare_starts(why), "x", 5)
+        os.environ["RANKWATCH_SOCKET"] += ".absent"
+        subprocess.run(["rankwatch", "run", "--", "false"], stderr=subprocess.DEVNULL)
+        latest = _in_bare_starts(["rankwatch", "why"])
+        yield Result("`why` from the store, in bare interpreters", latest, "x", 5)
+
+
+def _in_bare_starts(command: list[str]) -> float:
+    pairs = [(_duration(command), _duration([sys.executable, "-c", "pass"])) for _ in range(60)]
+    own, bare = (statistics.median(each) for each in zip(*pairs, strict=True))
+    return own / bare
+
+
+def _duration(command: list[str]) -> float:
+    start = time.perf_counter()
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - start
