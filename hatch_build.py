@@ -1,6 +1,7 @@
-"""Compiles the eBPF probes while the wheel is built, so that nodes need no compiler."""
+"""Adds the unit file and the compiled probes to the wheel, so that nodes need no compiler."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PROBES = "rankwatch/sources/bpf/rankwatch.bpf.o"
+UNIT = "rankwatch/system/rankwatch.service"
 # Zig carries its own clang, so the object is the same whatever the build machine has.
 COMPILER = [sys.executable, "-m", "ziglang", "cc", "-target", "bpfel-freestanding"]
 # -g emits the BTF that libbpf needs; v2 is the instruction set that every target kernel has.
@@ -19,7 +21,8 @@ FLAGS = ["-O2", "-g", "-mcpu=v2", "-fno-sanitize=all", "-fno-unwind-tables", "-W
 class CompileProbes(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         compile_probes(Path(self.root))
-        build_data["artifacts"].append(PROBES)
+        shutil.copyfile(Path(self.root, "systemd/rankwatch.service"), Path(self.root, UNIT))
+        build_data["artifacts"] += [PROBES, UNIT]
 
 
 def compile_probes(checkout: Path) -> None:

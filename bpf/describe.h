@@ -43,10 +43,8 @@ INLINE u32 append_arguments(struct text *text, struct task_struct *task)
 }
 
 // A path too deep to finish is left out, since its tail would name another file.
-INLINE u32 append_exe(struct text *text, struct task_struct *task)
+INLINE u32 append_path(struct text *text, struct file *file)
 {
-	struct mm_struct *mm = READ(task, mm);
-	struct file *file = READ(mm, exe_file);
 	struct dentry *entry = READ(file, f_path.dentry);
 	struct mount *mount = mount_of(READ(file, f_path.mnt));
 	u64 before = text->used;

@@ -5,11 +5,14 @@
 
 #define NAME_SIZE 16
 #define MAX_ANCESTORS 10
+#define MAX_FILES 16
 #define TEXT_SIZE 8192
 #define MAX_PIECE 4096
 #define VARIABLE_PREFIX_SIZE 32
 
-enum event_kind { FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED };
+enum event_kind {
+	FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED, FILES_OPEN
+};
 enum signal_origin { FROM_PROCESS, FROM_CGROUP_KILL, FROM_PARENT_DEATH, FROM_FAULT, FROM_KERNEL };
 
 // The kernel's own constraints are 0 to 3.
@@ -120,4 +123,17 @@ struct oom_event {
 struct disconnect_event {
 	struct header header; // the process that lost the connection, and when the peer closed it
 	struct process_key peer;
+};
+
+struct open_file {
+	u64 size;
+	u32 writing;
+	u32 path_end;
+};
+
+struct files_event {
+	struct header header;
+	u64 count;
+	struct open_file files[MAX_FILES];
+	struct text text;
 };

@@ -21,7 +21,10 @@ struct dentry { struct dentry *d_parent; struct qstr d_name; };
 struct vfsmount { struct dentry *mnt_root; };
 struct mount { struct mount *mnt_parent; struct dentry *mnt_mountpoint; struct vfsmount mnt; };
 struct path { struct vfsmount *mnt; struct dentry *dentry; };
-struct file { struct path f_path; };
+struct inode { u16 i_mode; s64 i_size; };
+struct file { struct path f_path; struct inode *f_inode; unsigned int f_mode; };
+struct fdtable { unsigned int max_fds; struct file **fd; };
+struct files_struct { struct fdtable *fdt; };
 
 struct percpu_counter { s64 count; };
 struct mm_rss_stat { atomic64_t count[4]; };
@@ -63,6 +66,7 @@ struct task_struct {
 	struct task_struct *real_parent, *group_leader;
 	struct pid *thread_pid;
 	struct mm_struct *mm;
+	struct files_struct *files;
 	struct cred *real_cred;
 	struct css_set *cgroups;
 	struct signal_struct *signal;

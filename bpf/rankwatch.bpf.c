@@ -9,6 +9,7 @@
 
 // oom.c comes first: where its optional probe is refused, loading fails before any other work.
 #include "oom.c"
+#include "files.c"
 #include "signals.c"
 #include "lifecycle.c"
 #include "connections.c"

@@ -70,12 +70,13 @@ SUBPROGRAM int describe_sender(void)
 	struct signal_event *event = SLOT(signal_scratch);
 	struct task_struct *sender = current_task();
 	struct css_set *cgroups = READ(sender, cgroups);
+	struct mm_struct *mm = READ(sender, mm);
 
 	if (!event)
 		return 0;
 	describe_lineage(event->sender, sender);
 	event->arguments_end = append_arguments(&event->text, sender);
-	event->exe_end = append_exe(&event->text, sender);
+	event->exe_end = append_path(&event->text, READ(mm, exe_file));
 	event->cgroup_end = append_cgroup(&event->text, READ(cgroups, dfl_cgrp));
 	return 0;
 }
@@ -151,5 +152,7 @@ RAW_TRACEPOINT(signal_deliver)
 
 	describe_memory(&event.memory, task);
 	EMIT(ctx, &event);
+	if (READ(group, group_exit_code))
+		report_open_files(ctx, task, &key);
 	return 0;
 }

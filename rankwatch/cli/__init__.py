@@ -20,6 +20,10 @@ def main(argv: list[str] | None = None) -> int:
             from rankwatch.daemon.service import serve
 
             run_and_exit(lambda: serve(arguments.under, arguments.tier))
+        if arguments.subcommand in ("install", "uninstall"):
+            from rankwatch.cli.installing import install, uninstall
+
+            return install() if arguments.subcommand == "install" else uninstall()
 
         from rankwatch.cli.reading import read
 

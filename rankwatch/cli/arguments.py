@@ -62,9 +62,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
     ps = add("ps", "list the ranks of running jobs")
     jobs = add("jobs", "list recent jobs and how they ended")
-    jobs.add_argument("--limit", metavar="N", type=_positive, default=20, help="default: 20")
-    for reader in (why, ps, jobs):
+    events = add("events", "list recent deaths and memory warnings")
+    for lister in (jobs, events):
+        lister.add_argument("--limit", metavar="N", type=_positive, default=20, help="default: 20")
+    for reader in (why, ps, jobs, events):
         reader.add_argument("--json", action="store_true", help="print JSON")
+
+    add("install", "write the systemd unit")
+    add("uninstall", "stop the service and undo install; records are kept")
 
     arguments = parser.parse_args(argv)
     if arguments.subcommand == "run":

@@ -1,4 +1,4 @@
-"""`why`, `ps` and `jobs`: from the daemon or, without one, from the caller's own store."""
+"""`why`, `ps`, `jobs` and `events`: from the daemon, or else from the caller's own store."""
 
 from __future__ import annotations
 
@@ -30,11 +30,14 @@ def read(arguments: Namespace) -> None:
         show(as_json(report) if arguments.json else render_answer(report), sys.stdout)
         return
 
-    from rankwatch.render.listings import render_jobs, render_ranks
+    from rankwatch.render.listings import render_events, render_jobs, render_ranks
 
     if arguments.subcommand == "jobs":
         jobs = _list(lambda source: source.jobs(arguments.limit))
         show(as_json(jobs) if arguments.json else render_jobs(jobs, _width()), sys.stdout)
+    elif arguments.subcommand == "events":
+        events = _list(lambda source: source.recent_events(arguments.limit))
+        show(as_json(events) if arguments.json else render_events(events), sys.stdout)
     else:
         ranks = _list(lambda source: source.ranks())
         show(as_json(ranks) if arguments.json else render_ranks(ranks, _width()), sys.stdout)

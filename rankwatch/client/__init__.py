@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from rankwatch.client.connection import Connection, NoDaemon
 from rankwatch.client.protocol import socket_path
-from rankwatch.model.listings import JobRow, RankRow
+from rankwatch.model.listings import EventRow, JobRow, RankRow
 from rankwatch.model.record import Record
 from rankwatch.model.report import Report
-from rankwatch.model.requests import ListJobs, ListRanks, Why
+from rankwatch.model.requests import ListEvents, ListJobs, ListRanks, Why
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,6 +39,10 @@ class Client:
     def ranks(self) -> list[RankRow]:
         """The launchers and ranks of the caller's jobs that have not ended."""
         return self._ask(ListRanks(), list[RankRow])
+
+    def recent_events(self, limit: int = 20) -> list[EventRow]:
+        """The latest deaths and warnings of the caller's jobs, oldest first."""
+        return self._ask(ListEvents(limit), list[EventRow])
 
     def _ask(self, request: Record, result_type: type[T]) -> T:
         connection = Connection.open(self.socket, self.timeout)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from rankwatch.daemon.queries import Snapshot
@@ -11,13 +12,15 @@ from rankwatch.daemon.snapshot import pid_entries
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.listings import EventRow
+from rankwatch.model.signature import command_signature
 from rankwatch.store import Store
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 # One death brings a burst of events; they are saved together.
-SAVE_DELAY = 0.1
+SAVE_DELAY = 0.2
 RETRY_DELAY = 10.0
 MAX_UNSAVED = 1000
 
@@ -33,24 +36,35 @@ class Archive:
         self.problem: str | None = None
         self._store = store
         self._thread = ThreadPoolExecutor(1, "store")
-        self._changed: set[str] = set()
+        self._changed: dict[str, None] = {}  # in order, so that a run is saved before the next
+        self._to_recall: set[str] = set()
         self._writing = asyncio.Lock()
         self._timer: asyncio.Task[None] | None = None
 
     def save(self, job: JobEvidence) -> None:
-        if not self._store:
+        if not self._store or job.tentative or job.discarded:
             return
         self.unsaved[job.id] = job
-        self._changed.add(job.id)
+        self._changed[job.id] = None
         if len(self.unsaved) > MAX_UNSAVED and self.problem:
-            self._changed.discard(self.unsaved.pop(next(iter(self.unsaved))).id)
+            self._changed.pop(self.unsaved.pop(next(iter(self.unsaved))).id, None)
         self._timer = self._timer or asyncio.create_task(self._save_soon())
 
     def discard(self, job: JobEvidence) -> None:
         self.unsaved.pop(job.id, None)
-        self._changed.discard(job.id)
+        self._to_recall.discard(job.id)
+        self._changed.pop(job.id, None)
         if self._store:
             self._thread.submit(self._store.delete, job.id)
+
+    def add_event(self, uid: int, event: EventRow) -> None:
+        if self._store:
+            self._thread.submit(self._store.add_event, uid, event)
+
+    def recall(self, job: JobEvidence) -> None:
+        """The job's earlier deaths are looked up before it is next saved."""
+        if self._store:
+            self._to_recall.add(job.id)
 
     async def flush(self) -> None:
         async with self._writing:
@@ -78,18 +92,24 @@ class Archive:
 
     async def _write(self, job: JobEvidence) -> None:
         assert self._store
-        self._changed.discard(job.id)
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, self._thread)
+        self._changed.pop(job.id, None)
         try:
-            current = snapshot(job)
-            await asyncio.get_running_loop().run_in_executor(
-                self._thread, self._store.save, current, job.to_dict(), current.processes
-            )
+            signature = command_signature(job)
+            if signature and job.id in self._to_recall:
+                self._to_recall.discard(job.id)
+                job.earlier_deaths = await in_thread(self._store.deaths, signature, job.id)
+            if not job.discarded:
+                current = snapshot(job)
+                await in_thread(
+                    self._store.save, current, job.to_dict(), current.processes, signature
+                )
         except Unreachable as error:
             if str(error) != self.problem:
                 log.warning("%s; answering from memory until that changes", error)
             self.problem = str(error)
             if job.id in self.unsaved:
-                self._changed.add(job.id)
+                self._changed[job.id] = None
             return
         except Exception:
             log.exception("cannot save job %s", job.id)

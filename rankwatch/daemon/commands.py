@@ -5,7 +5,7 @@ import contextlib
 import signal
 import time
 
-from rankwatch.daemon.engine import READ_DEADLINE, Engine
+from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.privacy import as_seen_by
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.errors import BadRequest, NotFound
@@ -27,13 +27,14 @@ class WatchedCommand:
         self._engine = engine
         self._caller = caller
         self._root = root
+        self.first_job = engine.tracker.jobs_of_command(root)[0].id
 
     @classmethod
     async def begin(cls, engine: Engine, caller: Caller, request: WatchCommand) -> "WatchedCommand":
         relay = proc.stat(caller.pid)
         if not relay or (engine.top and not proc.descends_from(relay, engine.top)):
             raise NotFound("the caller is outside the tree that this daemon watches")
-        root = await engine.off_loop(READ_DEADLINE, _child_of, caller.pid, request.pid)
+        root = await engine.background.call(_child_of, caller.pid, request.pid)
         if not root or not caller.may_see(root.uid):
             raise BadRequest(f"pid {request.pid} is not a child of the caller")
         await engine.settle()
@@ -41,8 +42,9 @@ class WatchedCommand:
             raise BadRequest(f"pid {request.pid} is already watched as a command")
         command = mask_command(request.command)
         engine.carry_out(engine.tracker.begin_command(root, relay.key, command))
+        watched = cls(engine, caller, root.key)
         await engine.settle()
-        return cls(engine, caller, root.key)
+        return watched
 
     async def record_signal(self, received: SignalReceived) -> None:
         if self._engine.node.sees_signals or not 0 < received.number <= signal.SIGRTMAX:
@@ -54,7 +56,7 @@ class WatchedCommand:
             unknown = SignalSender(Process(ProcessKey(pid, 0), received.sender_uid, "", ""))
             sent.sender = unknown
             if self._caller.pid_namespace == self._engine.node.pid_namespace:
-                known = await self._engine.off_loop(READ_DEADLINE, proc.sender, pid)
+                known = await self._engine.background.call(proc.sender, pid)
                 sent.sender = (
                     known if known and known.process.uid == received.sender_uid else unknown
                 )
@@ -70,7 +72,7 @@ class WatchedCommand:
         await engine.settle()
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(engine.until(all_ended), STRAGGLER_WAIT)
-        await asyncio.wait([engine.spawn(engine.archive.flush())], timeout=SAVE_WAIT)
+        await asyncio.wait([engine.background.spawn(engine.archive.flush())], timeout=SAVE_WAIT)
         await engine.settle()
         reports = [diagnose(job) for job in engine.tracker.jobs_of_command(self._root)]
         if not reports:

@@ -14,8 +14,10 @@ from rankwatch.daemon.archive import Archive
 from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.runtime import run_and_exit
 from rankwatch.daemon.server import Server
-from rankwatch.model.errors import Unreachable
+from rankwatch.model.errors import BadRequest, Unreachable
+from rankwatch.model.settings import Settings
 from rankwatch.sources.base import TierUnavailable
+from rankwatch.sources.config import read_settings
 from rankwatch.store import Store
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -31,12 +33,17 @@ def main(descriptor: int, state_folder: str, tier: str | None) -> NoReturn:
 async def _serve(channel: socket.socket, state_folder: str, tier: str | None) -> None:
     warnings = []
     try:
+        settings = read_settings()
+    except BadRequest as error:
+        settings = Settings()
+        warnings.append(f"{error}; using the default settings")
+    try:
         store = Store(state_folder, create=True)
     except Unreachable as error:
         store = None
         warnings.append(f"{error}; this job's report will not be kept (see RANKWATCH_STATE_DIR)")
     try:
-        engine = Engine(Archive(store), whole_node=False, top=None, tier=tier)
+        engine = Engine(Archive(store), settings, whole_node=False, top=None, tier=tier)
     except TierUnavailable as error:
         channel.recv(protocol.MAX_REQUEST)
         channel.sendall(protocol.encode_error(Unreachable(f"eBPF is unavailable: {error}")))
@@ -45,7 +52,9 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
 
     # Ranks can outlive `run`, and are watched to their end.
     jobs = engine.tracker.jobs
-    lingering = engine.spawn(engine.until(lambda: all(job.ended for job in jobs.values())))
+    lingering = engine.background.spawn(
+        engine.until(lambda: all(job.ended for job in jobs.values()))
+    )
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, lingering.cancel)
     await asyncio.wait([lingering])

@@ -3,35 +3,39 @@
 import asyncio
 import contextlib
 import logging
+import os
 import time
-from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from functools import partial
 
+from rankwatch.daemon.announcing import Announcer
 from rankwatch.daemon.archive import Archive
+from rankwatch.daemon.background import LOOKUP_DEADLINE, READ_DEADLINE, Background
+from rankwatch.daemon.placing import Placing
+from rankwatch.daemon.sampling import Sampling
+from rankwatch.diagnosis import diagnose
 from rankwatch.model.events import Described, Event
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import ProcessKey
+from rankwatch.model.settings import Settings
 from rankwatch.sources import proc
 from rankwatch.sources.adoption import running_trees
 from rankwatch.sources.base import Interest
 from rankwatch.sources.kernel_log import KernelLog
 from rankwatch.sources.node import follow_clock_steps, this_node
-from rankwatch.sources.sampler import Sampler
 from rankwatch.sources.tiers import open_source
+from rankwatch.tracking import requests
+from rankwatch.tracking.forecast import warn
+from rankwatch.tracking.headroom import FASTEST, ceilings, sampling_interval
 from rankwatch.tracking.launchers import KEPT_VARIABLES, RANK_MARKERS
-from rankwatch.tracking.requests import Describe, Discard, NameUser, Request, Save, Unwatch, Watch
 from rankwatch.tracking.tracker import Tracker
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-SAMPLE_INTERVAL = 1.0
-CHECKPOINT_INTERVAL = 60.0
-READ_DEADLINE = 5.0
+CHECKPOINT_INTERVAL = 120.0
 ADOPTION_DEADLINE = 30.0
-# How long an answer waits for a user's name or a launcher's command line.
-SETTLE_DEADLINE = 0.25
+# Until a job has ended, a verdict waits this long for evidence that could change it.
+VERDICT_DELAY = 3.0
 MAX_READS_TO_SETTLE = 8
 
 
@@ -39,25 +43,34 @@ class Engine:
     """Watches the whole node, or only `top` and the commands that it is handed."""
 
     def __init__(
-        self, archive: Archive, *, whole_node: bool, top: ProcessKey | None, tier: str | None
+        self,
+        archive: Archive,
+        settings: Settings,
+        *,
+        whole_node: bool,
+        top: ProcessKey | None,
+        tier: str | None,
     ) -> None:
         self.archive = archive
         self.top = top
+        self._settings = settings
         self._interest = Interest(KEPT_VARIABLES, RANK_MARKERS, whole_node)
         self._source, reason = open_source(self._interest, tier)
-        self.node = this_node(self._source.tier, reason)
-        self.tracker = Tracker(self.node, top)
-        self._sampler = Sampler()
         self._kernel_log = None
         with contextlib.suppress(OSError):
             self._kernel_log = KernelLog()
+        self.node = this_node(self._source.tier, reason)
+        self.tracker = Tracker(self.node, top)
+        self.background = Background()
 
-        self._threads = ThreadPoolExecutor(8, "reader")
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._lookups: set[asyncio.Task[None]] = set()
+        self.owns_node = whole_node and os.geteuid() == 0
+        unplaced = None if settings.placement else "placement is off in the settings"
+        self.placing = Placing(unplaced if self.owns_node else "only the node's daemon moves ranks")
+        self._sampling = Sampling(self.background, self._apply_readings)
+        self._announcer = Announcer(archive, self.owns_node and settings.journal)
         self._user_names: dict[int, asyncio.Future[str]] = {}
-        self._unmeasured: set[ProcessKey] = set()
-        self._has_jobs = asyncio.Event()
+        self._awaiting_verdict: dict[str, asyncio.TimerHandle] = {}
+        self._new_rank = asyncio.Event()
         self._progress = asyncio.Event()
         self._lost = 0
 
@@ -65,7 +78,7 @@ class Engine:
         self._loop.add_reader(self._source.fileno(), self.pump)
         if self._kernel_log:
             self._loop.add_reader(self._kernel_log.fileno(), self.pump)
-        self.spawn(self._sample_forever())
+        self.background.spawn(self._beat_forever())
 
     def pump(self) -> bool:
         """Whether there were events."""
@@ -82,33 +95,40 @@ class Engine:
             except Exception:
                 log.exception("dropped a %s event", type(event).__name__)
 
-    def carry_out(self, requests: list[Request]) -> None:
-        for request in requests:
+    def carry_out(self, asked: list[requests.Request]) -> None:
+        for request in asked:
             match request:
-                case Watch():
-                    self._watch(request)
-                case Unwatch():
+                case requests.Watch():
+                    self._watch(request.key, request.descendants)
+                    self._sampling.measure_soon(request.key)
+                    self._new_rank.set()
+                case requests.Unwatch():
                     self._source.unwatch(request.key)
-                case Describe():
-                    self._look_up(self._describe(request.key))
-                case NameUser() if request.uid not in request.job.user_names:
+                case requests.Describe():
+                    self.background.spawn(self._describe(request.key), lookup=True)
+                case requests.NameUser() if request.uid not in request.job.user_names:
                     self._name_user(request.job, request.uid)
-                case Save():
-                    self.archive.save(request.job)
-                    self._progress.set()
-                case Discard():
+                case requests.Place():
+                    self.background.spawn(self._place(request))
+                case requests.Recall():
+                    self.archive.recall(request.job)
+                case requests.TakeCensus():
+                    self._sampling.explain_kill(
+                        request.job, partial(self._census_taken, request.job)
+                    )
+                case requests.Save():
+                    self._changed(request.job)
+                case requests.Discard():
                     self.archive.discard(request.job)
+                    self.placing.release(request.job.id)
                     self._progress.set()
-        if self.tracker.jobs:
-            self._has_jobs.set()
 
     async def settle(self) -> None:
         """Takes in everything that has happened so far."""
         for _ in range(MAX_READS_TO_SETTLE):
             if not self.pump():
                 break
-        if self._lookups:
-            await asyncio.wait(self._lookups, timeout=SETTLE_DEADLINE)
+        await self.background.finish_lookups()
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Checked whenever a job changes."""
@@ -125,7 +145,9 @@ class Engine:
             self.pump()
             members = {key for job in self.tracker.jobs.values() for key in job.members}
             roots |= {key for key in members if self.tracker.follows(key)}
-            found = await self.off_loop(ADOPTION_DEADLINE, running_trees, self._interest, roots)
+            found = await self.background.call(
+                running_trees, self._interest, roots, deadline=ADOPTION_DEADLINE
+            )
             self.pump()
             for event in found or []:
                 if self.top:
@@ -133,97 +155,116 @@ class Engine:
                 if proc.is_alive(event.process.key):
                     self.apply([event])
 
-    async def off_loop(
-        self, deadline: float, read: Callable[..., T], *arguments: object
-    ) -> T | None:
-        """None when it did not return in time."""
-        try:
-            return await asyncio.wait_for(
-                self._loop.run_in_executor(self._threads, read, *arguments), deadline
-            )
-        except asyncio.TimeoutError:
-            log.warning("%s did not return within %g s", read.__name__, deadline)
-            return None
-
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+    def announce_verdicts(self, only_ended: bool = False) -> None:
+        """Those that would otherwise wait a little longer."""
+        for job_id in self._awaiting_verdict.keys() & self.tracker.jobs.keys():
+            if self.tracker.jobs[job_id].ended or not only_ended:
+                self._announce(self.tracker.jobs[job_id])
 
     async def stop(self) -> None:
         await self.settle()
+        self.announce_verdicts()
         for job in self.tracker.jobs.values():
-            if not job.ended:
-                self.archive.save(job)
-        await asyncio.wait([self.spawn(self.archive.flush())], timeout=READ_DEADLINE)
+            self.archive.save(job)
+        last_work = [
+            self.background.spawn(self.archive.flush()),
+            self.background.spawn(self.placing.finish()),
+        ]
+        await asyncio.wait(last_work, timeout=READ_DEADLINE)
 
-    def _watch(self, request: Watch) -> None:
-        self._source.watch(request.key, request.descendants)
-        self._loop.call_soon(self.pump)
-        # A rank can die within its first second, and its finding should have a cgroup too.
-        if not self._unmeasured:
-            self._look_up(self._measure_newcomers())
-        self._unmeasured.add(request.key)
+    def _watch(self, key: ProcessKey, descendants: bool) -> None:
+        self._source.watch(key, descendants)
+        self._loop.call_soon(self.pump)  # if it has gone, its exit is now waiting
 
-    def _look_up(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self.spawn(work)
-        self._lookups.add(task)
-        task.add_done_callback(self._lookups.discard)
+    def _apply_readings(self, events: Iterable[Event]) -> None:
+        self.pump()
+        self.apply(events)
+
+    def _changed(self, job: JobEvidence) -> None:
+        self.archive.save(job)
+        self._progress.set()
+        if job.ended:
+            self.placing.release(job.id)
+        if not any(member.exit and member.exit.status != 0 for member in job.members.values()):
+            return
+        if job.ended and (waiting := self._awaiting_verdict.pop(job.id, None)):
+            waiting.cancel()
+        if job.id not in self._awaiting_verdict:
+            delay = LOOKUP_DEADLINE if job.ended else VERDICT_DELAY
+            self._awaiting_verdict[job.id] = self._loop.call_later(delay, self._announce, job)
+
+    def _announce(self, job: JobEvidence) -> None:
+        self._awaiting_verdict.pop(job.id).cancel()
+        if not job.discarded and not job.tentative:
+            self._announcer.verdict(job, diagnose(job))
+
+    def _census_taken(self, job: JobEvidence) -> None:
+        for census in job.censuses:
+            for uid in {each.process.uid for each in census.neighbours} - job.user_names.keys():
+                self._name_user(job, uid)
+        self.archive.save(job)
+
+    async def _place(self, request: requests.Place) -> None:
+        await self.placing.place(request.job, request.rank)
+        placement = request.job.record_of(request.rank).placement
+        if placement and placement.placed and request.rank.alive:
+            self._sampling.measure_soon(request.rank.key)
+        if request.job.ended or request.job.discarded:
+            self.placing.release(request.job.id)
 
     async def _describe(self, key: ProcessKey) -> None:
-        command = await self.off_loop(READ_DEADLINE, proc.command, key.pid)
+        command = await self.background.call(proc.command, key.pid)
         if command and proc.is_alive(key):
             self.apply([Described(key, command)])
 
     def _name_user(self, job: JobEvidence, uid: int) -> None:
         if uid not in self._user_names:
-            self._user_names[uid] = self._loop.run_in_executor(self._threads, proc.user_name, uid)
+            self._user_names[uid] = self.background.start(proc.user_name, uid)
         name = self._user_names[uid]
         job.user_names[uid] = name.result() if name.done() else str(uid)
 
         async def enter_name() -> None:
             job.user_names[uid] = await name
-            if job.id in self.tracker.jobs:
-                self.archive.save(job)
+            self.archive.save(job)
 
         if not name.done():
-            self._look_up(enter_name())
+            self.background.spawn(enter_name(), lookup=True)
 
-    async def _measure_newcomers(self) -> None:
-        keys, self._unmeasured = list(self._unmeasured), set()
-        self.apply(await self.off_loop(READ_DEADLINE, self._sampler.sample, keys) or [])
-
-    async def _sample_forever(self) -> None:
-        checkpoint = time.monotonic()
-        while await self._has_jobs.wait():
-            await asyncio.sleep(SAMPLE_INTERVAL)
+    async def _beat_forever(self) -> None:
+        """With no job, nothing wakes the daemon."""
+        checkpoint, interval = time.monotonic(), self._settings.sample_seconds
+        while True:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(
+                    self._new_rank.wait(), interval if self.tracker.jobs else None
+                )
+                await asyncio.sleep(FASTEST)
+            self._new_rank.clear()
             try:
-                await self._sample()
+                interval = await self._sample()
                 await self._repair_losses()
+                self.carry_out(self.tracker.advance(time.monotonic_ns()))
             except Exception:
                 log.exception("a round of sampling failed")
-            self.carry_out(self.tracker.advance(time.monotonic_ns()))
             if time.monotonic() - checkpoint > CHECKPOINT_INTERVAL:
                 checkpoint = time.monotonic()
-                self.carry_out([Save(job) for job in self.tracker.jobs.values() if not job.ended])
-            if not self.tracker.jobs:
-                self._has_jobs.clear()
+                for job in self.tracker.jobs.values():
+                    self.archive.save(job)
 
-    async def _sample(self) -> None:
-        keys = {
-            member.key
-            for job in self.tracker.jobs.values()
-            for member in job.with_role("rank", "wrapper", "launcher")
-            if member.alive
-        }
-        measured = await self.off_loop(READ_DEADLINE, self._sampler.sample, list(keys))
-        self.apply(measured or [])
-        # If one of the rest has gone and its exit was missed, this yields the exit.
-        for key in keys - {event.key for event in measured or []}:
+    async def _sample(self) -> float:
+        """Returns how soon to do it again."""
+        for key in await self._sampling.measure(self.tracker.jobs.values()):
             if not proc.is_alive(key):
-                self._source.watch(key, descendants=False)
-                self._loop.call_soon(self.pump)
+                self._watch(key, descendants=False)
+        jobs = [(job, ceilings(job)) for job in self.tracker.jobs.values() if not job.tentative]
+        self._sampling.look_closer(jobs)
+        for job, its_ceilings in jobs if self._settings.memory_warnings else []:
+            if warning := warn(job, its_ceilings, 60 * self._settings.warning_minutes):
+                self._announcer.warning(job, warning)
+        all_ceilings = [ceiling for _, its_ceilings in jobs for ceiling in its_ceilings]
+        interval = sampling_interval(all_ceilings, self._settings.sample_seconds)
+        # Jobs that are ending wait for the next beat.
+        return min(interval, 1) if any(not each for _, each in jobs) else interval
 
     async def _repair_losses(self) -> None:
         lost = self._source.lost()
@@ -233,5 +274,5 @@ class Engine:
             for job in self.tracker.jobs.values():
                 for member in job.with_role("worker"):
                     if member.alive:
-                        self._source.watch(member.key, descendants=True)
+                        self._watch(member.key, descendants=True)
             await self.adopt()

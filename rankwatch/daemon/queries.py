@@ -1,23 +1,22 @@
-"""Answers why, jobs and ps from memory and the store. The CLI uses it when there is no daemon."""
+"""Answers questions from memory and the store. The CLI uses it when there is no daemon."""
 
 from collections.abc import Iterable
 
 from rankwatch.daemon.privacy import as_seen_by
 from rankwatch.model.errors import BadRequest, NotFound
-from rankwatch.model.listings import JobRow, RankRow, job_row, rank_rows
+from rankwatch.model.listings import EventRow, JobRow, RankRow, job_row, rank_rows
 from rankwatch.model.lookup import Caller, PidEntry
-from rankwatch.model.record import Record
 from rankwatch.model.report import OtherMatch, Report
-from rankwatch.model.requests import ListJobs, ListRanks, Why
+from rankwatch.model.requests import ListEvents, ListJobs, ListRanks, Why
 from rankwatch.model.text import printable
 from rankwatch.store import Store, StoredJob
 
 MAX_PID = 1 << 22
-MAX_JOBS = 1000
+MAX_ROWS = 1000
 MAX_OTHER_MATCHES = 5
 MIN_ID_PREFIX = 4
 
-Query = Why | ListJobs | ListRanks
+Query = Why | ListJobs | ListRanks | ListEvents
 
 
 class Snapshot(StoredJob):
@@ -33,9 +32,11 @@ class Queries:
         self._recent = {each.report.job.id: each for each in recent if caller.may_see(each.uid)}
         self._store = store
 
-    def answer(self, query: Query) -> Record | list[JobRow] | list[RankRow]:
+    def answer(self, query: Query) -> object:
         if isinstance(query, Why):
             return self.why(query)
+        if isinstance(query, ListEvents):
+            return self.recent_events(query.limit)
         return self.jobs(query.limit) if isinstance(query, ListJobs) else self.ranks()
 
     def why(self, query: Why) -> Report:
@@ -50,8 +51,7 @@ class Queries:
         return as_seen_by(self._caller, report)
 
     def jobs(self, limit: int) -> list[JobRow]:
-        if not 1 <= limit <= MAX_JOBS:
-            raise BadRequest(f"the limit must be from 1 to {MAX_JOBS}, not {limit}")
+        _check_limit(limit)
         reports = self._merged(self._store.newest(self._uid, limit) if self._store else [])
         reports.sort(key=lambda report: report.job.started, reverse=True)
         return [job_row(report) for report in reports[:limit]]
@@ -60,6 +60,10 @@ class Queries:
         reports = self._merged(self._store.unfinished(self._uid) if self._store else [])
         reports.sort(key=lambda report: report.job.started)
         return [row for report in reports if not report.final for row in rank_rows(report)]
+
+    def recent_events(self, limit: int) -> list[EventRow]:
+        _check_limit(limit)
+        return self._store.events(self._uid, limit) if self._store else []
 
     def _by_pid(self, pid: int) -> Report:
         matches = [
@@ -136,3 +140,8 @@ class Queries:
 
         evidence = abandoned_job(self._store, job.report.job.id)
         return StoredJob(job.uid, diagnose(evidence)) if evidence else job
+
+
+def _check_limit(limit: int) -> None:
+    if not 1 <= limit <= MAX_ROWS:
+        raise BadRequest(f"the limit must be from 1 to {MAX_ROWS}, not {limit}")

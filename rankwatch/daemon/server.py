@@ -17,8 +17,7 @@ from rankwatch.model.lookup import Caller
 from rankwatch.model.record import Record
 from rankwatch.model.requests import (
     FinishCommand,
-    ListJobs,
-    ListRanks,
+    ListEvents,
     SignalReceived,
     WatchCommand,
     Watching,
@@ -105,11 +104,11 @@ class _Conversation:
             self.command.close()
 
     async def _answer(self, request: Record) -> object:
-        if isinstance(request, Why | ListJobs | ListRanks):
+        if isinstance(request, Query):
             return await self._query(request)
         if isinstance(request, WatchCommand) and not self.command:
             self.command = await WatchedCommand.begin(self._engine, self._caller, request)
-            return Watching(self._engine.node.tier or "", self._warnings)
+            return Watching(self._engine.node.tier or "", self.command.first_job, self._warnings)
         if isinstance(request, FinishCommand) and self.command:
             return await self.command.finish()
         raise BadRequest("a connection takes one watch, and finish only after it")
@@ -117,6 +116,8 @@ class _Conversation:
     async def _query(self, query: Query) -> object:
         engine, caller = self._engine, self._caller
         await engine.settle()
+        if isinstance(query, ListEvents):
+            engine.announce_verdicts(only_ended=True)
         recent = [
             snapshot(job)
             for job in engine.archive.with_unsaved(engine.tracker.jobs.values())
@@ -141,4 +142,4 @@ def _concerns(query: Query, job: JobEvidence) -> bool:
         return any(query.pid in (key.pid, each.process.ns_pid) for key, each in job.members.items())
     if isinstance(query, Why) and query.job is not None:
         return job.id.startswith(query.job)
-    return True
+    return job.is_listed and not isinstance(query, ListEvents)

@@ -1,6 +1,7 @@
 """`rankwatch daemon`."""
 
 import asyncio
+import contextlib
 import logging
 import signal
 
@@ -15,12 +16,15 @@ from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
+from rankwatch.sources.config import read_settings
 from rankwatch.store import Store, state_folder
+from rankwatch.system import manager
 
 log = logging.getLogger(__name__)
 
 
 async def serve(under: int | None, tier: str | None) -> None:
+    settings = read_settings()
     top = _existing(under) if under else None
     listener = Listener(socket_path())
     store = Store(state_folder(), create=True)
@@ -29,7 +33,7 @@ async def serve(under: int | None, tier: str | None) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     try:
-        engine = Engine(Archive(store), whole_node=not top, top=top, tier=tier)
+        engine = Engine(Archive(store), settings, whole_node=not top, top=top, tier=tier)
     except TierUnavailable as error:
         raise BadRequest(f"the {tier} tier is unavailable: {error}") from None
 
@@ -39,6 +43,12 @@ async def serve(under: int | None, tier: str | None) -> None:
         elif not top or _lies_under(job, top):
             engine.carry_out(engine.tracker.restore(job))
     await engine.adopt()
+    if engine.owns_node:
+        engine.background.spawn(engine.placing.clear_all_but(set(engine.tracker.jobs)))
+        if settings.lock_memory and (problem := manager.lock_memory()):
+            log.warning(
+                "cannot lock its memory, and may be slow while the node thrashes: %s", problem
+            )
 
     # Held in a name, since uvloop closes a server that is collected.
     server = await asyncio.start_unix_server(
@@ -48,7 +58,12 @@ async def serve(under: int | None, tier: str | None) -> None:
         log.warning("senders and OOM kills cannot be seen without eBPF: %s", reason)
     scope = f"what descends from pid {under}" if top else "this node"
     log.info("watching %s (tier %s), listening on %s", scope, engine.node.tier, listener.path)
-    await stopped.wait()
+    manager.notify("READY=1")
+    while not stopped.is_set():
+        manager.notify("WATCHDOG=1")
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(stopped.wait(), manager.watchdog_interval())
+    manager.notify("STOPPING=1")
     server.close()
     listener.remove()
     await engine.stop()

@@ -1,14 +1,14 @@
 """Assembles the report."""
 
 import shlex
-from datetime import datetime, timedelta, timezone
 
 from rankwatch.diagnosis.case import Case
 from rankwatch.diagnosis.chain import Chain
-from rankwatch.diagnosis.memory_report import describe_memory
+from rankwatch.diagnosis.memory.figures import describe_memory
+from rankwatch.diagnosis.recurrence import find_recurrence
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.identity import finding_id
-from rankwatch.model.process import SignalSender
+from rankwatch.model.process import SECOND, SignalSender
 from rankwatch.model.report import (
     SCHEMA,
     Ancestor,
@@ -20,14 +20,21 @@ from rankwatch.model.report import (
     Report,
     Sender,
 )
-from rankwatch.model.text import program_name, signal_name
+from rankwatch.model.text import program_name, signal_name, timestamp, unit_of
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+# Samples in a history. Those of the other ranks share a budget, so that a report stays small.
+_POINTS = 64
+_POINTS_OF_ALL_RANKS = 256
+_FEWEST_POINTS = 8
+_FINDINGS_IN_FULL = 4
 
 
 def diagnose(job: JobEvidence) -> Report:
     chain = Chain(job)
-    findings = [_finding(case, chain) for case in chain.cases]
+    own_causes = [case for case in chain.cases if case.failed and not case.follows]
+    ranks = [case for case in chain.cases if case.member.role == "rank"]
+    in_full = [chain.root, *(own_causes or ranks[:1])[:_FINDINGS_IN_FULL]]
+    findings = [_finding(case, chain, case in in_full) for case in chain.cases]
     return Report(
         schema=SCHEMA,
         tier=job.node.tier,
@@ -37,11 +44,6 @@ def diagnose(job: JobEvidence) -> Report:
         root_cause=findings[chain.cases.index(chain.root)] if chain.root else None,
         findings=findings,
     )
-
-
-def timestamp(wall_nanoseconds: int) -> str:
-    moment = _EPOCH + timedelta(microseconds=wall_nanoseconds // 1000)
-    return moment.isoformat(timespec="microseconds")
 
 
 def _job(job: JobEvidence, chain: Chain) -> Job:
@@ -62,6 +64,8 @@ def _job(job: JobEvidence, chain: Chain) -> Job:
         command=shlex.join(command) or None,
         program=program_name(ranks[0].command if ranks else command) or "the job",
         started=timestamp(job.started),
+        within=job.within,
+        warnings=job.warnings,
     )
 
 
@@ -78,14 +82,21 @@ def _state(job: JobEvidence, chain: Chain) -> JobState:
     return "unknown" if unseen else "completed"
 
 
-def _finding(case: Case, chain: Chain) -> Finding:
+def _finding(case: Case, chain: Chain, in_full: bool) -> Finding:
     job, member, seat, verdict = case.job, case.member, case.member.seat, case.verdict
     assert verdict
     offset = job.node.clock_offset if member.clock_offset is None else member.clock_offset
 
-    def when(time: int | None) -> str | None:
-        return None if time is None else timestamp(time + offset)
+    def when(time: int) -> str:
+        return timestamp(time + offset)
 
+    points = min(max(_POINTS_OF_ALL_RANKS // len(chain.cases), _FEWEST_POINTS), _POINTS)
+    recurrence = None
+    if case is chain.root and case.time:
+        recurrence = find_recurrence(
+            job, verdict.cause, (case.time + offset - job.started) / SECOND
+        )
+    end = member.exit
     exit_signal = signal_name(case.exit_signal) if case.exit_signal else None
     sender = case.trigger.sender if case.trigger else None
     workers = [each for each in chain.family(case) if each.member.role == "worker"]
@@ -100,13 +111,15 @@ def _finding(case: Case, chain: Chain) -> Finding:
         rank=seat.values.rank if seat else None,
         local_rank=seat.values.local_rank if seat else None,
         attempt=case.attempt,
-        time=when(case.time),
-        exit=Exit(case.exit_code, exit_signal, when(member.exit.time)) if member.exit else None,
+        time=when(case.time) if case.time else None,
+        exit=Exit(end.code, exit_signal, when(end.time) if end.time else None) if end else None,
         caused_by=finding_id(job.id, case.follows.key) if case.follows else None,
         signal=signal_name(case.trigger.number) if case.trigger else exit_signal,
         sender=_sender(job, sender) if sender else None,
-        memory=describe_memory(case),
-        placement=Placement(False, "ranks are measured in the cgroup where they start"),
+        memory=describe_memory(case, when, _POINTS if in_full else points, in_full),
+        recurrence=recurrence,
+        placement=job.record_of(member).placement
+        or Placement(False, None if seat else "it is the launcher"),
         workers=sum(each.member.alive for each in workers) if member.role == "rank" else 0,
         **vars(verdict),
     )
@@ -114,7 +127,6 @@ def _finding(case: Case, chain: Chain) -> Finding:
 
 def _sender(job: JobEvidence, sender: SignalSender) -> Sender:
     process = sender.process
-    parts = (sender.cgroup or "").split("/")
     return Sender(
         pid=process.key.pid or None,
         uid=process.uid,
@@ -122,8 +134,6 @@ def _sender(job: JobEvidence, sender: SignalSender) -> Sender:
         comm=process.comm or None,
         exe=sender.exe,
         cmdline=shlex.join(sender.command) or None,
-        unit=next(
-            (part for part in reversed(parts) if part.endswith((".service", ".scope"))), None
-        ),
+        unit=unit_of(sender.cgroup),
         ancestors=[Ancestor(each.key.pid or None, each.comm) for each in sender.ancestors],
     )

@@ -1,5 +1,6 @@
 """One process's end as diagnosis works on it, and the verdict that it arrives at."""
 
+from rankwatch.diagnosis.memory.story import Story
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.process import ProcessKey, Signal, SignalSender
 from rankwatch.model.record import Record
@@ -31,6 +32,8 @@ class Case:
         self.hung_up_on: Case | None = None  # the peer whose connection it closed while ending
         self.follows: Case | None = None
         self.verdict: Verdict | None = None
+        self.story: Story | None = None  # of a kill for lack of memory
+        self.left_by: Case | None = None  # a peer that hung up on it and exited with 0
 
     @property
     def key(self) -> ProcessKey:

@@ -6,7 +6,13 @@ from rankwatch.diagnosis import consequences
 from rankwatch.diagnosis.case import Case, Verdict, sender_key
 from rankwatch.diagnosis.exits import explain_overtaken_shutdown, explain_plain_end
 from rankwatch.diagnosis.faults import explain_fault
-from rankwatch.diagnosis.oom import explain_oom_kill
+from rankwatch.diagnosis.incidents import (
+    explain_as_part_of,
+    explain_service_stop,
+    find_incidents,
+    is_service_stop,
+)
+from rankwatch.diagnosis.memory.kills import explain_oom_kill, explain_watchdog_kill
 from rankwatch.diagnosis.sent_signals import explain_sent_signal
 from rankwatch.diagnosis.symptoms import PROMPTLY, find_symptoms
 from rankwatch.model.evidence import JobEvidence
@@ -31,7 +37,9 @@ class Chain:
 
         self.cases = sorted(filter(self._matters, everyone), key=_order)
         self._weigh_unknown_exits()
+        self._fatal_workers: set[ProcessKey] = set()
         self._explain_lost_workers()
+        self._join_incidents()
         self._first_failures: dict[int | None, Case] = {}
         for case in self.cases:
             case.verdict = case.verdict or self._explain(case)
@@ -40,6 +48,12 @@ class Chain:
         self.cases.sort(key=_order)
         self.root = self._choose_root()
         self._add_what_is_out_of_sight()
+        # The workers of ranks that an incident ended would only repeat it.
+        self.cases = [
+            each
+            for each in self.cases
+            if each.member.role != "worker" or not each.follows or each.key not in self._leads
+        ]
 
     def family(self, case: Case) -> list[Case]:
         return self._families[case.member.seat.first] if case.member.seat else []
@@ -74,7 +88,6 @@ class Chain:
                 case.failed = others_failed
 
     def _explain_lost_workers(self) -> None:
-        self._fatal_workers: set[ProcessKey] = set()
         for case in self.cases:
             if case.member.role in ("rank", "wrapper"):
                 worker = consequences.find_lost_worker(case, self.family(case))
@@ -83,7 +96,25 @@ class Chain:
                     case.verdict = consequences.explain_lost_worker(case, worker)
                     self._fatal_workers.add(worker.key)
 
+    def _join_incidents(self) -> None:
+        self._leads: dict[ProcessKey, Case] = {}
+        for lead, others in find_incidents(self.cases):
+            lead.time = min(each.time or 0 for each in (lead, *others))
+            self._fatal_workers.add(lead.key)
+            for other in others:
+                other.time = max(other.time or 0, lead.time + 1)
+                self._leads[other.key] = lead
+        # With OOMPolicy=stop, systemd ends the whole unit over one worker.
+        stop = next((each.time for each in self.cases if is_service_stop(each)), None)
+        for case in self.cases:
+            if stop and case.member.oom_kill and 0 <= stop - (case.time or 0) <= PROMPTLY:
+                self._fatal_workers.add(case.key)
+        self.cases.sort(key=_order)
+
     def _explain(self, case: Case) -> Verdict:
+        if (lead := self._leads.get(case.key)) and not lead.follows:
+            case.follows = lead
+            return explain_as_part_of(case, lead)
         origin = self._origin(case)
         if origin and (verdict := self._explain_as_consequence(case, origin)):
             case.follows = origin
@@ -96,12 +127,16 @@ class Chain:
             return explain_overtaken_shutdown(case)
         return (
             explain_oom_kill(case)
+            or explain_watchdog_kill(case)
+            or explain_service_stop(case, None)
             or explain_fault(case)
             or explain_sent_signal(case)
             or explain_plain_end(case)
         )
 
     def _explain_as_consequence(self, case: Case, origin: Case) -> Verdict | None:
+        if (case.time or 0) - (origin.time or 0) <= PROMPTLY and is_service_stop(case):
+            return explain_service_stop(case, origin)
         if case is self._launcher:
             return consequences.explain_launcher_exit(case, origin)
         stoppers = [self._launcher] if self._launcher else []
@@ -158,6 +193,7 @@ class Chain:
         if root.verdict.cause not in ("exit_status", "abort") or root.member.role != "rank":
             return
         if seats and len(seats) < seats[0][1].values.world_size:
+            root.verdict.confidence = "inferred"
             root.verdict.missing.append(
                 "The ranks on other nodes, one of which may have failed first: ask there too."
             )

@@ -1,11 +1,23 @@
 """Ends that nothing more specific explains."""
 
-from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGPIPE, SIGSEGV, SIGXCPU, SIGXFSZ
+from signal import (
+    SIGABRT,
+    SIGBUS,
+    SIGFPE,
+    SIGILL,
+    SIGKILL,
+    SIGPIPE,
+    SIGSEGV,
+    SIGUSR1,
+    SIGUSR2,
+    SIGXCPU,
+    SIGXFSZ,
+)
 
 from rankwatch.diagnosis.case import Case, Verdict
-from rankwatch.diagnosis.symptoms import SHUTDOWN_SIGNALS
+from rankwatch.diagnosis.symptoms import LONG_SHUTDOWN, SHUTDOWN_SIGNALS
 from rankwatch.model.process import SECOND
-from rankwatch.model.text import duration, signal_name
+from rankwatch.model.text import duration, sentence, signal_name
 
 _CRASH = "That is most often a crash in native code. PYTHONFAULTHANDLER=1 shows the Python line."
 _USUAL_REASON: dict[int, str] = {
@@ -34,9 +46,22 @@ def explain_plain_end(case: Case) -> Verdict:
         "observed",
         f"{case.title} exited with status {case.exit_code}.",
         advice=["Nothing killed it. Read its last output: the error is there."],
-        basis=[*_hang_up(case), *_survived_requests(case)],
+        basis=_hang_up(case),
         ruled_out=["A kill or an OOM kill: it exited by itself."],
     )
+    if handled := _last_handled_request(case):
+        verdict.basis.append(handled)
+        verdict.advice = [
+            "Read its last output. If it exits on that signal, the sender is the cause."
+        ]
+        verdict.ruled_out = ["An OOM kill: it exited by itself."]
+    if peer := case.left_by:
+        verdict.confidence = "inferred"
+        verdict.basis.append(f"{sentence(peer.short_name)} had just closed its connection to it.")
+        verdict.advice = [
+            f"Read its last output. If that is about a closed connection, {peer.short_name} left "
+            "too early: check that all ranks run the same number of steps."
+        ]
     if case.member.process.is_wrapper and case.exit_code > 128:
         verdict.advice = [f"By convention a command in it died of signal {case.exit_code - 128}."]
         verdict.ruled_out = []
@@ -64,14 +89,20 @@ def _hang_up(case: Case) -> list[str]:
     return [f"It closed its connection to {peer} before {peer} failed."]
 
 
-def _survived_requests(case: Case) -> list[str]:
+def _last_handled_request(case: Case) -> str | None:
     end = case.member.exit.time if case.member.exit else None
-    return [
-        f"{duration((end - sent.time) / SECOND)} earlier it had handled {signal_name(sent.number)}"
-        + (f" from {case.name_sender(sent.sender)}." if sent.sender else ".")
-        for sent in case.member.signals[-1:]
-        if end and sent.number in SHUTDOWN_SIGNALS
-    ]
+    for sent in reversed(case.member.signals):
+        asks_to_stop = sent.number in (*SHUTDOWN_SIGNALS, SIGUSR1, SIGUSR2)
+        if (
+            asks_to_stop
+            and end
+            and 0 <= end - sent.time <= LONG_SHUTDOWN
+            and not case.sent_by_itself(sent)
+        ):
+            source = f" from {case.name_sender(sent.sender)}" if sent.sender else ""
+            delay = duration((end - sent.time) / SECOND)
+            return f"It had handled {signal_name(sent.number)}{source} {delay} earlier."
+    return None
 
 
 def _unseen_exit(case: Case) -> Verdict:

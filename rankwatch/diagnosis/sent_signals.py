@@ -95,6 +95,8 @@ def _killed_by_process(case: Case, sent: Signal, sender: SignalSender) -> Verdic
 def _advice_about(case: Case, sender: SignalSender, own: bool) -> str:
     process = sender.process
     program = printable(process.comm) or "the sender"
+    if process.program == "timeout":
+        return "Its time limit ran out: give timeout a longer one."
     if own:
         return f"Find the code in the job that sends it: pid {process.key.pid} ran as {program}."
     if process.uid != case.job.uid:
@@ -105,7 +107,7 @@ def _advice_about(case: Case, sender: SignalSender, own: bool) -> str:
         )
     if process.comm in _KILLS_BY_PATTERN:
         return f"{program} kills whatever matches a pattern. If it meant another job, narrow that."
-    return "The job itself was not at fault. If this was not meant, stop what ran the sender."
+    return "Nothing in the job needs to change. Find out why that command was run."
 
 
 def _parent_death(case: Case, sent: Signal, sender: SignalSender) -> Verdict:

@@ -24,6 +24,8 @@ def find_symptoms(job: JobEvidence) -> dict[ProcessKey, Case]:
         _find_trigger(case)
     if launcher := job.launcher_member:
         _find_signal_passed_on(cases[launcher.key], list(cases.values()))
+    ranks = [case for case in cases.values() if case.member.role == "rank"]
+    _find_orderly_shutdowns(ranks)
     _find_hang_ups(cases)
     return cases
 
@@ -118,6 +120,20 @@ def _find_signal_passed_on(launcher: Case, cases: list[Case]) -> None:
             return
 
 
+def _find_orderly_shutdowns(ranks: list[Case]) -> None:
+    """A rank that obeys a signal may exit with 0, and still take its peers down."""
+    failures = [each.time for each in ranks if each.time and ended_by_itself(each)]
+    for case in ranks:
+        launcher = case.job.launcher_member
+        if case.exit_code != 0 or not case.time:
+            continue
+        for sent in _shutdown_requests(case, case.time, INTERPRETER_SHUTDOWN):
+            peer_failed = any(sent.time < time <= case.time + PEER_REACTION for time in failures)
+            if peer_failed and not (launcher and sender_key(sent) == launcher.key):
+                case.trigger, case.time, case.failed = sent, sent.time, True
+                break
+
+
 def _find_hang_ups(cases: dict[ProcessKey, Case]) -> None:
     """A rank that is shutting down closes its connections, and its peer may then exit first."""
     ranks = {key: case for key, case in cases.items() if case.member.role == "rank"}
@@ -125,6 +141,12 @@ def _find_hang_ups(cases: dict[ProcessKey, Case]) -> None:
     self_ended = {key for key in ends if ended_by_itself(ranks[key])}
     for key in self_ended:
         for peer, closed in ranks[key].member.disconnected_by.items():
+            if (
+                peer in ranks
+                and not ranks[peer].failed
+                and 0 <= ends[key] - closed <= PEER_REACTION
+            ):
+                ranks[key].left_by = ranks[peer]
             if peer not in ends or not 0 <= ends[peer] - closed <= INTERPRETER_SHUTDOWN:
                 continue
             closer = ranks[peer]

@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from rankwatch.model.memory import Surroundings
+from rankwatch.model.memory import Surroundings, WorkersReading
 from rankwatch.model.process import (
     OomKill,
     OomLogEntry,
@@ -13,6 +13,7 @@ from rankwatch.model.process import (
     Signal,
 )
 from rankwatch.model.record import Record
+from rankwatch.model.report import FileUse
 
 
 class Forked(Record):
@@ -62,10 +63,27 @@ class Measured(Record):
     surroundings: Surroundings | None = None
 
 
+class WorkersMeasured(Record):
+    key: ProcessKey  # their rank
+    workers: WorkersReading
+
+
+class FilesMapped(Record):
+    key: ProcessKey
+    files: list[FileUse]
+    packages: list[str]  # the Python packages whose native libraries are loaded
+
+
+class FilesOpen(Record):
+    key: ProcessKey
+    files: list[FileUse]
+
+
 class Exited(Record):
     key: ProcessKey
     exit: ProcessExit
 
 
-ProcessEvent: TypeAlias = Described | Signalled | OomKilled | Disconnected | Measured | Exited
+MemoryEvent: TypeAlias = Measured | WorkersMeasured | FilesMapped | FilesOpen
+ProcessEvent: TypeAlias = Described | Signalled | OomKilled | Disconnected | Exited | MemoryEvent
 Event: TypeAlias = Forked | Executed | OomLogged | ProcessEvent

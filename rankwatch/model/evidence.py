@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from rankwatch.model.memory import Surroundings
+from rankwatch.model.history import CgroupSample, HostSample, RankSample
+from rankwatch.model.lookup import PastDeath
+from rankwatch.model.memory import Census, Surroundings, WorkersReading
 from rankwatch.model.process import (
     OomKill,
     OomLogEntry,
@@ -14,6 +16,7 @@ from rankwatch.model.process import (
     Signal,
 )
 from rankwatch.model.record import Record
+from rankwatch.model.report import FileUse, MemoryWarning, Placement
 
 if TYPE_CHECKING:
     # A wrapper started a rank's interpreter and waits for it.
@@ -69,12 +72,14 @@ class Member(Record):
     role: Role
     seat: Seat | None = None
     command: list[str] = []
+    is_step: bool = False  # an interpreter that its seat's wrapper started
     signals: list[Signal] = []
     oom_kill: OomKill | None = None
     oom_log: OomLogEntry | None = None
     disconnected_by: dict[ProcessKey, int] = {}  # peer -> when it last closed a connection
     memory: ProcessMemory | None = None
     surroundings: Surroundings | None = None
+    open_files: list[FileUse] = []  # as it died
     exit: ProcessExit | None = None
     clock_offset: int | None = None  # at its exit; the wall clock may have been stepped
 
@@ -85,6 +90,21 @@ class Member(Record):
     @property
     def alive(self) -> bool:
         return self.exit is None
+
+    @property
+    def doomed_at(self) -> int | None:
+        """When it got a signal that it cannot survive. Its memory is freed from then on."""
+        fatal = (each.time for each in self.signals if not each.handled)
+        return None if self.process.ns_pid == 1 and self.alive else next(fatal, None)
+
+
+class SeatRecord(Record):
+    """What is known of a rank together with its workers."""
+
+    history: list[RankSample] = []
+    workers: WorkersReading | None = None
+    mapped_files: list[FileUse] = []
+    placement: Placement | None = None
 
 
 class JobEvidence(Record):
@@ -98,8 +118,21 @@ class JobEvidence(Record):
     launcher_owns_job: bool = False
     # The ancestors that could yet turn out to have started the other ranks too.
     launcher_candidates: list[ProcessKey] = []
+    within: str | None = None  # the job in which one of its ancestors has a seat
+    # Not saved, since it may be a mere helper that inherited rank variables.
+    tentative: bool = False
+    inside_interpreter: bool = False  # started by Python code that has a seat in another job
+    seats: dict[ProcessKey, SeatRecord] = {}  # by Seat.first
+    cgroup_histories: dict[str, list[CgroupSample]] = {}
+    host_history: list[HostSample] = []
+    censuses: list[Census] = []
+    frameworks: list[str] = []  # the variables and loaded packages that give one away
+    warnings: list[MemoryWarning] = []
+    earlier_deaths: list[PastDeath] = []  # of the same command, oldest first
     user_names: dict[int, str] = {}
+    announced: str | None = None  # the verdict last given as an event
     ended: bool = False
+    discarded: bool = False
 
     def with_role(self, *roles: Role) -> Iterator[Member]:
         return (member for member in self.members.values() if member.role in roles)
@@ -107,6 +140,9 @@ class JobEvidence(Record):
     def seated(self, seat: Seat | None) -> Iterator[Member]:
         first = seat and seat.first
         return (each for each in self.members.values() if each.seat and each.seat.first == first)
+
+    def record_of(self, member: Member) -> SeatRecord:
+        return (member.seat and self.seats.get(member.seat.first)) or SeatRecord()
 
     @property
     def launcher_member(self) -> Member | None:
@@ -119,6 +155,10 @@ class JobEvidence(Record):
     @property
     def ranks_are_dead(self) -> bool:
         return not any(member.alive for member in self.with_role("rank", "wrapper"))
+
+    @property
+    def is_listed(self) -> bool:
+        return not self.tentative or not (self.inside_interpreter or self.ranks_are_dead)
 
     @property
     def awaits_launcher(self) -> bool:

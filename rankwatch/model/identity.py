@@ -11,12 +11,12 @@ except ImportError:
 
 
 def job_id(node: Node, launcher: str | None, founder: ProcessKey, uid: int) -> str:
-    return _digest(node.boot_id, node.pid_namespace, launcher, *founder, uid)
+    return digest(node.boot_id, node.pid_namespace, launcher, *founder, uid)
 
 
 def finding_id(job: str, key: ProcessKey) -> str:
-    return _digest(job, *key)
+    return digest(job, *key)
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return blake2b(repr(parts).encode(), digest_size=8).hexdigest()

@@ -1,7 +1,7 @@
-"""The rows of `rankwatch jobs` and `rankwatch ps`."""
+"""The rows of `rankwatch jobs`, `ps` and `events`."""
 
 from rankwatch.model.record import Record
-from rankwatch.model.report import Cause, Job, Placement, Report
+from rankwatch.model.report import Cause, Job, MemoryWarning, Placement, Report
 
 
 class JobRow(Job):
@@ -24,6 +24,19 @@ class RankRow(Record):
     cgroup: str | None
     placement: Placement
     command: str | None
+
+
+class EventRow(Record):
+    kind: str  # "death" or "memory_warning"
+    time: str
+    job: str
+    user: str
+    summary: str
+    rank: int | None = None
+    pid: int | None = None
+    cause: Cause | None = None
+    warning: MemoryWarning | None = None
+    id: int = 0  # rises with each event in a store
 
 
 def job_row(report: Report) -> JobRow:

@@ -1,6 +1,7 @@
 """How jobs are found: by pid, by id and by recency, in memory and on disk alike."""
 
 from rankwatch.model.record import Record
+from rankwatch.model.report import Cause
 
 
 class Caller(Record):
@@ -26,3 +27,8 @@ class PidEntry(Record):
     def is_seen_as(self, pid: int, namespace: int | None) -> bool:
         views = ((self.pid, self.watcher_namespace), (self.ns_pid, self.own_namespace))
         return (pid, namespace) in views
+
+
+class PastDeath(Record):
+    cause: Cause
+    seconds: float  # into the run

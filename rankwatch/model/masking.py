@@ -8,20 +8,28 @@ MASK = "***"
 _SECRET_NAME = (
     r"(?:token|secret|password|passwd|passphrase|pass|pwd|credentials?|auth|key)(?:[-_]id)?"
 )
-_WORD_START = r"(?:(?<![a-z])|(?<=api)|(?<=access)|(?<=auth)|(?<=secret)|(?<=pg))"
+_WORD_START = (
+    r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z]))"
+    r"|(?<=api)|(?<=access)|(?<=auth)|(?<=secret)|(?<=pg)|(?<=hf))"
+)
 _VALUE = r"""(?:"[^"]*"?|'[^']*'?|[^\s"',;&]+)"""
-_SECRET_OPTION = re.compile(rf"--?(?:[\w.-]*[-_.]|api)?{_SECRET_NAME}(=|$)|(?:--re)?login$", re.I)
+_OPTION_START = rf"--?(?:[\w.-]{{0,64}}?{_WORD_START})?"
+_SECRET_OPTION = re.compile(rf"{_OPTION_START}{_SECRET_NAME}(=|$)|(?:--re)?login$", re.I)
 _AFTER_PREFIX = [
     re.compile(pattern, re.I)
     for pattern in (
         r"""(\b(?:bearer|authorization:\s*(?:basic|token))\s+)[^\s"']+""",
         rf"""({_WORD_START}{_SECRET_NAME}["']?\s?[=:]\s?){_VALUE}""",
-        rf"((?<!\S)--?(?:[\w.-]{{0,64}}[-_.]|api)?{_SECRET_NAME}\s+)(?!-){_VALUE}",
+        rf"((?<!\S){_OPTION_START}{_SECRET_NAME}\s+)(?!-){_VALUE}",
         rf"(\bwandb\s+login\s+(?:--\S+\s+)*)(?!-){_VALUE}",
         r"(://[^/\s:@]{0,256}:)[^/\s]+(?=@)",
+        r"(\bhttps?://)[^/\s:@]+(?=@)",
+        r"(hooks\.slack\.com/|/api/webhooks/)\S+",
+        r"(\bsshpass\s+-p\s*|\bcurl\b.{0,256}?\s(?:-u|--user)\s+[^\s:]*:)\S+",
         r"([?&](?:sig|signature|x-amz-signature|x-goog-signature)=)[^&\s]+",
     )
 ]
+_SECRET_FLAGS = {"curl": ("-u", "--user"), "sshpass": ("-p",)}
 _WELL_KNOWN = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
     r"|glpat-[\w-]{16,}|xox[abprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}"
@@ -32,6 +40,7 @@ _WELL_KNOWN = re.compile(
 def mask_command(arguments: list[str]) -> list[str]:
     masked = []
     value_is_secret = False
+    flags = _SECRET_FLAGS.get(arguments[0].rpartition("/")[2] if arguments else "", ())
     for argument in arguments:
         option = _SECRET_OPTION.match(argument)
         if value_is_secret and not argument.startswith("--"):
@@ -40,7 +49,7 @@ def mask_command(arguments: list[str]) -> list[str]:
             masked.append(option[0] + MASK)
         else:
             masked.append(mask_text(argument))
-        value_is_secret = bool(option and not option[1])
+        value_is_secret = bool(option and not option[1]) or argument in flags
     return masked
 
 

@@ -62,6 +62,7 @@ class ProcessMemory(Record):
     shmem: int
     swap: int
     peak: int
+    pinned: int | None = None  # locked or pinned for a device; a part of the above
 
     @property
     def rss(self) -> int:

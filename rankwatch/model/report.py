@@ -18,12 +18,14 @@ if TYPE_CHECKING:
         "killed_by_process",
         "launcher_teardown",
         "oom_cgroup",
+        "oom_daemon",
         "oom_host",
         "oom_numa",
         "parent_death",
         "peer_lost",
         "running",
         "segfault",
+        "service_stop",
         "terminal_hangup",
         "unknown",
         "worker_lost",
@@ -105,6 +107,41 @@ class MemoryPoint(Record):
     file: int
     shmem: int
     swap: int
+    workers: int | None = None
+
+
+class CgroupPoint(Record):
+    time: str
+    usage: int
+    page_cache: int
+    dirty: int | None
+    pressure: float | None
+    peak: int | None
+
+
+class HostPoint(Record):
+    time: str
+    available: int
+    page_cache: int
+    swap: int
+
+
+class FileUse(Record):
+    path: str
+    size: int
+    access: str  # "reading", "writing" or "mapped"
+
+
+class Growth(Record):
+    size: int
+    seconds: float
+    flat_seconds: float | None  # how long it had been level before
+
+
+class Recurrence(Record):
+    count: int  # this death included
+    seconds: list[float]  # into each run, oldest first
+    summary: str
 
 
 class CgroupMemory(Record):
@@ -113,6 +150,10 @@ class CgroupMemory(Record):
     anon: int | None = None
     page_cache: int | None = None
     shmem: int | None = None
+    dirty: int | None = None
+    pressure: float | None = None
+    peak: int | None = None
+    history: list[CgroupPoint] = []
 
 
 class HostMemory(Record):
@@ -121,6 +162,7 @@ class HostMemory(Record):
     page_cache: int | None = None
     swap: int | None = None
     swap_total: int | None = None
+    history: list[HostPoint] = []
 
 
 class Memory(Record):
@@ -134,6 +176,13 @@ class Memory(Record):
     limit: int | None = None
     limit_cgroup: str | None = None
     limit_usage: int | None = None
+    limit_page_cache: int | None = None
+    workers: int | None = None
+    pinned: int | None = None
+    sample_age: float | None = None
+    pattern: str | None = None
+    growth: Growth | None = None
+    files: list[FileUse] = []
     holders: list[Holder] = []
     history: list[MemoryPoint] = []
 
@@ -147,6 +196,7 @@ class Memory(Record):
 class Placement(Record):
     placed: bool
     reason: str | None
+    cgroup: str | None = None
 
 
 class Finding(Record):
@@ -176,12 +226,22 @@ class Finding(Record):
     memory: Memory
     placement: Placement
     workers: int = 0
+    recurrence: Recurrence | None = None
     exception: PythonException | None = None
     output: list[str] | None = None
     gpus: list[Gpu] = []
     collective: Collective | None = None
     stack: list[Frame] = []
     stack_age: float | None = None
+
+
+class MemoryWarning(Record):
+    time: str
+    summary: str
+    rank: int | None
+    limit: int
+    limit_cgroup: str | None  # None for the host
+    seconds_left: float
 
 
 class Job(Record):
@@ -193,7 +253,9 @@ class Job(Record):
     command: str | None
     program: str
     started: str
+    within: str | None = None  # the job whose script started this one
     stall: Stall | None = None
+    warnings: list[MemoryWarning] = []
 
 
 class OtherMatch(Record):

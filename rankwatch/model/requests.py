@@ -18,6 +18,10 @@ class ListRanks(Record):
     pass
 
 
+class ListEvents(Record):
+    limit: int = 20
+
+
 class WatchCommand(Record):
     """`pid` is a child of the caller that has not yet executed its command."""
 
@@ -29,6 +33,7 @@ class Watching(Record):
     """The reply to WatchCommand."""
 
     tier: str
+    job: str  # the id that the command has until it turns out to be a launcher
     warnings: list[str] = []
 
 
@@ -52,6 +57,7 @@ OPERATIONS: dict[str, type[Record]] = {
     "why": Why,
     "jobs": ListJobs,
     "ranks": ListRanks,
+    "events": ListEvents,
     "watch": WatchCommand,
     "signal": SignalReceived,
     "finish": FinishCommand,

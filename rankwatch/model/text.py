@@ -1,7 +1,10 @@
 """Wording shared by findings and their rendering."""
 
 import os
+import re
 import signal
+import time
+from datetime import datetime
 
 _UNITS = [("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)]
 
@@ -77,5 +80,30 @@ def program_name(command: list[str]) -> str | None:
     return executable
 
 
+def unit_of(cgroup: str | None) -> str | None:
+    """The innermost systemd unit on a cgroup path."""
+    parts = reversed((cgroup or "").split("/"))
+    return next((part for part in parts if part.endswith((".service", ".scope"))), None)
+
+
+def container_of(cgroup: str) -> str | None:
+    """'container 3f2a...' or 'pod ...', if the cgroup itself is one."""
+    name = cgroup.rpartition("/")[2]
+    if match := re.search(r"[0-9a-f]{64}", name):
+        return f"container {match[0][:12]}"
+    match = re.search(r"pod([0-9a-f]{8})[-_][0-9a-f]{4}", name)
+    return f"pod {match[1]}" if match else None
+
+
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def timestamp(wall_nanoseconds: int) -> str:
+    """RFC 3339 in UTC, so that timestamps sort as text."""
+    seconds, rest = divmod(wall_nanoseconds, 1_000_000_000)
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{rest // 1000:06}+00:00"
+
+
+def seconds_between(earlier: str, later: str) -> float:
+    return (datetime.fromisoformat(later) - datetime.fromisoformat(earlier)).total_seconds()

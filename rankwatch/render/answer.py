@@ -1,10 +1,10 @@
 """A report as one screen: the answer, then the numbers, then what to change."""
 
 from rankwatch.model.report import Finding, Report, Sender
-from rankwatch.model.text import duration, rank_list, sentence
+from rankwatch.model.text import duration, rank_list, seconds_between, sentence
 from rankwatch.render import times
 from rankwatch.render.layout import WIDTH, clip, columns, wrap
-from rankwatch.render.memory import memory_rows
+from rankwatch.render.memory import file_rows, memory_rows
 
 _INDENT = 11
 _MAX_LATER_EVENTS = 4
@@ -44,8 +44,11 @@ def _explanation(report: Report, finding: Finding) -> list[str]:
         return lines
     lines += wrap(_when(report, finding))
     sections = {
-        "Sender": _sender_rows(finding.sender),
+        "Sender": _sender_rows(finding.sender) if finding.cause == "killed_by_process" else [],
         "Memory": memory_rows(finding),
+        "Files": file_rows(finding),
+        "Again": [finding.recurrence.summary] if finding.recurrence else [],
+        "Warned": _warnings(report, finding),
         "Then": _later_events(report, finding),
         "Basis": finding.basis if _basis_adds_something(finding) else [],
         "Not": finding.ruled_out if finding.cause != "exit_status" else [],
@@ -62,14 +65,25 @@ def _explanation(report: Report, finding: Finding) -> list[str]:
     return lines
 
 
+def _warnings(report: Report, finding: Finding) -> list[str]:
+    if not report.job.warnings or not (finding.cause == "running" or finding.memory.holders):
+        return []
+    latest = report.job.warnings[-1]
+    if not finding.time:
+        return [f"at {times.precise(latest.time)}: {latest.summary}"]
+    return [f"{duration(seconds_between(latest.time, finding.time))} ahead; see rankwatch events"]
+
+
 def _basis_adds_something(finding: Finding) -> bool:
-    return finding.confidence != "observed" or len(finding.basis) > 1 or not finding.signal
+    if finding.confidence != "observed" or len(finding.basis) > 1:
+        return True
+    return not finding.signal
 
 
 def _when(report: Report, finding: Finding) -> str:
     job = report.job
     if finding.time:
-        elapsed = duration(times.seconds_between(job.started, finding.time))
+        elapsed = duration(seconds_between(job.started, finding.time))
         what = f"{finding.signal} at" if finding.signal else "At"
         if finding.signal and finding.cause == "unknown" and finding.basis and not finding.sender:
             what = "At"
@@ -114,7 +128,7 @@ def _later_events(report: Report, first: Finding) -> list[str]:
 
     rows = []
     for (kind, what), group in groups.items():
-        delay = duration(times.seconds_between(first.time or "", group[0].time or ""))
+        delay = duration(seconds_between(first.time or "", group[0].time or ""))
         ranks = [each.rank for each in group if each.rank is not None]
         who = rank_list(ranks) if kind == "rank" and len(group) > 1 else group[0].name
         rows.append(f"{'+' + delay:<8} {what.format(who=who)}")
@@ -138,6 +152,10 @@ def _what_happened(finding: Finding, launcher: str | None) -> str:
         return f"{stopper}{guess} stopped {{who}} with {finding.signal}{escalated}"
     if finding.cause == "peer_lost":
         return f"{{who}} lost a peer and {end}"
+    if finding.cause in ("oom_host", "oom_cgroup", "oom_numa"):
+        return "the OOM killer ended {who}"
+    if finding.cause in ("service_stop", "oom_daemon") and finding.sender:
+        return f"{'systemd' if finding.cause == 'service_stop' else 'the watchdog'} stopped {{who}}"
     if finding.cause in ("exit_status", "unknown", "worker_lost"):
         return f"{{who}} {end}"
     return f"{{who}} {end} ({finding.cause})"
@@ -148,6 +166,7 @@ def _no_failure(report: Report) -> list[str]:
     state = {"running": "is running", "completed": "completed"}.get(job.state)
     text = f"job {job.id} ({job.program}, started {times.brief(job.started)})"
     if state:
-        return wrap(sentence(f"{text} {state}. No failure is on record."))
+        warning = job.warnings[-1].summary if job.warnings and job.state == "running" else ""
+        return wrap(sentence(f"{text} {state}. No failure is on record. {warning}"))
     missing = next((each.missing[0] for each in report.findings if each.missing), "")
     return wrap(sentence(f"{text} has ended, but how is not known. Missing: {missing}"))

@@ -1,9 +1,9 @@
-"""The tables of `rankwatch jobs` and `rankwatch ps`."""
+"""The tables of `rankwatch jobs`, `ps` and `events`."""
 
-from rankwatch.model.listings import JobRow, RankRow
-from rankwatch.model.text import size
+from rankwatch.model.listings import EventRow, JobRow, RankRow
+from rankwatch.model.text import rank_list, size
 from rankwatch.render import times
-from rankwatch.render.layout import table
+from rankwatch.render.layout import table, wrap
 
 # Enough for `why --job`, which takes the start of an id.
 _SHOWN_ID = 8
@@ -42,7 +42,25 @@ def render_ranks(ranks: list[RankRow], width: int) -> str:
         ]
         for row in ranks
     ]
-    return table(["JOB", "USER", "RANK", "PID", "STATE", "RSS", "WORKERS", "COMMAND"], rows, width)
+    header = ["JOB", "USER", "RANK", "PID", "STATE", "RSS", "WORKERS", "COMMAND"]
+    staying: dict[tuple[str, str], list[int]] = {}
+    for row in ranks:
+        if row.rank is not None and row.placement.reason:
+            staying.setdefault((row.job[:_SHOWN_ID], row.placement.reason), []).append(row.rank)
+    notes = [
+        line
+        for (job, reason), numbers in staying.items()
+        for line in wrap(f"No cgroup of its own for {rank_list(numbers)}: {reason}.", f"{job}  ")
+    ]
+    return "\n".join([table(header, rows, width), *[""] * bool(notes), *notes])
+
+
+def render_events(events: list[EventRow]) -> str:
+    lines = []
+    for event in events:
+        heading = f"{times.brief(event.time)}  {event.job[:_SHOWN_ID]}  "
+        lines += wrap(f"{'Warning: ' * (event.kind != 'death')}{event.summary}", heading)
+    return "\n".join(lines) or "No events are on record."
 
 
 def _without_interpreter(command: str | None) -> str:

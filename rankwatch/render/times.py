@@ -3,10 +3,6 @@
 from datetime import datetime
 
 
-def seconds_between(earlier: str, later: str) -> float:
-    return (datetime.fromisoformat(later) - datetime.fromisoformat(earlier)).total_seconds()
-
-
 def precise(time: str) -> str:
     """With the date, unless that is today's."""
     moment = datetime.fromisoformat(time).astimezone()

@@ -3,13 +3,26 @@
 import os
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from rankwatch.model.memory import CgroupReading
-from rankwatch.model.text import decode
 from rankwatch.sources import proc
 
 # cgroup v1 writes "no limit" as a number near 2^63.
 _NO_LIMIT = 1 << 60
+_PRESSURE = re.compile(rb"some avg10=([\d.]+)")
+
+
+class _Names(NamedTuple):
+    usage: str
+    peak: str
+    prefix: bytes  # of the statistics that include descendants
+    anon: bytes
+    dirty: bytes
+
+
+_UNIFIED = _Names("memory.current", "memory.peak", b"", b"anon", b"file_dirty")
+_LEGACY = _Names("memory.usage_in_bytes", "memory.max_usage_in_bytes", b"total_", b"rss", b"dirty")
 
 
 class MemoryHierarchy:
@@ -23,19 +36,16 @@ class MemoryHierarchy:
 
     @classmethod
     def find(cls) -> "MemoryHierarchy | None":
-        unified = None
-        with open("/proc/self/mountinfo", errors="surrogateescape") as mounts:
-            for line in mounts:
-                mount, _, filesystem = line.partition(" - ")
-                root, point = map(_unescape, mount.split()[3:5])
-                if filesystem.startswith("cgroup ") and "memory" in re.split(r"[\s,]", filesystem):
-                    return cls(point, root, unified=False)
-                if filesystem.startswith("cgroup2 "):
-                    unified = unified or cls(point, root, unified=True)
-        return unified
+        mounts = proc.mounts(os.getpid())
+        legacy = [
+            each for each in mounts if each.filesystem == "cgroup" and "memory" in each.options
+        ]
+        found = legacy or [each for each in mounts if each.filesystem == "cgroup2"]
+        return cls(found[0].point, found[0].root, unified=not legacy) if found else None
 
-    def path_of(self, pid: int) -> str | None:
-        for line in os.fsdecode(proc.read_file(f"/proc/{pid}/cgroup") or b"").split("\n")[:-1]:
+    def path_in(self, membership: bytes) -> str | None:
+        """`membership` is the content of /proc/PID/cgroup."""
+        for line in os.fsdecode(membership).split("\n")[:-1]:
             _, controllers, path = line.split(":", 2)
             if not controllers if self.unified else "memory" in controllers.split(","):
                 return path
@@ -53,21 +63,30 @@ class MemoryHierarchy:
         limit = self._number(path, "memory.max" if self.unified else "memory.limit_in_bytes")
         return limit if limit is not None and limit < _NO_LIMIT else None
 
+    def dies_together(self, path: str) -> bool:
+        return self._number(path, "memory.oom.group") == 1
+
     def read(self, path: str) -> CgroupReading:
         statistics = b"\n" + (self._read(path, "memory.stat") or b"")
+        names = _UNIFIED if self.unified else _LEGACY
 
-        def count(unified_name: bytes, legacy_name: bytes) -> int | None:
-            values = proc.field(statistics, unified_name if self.unified else legacy_name, b" ")
+        def count(name: bytes) -> int | None:
+            values = proc.field(statistics, names.prefix + name, b" ")
             return int(values[0]) if values else None
 
-        cached, shmem = count(b"file", b"total_cache"), count(b"shmem", b"total_shmem")
+        active, inactive = count(b"active_file"), count(b"inactive_file")
+        pressure = _PRESSURE.match(self._read(path, "memory.pressure") or b"")
         return CgroupReading(
-            path=decode(os.fsencode(path)),
-            usage=self._number(path, "memory.current" if self.unified else "memory.usage_in_bytes"),
+            path=proc.as_text(path),
+            usage=self._number(path, names.usage),
             limit=self.limit(path),
-            anon=count(b"anon", b"total_rss"),
-            page_cache=None if cached is None else max(cached - (shmem or 0), 0),
-            shmem=shmem,
+            anon=count(names.anon),
+            page_cache=None if active is None else active + (inactive or 0),
+            shmem=count(b"shmem"),
+            kernel_cache=count(b"slab_reclaimable") or 0,
+            dirty=count(names.dirty),
+            pressure=float(pressure[1]) if pressure else None,
+            peak=self._number(path, names.peak),
         )
 
     def _folder(self, path: str) -> str | None:
@@ -82,7 +101,3 @@ class MemoryHierarchy:
     def _number(self, path: str, name: str) -> int | None:
         content = (self._read(path, name) or b"").strip()
         return int(content) if content.isdigit() else None
-
-
-def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)

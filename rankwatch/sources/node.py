@@ -5,7 +5,6 @@ import time
 
 from rankwatch.model.evidence import Node
 from rankwatch.model.process import SECOND, ProcessKey
-from rankwatch.model.text import decode
 from rankwatch.sources import proc
 
 # Smaller changes are noise from reading two clocks, and would reorder near events.
@@ -15,7 +14,7 @@ _CLOCK_STEP = SECOND // 100
 def this_node(tier: str | None, tier_reason: str | None = None) -> Node:
     watcher = proc.stat(os.getpid())
     return Node(
-        host=decode(os.fsencode(os.uname().nodename)),
+        host=proc.as_text(os.uname().nodename),
         boot_id=proc.boot_id(),
         tier=tier,
         tier_reason=tier_reason,

@@ -2,6 +2,8 @@
 
 import os
 import pwd
+import re
+import time
 from typing import NamedTuple
 
 from rankwatch.model.masking import mask_command
@@ -13,6 +15,8 @@ MAX_COMMAND = 4095
 MAX_ENVIRONMENT = 4 << 20
 MAX_ANCESTORS = 10
 MAX_VARIABLE = 127
+MAX_MOUNT_TABLE = 4 << 20
+PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 class Stat(NamedTuple):
@@ -24,7 +28,15 @@ class Stat(NamedTuple):
     layout: bytes  # where its arguments and environment lie; exec changes that
 
 
-def read_file(path: str, limit: int = 1 << 16) -> bytes | None:
+class Mount(NamedTuple):
+    device: int
+    root: str
+    point: str
+    filesystem: str
+    options: list[str]
+
+
+def read_file(path: str, limit: int = 1 << 14) -> bytes | None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
@@ -148,22 +160,57 @@ def parse_variables(raw: bytes, names: frozenset[str]) -> dict[str, str]:
     return kept
 
 
-def memory(pid: int, time: int) -> ProcessMemory | None:
+def memory(pid: int) -> ProcessMemory | None:
     status = read_file(f"/proc/{pid}/status")
     if not status or b"\nRssAnon:" not in status:
         return None
     names = (b"RssAnon", b"RssFile", b"RssShmem", b"VmSwap", b"VmHWM")
-    return ProcessMemory(time, *(_kibibytes(status, name) for name in names))
+    anon, file, shmem, swap, peak = (kibibytes(status, name) for name in names)
+    pinned = max(kibibytes(status, b"VmLck"), kibibytes(status, b"VmPin"))
+    return ProcessMemory(time.monotonic_ns(), anon, file, shmem, swap, peak, pinned)
+
+
+def anon_size(pid: int) -> int:
+    pages = (read_file(f"/proc/{pid}/statm", 128) or b"0 0 0").split()
+    return max(int(pages[1]) - int(pages[2]), 0) * PAGE
+
+
+def mounts(pid: int) -> list[Mount]:
+    try:
+        with open(f"/proc/{pid}/mountinfo", "rb") as file:
+            lines = file.read(MAX_MOUNT_TABLE).split(b"\n")[:-1]
+    except OSError:
+        return []
+    table = []
+    for line in lines:
+        where, _, what = line.partition(b" - ")
+        device, root, point = where.split(b" ")[2:5]
+        filesystem, _, options = os.fsdecode(what).split(" ")[:3]
+        number = os.makedev(*map(int, device.split(b":")))
+        table.append(
+            Mount(number, _unescape(root), _unescape(point), filesystem, options.split(","))
+        )
+    return table
+
+
+def _unescape(path: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), path))
+
+
+def as_text(path: str) -> str:
+    """A path from the file system, as it may be stored and shown."""
+    return decode(os.fsencode(path))
 
 
 def host_memory() -> HostReading:
     info = b"\n" + (read_file("/proc/meminfo") or b"")
     return HostReading(
-        total=_kibibytes(info, b"MemTotal"),
-        available=_kibibytes(info, b"MemAvailable"),
-        page_cache=_kibibytes(info, b"Active(file)") + _kibibytes(info, b"Inactive(file)"),
-        swap_used=_kibibytes(info, b"SwapTotal") - _kibibytes(info, b"SwapFree"),
-        swap_total=_kibibytes(info, b"SwapTotal"),
+        total=kibibytes(info, b"MemTotal"),
+        available=kibibytes(info, b"MemAvailable"),
+        page_cache=kibibytes(info, b"Active(file)") + kibibytes(info, b"Inactive(file)"),
+        swap_used=kibibytes(info, b"SwapTotal") - kibibytes(info, b"SwapFree"),
+        swap_total=kibibytes(info, b"SwapTotal"),
+        shmem=kibibytes(info, b"Shmem"),
     )
 
 
@@ -179,7 +226,7 @@ def boot_id() -> str:
 def user_name(uid: int) -> str:
     """Can block on a directory service."""
     try:
-        return decode(os.fsencode(pwd.getpwuid(uid).pw_name))
+        return as_text(pwd.getpwuid(uid).pw_name)
     except KeyError:
         return str(uid)
 
@@ -192,6 +239,6 @@ def field(content: bytes, name: bytes, separator: bytes = b":") -> list[bytes]:
     return content[start + len(name) + 2 : content.find(b"\n", start + 1)].split()
 
 
-def _kibibytes(content: bytes, name: bytes) -> int:
+def kibibytes(content: bytes, name: bytes) -> int:
     values = field(content, name)
     return int(values[0]) << 10 if values else 0

@@ -10,15 +10,18 @@ from contextlib import contextmanager
 import msgpack
 
 from rankwatch.model.errors import Unreachable
-from rankwatch.model.lookup import PidEntry
+from rankwatch.model.listings import EventRow
+from rankwatch.model.lookup import PastDeath, PidEntry
 from rankwatch.model.record import Record
 from rankwatch.model.report import Report
+from rankwatch.model.text import seconds_between
 from rankwatch.store import schema
 
 FILE_NAME = "rankwatch.db"
 _LOCK_WAIT_SECONDS = 10
 _CACHE_KIB = 256
 _MAX_PID_MATCHES = 50
+_MAX_DEATHS = 99
 
 
 class StoredJob(Record):
@@ -63,21 +66,52 @@ class Store:
             return not isinstance(error, FileNotFoundError)
         return True
 
-    def save(self, job: StoredJob, evidence: object, processes: list[PidEntry]) -> None:
+    def save(
+        self, job: StoredJob, evidence: object, processes: list[PidEntry], signature: str | None
+    ) -> None:
         report = job.report
         root = report.root_cause
         failed = (root.time or report.job.started) if root else None
-        row = (report.job.id, job.uid, report.job.started, failed, report.final)
+        row = (report.job.id, job.uid, report.job.started, failed, report.final, signature)
+        death = (
+            (root.cause, seconds_between(report.job.started, root.time))
+            if root and root.time
+            else (None, None)
+        )
         blobs = _pack(report.to_dict()), _pack(evidence)
         with self._reporting("write"), self._database as database:
             database.execute("BEGIN IMMEDIATE")
             database.execute("DELETE FROM jobs WHERE id = ?", row[:1])
-            database.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?)", row + blobs)
+            database.execute("INSERT INTO jobs VALUES (?,?,?,?,?,?,?,?,?,?)", row + death + blobs)
             database.executemany(
                 "INSERT INTO processes VALUES (:job, :finding, :pid, :watcher_namespace,"
                 " :ns_pid, :own_namespace, :started)",
                 map(vars, processes),
             )
+
+    def add_event(self, uid: int, event: EventRow) -> None:
+        with self._reporting("write"):
+            self._database.execute(
+                "INSERT INTO events (uid, event) VALUES (?, ?)", (uid, _pack(event.to_dict()))
+            )
+
+    def events(self, uid: int | None, limit: int) -> list[EventRow]:
+        """The latest, oldest first."""
+        query = f"SELECT id, event FROM events WHERE {_of(uid)} ORDER BY id DESC LIMIT :limit"
+        with self._reporting("read"):
+            rows = self._database.execute(query, {"uid": uid, "limit": limit}).fetchall()
+            return [EventRow.from_dict(_unpack(event)).replace(id=id) for id, event in rows[::-1]]
+
+    def deaths(self, signature: str, other_than: str) -> list[PastDeath]:
+        """Of the same command, oldest first."""
+        query = (
+            "SELECT cause, seconds_to_failure FROM jobs WHERE signature = ? AND id != ?"
+            f" AND failed IS NOT NULL AND cause IS NOT NULL"
+            f" ORDER BY failed DESC LIMIT {_MAX_DEATHS}"
+        )
+        with self._reporting("read"):
+            rows = self._database.execute(query, (signature, other_than)).fetchall()
+            return [PastDeath(*row) for row in rows[::-1]]
 
     def delete(self, job: str) -> None:
         with self._reporting("write"):

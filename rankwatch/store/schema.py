@@ -12,6 +12,9 @@ MIGRATIONS = [
             started TEXT NOT NULL,
             failed TEXT,
             final INTEGER NOT NULL,
+            signature TEXT,
+            cause TEXT,
+            seconds_to_failure REAL,
             report BLOB NOT NULL,
             evidence BLOB NOT NULL
         )""",
@@ -19,6 +22,7 @@ MIGRATIONS = [
         "CREATE INDEX jobs_by_user ON jobs (uid, started)",
         "CREATE INDEX failures_by_user ON jobs (uid, failed) WHERE failed IS NOT NULL",
         "CREATE INDEX failures ON jobs (failed) WHERE failed IS NOT NULL",
+        "CREATE INDEX failures_by_command ON jobs (signature, failed) WHERE failed IS NOT NULL",
         "CREATE INDEX unfinished ON jobs (started) WHERE NOT final",
         """CREATE TABLE processes (
             job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
@@ -32,6 +36,12 @@ MIGRATIONS = [
         "CREATE INDEX processes_by_job ON processes (job)",
         "CREATE INDEX processes_by_pid ON processes (pid)",
         "CREATE INDEX processes_by_ns_pid ON processes (ns_pid)",
+        """CREATE TABLE events (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            uid INTEGER NOT NULL,
+            event BLOB NOT NULL
+        )""",
+        "CREATE INDEX events_by_user ON events (uid, id)",
     ],
 ]
 VERSION = len(MIGRATIONS)

@@ -31,7 +31,15 @@ LAUNCHERS = [
     ),
     Launcher("generic", marker="RANK"),
 ]
-KEPT_VARIABLES = frozenset(name for launcher in LAUNCHERS for name in launcher.variables)
+# A variable that is set, and not to "false", shows which framework's settings to advise.
+FRAMEWORK_VARIABLES = {
+    "ACCELERATE_USE_DEEPSPEED": "deepspeed",
+    "ACCELERATE_USE_FSDP": "fsdp",
+    "ACCELERATE_MIXED_PRECISION": "accelerate",
+    "CROSS_RANK": "deepspeed",
+}
+FRAMEWORK_PACKAGES = frozenset({"deepspeed", "tokenizers", "torch"})
+KEPT_VARIABLES = frozenset(FRAMEWORK_VARIABLES).union(*(each.variables for each in LAUNCHERS))
 RANK_MARKERS = frozenset(launcher.rank for launcher in LAUNCHERS)
 JOB_OF_ONE = RankValues(launcher=None, rank=0, world_size=1, local_rank=0)
 _MAX_DIGITS = 9
@@ -54,6 +62,14 @@ def rank_values(variables: dict[str, str]) -> RankValues | None:
                 rendezvous=":".join(variables.get(name, "") for name in launcher.rendezvous),
             )
     return None
+
+
+def frameworks(variables: dict[str, str]) -> set[str]:
+    return {
+        framework
+        for name, framework in FRAMEWORK_VARIABLES.items()
+        if variables.get(name, "false").lower() != "false"
+    }
 
 
 def supervises(name: str | None) -> bool:

@@ -62,7 +62,9 @@ class Registry:
 
     def discard(self, job: JobEvidence) -> None:
         self.forget(job)
-        self.requests.append(Discard(job))
+        job.discarded = True
+        if not job.tentative:
+            self.requests.append(Discard(job))
         for command in self.commands.values():
             command.jobs = [each for each in command.jobs if each is not job]
 

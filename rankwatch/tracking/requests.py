@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.process import ProcessKey
 from rankwatch.model.record import Record
 
@@ -29,6 +29,25 @@ class NameUser(Record):
     uid: int
 
 
+class Place(Record):
+    """Give the rank a cgroup of its own, and enter the outcome in its seat's record."""
+
+    job: JobEvidence
+    rank: Member
+
+
+class Recall(Record):
+    """Enter the earlier deaths of the job's command in its evidence."""
+
+    job: JobEvidence
+
+
+class TakeCensus(Record):
+    """Something in the job was killed for its memory."""
+
+    job: JobEvidence
+
+
 class Save(Record):
     job: JobEvidence
 
@@ -39,4 +58,6 @@ class Discard(Record):
     job: JobEvidence
 
 
-Request: TypeAlias = Watch | Unwatch | Describe | NameUser | Save | Discard
+Request: TypeAlias = (
+    Watch | Unwatch | Describe | NameUser | Place | Recall | TakeCensus | Save | Discard
+)

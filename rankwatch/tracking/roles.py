@@ -1,12 +1,16 @@
 """Decides at each fork and exec what a process is: launcher, rank, wrapper or worker."""
 
 from rankwatch.model.events import Executed, Forked
-from rankwatch.model.evidence import JobEvidence, Member, RankValues, Seat
+from rankwatch.model.evidence import JobEvidence, Member, RankValues, Seat, SeatRecord
 from rankwatch.model.process import Process, ProcessKey
-from rankwatch.tracking.launchers import JOB_OF_ONE, rank_values, supervises
+from rankwatch.tracking import steps
+from rankwatch.tracking.launchers import JOB_OF_ONE, frameworks, rank_values, supervises
 from rankwatch.tracking.registry import Command, Registry
-from rankwatch.tracking.requests import Describe, Save, Unwatch
+from rankwatch.tracking.requests import Describe, Place, Recall, Save, Unwatch
+from rankwatch.tracking.standing import has_proved_itself
 
+MAX_ATTEMPTS = 10
+MAX_DEAD_WORKERS = 32
 _SERVICE_MANAGERS = ("systemd", "init", "containerd-shim", "conmon", "runc", "crun", "sshd")
 
 
@@ -25,7 +29,7 @@ class Roles:
                 self._registry.add(job, Member(root, "worker", wrapper.seat))
         else:
             job = self._registry.found_job(None, root, root.uid)
-            self._registry.add(job, Member(root, "rank", Seat(JOB_OF_ONE, 0, root.key), arguments))
+            self._add_rank(job, Member(root, "rank", Seat(JOB_OF_ONE, 0, root.key), arguments))
         command.jobs.append(job)
 
     def forked(self, event: Forked) -> None:
@@ -48,7 +52,7 @@ class Roles:
             self._registry.seated(event.ancestors[0].key) if event.ancestors else None
         )
         values = rank_values(event.variables)
-        if values and not (inherited and inherited[1].seat and inherited[1].seat.values == values):
+        if values and not (inherited and _is_same_rank(inherited[1], values)):
             if own or not memberships:
                 self._seat_new_rank(event, values)
             return
@@ -63,27 +67,55 @@ class Roles:
                 return
             member = Member(event.process, "worker", member.seat, event.command)
             self._registry.add(job, member)
-        if member.role != "rank" and event.process.is_interpreter:
-            self._offer_rank(job, member, event.ancestors)
+        job.frameworks = sorted(frameworks(event.variables).union(job.frameworks))
+        if member.role == "rank":
+            self._rank_changed(job, member)
+        elif event.process.is_interpreter and (
+            member.role == "wrapper" or self._is_started_by_wrapper(job, event.ancestors)
+        ):
+            member.is_step = True
+            self.hand_over(job, steps.after_exec(job, member))
 
-    def _offer_rank(self, job: JobEvidence, interpreter: Member, ancestors: list[Process]) -> None:
-        """A wrapper yields to the interpreter it starts, and a finished one to the next."""
-        if interpreter.role == "worker" and not (ancestors and ancestors[0].is_wrapper):
+    def hand_over(self, job: JobEvidence, successor: Member | None) -> None:
+        if not successor or successor.role == "rank":
             return
-        holder = next((each for each in job.seated(interpreter.seat) if each.role == "rank"), None)
-        if not holder:
+        holder = next(each for each in job.seated(successor.seat) if each.role == "rank")
+        holder.role = "wrapper" if holder.process.is_wrapper else "worker"
+        successor.role = "rank"
+        dead = [each for each in job.seated(successor.seat) if each.role == "worker" and each.exit]
+        for member in dead:
+            if (
+                member.is_step
+                and member.exit
+                and (not member.exit.status or len(dead) > MAX_DEAD_WORKERS)
+            ):
+                self._registry.remove(job, member)
+                break
+        self._rank_changed(job, successor)
+
+    def confirm(self, job: JobEvidence, now: int = 0) -> None:
+        """Once it is a real job, its launcher is no longer a rank or worker of another."""
+        if job.tentative and not has_proved_itself(job, now):
             return
-        if holder.alive:
-            if not holder.process.is_wrapper:
-                return
-            holder.role = "wrapper"
-        else:
-            lineage = {interpreter.key, *(each.key for each in ancestors)}
-            if not any(each.key in lineage and each.alive for each in job.with_role("wrapper")):
-                return
-            self._registry.remove(job, holder)
-        interpreter.role = "rank"
-        self._registry.requests.append(Save(job))
+        if job.tentative:
+            job.tentative = False
+            self._registry.requests += [Place(job, each) for each in job.with_role("rank")]
+            self._registry.requests += [Recall(job), Save(job)]
+        launcher = job.launcher_member
+        seated = self._registry.seated(launcher.key) if launcher else None
+        # A shell goes on to run other things, so it keeps its seat unless the job is all it does.
+        if (
+            launcher
+            and seated
+            and (not launcher.process.is_shell or launcher.key in self._registry.commands)
+        ):
+            self._unseat(*seated)
+
+    def _is_started_by_wrapper(self, job: JobEvidence, ancestors: list[Process]) -> bool:
+        """Not by a shell that an interpreter started."""
+        inside = [job.members[each.key] for each in ancestors if each.key in job.members]
+        seated = [each for each in inside if each.seat]
+        return bool(seated) and all(each.process.is_wrapper for each in seated)
 
     def _seat_new_rank(self, event: Executed, values: RankValues) -> None:
         process = event.process
@@ -93,19 +125,48 @@ class Roles:
             self._unseat(*previous)
 
         parent = self._registry.seated(candidates[0].key) if candidates else None
-        if parent and parent[0].launcher == values.launcher and self._has_room(parent[0], values):
+        if parent and parent[0].launcher == values.launcher and _completes(parent[0], values):
             job = parent[0]  # a rank that also launches
         else:
             job = self._job_for(process, values, candidates)
+        if not job.seats:
+            hosts = list(
+                filter(None, (self._registry.seated(each.key) for each in event.ancestors))
+            )
+            job.within = hosts[0][0].id if hosts else None
+            job.inside_interpreter = any(host.process.is_interpreter for _, host in hosts)
+            nested = any(supervises(outer.launcher) for outer, _ in hosts)
+            job.tentative = (
+                nested or not supervises(values.launcher)
+            ) and process.key not in self._registry.commands
         job.launcher_owns_job |= supervises(values.launcher)
         if command and self._registry.command_of(job) is None:
             command.jobs.append(job)
 
         seat = Seat(values, _attempt_for(job, values), process.key)
-        self._registry.add(job, Member(process, "rank", seat, event.command))
-        self._registry.requests.append(Save(job))
+        self._add_rank(job, Member(process, "rank", seat, event.command))
+        job.frameworks = sorted(frameworks(event.variables).union(job.frameworks))
+        self.confirm(job)
         if event.ancestors and not self._is_needed(event.ancestors[0].key):
             self._registry.requests.append(Unwatch(event.ancestors[0].key))
+
+    def _add_rank(self, job: JobEvidence, rank: Member) -> None:
+        assert rank.seat
+        self._registry.add(job, rank)
+        job.seats[rank.key] = SeatRecord()
+        # A job that restarts without end keeps only its latest attempts.
+        oldest = rank.seat.attempt - MAX_ATTEMPTS
+        for member in [each for each in job.members.values() if each.seat and not each.alive]:
+            if member.seat and member.seat.attempt <= oldest:
+                self._registry.remove(job, member)
+                job.seats.pop(member.key, None)
+        self._rank_changed(job, rank)
+
+    def _rank_changed(self, job: JobEvidence, rank: Member) -> None:
+        if job.tentative:
+            self.confirm(job)
+        else:
+            self._registry.requests += [Place(job, rank), Recall(job), Save(job)]
 
     def _job_for(self, rank: Process, values: RankValues, candidates: list[Process]) -> JobEvidence:
         jobs = [
@@ -163,14 +224,10 @@ class Roles:
         launcher = Member(process, "launcher")
         if known := self._registry.memberships(process.key):
             launcher = known[0][1].replace(role="launcher", seat=None)
-            launcher.signals = list(launcher.signals)
+            launcher.signals, launcher.disconnected_by = list(launcher.signals), {}
         self._registry.add(job, launcher)
         if not launcher.command:
             self._registry.requests.append(Describe(process.key))
-        seated = self._registry.seated(process.key)
-        # A shell goes on to run other things, so it keeps its seat unless the job is all it does.
-        if seated and (not process.is_shell or process.key in self._registry.commands):
-            self._unseat(*seated)
 
     def _unseat(self, job: JobEvidence, member: Member) -> None:
         """What was taken for a rank or a worker belongs to another job."""
@@ -196,6 +253,14 @@ class Roles:
     def _is_needed(self, key: ProcessKey) -> bool:
         relays = (command.relay for command in self._registry.commands.values())
         return bool(self._registry.memberships(key)) or key in relays
+
+
+def _is_same_rank(member: Member, values: RankValues) -> bool:
+    """A script may change the rendezvous variables for itself, so they do not count."""
+    own = member.seat and member.seat.values
+    if not own or (own.launcher, own.rank) != (values.launcher, values.rank):
+        return False
+    return supervises(own.launcher) or own.world_size == values.world_size
 
 
 def _current_seats(job: JobEvidence) -> list[Seat]:

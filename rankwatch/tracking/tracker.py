@@ -8,26 +8,33 @@ from rankwatch.model.events import (
     Event,
     Executed,
     Exited,
+    FilesMapped,
+    FilesOpen,
     Forked,
     Measured,
     OomKilled,
     OomLogged,
     ProcessEvent,
     Signalled,
+    WorkersMeasured,
 )
 from rankwatch.model.evidence import JobEvidence, Member, Node
 from rankwatch.model.process import SECOND, OomLogEntry, Process, ProcessKey, Signal
-from rankwatch.tracking.registry import Command, Registry
-from rankwatch.tracking.requests import NameUser, Request, Save, Unwatch, Watch
-from rankwatch.tracking.roles import Roles
+from rankwatch.model.watchdogs import memory_watchdog
+from rankwatch.tracking import steps
+from rankwatch.tracking.memory import record_memory
+from rankwatch.tracking.registry import Registry
+from rankwatch.tracking.requests import NameUser, Place, Request, Save, TakeCensus, Unwatch, Watch
+from rankwatch.tracking.roles import MAX_DEAD_WORKERS, Roles
+from rankwatch.tracking.standing import only_hosted_others
 
 # How long a job whose ranks are dead waits for further ranks, or for its launcher's end.
 GRACE = 2 * SECOND
 # How long an ended job still takes evidence, such as the kernel log's line about its death.
 LINGER = 2 * SECOND
 MAX_SIGNALS_OF_A_NUMBER = 6
-MAX_DEAD_WORKERS = 32
 MAX_PEERS = 64
+MAX_TENTATIVE = 64
 
 
 class Tracker:
@@ -54,18 +61,21 @@ class Tracker:
                 if isinstance(event, Signalled):
                     event = self._credit_original_sender(event)
                 for job, member in self._registry.memberships(event.key):
-                    self._record(job, member, event)
+                    if job.id in self.jobs and member.key in job.members:
+                        self._record(job, member, event)
         return self._take_requests()
 
     def advance(self, now: int) -> list[Request]:
         for job in list(self.jobs.values()):
-            if not job.ranks_are_dead:
+            if job.tentative:
+                self._roles.confirm(job, now)
+            if job.id not in self.jobs or not job.ranks_are_dead:
                 continue
             ends = (each.exit for each in job.with_role("rank", "wrapper", "launcher"))
             idle = now - max((end.time or 0 for end in ends if end), default=0)
             if job.ended and idle >= LINGER:
                 self._registry.forget(job)
-            elif not job.ended and idle >= GRACE and not job.awaits_launcher:
+            elif not job.ended and idle >= GRACE and (job.tentative or not job.awaits_launcher):
                 self._end(job)
         return self._take_requests()
 
@@ -75,7 +85,8 @@ class Tracker:
         self.jobs[job.id] = job
         for member in list(job.members.values()):
             self._registry.add(job, member)
-        self._registry.requests.append(Save(job))
+        living = [each for each in job.with_role("rank") if each.alive]
+        self._registry.requests += [*(Place(job, each) for each in living), Save(job)]
         return self._take_requests()
 
     def begin_command(self, root: Process, relay: ProcessKey, command: list[str]) -> list[Request]:
@@ -96,7 +107,8 @@ class Tracker:
         return root in self._registry.commands
 
     def jobs_of_command(self, root: ProcessKey) -> list[JobEvidence]:
-        return self._registry.commands[root].jobs
+        jobs = self._registry.commands[root].jobs
+        return [job for job in jobs if not job.tentative] or jobs
 
     def finish_command(self, root: ProcessKey) -> list[Request]:
         """The command has exited, so no further rank is waited for."""
@@ -118,14 +130,19 @@ class Tracker:
         match event:
             case Described():
                 member.command = member.command or event.command
-            case Measured() if member.alive:
-                _remember_memory(member, event)
+            case Measured() | WorkersMeasured() | FilesMapped() | FilesOpen() if member.alive:
+                record_memory(job, member, event)
+                if member.is_step and member.role == "worker":
+                    self._roles.hand_over(job, steps.after_sample(job, member))
             case Signalled():
                 _remember_signal(member, event.signal)
                 if sender := event.signal.sender:
                     self._registry.requests.append(NameUser(job, sender.process.uid))
+                    if memory_watchdog(sender):
+                        self._registry.requests.append(TakeCensus(job))
             case OomKilled():
                 member.oom_kill = member.oom_kill or event.kill
+                self._registry.requests.append(TakeCensus(job))
             case Disconnected() if event.peer in job.members:
                 member.disconnected_by.pop(event.peer, None)
                 member.disconnected_by[event.peer] = event.time
@@ -141,8 +158,21 @@ class Tracker:
             self._registry.requests.append(Save(job))
 
     def _after_exit(self, job: JobEvidence, member: Member) -> None:
+        if member.role != "worker":
+            self._roles.hand_over(job, steps.after_exit(job, member) if member.seat else None)
         if member.role == "worker":
-            self._keep_or_drop_worker(job, member)
+            if member.key in job.members:
+                self._keep_or_drop_worker(job, member)
+            return
+        if job.tentative:
+            self._roles.confirm(job)
+        # A stream of short commands must not pile up.
+        if (
+            job.tentative
+            and job.ranks_are_dead
+            and sum(each.tentative for each in self.jobs.values()) > MAX_TENTATIVE
+        ):
+            self._registry.discard(job)
             return
         self._registry.requests.append(Save(job))
         launcher = job.launcher_member
@@ -166,7 +196,9 @@ class Tracker:
     def _end(self, job: JobEvidence) -> None:
         job.ended = True
         command = self._registry.command_of(job)
-        if command and _only_hosted_others(job, command):
+        known = [*self.jobs.values(), *(command.jobs if command else [])]
+        inner = [each for each in known if each.within == job.id and not each.tentative]
+        if job.tentative or only_hosted_others(job, inner):
             self._registry.discard(job)
         else:
             self._registry.requests.append(Save(job))
@@ -178,6 +210,7 @@ class Tracker:
                 killed = member.alive or (member.exit and member.exit.signal == signal.SIGKILL)
                 if killed and _kernel_pid(job, member) == entry.kernel_pid and not member.oom_log:
                     member.oom_log = entry
+                    self._registry.requests.append(TakeCensus(job))
                     self._registry.requests.append(Save(job))
 
     def _credit_original_sender(self, event: Signalled) -> Signalled:
@@ -191,31 +224,6 @@ class Tracker:
                     signal=sent.replace(origin=original.origin, sender=original.sender)
                 )
         return event
-
-
-def _only_hosted_others(job: JobEvidence, command: Command) -> bool:
-    """Whether a job of one was just the script around real jobs, and adds nothing to them."""
-    inner = [each for each in command.jobs if each is not job]
-    if job.launcher or not inner:
-        return False
-    members = list(job.with_role("rank", "wrapper"))
-    exits = [member.exit for member in members if member.exit and member.exit.status]
-    if any(each.signal for each in exits):
-        return False
-    inner_failed = any(
-        member.exit and member.exit.status
-        for each in inner
-        for member in each.with_role("rank", "launcher")
-    )
-    return not exits or inner_failed
-
-
-def _remember_memory(member: Member, event: Measured) -> None:
-    memory, previous = event.memory, member.memory
-    # A sample can be overtaken by what a probe read later.
-    if not previous or memory.time >= previous.time:
-        member.memory = memory
-    member.surroundings = event.surroundings or member.surroundings
 
 
 def _remember_signal(member: Member, sent: Signal) -> None:

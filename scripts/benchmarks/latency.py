@@ -65,7 +65,7 @@ def command_start_up() -> Iterator[Result]:
 def _in_bare_starts(command: list[str]) -> float:
     pairs = [(_duration(command), _duration([sys.executable, "-c", "pass"])) for _ in range(60)]
     own, bare = (statistics.median(each) for each in zip(*pairs, strict=True))
-    return own / bare
+    return float(own / bare)
 
 
 def _duration(command: list[str]) -> float:

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import tempfile
 
@@ -38,7 +39,15 @@ def guest(request, disks):
     with tempfile.TemporaryDirectory(prefix="rankwatch-") as folder:
         machine = Guest(*disks, request.param, folder)
         try:
-            machine.start_daemon()
+            machine.install()
             yield machine
         finally:
             machine.stop()
+
+
+@pytest.fixture(autouse=True)
+def daemon_log_is_clean(guest):
+    """Whatever a test did, the service has logged no error and has not crashed."""
+    yield
+    log = guest.new_service_log()
+    assert not re.search("Traceback|cannot (place|remove|lock)|Failed with|Watchdog", log), log

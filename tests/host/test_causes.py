@@ -193,3 +193,24 @@ def test_kernel_sigkill_that_is_no_oom_kill_is_not_called_one(host):
     root = host.report(job)["root_cause"]
     assert (root["cause"], root["sender"], root["exit"]["signal"]) == ("unknown", None, "SIGKILL")
     assert any("OOM" in each for each in root["ruled_out"])
+
+
+def test_rank_that_obeys_a_signal_with_status_0_is_still_the_cause(host):
+    job, pids = start(host, "--shut-down-on", "SIGTERM", "--with-status", 0)
+    os.kill(pids[1], signal.SIGTERM)
+    report = host.report(job)
+    assert root_cause(report, "killed_by_process", pids[1])["exit"]["code"] == 0
+    assert rank(report, 0)["cause"] == "peer_lost"
+
+
+def test_peer_that_left_early_is_named(host):
+    job, pids = start(host, "finish_early")
+    os.kill(pids[1], signal.SIGUSR1)
+    root = root_cause(host.report(job), "exit_status", pids[0])
+    assert root["confidence"] == "inferred"
+    assert "rank 1 left too early" in root["advice"][0]
+
+
+def test_time_limit_of_timeout(host):
+    root = host.report(host.watch("timeout", "0.5", "python", "-c", "import time; time.sleep(600)"))
+    assert "time limit" in root["root_cause"]["advice"][0]

@@ -168,3 +168,32 @@ def test_every_one_of_a_prime_number_of_ranks_is_accounted_for(host):
     findings = host.ask("why")["findings"]
     killed = [each["rank"] for each in findings if each["cause"] == "killed_by_process"]
     assert sorted(killed) == list(range(101))
+
+
+def test_commands_that_only_inherited_rank_variables_are_no_jobs(host):
+    host.start_daemon()
+    exported = {"RANK": "0", "WORLD_SIZE": "1"}
+    for _ in range(100):
+        host.run("grep", "-q", "absent", "/dev/null", env=exported, check=False)
+    assert host.ask("jobs") == []
+
+
+def test_run_finds_the_job_inside_its_script_after_a_restart(host):
+    daemon = host.start_daemon()
+    job = host.watch("bash", "-c", '"$@"; exit $?', "bash", *host.toy_job())
+    pids = job.ready()
+    daemon.process.terminate()
+    daemon.wait()
+    host.start_daemon()
+    os.kill(pids[1], signal.SIGKILL)
+    root_cause(host.report(job), "killed_by_process", pids[1])
+
+
+def test_repeated_death_is_counted_although_the_output_folder_differs(host):
+    for run in range(3):
+        job = host.watch(*host.toy_job("--output_dir", f"out/{run}"))
+        os.kill(job.ready()[1], signal.SIGKILL)
+        root = host.report(job)["root_cause"]
+    assert root["recurrence"]["count"] == 3
+    assert "died this way 3 times" in job.stderr
+    assert [each["cause"] for each in host.ask("events")] == ["killed_by_process"] * 3

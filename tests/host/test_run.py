@@ -164,3 +164,17 @@ def test_pdb_and_tqdm_have_the_terminal(terminal):
     terminal.expect("42")
     terminal.type("c\n")
     assert "rankwatch" not in terminal.expect_prompt()
+
+
+def test_command_with_a_process_group_of_its_own_keeps_the_terminal(terminal):
+    terminal.type("rankwatch run -- timeout 600 python -c 'print(6 * 7); print(input() * 2)'\n")
+    terminal.expect("42")
+    terminal.type("ab\n")
+    terminal.expect("abab")
+
+
+def test_command_that_suspends_itself_gives_the_prompt_back(terminal):
+    terminal.type("rankwatch run -- sh -c 'kill -TSTP $$; echo $((6 * 7))'\n")
+    assert "Stopped" in terminal.expect_prompt()
+    terminal.type("fg\n")
+    terminal.expect("42\r")

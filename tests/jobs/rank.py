@@ -32,6 +32,22 @@ def exit_with_3():
     os._exit(3)
 
 
+def finish_early():
+    sys.exit(0)
+
+
+def ask_git():
+    """As a script that sets variables for itself, and whose helpers inherit them."""
+    os.environ.update(
+        RANK=os.environ.get("RANK", "0"), WORLD_SIZE=os.environ.get("WORLD_SIZE", "1")
+    )
+    os.environ["MASTER_PORT"] = "1"
+    subprocess.run(["git", "no-such-command"], capture_output=True)
+    subprocess.run("uname", shell=True, capture_output=True)
+    subprocess.run([sys.executable, "-c", "exit(1)"])
+    report("asked")
+
+
 def abort():
     os.abort()
 
@@ -57,6 +73,23 @@ def allocate():
         held.append(b"x" * (4 * MIB))
 
 
+def try_limits():
+    """Reports how many processes it can start, and whether it may open a device."""
+    children = []
+    with contextlib.suppress(BlockingIOError):
+        while len(children) < 40:
+            children.append(subprocess.Popen(["sleep", "600"]))
+    for child in children:
+        child.kill()
+        child.wait()
+    try:
+        os.close(os.open("/dev/fuse", os.O_RDWR))
+        device = True
+    except PermissionError:
+        device = False
+    report("limits", processes=len(children), device=device, cpus=len(os.sched_getaffinity(0)))
+
+
 def kill_helpers():
     for number in (signal.SIGKILL, signal.SIGTERM):
         helper = subprocess.Popen(["sleep", "600"])
@@ -80,7 +113,8 @@ parser.add_argument("--faulthandler", action="store_true")
 parser.add_argument("--exit-at-once", action="store_true", help="when a peer is lost")
 parser.add_argument("--wait-to-be-stopped", action="store_true", help="when a peer is lost")
 parser.add_argument("--survive", default="", help="a signal to handle and carry on after")
-parser.add_argument("--shut-down-on", default="", help="a signal to handle by exiting with 1")
+parser.add_argument("--shut-down-on", default="", help="a signal to handle by exiting")
+parser.add_argument("--with-status", type=int, default=1)
 parser.add_argument("--worker", choices=["needed", "optional"])
 options, _ = parser.parse_known_args()
 
@@ -90,7 +124,7 @@ if options.faulthandler:
 if options.survive:
     signal.signal(signal.Signals[options.survive], lambda *_: report("survived"))
 if options.shut_down_on:
-    signal.signal(signal.Signals[options.shut_down_on], lambda *_: sys.exit(1))
+    signal.signal(signal.Signals[options.shut_down_on], lambda *_: sys.exit(options.with_status))
 held = [b"x" * (options.hold * MIB)]
 group = peers.join()
 worker = options.worker and start_worker()

@@ -1,5 +1,6 @@
 """The QEMU guest, where tests may use the whole node: systemd, cgroups, OOM kills, other users."""
 
+import json
 import shlex
 import socket
 import subprocess
@@ -66,9 +67,29 @@ class Guest(Machine):
         options = [f"--property={each}" for each in ("OOMPolicy=continue", *properties)]
         return ["systemd-run", "--scope", "--quiet", "--collect", f"--unit={name}", *options]
 
-    def start_daemon(self):
-        self.daemon = self.start("rankwatch", "daemon", stderr=subprocess.STDOUT)
-        assert "listening" in (line := self.daemon.read_line()), line
+    def install(self):
+        self.run("rankwatch", "install")
+        self.run("systemctl", "enable", "--now", "rankwatch")
+
+    def limited_slice(self, name, *properties):
+        """What to put before a command to run it in a scope below a slice with limits."""
+        self.run("systemctl", "set-property", "--runtime", f"{name}.slice", *properties)
+        return [*self.scope(f"in-{name}"), f"--slice={name}.slice"]
+
+    def await_true(self, condition):
+        """For changes that nothing announces, such as those to cgroups."""
+        self.shell(f"timeout 120 bash -c {shlex.quote(f'until {condition}; do sleep 0.1; done')}")
+
+    def cgroup_of(self, pid):
+        return self.shell(f"cut -d: -f3- /proc/{pid}/cgroup")
+
+    def journal(self, *matches):
+        self.run("journalctl", "--sync")
+        lines = self.run("journalctl", "--output=json", *matches).stdout.splitlines()
+        return [json.loads(line) for line in lines]
+
+    def new_service_log(self):
+        return self.shell("journalctl -q -u rankwatch --cursor-file=/var/tmp/tests.cursor")
 
     def reboot(self):
         self.run("systemctl", "reboot", check=False)

@@ -7,15 +7,14 @@ deliver it twice. Its siginfo looks like any other's, so a witness process next 
 import contextlib
 import os
 import signal
-import subprocess
-import time
 from collections.abc import Callable
+
+from rankwatch.cli.run.terminal import Terminal
+from rankwatch.cli.run.witness import Witness
 
 _UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
 _STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _SI_KERNEL = 0x80
-# systemd and Slurm signal a job's processes one after the other.
-_TIME_TO_REACH_THE_WITNESS = 0.02
 
 
 class Relay:
@@ -24,27 +23,35 @@ class Relay:
         self._on_signal = on_signal
         self._awaited = signal.valid_signals() - _UNCATCHABLE
         signal.pthread_sigmask(signal.SIG_BLOCK, self._awaited)
-        self._witness = _Witness()
+        self._witness = Witness()
+        self._terminal = Terminal(child)
 
     def until_exit(self) -> int:
         """Returns the command's wait status without reaping it."""
         stop_request = None
-        while True:
-            state = os.waitid(
-                os.P_PID, self._child, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT
-            )
-            if state and state.si_code != os.CLD_STOPPED:
-                break
-            # Only when asked to as well: whoever stopped just the command will continue just that.
-            if state and stop_request:
-                _stop_self(stop_request)
+        changes = os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+        while (
+            not (state := os.waitid(os.P_PID, self._child, changes))
+            or state.si_code == os.CLD_STOPPED
+        ):
+            # Whoever stopped just the command will continue just that; a shell needs to be told.
+            if state and (stop_request or (state.si_status in _STOPS and self._terminal.is_ours())):
+                os.waitid(os.P_PID, self._child, os.WSTOPPED | os.WNOHANG)
+                _stop_self(stop_request or state.si_status)
                 stop_request = None
-            received = signal.sigwaitinfo(self._awaited)
-            if received.si_signo != signal.SIGCHLD and received.si_pid != os.getpid():
+            self._terminal.follow_command()
+            pause = self._terminal.next_look()
+            received = (
+                signal.sigtimedwait(self._awaited, pause)
+                if pause
+                else signal.sigwaitinfo(self._awaited)
+            )
+            if received and received.si_signo != signal.SIGCHLD and received.si_pid != os.getpid():
                 self._handle(received)
                 if received.si_signo in _STOPS or received.si_signo == signal.SIGCONT:
                     stop_request = received.si_signo if received.si_signo in _STOPS else None
 
+        self._terminal.take_back()
         while received_too := signal.sigtimedwait(self._awaited - {signal.SIGCHLD}, 0):
             self._on_signal(received_too)
         self._witness.dismiss()
@@ -62,8 +69,11 @@ class Relay:
         if received.si_pid == self._child:
             return
         with contextlib.suppress(OSError):
-            if not reached_group or os.getpgid(self._child) != os.getpgrp():
+            if not reached_group:
                 os.kill(self._child, number)
+            elif os.getpgid(self._child) == self._child:
+                self._terminal.follow_command()
+                os.killpg(self._child, number)
 
 
 def _stop_self(number: int) -> None:
@@ -73,62 +83,3 @@ def _stop_self(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
     signal.pthread_sigmask(signal.SIG_BLOCK, [number])
     signal.signal(number, previous)
-
-
-class _Witness:
-    """An idle `cat` that inherits blocked signals, so /proc shows each one that it was sent.
-
-    Its name differs from ours, so that `pkill rankwatch` counts as reaching only `run`.
-    """
-
-    def __init__(self) -> None:
-        self._process = self._start()
-        self._unclaimed: set[int] = set()
-
-    def got(self, number: int) -> bool | None:
-        """None where there is no witness."""
-        if number not in self._unclaimed and number not in self._pending(self._process):
-            time.sleep(_TIME_TO_REACH_THE_WITNESS)
-        if self._pending(self._process):
-            # A pending signal cannot be cleared from outside, so a fresh witness takes over.
-            old, self._process = self._process, self._start()
-            missed = signal.sigpending() - self._pending(self._process)
-            self._unclaimed |= self._pending(old) & ({number} | missed)
-            self._end(old)
-        if number in self._unclaimed:
-            if number not in signal.sigpending():
-                self._unclaimed.discard(number)
-            return True
-        if self._process and self._process.poll() is not None:
-            self._process = self._start()
-            return None
-        return False if self._process else None
-
-    def dismiss(self) -> None:
-        self._end(self._process)
-
-    @staticmethod
-    def _start() -> "subprocess.Popen[bytes] | None":
-        try:
-            nowhere = subprocess.DEVNULL
-            return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
-        except OSError:
-            return None
-
-    @staticmethod
-    def _end(process: "subprocess.Popen[bytes] | None") -> None:
-        if process:
-            process.kill()
-            process.communicate()
-
-    @staticmethod
-    def _pending(process: "subprocess.Popen[bytes] | None") -> set[int]:
-        with (
-            contextlib.suppress(OSError),
-            open(f"/proc/{process and process.pid}/status") as status,
-        ):
-            for line in status:
-                if line.startswith("ShdPnd:"):
-                    mask = int(line.split()[1], 16)
-                    return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
-        return set()

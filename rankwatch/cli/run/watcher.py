@@ -38,6 +38,7 @@ class Watcher:
         self._command = decode(joined).split("\0")
         self._engine: subprocess.Popen[bytes] | None = None
         self._connection: Connection | None = None
+        self._first_job: str | None = None
         self._problem: str | None = None
         with contextlib.suppress(RankwatchError):
             if not tier:
@@ -70,7 +71,7 @@ class Watcher:
                 self._connection.set_timeout(ENGINE_DEADLINE)
                 return self._connection.ask(FinishCommand(), Report)
             except RankwatchError as error:
-                if report := self._ask_restarted_daemon():
+                if not self._engine and (report := self._ask_restarted_daemon()):
                     return report
                 self._problem = str(error).replace("the daemon", "its engine")
                 complain(f"lost sight of this job: {self._problem}")
@@ -95,7 +96,7 @@ class Watcher:
         for warning in watching.warnings:
             complain(warning)
         connection.set_timeout(SIGNAL_DEADLINE)
-        self._connection = connection
+        self._connection, self._first_job = connection, watching.job
 
     def _start_engine(self, tier: str | None) -> Connection:
         if not os.path.exists(f"/proc/{self._pid}/stat"):
@@ -120,10 +121,21 @@ class Watcher:
         return Connection(ours, ENGINE_DEADLINE)
 
     def _ask_restarted_daemon(self) -> Report | None:
+        client, own = Client(), None
         with contextlib.suppress(RankwatchError):
-            if not self._engine:
-                report = Client().why(self._pid)
-                subject = report.finding(report.subject)
-                if subject and subject.exit and subject.exit.time:
-                    return report.replace(subject=None, other_matches=[])
-        return None
+            report = client.why(self._pid)
+            subject = report.finding(report.subject)
+            if subject and subject.exit and subject.exit.time:
+                own = report.replace(subject=None, other_matches=[])
+        if own and (
+            own.job.launcher or not own.root_cause or own.root_cause.cause != "exit_status"
+        ):
+            return own
+        # A script's own status says less than the jobs that it ran.
+        with contextlib.suppress(RankwatchError):
+            inner = [job for job in client.jobs(limit=200) if job.within == self._first_job]
+            if failed := [job for job in inner if job.cause]:
+                return client.why(job=failed[0].id)
+            if inner and not own:
+                return client.why(job=inner[0].id)
+        return own

@@ -1,6 +1,5 @@
 """Turns the probes' records into events."""
 
-import os
 from collections.abc import Iterable, Iterator
 from ctypes import sizeof
 from itertools import takewhile
@@ -10,11 +9,13 @@ from rankwatch.model.events import (
     Event,
     Executed,
     Exited,
+    FilesOpen,
     Forked,
     Measured,
     OomKilled,
     Signalled,
 )
+from rankwatch.model.masking import mask_text
 from rankwatch.model.process import (
     OomKill,
     OomScope,
@@ -26,11 +27,12 @@ from rankwatch.model.process import (
     Signal,
     SignalSender,
 )
+from rankwatch.model.report import FileUse
 from rankwatch.model.text import decode
 from rankwatch.sources import proc
 from rankwatch.sources.bpf import layout
+from rankwatch.sources.proc import PAGE
 
-PAGE = os.sysconf("SC_PAGE_SIZE")
 _NO_LIMIT = 1 << 60
 _ORIGINS: list[Origin] = ["process", "cgroup_kill", "parent_death", "fault", "kernel"]
 _SENT_BY_A_PROCESS = _ORIGINS[:3]
@@ -56,6 +58,8 @@ def decode_record(record: bytes, variables: frozenset[str]) -> Iterator[Event]:
                 yield Exited(key, ProcessExit(time, end.status, end.memory.peak * PAGE or None))
         case layout.OOM_KILLED:
             yield OomKilled(key, _oom_kill(record))
+        case layout.FILES_OPEN:
+            yield FilesOpen(key, list(_open_files(record)))
         case layout.DISCONNECTED:
             yield Disconnected(
                 key, _key(layout.DisconnectEvent.from_buffer_copy(record).peer), time
@@ -112,6 +116,15 @@ def _oom_kill(record: bytes) -> OomKill:
         kill.limit, kill.usage = event.limit * PAGE, event.usage * PAGE
         kill.limit_cgroup = _cgroup_path(text[: event.limit_cgroup_end])
     return kill
+
+
+def _open_files(record: bytes) -> Iterator[FileUse]:
+    event = layout.FilesEvent.from_buffer_copy(record)
+    text, start = record[sizeof(event) :], 0
+    for file in event.files[: event.count]:
+        if path := _path(text[start : file.path_end]):
+            yield FileUse(mask_text(path), file.size, "writing" if file.writing else "reading")
+        start = file.path_end
 
 
 def _key(key: layout.ProcessKey) -> ProcessKey:

@@ -4,9 +4,10 @@ from ctypes import Structure, c_char, c_int32, c_uint8, c_uint32, c_uint64
 
 NAME_SIZE = 16
 MAX_ANCESTORS = 10
+MAX_FILES = 16
 VARIABLE_PREFIX_SIZE = 32
 
-FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED = range(7)
+FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED, FILES_OPEN = range(8)
 
 
 class Settings(Structure):
@@ -109,3 +110,16 @@ class OomEvent(Structure):
 
 class DisconnectEvent(Structure):
     _fields_ = [("header", Header), ("peer", ProcessKey)]
+
+
+class OpenFile(Structure):
+    _fields_ = [("size", c_uint64), ("writing", c_uint32), ("path_end", c_uint32)]
+
+
+class FilesEvent(Structure):
+    _fields_ = [
+        ("header", Header),
+        ("count", c_uint64),
+        ("files", OpenFile * MAX_FILES),
+        ("text", Text),
+    ]

@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
+// The files that a dying process has open: the shard it was reading, the checkpoint it was writing.
+
+#define MAX_DESCRIPTORS 1024
+#define FIRST_OWN_DESCRIPTOR 3
+#define LARGE_FILE (8 << 20)
+#define OPENED_FOR_WRITING 0x2
+#define FILE_TYPE_MASK 0170000
+#define REGULAR_FILE 0100000
+
+PER_CPU_SLOT(files_scratch, struct files_event);
+
+SUBPROGRAM int note_file(u64 address)
+{
+	struct files_event *event = SLOT(files_scratch);
+	struct file *file = (struct file *)address;
+	struct inode *inode = READ(file, f_inode);
+	u64 size = READ(inode, i_size);
+	bool writing = READ(file, f_mode) & OPENED_FOR_WRITING;
+
+	if (!event || (READ(inode, i_mode) & FILE_TYPE_MASK) != REGULAR_FILE)
+		return 0;
+	if ((size < LARGE_FILE && !writing) || event->count >= MAX_FILES)
+		return 0;
+
+	u32 path_end = append_path(&event->text, file);
+	struct open_file *entry = &event->files[*(volatile u64 *)&event->count & (MAX_FILES - 1)];
+
+	*entry = (struct open_file){ .size = size, .writing = writing, .path_end = path_end };
+	event->count++;
+	return 0;
+}
+
+SUBPROGRAM int note_descriptor(u64 table, u32 size, u32 descriptor)
+{
+	u64 file = 0;
+
+	if (descriptor < size)
+		bpf_probe_read_kernel(&file, sizeof(file), (u64 *)table + descriptor);
+	return file ? note_file(file) : 0;
+}
+
+INLINE void report_open_files(void *ctx, struct task_struct *task, struct process_key *key)
+{
+	struct files_event *event = SLOT(files_scratch);
+	struct files_struct *files = READ(task, files);
+	struct fdtable *table = READ(files, fdt);
+	u64 entries = (u64)READ(table, fd);
+	u32 size = READ(table, max_fds);
+
+	if (!event)
+		return;
+	event->header = new_header(FILES_OPEN, key);
+	event->count = event->text.used = 0;
+	// Downwards, so that if there are too many, the most recently opened tend to be kept.
+#pragma nounroll
+	for (u32 descriptor = MAX_DESCRIPTORS - 1; descriptor >= FIRST_OWN_DESCRIPTOR; descriptor--)
+		note_descriptor(entries, size, descriptor);
+	if (event->count)
+		EMIT_WITH_TEXT(ctx, event);
+}

@@ -1,0 +1,70 @@
+"""`install` and `uninstall`."""
+
+import shlex
+import sys
+from importlib.metadata import PackageNotFoundError, distribution
+from json import loads
+from urllib.parse import unquote
+
+from rankwatch.cli.output import complain, show, tell
+from rankwatch.model.masking import mask_text
+from rankwatch.model.text import printable
+from rankwatch.sources.config import read_settings
+from rankwatch.system import unit
+
+_RELOAD = "A reload of systemd can cut running containers off from their GPUs"
+
+
+def install() -> int:
+    read_settings()
+    try:
+        replaced = unit.install()
+    except unit.UnsafeInstallation as refusal:
+        complain(str(refusal))
+        tell(
+            "\nInstall it into an environment of root's own:\n\n"
+            "    sudo /usr/bin/python3 -m venv /opt/rankwatch\n"
+            f"    sudo /opt/rankwatch/bin/pip install {_origin()}\n"
+            "    sudo /opt/rankwatch/bin/rankwatch install"
+        )
+        return refusal.exit_status
+
+    if replaced:
+        steps = (
+            "To use it (jobs notice nothing):\n\n"
+            "    systemctl stop rankwatch\n"
+            "    systemctl enable --now --no-reload rankwatch"
+        )
+    elif unit.containers_are_running():
+        steps = (
+            f"Containers are running here.\n{_RELOAD},\nso start it without one:\n\n"
+            "    systemctl enable --now --no-reload rankwatch"
+        )
+    else:
+        steps = (
+            "Start it, now and at every boot:\n\n"
+            "    systemctl enable --now rankwatch\n\n"
+            f"{_RELOAD}:\nadd --no-reload if any are running by then."
+        )
+    show(f"Wrote {unit.UNIT}. {steps}", sys.stdout)
+    return 0
+
+
+def uninstall() -> int:
+    if unit.uninstall():
+        done = f"Stopped and removed {unit.UNIT}.\nRanks are back in their own cgroups."
+    else:
+        done = "The service was not installed."
+    show(f"{done} Records in /var/lib/rankwatch are kept.", sys.stdout)
+    return 0
+
+
+def _origin() -> str:
+    """Where pip got this copy. The project is not on an index, so its bare name would not do."""
+    try:
+        origin = loads(distribution("rankwatch").read_text("direct_url.json") or "{}")
+    except (PackageNotFoundError, ValueError):
+        origin = {}
+    url = origin.get("url", "")
+    location = f"git+{url}" if "vcs_info" in origin else unquote(url.removeprefix("file://"))
+    return printable(shlex.quote(mask_text(location))) if location else "WHEEL_OR_GIT_URL"

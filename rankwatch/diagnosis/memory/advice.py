@@ -1,0 +1,124 @@
+"""What to change, from the way in which memory ran out."""
+
+import os
+
+from rankwatch.diagnosis.memory.frameworks import frameworks_of, is_sharded, setting_for
+from rankwatch.diagnosis.memory.story import Story
+from rankwatch.model.text import container_of, duration, printable, size, unit_of
+
+_PINNED_MATTERS = 0.2  # of the limit
+
+
+def advise(story: Story) -> list[str]:
+    frameworks = frameworks_of(story.job)
+    advice = _for_pattern(story, frameworks)
+    if story.limit and (pinned := story.held_by("pinned")) >= _PINNED_MATTERS * story.limit:
+        advice.append(f"{size(pinned)} was pinned: {setting_for('pinned', frameworks)}.")
+    if story.pattern in ("replicas", "spike", "steady", "start_up", None):
+        advice += _fewer_ranks(story, frameworks)
+        advice += _more_memory(story)
+    return advice
+
+
+def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
+    growth, own = story.growth, story.own
+    largest = story.holders[0] if story.holders else None
+    match story.pattern:
+        case "neighbour":
+            top = next(each for each in story.holders if each.kind == "process")
+            who = printable(top.name) + (
+                f" (pid {top.pid}, user {printable(top.user or '')})" if top.pid else ""
+            )
+            return [
+                f"The job held only {size(story.held_by('rank', 'workers'))}, while {who} held "
+                f"{size(top.size)}. Stop or limit that, or run the job elsewhere."
+            ]
+        case "tmpfs":
+            files = next(each for each in story.holders if each.kind == "tmpfs")
+            return [
+                f"What is in a tmpfs is RAM, even with no process using it: delete "
+                f"{printable(files.name)} ({size(files.size)}), or keep that on a disk."
+            ]
+        case "shared_memory":
+            return [
+                f"{size(story.held_by('shmem'))} was shared memory: batches on their way from data "
+                f"workers, pinned buffers, or files in /dev/shm. Check df /dev/shm, and "
+                f"{setting_for('fewer_workers', frameworks)}."
+            ]
+        case "copy_on_write":
+            return [
+                f"The workers had copied {size(story.held_by('workers'))} of their rank's memory: "
+                "reading a Python object writes its reference count, which unshares its page. Keep "
+                "the dataset in a numpy array or an Arrow table, not in lists or dicts, or "
+                f"{setting_for('fewer_workers', frameworks)}."
+            ]
+        case "workers":
+            return [
+                f"The workers held {size(story.held_by('workers'))} of their own: check what the "
+                f"dataset caches, or {setting_for('fewer_workers', frameworks)}."
+            ]
+        case "replicas" if story.loading and own:
+            return [
+                f"Each of the {len(story.ranks)} ranks was loading its own copy of the weights "
+                f"({_name(story.loading.path)}), {size(own.size)} so far.",
+                setting_for("loading", frameworks),
+            ]
+        case "spike" if growth and growth.flat_seconds:
+            spike = (
+                f"Memory was flat for {duration(growth.flat_seconds)}, then rose "
+                f"{size(growth.size)} in {duration(growth.seconds)}"
+            )
+            if story.saving:
+                return [
+                    f"{spike} while saving {_name(story.saving.path)}.",
+                    setting_for("saving", frameworks),
+                ]
+            return [f"{spike}.", setting_for("new_phase", frameworks)]
+        case "leak" if growth:
+            return [
+                f"Memory grew steadily, by {size(growth.size / growth.seconds * 60)} a minute, so "
+                "more of it only delays the kill. Look for what is kept from every step: a list of "
+                "losses or outputs (store loss.item()), or a cache in the dataset."
+            ]
+        case "start_up" if growth:
+            what = f" while reading {_name(story.loading.path)}" if story.loading else ""
+            return [
+                f"It was still starting, and took {size(growth.size)} "
+                f"in {duration(growth.seconds)}{what}."
+            ]
+        case "steady" if largest:
+            return ["Its size had settled, too close to the limit to leave room for anything else."]
+    return ["Lower the job's use of RAM, with fewer data workers or a smaller dataset in memory."]
+
+
+def _fewer_ranks(story: Story, frameworks: set[str]) -> list[str]:
+    if not story.limit or not story.ranks_are_alike or story.saving:
+        return []
+    if is_sharded(frameworks):
+        return ["Fewer ranks will not help: the model is sharded, so each would hold more."]
+    largest = max(each.size for each in story.ranks)
+    room = story.limit - story.held_by("launcher", "process", "tmpfs", "shmem")
+    fitting = min(room // max(largest, 1), len(story.ranks) - 1)
+    if fitting < 1:
+        return []
+    still = "" if story.pattern == "steady" else ", though they were still growing"
+    count = "1 rank" if fitting == 1 else f"{fitting} ranks"
+    return [f"If each is a full replica (DDP), {count} of this size would fit{still}."]
+
+
+def _more_memory(story: Story) -> list[str]:
+    cgroup = story.shortage.cgroup
+    if not cgroup:
+        return []
+    if container_of(cgroup):
+        return ["Or give the container more memory."]
+    if "slurmstepd" in cgroup or "/slurm" in cgroup:
+        return ["Or ask Slurm for more with --mem."]
+    name = os.path.basename(cgroup)
+    if name == unit_of(cgroup) or name.endswith(".slice"):
+        return [f"Or raise MemoryMax= of {printable(name)}."]
+    return [f"Or raise the limit of {printable(cgroup)}."]
+
+
+def _name(path: str) -> str:
+    return printable(os.path.basename(path))

@@ -1,0 +1,119 @@
+"""Who held the memory when it ran out."""
+
+from rankwatch.diagnosis.memory.growth import Point
+from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.memory import Census, Surroundings, is_within
+from rankwatch.model.process import SECOND, ProcessMemory
+from rankwatch.model.record import Record
+from rankwatch.model.report import Holder
+from rankwatch.model.text import program_name
+
+_MAX_NEIGHBOURS = 5
+_WORTH_NAMING = 0.02  # of the limit
+# Older than this, a census describes another situation.
+_CENSUS_LIFETIME = 60 * SECOND
+
+
+class RankUse(Record):
+    """A rank with its workers, at one moment."""
+
+    member: Member
+    rank: int
+    own: int
+    shmem: int
+    workers: int
+    pinned: int
+    history: list[Point]
+
+    @property
+    def size(self) -> int:
+        return self.own + self.workers
+
+
+def memory_at_death(member: Member) -> ProcessMemory | None:
+    """What the probe read at the fatal signal; afterwards the kernel begins to free it."""
+    number = member.exit.signal if member.exit else None
+    fatal = (each for each in member.signals if each.number == number and not each.handled)
+    return next((each.memory for each in fatal if each.memory), member.memory)
+
+
+def ranks_at(job: JobEvidence, victim: Member, time: int, cgroup: str | None) -> list[RankUse]:
+    """The ranks of the victim's attempt that were alive, within `cgroup`."""
+    uses = []
+    for member in job.with_role("rank"):
+        seat, end = member.seat, member.exit
+        attempt = victim.seat.attempt if victim.seat else job.attempt
+        if not seat or seat.attempt != attempt or (end and (end.time or 0) < time - SECOND // 10):
+            continue
+        group = member.surroundings and member.surroundings.cgroup
+        if cgroup and group and not is_within(group.path, cgroup):
+            continue
+        record = job.record_of(member)
+        last = memory_at_death(member)
+        samples = [(each.time, each.anon + each.swap, each.shmem) for each in record.history]
+        samples += [(last.time, last.anon + last.swap, last.shmem)] if last else []
+        if not samples:
+            continue
+        _, own, shmem = min(samples, key=lambda each: abs(each[0] - time))
+        earlier = [each for each in record.history if each.time < time]
+        workers = (earlier[-1].workers or 0) if earlier else 0
+        if victim.role == "worker" and victim.seat == seat and (died := memory_at_death(victim)):
+            workers = max(workers, died.anon - own)  # it may have grown since the last sample
+        history = [Point(each.time, each.held) for each in earlier]
+        history.append(Point(time, own + shmem + workers))
+        pinned = (member.memory and member.memory.pinned) or 0
+        uses.append(RankUse(member, seat.values.rank, own, shmem, workers, pinned, history))
+    return uses
+
+
+def census_near(job: JobEvidence, time: int) -> Census | None:
+    near = [each for each in job.censuses if abs(each.time - time) <= _CENSUS_LIFETIME]
+    return min(near, key=lambda each: abs(each.time - time), default=None)
+
+
+def list_holders(
+    job: JobEvidence,
+    ranks: list[RankUse],
+    around: Surroundings | None,
+    census: Census | None,
+    cgroup: str | None,
+    limit: int,
+) -> list[Holder]:
+    """Largest first. No byte is in two of them, except that `pinned` is a part of its rank."""
+    holders = []
+    for use in ranks:
+        name = f"rank {use.rank}" if job.launcher else program_name(use.member.command) or "the job"
+        holders.append(Holder("rank", name, use.own, use.member.key.pid, use.rank))
+        if use.workers:
+            holders.append(Holder("workers", f"workers of {name}", use.workers, rank=use.rank))
+        if use.pinned >= _WORTH_NAMING * limit:
+            holders.append(Holder("pinned", f"pinned by {name}", use.pinned, rank=use.rank))
+    if (launcher := job.launcher_member) and (memory := launcher.memory):
+        name = program_name(launcher.command) or launcher.process.comm
+        holders.append(Holder("launcher", name, memory.anon, launcher.key.pid))
+
+    if around:
+        reading = around.limit_at(cgroup) if cgroup else around.host
+        shmem = max((reading and reading.shmem) or 0, *(each.shmem for each in ranks), 0)
+        if shmem >= _WORTH_NAMING * limit:
+            holders.append(_shared_memory(shmem, census))
+    neighbours = [
+        Holder("process", process.comm, each.anon, process.key.pid, user=job.user_name(process.uid))
+        for each in (census.neighbours if census else [])
+        if is_within(each.cgroup, cgroup or "/")
+        and (process := each.process).key not in job.members
+    ]
+    holders += [each for each in neighbours[:_MAX_NEIGHBOURS] if each.size >= _WORTH_NAMING * limit]
+    if rest := sum(each.size for each in neighbours if each not in holders):
+        holders.append(Holder("process", "smaller processes", rest))
+    return sorted(holders, key=lambda each: -each.size)
+
+
+def _shared_memory(size: int, census: Census | None) -> Holder:
+    """A tmpfs is named only if it can account for most of it: others may have filled it."""
+    mounts = [each for each in (census.tmpfs if census else []) if each.used >= size / 2]
+    mount = max(mounts, key=lambda each: (each.largest_size, each.used), default=None)
+    if not mount:
+        return Holder("shmem", "shared memory", size)
+    one_file = mount.largest_file if mount.largest_size >= size / 2 else None
+    return Holder("tmpfs", one_file or f"files in {mount.mount_point}", size)

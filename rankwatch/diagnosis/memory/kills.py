@@ -1,0 +1,100 @@
+"""Verdicts on kills for lack of memory: by the kernel, or by a watchdog ahead of it."""
+
+from rankwatch.diagnosis.case import Case, Verdict
+from rankwatch.diagnosis.memory.advice import advise
+from rankwatch.diagnosis.memory.shortage import Shortage, find_shortage
+from rankwatch.diagnosis.memory.story import Story, surroundings_of
+from rankwatch.model.text import container_of, printable, size
+from rankwatch.model.watchdogs import memory_watchdog
+
+_NOT_THE_GPU = "GPU memory: running out of that raises an exception and kills nothing."
+# Ray's monitor acts at 95% by default; with more free than this, raylet had another reason.
+_RAY_THRESHOLD = 0.15
+_PLENTY = 0.3
+
+
+def explain_oom_kill(case: Case) -> Verdict | None:
+    shortage = find_shortage(case.member)
+    if not shortage:
+        return None
+    killed = f"{case.title} was killed by the kernel"
+    if case.member.oom_kill and case.member.oom_kill.forced:
+        return Verdict(
+            "unknown",
+            "unknown",
+            f"{killed}'s OOM killer, which was set off on request.",
+            basis=["The OOM killer ran for SysRq-f, not for a failed allocation."],
+            missing=["Who triggered SysRq-f; see the kernel log and any memory watchdog's."],
+        )
+    story = case.story = Story(case.job, case.member, case.time or 0, shortage)
+    verdict = Verdict(
+        "oom_host",
+        "observed" if shortage.observed else "inferred",
+        f"{killed}: the host ran out of memory.",
+        advice=advise(story),
+        basis=[shortage.basis],
+        ruled_out=[_NOT_THE_GPU],
+    )
+    free = size(story.around.host.available) if story.around else None
+    if shortage.scope == "cgroup":
+        limit = f" of {size(shortage.limit)}" if shortage.limit else ""
+        verdict.cause = "oom_cgroup"
+        verdict.summary = f"{killed}: {_owner(shortage.cgroup)} reached its memory limit{limit}."
+        if free:
+            verdict.ruled_out.insert(0, f"The host's RAM: {free} was available there.")
+        if not shortage.limit:
+            verdict.missing = ["Which cgroup's limit it was: the kernel log left that line out."]
+    elif shortage.scope != "host":
+        verdict.cause = "oom_numa"
+        verdict.summary = f"{killed}: the NUMA nodes that it is bound to ran out of memory."
+        if free:
+            verdict.ruled_out.insert(0, f"The whole host: other nodes had room, {free} in all.")
+        verdict.advice = [
+            "A cpuset confines it: widen AllowedMemoryNodes= or cpuset.mems (Slurm: --mem-bind)."
+            if shortage.scope == "cpuset"
+            else "A memory policy confines it: use numactl --preferred instead of --membind."
+        ]
+    return verdict
+
+
+def explain_watchdog_kill(case: Case) -> Verdict | None:
+    sender = case.trigger and case.trigger.sender
+    watchdog = memory_watchdog(sender) if sender else None
+    if not sender or not watchdog:
+        return None
+    around = surroundings_of(case.job, case.member)
+    shortage = Shortage("host", False, "")
+    state, free_share = "", None
+    if around:
+        host, tightest = around.host, around.tightest
+        state = f" while {size(host.available)} of the host's {size(host.total)} was available"
+        free_share = host.available / host.total
+        if tightest and tightest.limit and tightest.room / tightest.limit < free_share:
+            shortage = Shortage("cgroup", False, "", tightest.limit, tightest.path, tightest.usage)
+            free_share = tightest.room / tightest.limit
+    if not watchdog.kills_for_nothing_else and (free_share is None or free_share > _RAY_THRESHOLD):
+        return None
+
+    story = case.story = Story(case.job, case.member, case.time or 0, shortage)
+    advice = [f"If that much may be used, change {watchdog.setting}."]
+    if free_share is None or free_share < _PLENTY:
+        advice = [*advise(story), f"{watchdog.name}'s threshold is {watchdog.setting}."]
+    return Verdict(
+        "oom_daemon",
+        "observed" if watchdog.kills_for_nothing_else else "inferred",
+        f"{case.title} was killed by the memory watchdog {watchdog.name}{state}.",
+        advice=advice,
+        basis=[f"{case.name_sender(sender)} sent the signal."],
+        ruled_out=["The kernel's OOM killer, so dmesg has nothing on it.", _NOT_THE_GPU],
+    )
+
+
+def _owner(cgroup: str | None) -> str:
+    if not cgroup:
+        return "its cgroup"
+    if container := container_of(cgroup):
+        return container
+    name = cgroup.rpartition("/")[2]
+    return printable(
+        name if name.endswith((".service", ".scope", ".slice")) else f"cgroup {cgroup}"
+    )

@@ -1,0 +1,116 @@
+"""Tells apart the ways in which memory runs out."""
+
+import re
+
+from rankwatch.diagnosis.memory.growth import find_growth
+from rankwatch.diagnosis.memory.holders import RankUse, census_near, list_holders, ranks_at
+from rankwatch.diagnosis.memory.shortage import Shortage
+from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.memory import Surroundings
+from rankwatch.model.process import SECOND
+from rankwatch.model.report import FileUse, Growth, Holder
+
+LARGE_FILE = 8 << 20
+_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|gguf|distcp|npz|h5|msgpack)\b|checkpoint")
+# Shares of the memory in use.
+_DOMINANT = 0.4
+_WORKERS_MATTER = 0.3
+_ALIKE = 0.5  # the smallest rank against the largest
+# Growth that is older than the first is a leak, and that is younger than the second is not.
+_LONGEST_LOAD_SECONDS = 600
+_SHORTEST_LEAK_SECONDS = 8
+# A worker that is no larger than this against its rank holds only copies of the rank's pages.
+_COPY_OF_THE_RANK = 1.25
+
+
+def surroundings_of(job: JobEvidence, member: Member) -> Surroundings | None:
+    """Workers are not sampled, and share their rank's."""
+    family = job.seated(member.seat) if member.seat and not member.surroundings else [member]
+    known = (each.surroundings for each in family if each.surroundings)
+    return max(known, key=lambda each: each.time, default=None)
+
+
+def files_of(job: JobEvidence, member: Member) -> list[FileUse]:
+    """Large files, and a checkpoint that is only just being written."""
+    files = {each.path: each for each in job.record_of(member).mapped_files}
+    for each in member.open_files:
+        if each.size >= LARGE_FILE or _WEIGHTS.search(each.path):
+            files[each.path] = each
+    return sorted(files.values(), key=lambda each: -each.size)
+
+
+class Story:
+    def __init__(self, job: JobEvidence, victim: Member, time: int, shortage: Shortage) -> None:
+        self.job, self.victim, self.shortage = job, victim, shortage
+        self.around = surroundings_of(job, victim)
+        self.limit = shortage.limit or (self.around.host.total if self.around else None)
+        self.ranks = ranks_at(job, victim, time, shortage.cgroup)
+        census = census_near(job, time)
+        self.holders: list[Holder] = []
+        if self.limit and (shortage.cgroup or shortage.scope != "cgroup"):
+            self.holders = list_holders(
+                job, self.ranks, self.around, census, shortage.cgroup, self.limit
+            )
+        own = next((each for each in self.ranks if each.member.seat == victim.seat), None)
+        self.own: RankUse | None = own or max(self.ranks, key=lambda each: each.size, default=None)
+        self.growth: Growth | None = find_growth(self.own.history) if self.own else None
+        files = [each for each in files_of(job, victim) if _WEIGHTS.search(each.path)]
+        self.saving = next((each for each in files if each.access == "writing"), None)
+        self.loading = next((each for each in files if each.access != "writing"), None)
+        self.pattern = self._pattern() if shortage.scope in ("host", "cgroup") else None
+
+    def held_by(self, *kinds: str) -> int:
+        return sum(each.size for each in self.holders if each.kind in kinds)
+
+    @property
+    def ranks_are_alike(self) -> bool:
+        sizes = [each.size for each in self.ranks]
+        return len(sizes) > 1 and min(sizes) >= _ALIKE * max(sizes)
+
+    def _pattern(self) -> str | None:
+        if not self.own or not self.limit or not self.holders:
+            return None
+        in_use = sum(each.size for each in self.holders if each.kind != "pinned")
+        if self.held_by("process") >= max(_DOMINANT * self.limit, self.held_by("rank", "workers")):
+            return "neighbour"
+        if self.held_by("tmpfs", "shmem") >= _DOMINANT * self.limit:
+            return "tmpfs" if self.held_by("tmpfs") else "shared_memory"
+        if self.held_by("workers") >= _WORKERS_MATTER * in_use and not self._rank_outgrew_workers():
+            workers = self.job.record_of(self.own.member).workers
+            copies = workers and workers.largest_anon <= _COPY_OF_THE_RANK * self.own.own
+            return "copy_on_write" if copies and self._workers_are_forks() else "workers"
+        return self._pattern_of_growth()
+
+    def _pattern_of_growth(self) -> str | None:
+        growth = self.growth
+        if not growth:
+            return "steady" if self.own and len(self.own.history) > 2 else None
+        if self.saving and growth.flat_seconds:
+            return "spike"
+        if self.loading and self.ranks_are_alike and self._is_still_loading(growth):
+            return "replicas"
+        if growth.flat_seconds:
+            return "spike"
+        return "leak" if growth.seconds >= _SHORTEST_LEAK_SECONDS else "start_up"
+
+    def _is_still_loading(self, growth: Growth) -> bool:
+        """Weights can stay mapped for a whole run, so it must also be early, and much be new."""
+        assert self.own
+        age = (self.own.history[-1].time - self.own.history[0].time) / SECOND
+        return age <= _LONGEST_LOAD_SECONDS and growth.size >= 0.25 * self.own.size
+
+    def _rank_outgrew_workers(self) -> bool:
+        assert self.own
+        history = self.job.record_of(self.own.member).history
+        if not self.growth or not self.growth.flat_seconds or not history:
+            return False
+        onset = self.own.history[-1].time - self.growth.seconds * SECOND
+        before = min(history, key=lambda each: abs(each.time - onset))
+        return self.own.workers - (before.workers or 0) < self.growth.size / 2
+
+    def _workers_are_forks(self) -> bool:
+        """A worker that has executed a program of its own shares nothing with its rank."""
+        assert self.own
+        rank = self.own.member
+        workers = [each for each in self.job.seated(rank.seat) if each.role == "worker"]
+        return not workers or any(each.command == rank.command for each in workers)

@@ -1,0 +1,40 @@
+"""What makes two runs the same command, although a port or an output folder differs."""
+
+import os
+import re
+
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.identity import digest
+
+_VARYING_OPTION = re.compile(
+    r"(^|[-_.])(port|addr|rdzv|endpoint|dist.url|init.method|local.rank|node.rank|o|out|outdir"
+    r"|output|logdir|resume|(save|log|logging|ckpt|checkpoint|work|exp|results?|run|root)s?"
+    r"[-_.](dir|path|folder|file|to)|(run|job|exp|experiment|wandb)[-_.](name|id))($|[-_.])",
+    re.I,
+)
+_OUTPUT_FOLDER = re.compile(r"((^|/)(out|output|run|log|exp|result|ckpt)s?(?![a-z])).*", re.I)
+_UNIQUE_PART = re.compile(r"\d{4}-?\d\d-?\d\d[\d_:T.-]*|\d{9,}|[0-9a-f-]{32,36}|(?<=\w:)\d{4,5}\b")
+
+
+def command_signature(job: JobEvidence) -> str | None:
+    rank = next(job.with_role("rank"), None)
+    if not rank or not rank.seat or not rank.command:
+        return None
+    return digest(job.uid, rank.seat.values.world_size, *normalised(rank.command))
+
+
+def normalised(command: list[str]) -> list[str]:
+    words = [os.path.basename(command[0])]
+    value_varies = False
+    for argument in command[1:]:
+        name, assigned, _ = argument.partition("=")
+        is_option = argument.startswith("-")
+        varies = bool((is_option or assigned) and _VARYING_OPTION.search(name))
+        if varies:
+            words.append(name)
+        elif argument.endswith(".py"):
+            words.append(_UNIQUE_PART.sub("#", argument))
+        elif is_option or not value_varies:
+            words.append(_UNIQUE_PART.sub("#", _OUTPUT_FOLDER.sub(r"\1", argument)))
+        value_varies = varies and not assigned
+    return words

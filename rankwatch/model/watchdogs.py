@@ -1,0 +1,35 @@
+"""Programs that kill processes to free memory before the kernel has to."""
+
+import os
+
+from rankwatch.model.process import SignalSender
+from rankwatch.model.record import Record
+from rankwatch.model.text import unit_of
+
+
+class Watchdog(Record):
+    name: str
+    setting: str  # where its threshold is set
+    kills_for_nothing_else: bool = True
+
+
+_WATCHDOGS = {
+    each.name: each
+    for each in (
+        Watchdog("earlyoom", "-m in /etc/default/earlyoom"),
+        Watchdog("systemd-oomd", "ManagedOOMMemoryPressureLimit= on the unit (see oomctl)"),
+        Watchdog("oomd", "its rules in /etc/oomd"),
+        Watchdog("nohang", "the thresholds in /etc/nohang"),
+        Watchdog("raylet", "RAY_memory_usage_threshold", kills_for_nothing_else=False),
+    )
+}
+
+
+def memory_watchdog(sender: SignalSender) -> Watchdog | None:
+    names = [sender.process.program]
+    if sender.process.is_interpreter:  # nohang is a script
+        names += [os.path.basename(each) for each in sender.command[1:2]]
+        names.append(
+            (unit_of(sender.cgroup) or "").removesuffix(".service").removesuffix("-desktop")
+        )
+    return next((_WATCHDOGS[name] for name in names if name in _WATCHDOGS), None)

@@ -1,0 +1,87 @@
+"""Reads the settings file. A mistake in it is reported with its line and its fix."""
+
+import codecs
+import os
+import re
+import sys
+
+from rankwatch.model.errors import BadRequest
+from rankwatch.model.settings import RANGES, Settings
+
+DEFAULT_PATH = "/etc/rankwatch/config.toml"
+_MAX_SIZE = 1 << 20
+
+
+def read_settings() -> Settings:
+    configured = os.environ.get("RANKWATCH_CONFIG")
+    path = configured or DEFAULT_PATH
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_MAX_SIZE)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not configured:
+            return Settings()
+        raise BadRequest(f"cannot read the settings in {path}: {error.strerror}") from None
+    return parse_settings(content, path)
+
+
+def parse_settings(content: bytes, path: str) -> Settings:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Keys and values are ASCII, so bytes of another encoding can only be in comments.
+    lines = re.split(r"\r\n|\r|\n", content.decode("utf-16" if wide else "utf-8-sig", "replace"))
+    try:
+        values = tomllib.loads("\n".join(lines))
+    except tomllib.TOMLDecodeError as error:
+        located = re.search(r"at line (\d+)", str(error))
+        number = int(located[1]) if located else len(lines)
+        problem = _syntax_problem(lines[number - 1], str(error))
+        raise BadRequest(f"{path} line {number}: {problem}") from None
+
+    for key, value in values.items():
+        if wrong := _value_problem(key, value):
+            start = re.compile(rf"""[\s\["']*{re.escape(key)}["']?\s*[=.\]]""")
+            number = next((at for at, line in enumerate(lines, 1) if start.match(line)), 1)
+            raise BadRequest(f"{path} line {number}: {wrong}")
+    return Settings.from_dict(values)
+
+
+def _syntax_problem(line: str, error: str) -> str:
+    word = re.search(r"\w+", line)
+    key = word[0] if word else ""
+    if "overwrite" in error:
+        return f"{key} is set twice; remove one"
+    if key in vars(Settings()):
+        return f"cannot read {line.strip()[:60]!r}; {_how_to_write(key)}"
+    return f"cannot read {line.strip()[:60]!r}; write key = value, and # before a comment"
+
+
+def _value_problem(key: str, value: object) -> str | None:
+    defaults = vars(Settings())
+    if key not in defaults:
+        if isinstance(value, dict):
+            return f"the file has no sections; remove [{key}] and keep its keys"
+        from difflib import get_close_matches
+
+        close = get_close_matches(key.lower(), defaults, n=1)
+        fix = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(defaults)}"
+        return f"unknown key {key!r}; {fix}"
+    if key in RANGES:
+        low, high = RANGES[key]
+        valid = (
+            isinstance(value, int | float) and not isinstance(value, bool) and low <= value <= high
+        )
+    else:
+        valid = isinstance(value, bool)
+    return None if valid else f"{key} cannot be {value!r:.60}; {_how_to_write(key)}"
+
+
+def _how_to_write(key: str) -> str:
+    if key not in RANGES:
+        return f"write {key} = true or {key} = false"
+    low, high = RANGES[key]
+    return f"write a number from {low} to {high}, as in {key} = {getattr(Settings(), key):g}"

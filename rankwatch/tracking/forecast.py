@@ -1,0 +1,100 @@
+"""Warns before the kill, when memory that cannot be reclaimed is steadily nearing a limit."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import pairwise
+
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.history import CgroupSample, HostSample, RankSample
+from rankwatch.model.process import SECOND
+from rankwatch.model.report import MemoryWarning
+from rankwatch.model.text import duration, printable, rank_list, size, timestamp
+from rankwatch.tracking.headroom import Ceiling
+
+Samples = Sequence[RankSample] | Sequence[CgroupSample] | Sequence[HostSample]
+
+# Seconds. Growth counts as steady when each third of one of these shows it.
+WINDOWS = (7200, 1800, 600, 180, 60, 20, 6)
+LEVELLING_OFF = 0.6  # the slowest third's growth against the fastest's
+# Until then a ramp is most likely the model being loaded, unless it has nearly filled the limit.
+START_UP = 300
+NEARLY_FULL = 0.8
+QUIET_AFTER_A_WARNING = 600 * SECOND
+MAX_WARNINGS = 8
+
+
+def warn(job: JobEvidence, ceilings: list[Ceiling], horizon: float) -> MemoryWarning | None:
+    """Adds the warning to the job, if there is a new one to give."""
+    for ceiling in sorted(ceilings, key=lambda each: each.room):
+        now = ceiling.history[-1].time + job.node.clock_offset
+        if not (trend := _steady_growth(ceiling, horizon)):
+            continue
+        if job.warnings and job.warnings[-1].time > timestamp(now - QUIET_AFTER_A_WARNING):
+            return None
+        warning = _describe(job, ceiling, *trend, timestamp(now))
+        job.warnings = [*job.warnings, warning][-MAX_WARNINGS:]
+        return warning
+    return None
+
+
+def _steady_growth(ceiling: Ceiling, horizon: float) -> tuple[int, float] | None:
+    """The window that shows it, and its rate in bytes a second."""
+    history = ceiling.history
+    latest = history[-1]
+    age = (latest.time - history[0].time) / SECOND
+    nearly_full = latest.held >= NEARLY_FULL * ceiling.limit
+    if age < START_UP and not nearly_full:
+        return None
+    for window in WINDOWS:
+        if window > age:
+            continue
+        levels = [_level(history, window * (3 - third) / 3) for third in range(4)]
+        steps = [later - earlier for earlier, later in pairwise(levels)]
+        if min(steps) <= 0 or min(steps) < LEVELLING_OFF * max(steps):
+            continue
+        rate = sum(steps) / window
+        # A trend is trusted no further ahead than it has lasted.
+        if ceiling.room / rate > min(horizon, window * (2 if nearly_full else 1)):
+            continue
+        # A level that it has come back from before is a part of its rhythm.
+        if latest.held >= max(each.held for each in history):
+            return window, rate
+    return None
+
+
+def _level(history: Samples, seconds_ago: float, end: int | None = None) -> float:
+    time = (end or history[-1].time) - seconds_ago * SECOND
+    index = bisect_right(history, time, key=lambda sample: sample.time)
+    if index in (0, len(history)):
+        return history[min(index, len(history) - 1)].held
+    before, after = history[index - 1], history[index]
+    return before.held + (after.held - before.held) * (time - before.time) / (
+        after.time - before.time
+    )
+
+
+def _describe(
+    job: JobEvidence, ceiling: Ceiling, window: int, rate: float, time: str
+) -> MemoryWarning:
+    end = ceiling.history[-1].time
+    growth = {
+        member.seat.values.rank: _level(history, 0) - _level(history, window, end)
+        for member in job.with_role("rank")
+        if member.seat and member.alive and (history := job.record_of(member).history)
+    }
+    most = max(growth.values(), default=0)
+    growing = [rank for rank, grown in growth.items() if grown >= most / 3]
+    if ceiling.cgroup:
+        limit = f"the {size(ceiling.limit)} limit of {printable(ceiling.cgroup)}"
+    else:
+        limit = f"the host's {size(ceiling.limit)}"
+    left = ceiling.room / rate
+    when = f"in about {duration(max(left, 1))} ({size(rate * 60)} a minute)"
+    if sum(growth.values()) < rate * window / 2:
+        growing = []
+        summary = f"At this rate, memory outside the job's ranks fills {limit} {when}."
+    else:
+        who = rank_list(growing) if job.launcher else "the job"
+        summary = f"At this rate {who} reach{'es' * (len(growing) == 1)} {limit} {when}."
+    rank = growing[0] if len(growing) == 1 else None
+    return MemoryWarning(time, summary, rank, ceiling.limit, ceiling.cgroup, round(left, 1))

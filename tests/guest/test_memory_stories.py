@@ -1,0 +1,185 @@
+"""The ways in which memory runs out, each with the facts and the advice that its owner needs."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from support.reports import MIB, assert_follows_root, rank
+
+CONTAINER = "docker-" + "3f2a9c01" * 8
+
+
+def run_story(guest, wrapper, *options, ranks=2, **settings):
+    job = guest.start(*wrapper, *guest.toy_job(*options, ranks=ranks, program="hungry"), **settings)
+    pid = job.ready(ranks)[0]
+    job.wait()
+    return answer(guest, pid, options[0])
+
+
+def answer(guest, pid, name):
+    report = guest.ask("why", pid)
+    text = guest.run("rankwatch", "why", "--job", report["job"]["id"]).stdout
+    print(text)
+    assert len(text.splitlines()) <= 24
+    assert max(map(len, text.splitlines())) <= 80
+    if folder := os.environ.get("SAVE_ANSWERS"):
+        Path(folder, f"{name}.txt").write_text(text)
+    root = report["root_cause"]
+    return report, root, " ".join(root["advice"])
+
+
+def held_by(finding, kind):
+    return sum(each["size"] for each in finding["memory"]["holders"] if each["kind"] == kind)
+
+
+@pytest.mark.ci_kernel("6.1")
+def test_save(guest):
+    wrapper = guest.limited_slice("research", "MemoryMax=400M")
+    report, root, advice = run_story(guest, wrapper, "save", "--hold", 80, "--fsdp", "full_shard")
+    memory = root["memory"]
+    assert (root["cause"], root["host"], root["rank"]) == ("oom_cgroup", "guest", 1)
+    assert (memory["limit"], memory["limit_cgroup"]) == (400 * MIB, "/research.slice")
+    assert (memory["pattern"], memory["cgroup"]["shared"]) == ("spike", False)
+    assert 180 * MIB < memory["growth"]["size"] < 260 * MIB
+    assert {"path": "/var/tmp/final-checkpoint.pt", "size": 0, "access": "writing"} in memory[
+        "files"
+    ]
+    assert 0.9 * 400 * MIB < sum(each["size"] for each in memory["holders"]) < 1.05 * 400 * MIB
+    assert "while saving final-checkpoint.pt" in advice
+    assert "SHARDED_STATE_DICT" in advice
+    assert "would fit" not in advice
+    assert_follows_root(report, rank(report, 0))
+
+
+@pytest.mark.ci_kernel("6.12")
+def test_creep(guest):
+    wrapper = guest.scope(CONTAINER, "MemoryMax=200M")
+    for run in range(3):
+        changing = ["--output_dir", f"/var/tmp/run-{run}", "--master_port", 29500 + run]
+        report, root, advice = run_story(guest, wrapper, "creep", *changing)
+    memory = root["memory"]
+    assert (root["cause"], root["rank"], memory["pattern"]) == ("oom_cgroup", 1, "leak")
+    assert "container 3f2a9c013f2a reached its memory limit of 200 MiB" in root["summary"]
+    assert memory["host"]["available"] > 1000 * MIB
+    assert 5 * MIB < memory["growth"]["size"] / memory["growth"]["seconds"] < 7 * MIB
+    assert "only delays the kill" in advice
+    assert "died this way 3 times, each about" in root["recurrence"]["summary"]
+    assert root["placement"]["reason"] == "it runs in a container"
+
+    job = report["job"]["id"]
+    warning, death = [each for each in guest.ask("events") if each["job"] == job]
+    assert (warning["kind"], death["kind"]) == ("memory_warning", "death")
+    assert warning["time"] < root["time"]
+    assert warning["summary"].startswith("At this rate rank 1 reaches the 200 MiB limit")
+    entries = guest.journal(f"RANKWATCH_JOB={job}")
+    assert [each["RANKWATCH_EVENT"] for each in entries] == ["memory_warning", "death"]
+
+
+@pytest.mark.ci_kernel("6.12")
+def test_eval_under_real_torchrun(guest):
+    options = ["evaluate", "--eval_strategy", "steps"]
+    job = guest.start(*guest.torchrun(*options, ranks=4, program="hungry"), user="alice")
+    pid = job.ready(4)[0]
+    job.wait()
+    report, root, advice = answer(guest, pid, "eval")
+    memory = root["memory"]
+    assert (root["cause"], root["role"], report["job"]["launcher"]) == (
+        "oom_host",
+        "rank",
+        "torchrun",
+    )
+    assert (memory["pattern"], root["placement"]["placed"]) == ("spike", True)
+    assert memory["growth"]["flat_seconds"] > 10
+    assert held_by(root, "rank") > 0.7 * memory["host"]["total"]
+    assert any("GPU memory" in each for each in root["ruled_out"])
+    assert "preprocess_logits_for_metrics" in advice
+    assert "3 ranks of this size would fit" in advice
+
+
+@pytest.mark.ci_kernel("6.1")
+@pytest.mark.parametrize("sharded", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_load(guest, sharded):
+    guest.shell(
+        "mkdir -p /var/tmp/model; cd /var/tmp/model;"
+        "for n in 1 2 3 4; do truncate -s 64M model-0000$n-of-00004.safetensors; done"
+    )
+    wrapper = guest.limited_slice("loading", "MemoryMax=500M")
+    launcher = {"CROSS_RANK": 0} if sharded else {}  # as deepspeed sets
+    _, root, advice = run_story(
+        guest, wrapper, "load", "--model", "/var/tmp/model", ranks=3, env=launcher
+    )
+    assert (root["cause"], root["memory"]["pattern"]) == ("oom_cgroup", "replicas")
+    assert "Each of the 3 ranks was loading its own copy" in advice
+    assert "model-00003-of-00004.safetensors" in advice
+    assert ("deepspeed.zero.Init" in advice) == sharded
+    assert ("2 ranks of this size would fit" in advice) != sharded
+
+
+@pytest.mark.ci_kernel("6.1")
+@pytest.mark.parametrize("placed", [True, False])
+def test_workers_growing_by_copy_on_write(guest, placed):
+    limit = "MemoryMax=250M"
+    wrapper = guest.limited_slice("copying", limit) if placed else guest.scope("copying", limit)
+    job = guest.start(*wrapper, *guest.toy_job("copy_on_write", ranks=2, program="hungry"))
+    pid = job.ready()[0]
+    job.wait()
+    guest.shell("systemctl kill -s KILL 'in-copying.scope' 'copying.scope' || true")
+    _, root, advice = answer(guest, pid, "copy_on_write")
+    assert (root["cause"], root["memory"]["pattern"]) == ("oom_cgroup", "copy_on_write")
+    # Their resident sizes add up to more than twice the limit.
+    assert 50 * MIB < held_by(root, "workers") < 130 * MIB
+    assert "numpy array" in advice
+
+
+@pytest.mark.ci_kernel("6.12")
+def test_full_tmpfs(guest):
+    wrapper = guest.limited_slice("caching", "MemoryMax=200M")
+    try:
+        _, root, advice = run_story(guest, wrapper, "fill_tmpfs", "--hold", 30, ranks=1)
+    finally:
+        guest.run("rm", "-f", "/dev/shm/dataset-cache")
+    assert (root["cause"], root["memory"]["pattern"]) == ("oom_cgroup", "tmpfs")
+    assert held_by(root, "tmpfs") > 120 * MIB
+    assert "delete /dev/shm/dataset-cache" in advice
+
+
+@pytest.mark.ci_kernel("6.1")
+def test_pinned_memory(guest):
+    _, root, advice = run_story(
+        guest, guest.limited_slice("pinning", "MemoryMax=250M"), "pin", ranks=1
+    )
+    assert 100 * MIB <= held_by(root, "pinned") == root["memory"]["pinned"] < 101 * MIB
+    assert "pin_memory" in advice
+
+
+@pytest.mark.ci_kernel("6.12")
+def test_neighbour(guest):
+    wrapper = guest.limited_slice("crowded", "MemoryMax=300M")
+    job = guest.start(*wrapper, *guest.toy_job("idle", "--hold", 30, program="hungry"))
+    pid = job.ready()[0]
+    hog = (
+        "import time\nheld = []\n"
+        "for _ in range(56): held.append(b'x' * (4 << 20)); time.sleep(.1)\ntime.sleep(600)"
+    )
+    guest.run(
+        "systemd-run", "--unit=hog", "--slice=crowded.slice", "--uid=bob", "--collect",
+        "--property=OOMScoreAdjust=-900", "/usr/bin/python3", "-c", hog,
+    )  # fmt: skip
+    job.wait()
+    _, root, advice = answer(guest, pid, "neighbour")
+    guest.run("systemctl", "stop", "hog")
+    top = root["memory"]["holders"][0]
+    assert (root["memory"]["pattern"], top["kind"], top["user"]) == ("neighbour", "process", "bob")
+    assert f"python3 (pid {top['pid']}, user bob) held" in advice
+
+
+@pytest.mark.ci_kernel("6.1")
+def test_no_warning_for_a_ramp_that_levels_off_or_for_page_cache(guest):
+    wrapper = guest.limited_slice("healthy", "MemoryMax=200M")
+    job = guest.start(*wrapper, *guest.toy_job("level_off", ranks=1, program="hungry"))
+    report = (job.wait(), guest.ask("why", job.ready(1)[0]))[1]
+    history = rank(report, 0)["memory"]["cgroup"]["history"]
+    assert max(each["usage"] for each in history) > 190 * MIB
+    assert max(each["page_cache"] for each in history) > 50 * MIB
+    assert (report["job"]["state"], report["job"]["warnings"]) == ("completed", [])

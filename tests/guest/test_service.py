@@ -1,0 +1,128 @@
+"""The installed unit."""
+
+import pytest
+
+from support.reports import root_cause
+
+UNIT = "/etc/systemd/system/rankwatch.service"
+
+
+def main_pid(guest):
+    return int(guest.shell("systemctl show --value -p MainPID rankwatch"))
+
+
+def kill_a_rank(guest, **settings):
+    job = guest.start(*guest.toy_job(), **settings)
+    victim = job.ready()[1]
+    guest.run("kill", "-9", victim)
+    job.wait()
+    return victim
+
+
+def test_it_is_isolated_locked_and_safe_from_the_oom_killer(guest):
+    pid = main_pid(guest)
+    status = dict(
+        line.split(":", 1) for line in guest.shell(f"cat /proc/{pid}/status").splitlines()
+    )
+    kill, sys_admin = 1 << 5, 1 << 21
+    assert int(status["CapBnd"], 16) & (kill | sys_admin) == 0
+    assert int(status["VmLck"].split()[0]) >= int(status["VmRSS"].split()[0]) * 0.8
+    assert guest.shell(f"cat /proc/{pid}/oom_score_adj") == "-1000"
+    assert guest.shell(f"ps -o args= {pid}") == "/opt/rankwatch/bin/python -I -m rankwatch daemon"
+    assert guest.run("systemd-analyze", "verify", UNIT).stderr == ""
+
+
+@pytest.mark.ci_kernel("6.1")
+def test_verdict_goes_to_the_journal_once(guest):
+    victim = kill_a_rank(guest, user="alice")
+    guest.await_true(f"journalctl -q RANKWATCH_PID={victim} | grep -q .")
+    (entry,) = guest.journal(f"RANKWATCH_PID={victim}", "--boot")
+    fields = [
+        entry[f"RANKWATCH_{name}"] for name in ("CAUSE", "RANK", "USER", "SIGNAL", "SENDER_UID")
+    ]
+    assert fields == ["killed_by_process", "1", "alice", "SIGKILL", "0"]
+    assert f"Rank 1 (pid {victim}) was killed by kill" in entry["MESSAGE"]
+
+
+@pytest.mark.ci_kernel("6.12")
+def test_it_feeds_the_watchdog_and_comes_back_after_a_crash(guest):
+    fed = "systemctl show --value -p WatchdogTimestampMonotonic rankwatch"
+    guest.await_true(f"test $({fed}) -gt {guest.shell(fed)}")
+    pid = main_pid(guest)
+    guest.run("kill", "-9", pid)
+    guest.await_true(f"test ! -e /proc/{pid} && systemctl -q is-active rankwatch")
+    assert "status=9/KILL" in guest.new_service_log()
+    victim = kill_a_rank(guest)
+    root_cause(guest.ask("why", victim), "killed_by_process", victim)
+
+
+@pytest.mark.ci_kernel("6.1")
+def test_settings_turn_placement_off(guest):
+    guest.shell(
+        "mkdir -p /etc/rankwatch;"
+        r"printf '\xef\xbb\xbfplacement = false\r\n' > /etc/rankwatch/config.toml"
+    )
+    try:
+        guest.run("systemctl", "restart", "rankwatch")
+        root = guest.ask("why", kill_a_rank(guest))["root_cause"]
+    finally:
+        guest.shell("rm -r /etc/rankwatch; systemctl restart rankwatch")
+    assert root["placement"]["reason"] == "placement is off in the settings"
+    assert root["memory"]["cgroup"]["path"].endswith(".scope")
+
+
+@pytest.mark.ci_kernel("6.12")
+def test_install_refuses_code_that_a_user_can_change(guest):
+    before = guest.shell(f"cat {UNIT}")
+    guest.shell("cp -r /opt/rankwatch /opt/copy")
+    module = "/opt/copy/lib/python3.11/site-packages/msgpack/ext.py"
+    for path, change, undo in [
+        (module, "chown alice", "chown root"),
+        ("/opt/copy", "chmod o+w", "chmod o-w"),
+    ]:
+        guest.shell(f"{change} {path}")
+        refused = guest.run("/opt/copy/bin/python", "-m", "rankwatch", "install", check=False)
+        guest.shell(f"{undo} {path}")
+        assert refused.returncode == 2
+        assert path in refused.stderr
+        assert "sudo /usr/bin/python3 -m venv /opt/rankwatch" in refused.stderr
+    guest.shell("rm -r /opt/copy")
+    assert "needs root" in guest.run("rankwatch", "install", user="alice", check=False).stderr
+    assert guest.shell(f"cat {UNIT}") == before
+
+
+@pytest.mark.ci_kernel("6.1")
+def test_uninstall_undoes_it_and_nothing_reloads_the_manager(guest):
+    def reloads():
+        return guest.shell("journalctl -q _PID=1 | grep -c 'Reloading\\.$' || true")
+
+    before = reloads()
+    job = guest.start(*guest.scope("docker-" + "ab" * 32), "sleep", "600")
+    placed = guest.start(*guest.toy_job(), user="alice")
+    pid = placed.ready()[1]
+    guest.await_true(f"grep -q rank-1 /proc/{pid}/cgroup")
+
+    guest.run("rankwatch", "uninstall")
+    assert guest.cgroup_of(pid).endswith(".scope")
+    assert (
+        guest.shell("find /etc /run/rankwatch /usr/local -name 'rankwatch*' 2>/dev/null || true")
+        == ""
+    )
+    assert guest.run("pgrep", "-f", "rankwatch daemon$", check=False).stdout == ""
+
+    command = guest.run("rankwatch", "install").stdout.splitlines()[-1].strip()
+    assert command == "systemctl enable --now --no-reload rankwatch"
+    guest.shell(f"{command}; kill -9 {pid}; systemctl stop docker-*.scope")
+    placed.wait(), job.wait()
+    root_cause(guest.ask("why", pid), "killed_by_process", pid)
+    assert reloads() == before
+
+
+@pytest.mark.ci_kernel("6.12")
+def test_it_survives_a_reboot_with_its_records(guest):
+    job = guest.ask("why", kill_a_rank(guest))["job"]["id"]
+    guest.reboot()
+    guest.await_true("systemctl -q is-active rankwatch")
+    assert guest.ask("why", "--job", job)["root_cause"]["cause"] == "killed_by_process"
+    victim = kill_a_rank(guest)
+    assert guest.ask("why", victim)["tier"] == "libbpf"

@@ -1,0 +1,72 @@
+"""Jobs that run more than one program: the right one is the rank."""
+
+import os
+import signal
+
+import pytest
+
+from support.reports import root_cause
+
+pytestmark = pytest.mark.usefixtures("ebpf")
+MONITOR = "python -c 'import signal; print(flush=True); signal.pause()'"
+
+
+def script(host, text, *options):
+    """`train` in the text runs the test rank."""
+    return host.watch(
+        "bash", "-c", text.replace("train", '"$@"'), "bash", *host.job("rank"), *options
+    )
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_helpers_that_inherit_variables_are_no_ranks(host, ranks):
+    job = host.watch(*(host.toy_job("ask_git") if ranks else [*host.job("rank"), "ask_git"]))
+    victim = max(job.ready(ranks or 1).items())[1]
+    os.kill(victim, signal.SIGUSR1)
+    job.expect("asked")
+    os.kill(victim, signal.SIGKILL)
+    report = host.report(job)
+    assert root_cause(report, "killed_by_process", victim)["role"] == "rank"
+    assert len(report["findings"]) == (3 if ranks else 1)
+    assert len(host.ask("jobs")) == 1
+
+
+def test_failing_helpers_do_not_fail_a_healthy_job(host):
+    report = host.report(host.watch(*host.job("rank"), "ask_git", "--steps", 1))
+    assert report["job"]["state"] == "completed"
+    assert [each["state"] for each in host.ask("jobs")] == ["completed"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "train; python -c 'exit(1)'",
+        "train; python -c pass; true",
+        "python -c 'exit(1)' || train; exit $?",
+        "train | python -c 'import sys; [print(line, end=\"\", flush=True) for line in sys.stdin]'",
+        f"read < <({MONITOR}); trap 'kill $!' EXIT; train",
+    ],
+)
+def test_killed_step_is_the_root_cause(host, text):
+    job = script(host, text, "--hold", 50)
+    (victim,) = job.ready(1).values()
+    os.kill(victim, signal.SIGKILL)
+    root_cause(host.report(job), "killed_by_process", victim)
+
+
+def test_monitor_that_its_script_stops_is_no_failure(host):
+    job = script(host, f"read < <({MONITOR}); train; kill $!; wait $!; true", "--steps", 1)
+    assert (host.report(job)["job"]["state"], job.stderr) == ("completed", "")
+
+
+def test_failing_step_is_blamed_and_not_the_monitor(host):
+    job = script(
+        host, f"read < <({MONITOR}); trap 'kill $!' EXIT; train", "exit_with_3", "--steps", 1
+    )
+    (pid,) = job.ready(1).values()
+    assert root_cause(host.report(job), "exit_status", pid)["exit"]["code"] == 3
+
+
+def test_tolerated_failure_is_not_the_cause_of_a_later_one(host):
+    report = host.report(script(host, "python -c 'exit(1)'; sleep 1; exit 2"))
+    assert report["root_cause"]["exit"]["code"] == 2
