@@ -33,6 +33,7 @@ class HostReading(Record):
     swap_used: int
     swap_total: int
     shmem: int = 0
+    anon: int | None = None
 
 
 class Surroundings(Record):

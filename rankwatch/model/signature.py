@@ -7,12 +7,13 @@ from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.identity import digest
 
 _VARYING_OPTION = re.compile(
-    r"(^|[-_.])(port|addr|rdzv|endpoint|dist.url|init.method|local.rank|node.rank|o|out|outdir"
-    r"|output|logdir|resume|(save|log|logging|ckpt|checkpoint|work|exp|results?|run|root)s?"
-    r"[-_.](dir|path|folder|file|to)|(run|job|exp|experiment|wandb)[-_.](name|id))($|[-_.])",
+    r"(^|[-_.])(port|addr|rdzv.\w+|endpoint|dist.url|init.method|local.rank|node.rank|o|out|outdir"
+    r"|output|logdir|resume[\w-]*|(run|job|exp|experiment|wandb)[-_.](name|id)"
+    r"|(out|output|save|log|logging|ckpt|checkpoint|work|exp|result|run|root)s?"
+    r"[-_.](dir|path|folder|file|to))$",
     re.I,
 )
-_OUTPUT_FOLDER = re.compile(r"((^|/)(out|output|run|log|exp|result|ckpt)s?(?![a-z])).*", re.I)
+_OUTPUT_FOLDER = re.compile(r"((^|/)(out|output|run|log|exp|result|ckpt)s?)(/.*|[-_]?\d.*|$)", re.I)
 _UNIQUE_PART = re.compile(r"\d{4}-?\d\d-?\d\d[\d_:T.-]*|\d{9,}|[0-9a-f-]{32,36}|(?<=\w:)\d{4,5}\b")
 
 

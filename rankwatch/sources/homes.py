@@ -76,11 +76,11 @@ def ask_systemd(home: Home) -> None:
     if units is None or above is None or units[0].get("LoadState") != ["loaded"]:
         return
     home.properties = units[0]
-    home.oomd_monitors = oomd_runs and any(
-        unit.get(name) == ["kill"]
-        for unit in units + above
-        for name in ("ManagedOOMSwap", "ManagedOOMMemoryPressure")
-    )
+    policies = ["ManagedOOMMemoryPressure"]
+    if proc.host_memory().swap_total:
+        policies.append("ManagedOOMSwap")
+    monitored = any(unit.get(name) == ["kill"] for unit in units + above for name in policies)
+    home.oomd_monitors = oomd_runs and monitored
 
 
 def _show(path: str, uid: int | None, with_ancestors: bool) -> list[Properties] | None:

@@ -211,6 +211,7 @@ def host_memory() -> HostReading:
         swap_used=kibibytes(info, b"SwapTotal") - kibibytes(info, b"SwapFree"),
         swap_total=kibibytes(info, b"SwapTotal"),
         shmem=kibibytes(info, b"Shmem"),
+        anon=kibibytes(info, b"AnonPages"),
     )
 
 

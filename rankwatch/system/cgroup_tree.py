@@ -47,14 +47,14 @@ def place(home: str, job: str, rank: int, source: str, belongs: Callable[[int], 
 def release(home: str, job: str) -> None:
     """Removes a job's cgroups. With the last job, the home is as it was."""
     slice_, rest = f"{home}/{job_slice(job)}", f"{home}/{REST}"
-    # systemd removes the whole tree when the unit ends, at any moment.
-    with contextlib.suppress(FileNotFoundError):
+    with _unless_removed():
         for rank in _children(slice_):
-            _dissolve(f"{slice_}/{rank}", rest)
+            with _unless_removed():
+                _dissolve(f"{slice_}/{rank}", rest)
         _write(slice_, "cgroup.subtree_control", "-memory")
         if not any(JOB_SLICE.fullmatch(each) for each in set(_children(home)) - {job_slice(job)}):
             _write(home, "cgroup.subtree_control", "-memory")
-            with contextlib.suppress(FileNotFoundError):
+            with _unless_removed():
                 _dissolve(rest, home)
         os.rmdir(CGROUP_ROOT + slice_)
 
@@ -66,6 +66,16 @@ def placed_jobs() -> Iterator[tuple[str, str]]:
             for match in filter(None, map(JOB_SLICE.fullmatch, list(children))):
                 children.remove(match[0])
                 yield folder.removeprefix(CGROUP_ROOT), match[1]
+
+
+@contextlib.contextmanager
+def _unless_removed() -> Iterator[None]:
+    """systemd removes the whole tree when the unit ends, at any moment."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENODEV):
+            raise
 
 
 def _make(cgroup: str, home: str) -> None:

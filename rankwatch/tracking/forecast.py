@@ -15,7 +15,8 @@ Samples = Sequence[RankSample] | Sequence[CgroupSample] | Sequence[HostSample]
 
 # Seconds. Growth counts as steady when each third of one of these shows it.
 WINDOWS = (7200, 1800, 600, 180, 60, 20, 6)
-LEVELLING_OFF = 0.6  # the slowest third's growth against the fastest's
+STEADY = 0.6  # the slowest third's growth against the fastest's
+LEVELLING_OFF = 0.85  # each third's growth against the one before
 # Until then a ramp is most likely the model being loaded, unless it has nearly filled the limit.
 START_UP = 300
 NEARLY_FULL = 0.8
@@ -50,9 +51,11 @@ def _steady_growth(ceiling: Ceiling, horizon: float) -> tuple[int, float] | None
             continue
         levels = [_level(history, window * (3 - third) / 3) for third in range(4)]
         steps = [later - earlier for earlier, later in pairwise(levels)]
-        if min(steps) <= 0 or min(steps) < LEVELLING_OFF * max(steps):
+        if all(0 < later < LEVELLING_OFF * earlier for earlier, later in pairwise(steps)):
+            return None
+        if min(steps) <= 0 or min(steps) < STEADY * max(steps):
             continue
-        rate = sum(steps) / window
+        rate = 3 * sorted(steps)[1] / window
         # A trend is trusted no further ahead than it has lasted.
         if ceiling.room / rate > min(horizon, window * (2 if nearly_full else 1)):
             continue

@@ -2,12 +2,13 @@ import os
 import platform
 import sys
 
-from benchmarks import latency
+from benchmarks import cost, latency
 
 BENCHMARKS = {
     "probes": latency.probe_start_up,
     "finding": latency.death_to_answer,
     "why": latency.command_start_up,
+    "cost": cost.daemon_cost,
 }
 
 

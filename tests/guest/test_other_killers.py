@@ -50,7 +50,7 @@ def test_systemd_oomd(guest):
     guest.shell(
         "mkdir -p /run/systemd/oomd.conf.d; cd /run/systemd/oomd.conf.d;"
         r"printf '[OOM]\nDefaultMemoryPressureDurationSec=2s\n' > tests.conf;"
-        "systemctl start systemd-oomd"
+        "systemctl unmask systemd-oomd.socket systemd-oomd; systemctl start systemd-oomd"
     )
     monitored = [
         "MemoryHigh=150M",
@@ -60,7 +60,7 @@ def test_systemd_oomd(guest):
     try:
         report, victim = overflow(guest, *guest.limited_slice("monitored", *monitored))
     finally:
-        guest.run("systemctl", "stop", "systemd-oomd.socket", "systemd-oomd")
+        guest.run("systemctl", "mask", "--now", "systemd-oomd.socket", "systemd-oomd")
     root = root_cause(report, "oom_daemon", victim)
     assert "systemd-oomd" in root["summary"]
     assert "systemd-oomd monitors" in root["placement"]["reason"]

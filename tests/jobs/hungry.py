@@ -60,6 +60,7 @@ def copy_on_write():
     dataset = [b"%01000d" % number for number in range(60_000)]
     for _ in range(4):
         if os.fork() == 0:
+            os.closerange(0, 64)  # an orphan must not keep the test's connection open
             time.sleep(3)
             for index, _item in enumerate(dataset):
                 if index % 500 == 0:

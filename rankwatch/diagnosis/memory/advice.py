@@ -14,8 +14,9 @@ def advise(story: Story) -> list[str]:
     advice = _for_pattern(story, frameworks)
     if story.limit and (pinned := story.held_by("pinned")) >= _PINNED_MATTERS * story.limit:
         advice.append(f"{size(pinned)} was pinned: {setting_for('pinned', frameworks)}.")
-    if story.pattern in ("replicas", "spike", "steady", "start_up", None):
+    if story.pattern in ("replicas", "spike", "steady", "start_up"):
         advice += _fewer_ranks(story, frameworks)
+    if story.pattern in ("replicas", "spike", "steady", "start_up", None):
         advice += _more_memory(story)
     return advice
 
@@ -88,6 +89,11 @@ def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
             ]
         case "steady" if largest:
             return ["Its size had settled, too close to the limit to leave room for anything else."]
+    if largest and story.limit and (held := story.held_by("rank", "workers")) < story.limit / 2:
+        return [
+            f"The job's ranks were seen to hold only {size(held)}. Look at what else takes memory "
+            "there: a process that came and went, huge pages, or a driver (see /proc/meminfo)."
+        ]
     return ["Lower the job's use of RAM, with fewer data workers or a smaller dataset in memory."]
 
 

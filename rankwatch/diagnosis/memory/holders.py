@@ -10,6 +10,7 @@ from rankwatch.model.text import program_name
 
 _MAX_NEIGHBOURS = 5
 _WORTH_NAMING = 0.02  # of the limit
+_HOST_NOISE = 0.1  # what the processes too small for a census may add up to
 # Older than this, a census describes another situation.
 _CENSUS_LIFETIME = 60 * SECOND
 
@@ -69,6 +70,40 @@ def ranks_at(job: JobEvidence, victim: Member, time: int, cgroup: str | None) ->
 def census_near(job: JobEvidence, time: int) -> Census | None:
     near = [each for each in job.censuses if abs(each.time - time) <= _CENSUS_LIFETIME]
     return min(near, key=lambda each: abs(each.time - time), default=None)
+
+
+def credit_unmeasured_workers(
+    job: JobEvidence, ranks: list[RankUse], around: Surroundings, census: Census, cgroup: str | None
+) -> None:
+    """In a shared cgroup workers are measured seldom. What no other process holds is theirs."""
+    reading = around.limit_at(cgroup) if cgroup else around.host
+    families = [
+        (use, record.workers)
+        for use in ranks
+        if (record := job.record_of(use.member)).workers
+        and record.workers.count
+        and not (record.placement and record.placement.placed)
+    ]
+    if not families or not reading or reading.anon is None:
+        return
+    launcher = job.launcher_member
+    known = sum(use.size for use in ranks) + (
+        launcher.memory.anon if launcher and launcher.memory else 0
+    )
+    known += sum(each.anon for each in census.neighbours if is_within(each.cgroup, cgroup or "/"))
+    unclaimed = reading.anon - known
+    if unclaimed < _WORTH_NAMING * reading.anon or (
+        not cgroup and unclaimed < _HOST_NOISE * reading.anon
+    ):
+        return
+    level = (unclaimed + sum(use.workers for use, _ in families)) // len(families)
+    behind = sum(max(level - use.workers, 0) for use, _ in families)
+    for use, workers in families:
+        share = unclaimed * max(level - use.workers, 0) // behind
+        use.workers = min(
+            use.workers + share, max(workers.count * workers.largest_anon, use.workers)
+        )
+        use.history[-1] = Point(use.history[-1].time, use.size + use.shmem)
 
 
 def list_holders(

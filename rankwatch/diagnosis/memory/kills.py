@@ -7,7 +7,7 @@ from rankwatch.diagnosis.memory.story import Story, surroundings_of
 from rankwatch.model.text import container_of, printable, size
 from rankwatch.model.watchdogs import memory_watchdog
 
-_NOT_THE_GPU = "GPU memory: running out of that raises an exception and kills nothing."
+_NOT_THE_GPU = "GPU memory: a lack of that raises an exception, it does not kill."
 # Ray's monitor acts at 95% by default; with more free than this, raylet had another reason.
 _RAY_THRESHOLD = 0.15
 _PLENTY = 0.3
@@ -63,14 +63,16 @@ def explain_watchdog_kill(case: Case) -> Verdict | None:
     if not sender or not watchdog:
         return None
     around = surroundings_of(case.job, case.member)
-    shortage = Shortage("host", False, "")
+    shortage = Shortage("host", False, "", ahead_of_it=True)
     state, free_share = "", None
     if around:
         host, tightest = around.host, around.tightest
         state = f" while {size(host.available)} of the host's {size(host.total)} was available"
         free_share = host.available / host.total
         if tightest and tightest.limit and tightest.room / tightest.limit < free_share:
-            shortage = Shortage("cgroup", False, "", tightest.limit, tightest.path, tightest.usage)
+            shortage = shortage.replace(
+                scope="cgroup", limit=tightest.limit, cgroup=tightest.path, usage=tightest.usage
+            )
             free_share = tightest.room / tightest.limit
     if not watchdog.kills_for_nothing_else and (free_share is None or free_share > _RAY_THRESHOLD):
         return None

@@ -19,6 +19,7 @@ class Shortage(Record):
     limit: int | None = None
     cgroup: str | None = None
     usage: int | None = None
+    ahead_of_it: bool = False  # a watchdog acted before it had
 
 
 def find_shortage(member: Member) -> Shortage | None:

@@ -3,7 +3,13 @@
 import re
 
 from rankwatch.diagnosis.memory.growth import find_growth
-from rankwatch.diagnosis.memory.holders import RankUse, census_near, list_holders, ranks_at
+from rankwatch.diagnosis.memory.holders import (
+    RankUse,
+    census_near,
+    credit_unmeasured_workers,
+    list_holders,
+    ranks_at,
+)
 from rankwatch.diagnosis.memory.shortage import Shortage
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.memory import Surroundings
@@ -15,6 +21,8 @@ _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|gguf|distcp|npz|h5|msgpac
 # Shares of the memory in use.
 _DOMINANT = 0.4
 _WORKERS_MATTER = 0.3
+_EXPLAINED = 0.5
+_SETTLED = 0.85
 _ALIKE = 0.5  # the smallest rank against the largest
 # Growth that is older than the first is a leak, and that is younger than the second is not.
 _LONGEST_LOAD_SECONDS = 600
@@ -46,6 +54,8 @@ class Story:
         self.limit = shortage.limit or (self.around.host.total if self.around else None)
         self.ranks = ranks_at(job, victim, time, shortage.cgroup)
         census = census_near(job, time)
+        if self.around and census:
+            credit_unmeasured_workers(job, self.ranks, self.around, census, shortage.cgroup)
         self.holders: list[Holder] = []
         if self.limit and (shortage.cgroup or shortage.scope != "cgroup"):
             self.holders = list_holders(
@@ -75,16 +85,27 @@ class Story:
             return "neighbour"
         if self.held_by("tmpfs", "shmem") >= _DOMINANT * self.limit:
             return "tmpfs" if self.held_by("tmpfs") else "shared_memory"
+        if in_use < _EXPLAINED * self._taken():
+            return None
         if self.held_by("workers") >= _WORKERS_MATTER * in_use and not self._rank_outgrew_workers():
             workers = self.job.record_of(self.own.member).workers
             copies = workers and workers.largest_anon <= _COPY_OF_THE_RANK * self.own.own
             return "copy_on_write" if copies and self._workers_are_forks() else "workers"
         return self._pattern_of_growth()
 
+    def _taken(self) -> int:
+        """How much was in use at the kill."""
+        assert self.limit
+        if not self.shortage.ahead_of_it or not self.around:
+            return self.limit
+        reading = self.around.limit_at(self.shortage.cgroup)
+        return reading.held if reading else self.around.host.total - self.around.host.available
+
     def _pattern_of_growth(self) -> str | None:
         growth = self.growth
         if not growth:
-            return "steady" if self.own and len(self.own.history) > 2 else None
+            explained = sum(each.size for each in self.holders) >= _SETTLED * self._taken()
+            return "steady" if explained and self.own and len(self.own.history) > 2 else None
         if self.saving and growth.flat_seconds:
             return "spike"
         if self.loading and self.ranks_are_alike and self._is_still_loading(growth):
