@@ -136,6 +136,7 @@ class Growth(Record):
     size: int
     seconds: float
     flat_seconds: float | None  # how long it had been level before
+    stalled_seconds: float = 0.0  # from the end of it to the kill, with memory full
 
 
 class Recurrence(Record):

@@ -127,10 +127,9 @@ def _sparkline(memory: Memory) -> str:
     times = [datetime.fromisoformat(each.time).timestamp() for each in memory.history]
     sizes = [each.anon + each.shmem + each.swap + (each.workers or 0) for each in memory.history]
     span = times[-1] - times[0]
-    if memory.growth and memory.growth.flat_seconds:
-        span = min(
-            span, memory.growth.seconds + min(memory.growth.flat_seconds, 3 * memory.growth.seconds)
-        )
+    if (growth := memory.growth) and growth.flat_seconds:
+        rise = growth.seconds + growth.stalled_seconds
+        span = min(span, rise + min(growth.flat_seconds, 3 * rise))
     moments = [times[-1] - span * step / (_BAR_COUNT - 1) for step in reversed(range(_BAR_COUNT))]
     levels = [sizes[max(bisect_right(times, moment) - 1, 0)] for moment in moments]
     return "".join(_BARS[level * (len(_BARS) - 1) // max(*levels, 1)] for level in levels)

@@ -132,6 +132,14 @@ def test_workers_growing_by_copy_on_write(guest, placed):
     assert "numpy array" in advice
 
 
+@pytest.mark.ci_kernel("6.1")
+def test_largest_rank_is_killed_for_the_growth_of_another(guest):
+    wrapper = guest.limited_slice("unequal", "MemoryMax=220M")
+    _, root, advice = run_story(guest, wrapper, "neighbouring_rank_spikes")
+    assert (root["rank"], root["memory"]["pattern"], root["memory"]["growth"]) == (0, "spike", None)
+    assert advice.startswith("The memory of rank 1 was flat")
+
+
 @pytest.mark.ci_kernel("6.12")
 def test_full_tmpfs(guest):
     wrapper = guest.limited_slice("caching", "MemoryMax=200M")

@@ -90,6 +90,12 @@ def level_off():
         train(12, lambda: (file.write(b"x" * 2 * MIB), os.fdatasync(file.fileno())))
 
 
+def neighbouring_rank_spikes():
+    take(120 * (RANK == 0))
+    train(5)
+    train(600, lambda: RANK == 1 and take(3))
+
+
 def idle():
     train(600)
 

@@ -85,6 +85,12 @@ def test_leak_is_no_spike(leak, noise):
     assert growth.size / growth.seconds == pytest.approx(GIB / 100, rel=0.2)
 
 
+def test_spike_is_found_although_the_node_then_thrashed():
+    *_, history = sampled(lambda time: started(time) + 2 * min(max(time - 120, 0), 16), 220)
+    growth = find_growth([Point(each.time, each.held) for each in history], full_since=137 * SECOND)
+    assert (growth.size, growth.seconds, growth.stalled_seconds) == (32 * GIB, 16, 84)
+
+
 def test_settled_size_has_no_growth():
     assert growth_of(started, HOUR, noise=0.5) is None
 

@@ -24,6 +24,8 @@ def advise(story: Story) -> list[str]:
 def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
     growth, own = story.growth, story.own
     largest = story.holders[0] if story.holders else None
+    another = own and own.member.seat != story.victim.seat
+    memory = f"The memory of rank {own.rank}" if own and another else "Memory"
     match story.pattern:
         case "neighbour":
             top = next(each for each in story.holders if each.kind == "process")
@@ -66,7 +68,7 @@ def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
             ]
         case "spike" if growth and growth.flat_seconds:
             spike = (
-                f"Memory was flat for {duration(growth.flat_seconds)}, then rose "
+                f"{memory} was flat for {duration(growth.flat_seconds)}, then rose "
                 f"{size(growth.size)} in {duration(growth.seconds)}"
             )
             if story.saving:
@@ -77,8 +79,8 @@ def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
             return [f"{spike}.", setting_for("new_phase", frameworks)]
         case "leak" if growth:
             return [
-                f"Memory grew steadily, by {size(growth.size / growth.seconds * 60)} a minute, so "
-                "more of it only delays the kill. Look for what is kept from every step: a list of "
+                f"{memory} grew steadily, by {size(growth.size / growth.seconds * 60)} a minute, "
+                "so more of it only delays the kill. Look for what is kept from every step: a list of "
                 "losses or outputs (store loss.item()), or a cache in the dataset."
             ]
         case "start_up" if growth:

@@ -89,5 +89,5 @@ def _add_story(memory: Memory, story: Story) -> None:
     memory.limit_cgroup, memory.limit_usage = shortage.cgroup, shortage.usage
     memory.limit_page_cache = reading.page_cache if reading else None
     if story.own and story.own.member.seat == story.victim.seat:
-        memory.workers = story.own.workers
-    memory.holders, memory.pattern, memory.growth = story.holders, story.pattern, story.growth
+        memory.workers, memory.growth = story.own.workers, story.growth
+    memory.holders, memory.pattern = story.holders, story.pattern

@@ -15,6 +15,7 @@ _SHORTEST_PLATEAU = 1.5 * SECOND
 # and if the plateau was no mere pause in it.
 _STEEPER = 4
 _PLATEAU_TO_RISE = 0.3
+_LONGEST_STALL = 600 * SECOND
 
 
 class Point(NamedTuple):
@@ -31,8 +32,31 @@ class _Plateau(NamedTuple):
         return self.end.time - self.start.time
 
 
-def find_growth(history: Sequence[Point]) -> Growth | None:
+def find_growth(history: Sequence[Point], full_since: int | None = None) -> Growth | None:
     """`flat_seconds` is set for a spike. None when the size had settled."""
+    growing = _before_the_stall(history, full_since)
+    if growth := _shape(growing):
+        growth.stalled_seconds = round((history[-1].time - growing[-1].time) / SECOND, 1)
+    return growth
+
+
+def _before_the_stall(history: Sequence[Point], full_since: int | None) -> Sequence[Point]:
+    """Once memory is full, a node can thrash for minutes before the kill, and nothing grows."""
+    before = [each for each in history if full_since and each.time <= full_since]
+    if len(before) < 2 or not 0 < history[-1].time - before[-1].time <= _LONGEST_STALL:
+        return history
+    stalled = (
+        _rate(before[-1], history[-1])
+        < _rate(before[max(len(before) - 10, 0)], before[-1]) / _STEEPER
+    )
+    return before if stalled else history
+
+
+def _rate(earlier: Point, later: Point) -> float:
+    return (later.size - earlier.size) / (later.time - earlier.time)
+
+
+def _shape(history: Sequence[Point]) -> Growth | None:
     if len(history) < 2:
         return None
     # What was never given back: this removes noise, and earlier spikes that passed.

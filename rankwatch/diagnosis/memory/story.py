@@ -23,6 +23,7 @@ _DOMINANT = 0.4
 _WORKERS_MATTER = 0.3
 _EXPLAINED = 0.5
 _SETTLED = 0.85
+_FULL = 0.97
 _ALIKE = 0.5  # the smallest rank against the largest
 # Growth that is older than the first is a leak, and that is younger than the second is not.
 _LONGEST_LOAD_SECONDS = 600
@@ -61,10 +62,9 @@ class Story:
             self.holders = list_holders(
                 job, self.ranks, self.around, census, shortage.cgroup, self.limit
             )
-        own = next((each for each in self.ranks if each.member.seat == victim.seat), None)
-        self.own: RankUse | None = own or max(self.ranks, key=lambda each: each.size, default=None)
-        self.growth: Growth | None = find_growth(self.own.history) if self.own else None
-        files = [each for each in files_of(job, victim) if _WEIGHTS.search(each.path)]
+        self.own, self.growth = self._who_grew(time)
+        holder = victim if not self.own or self.own.member.seat == victim.seat else self.own.member
+        files = [each for each in files_of(job, holder) if _WEIGHTS.search(each.path)]
         self.saving = next((each for each in files if each.access == "writing"), None)
         self.loading = next((each for each in files if each.access != "writing"), None)
         self.pattern = self._pattern() if shortage.scope in ("host", "cgroup") else None
@@ -76,6 +76,30 @@ class Story:
     def ranks_are_alike(self) -> bool:
         sizes = [each.size for each in self.ranks]
         return len(sizes) > 1 and min(sizes) >= _ALIKE * max(sizes)
+
+    def _who_grew(self, time: int) -> tuple[RankUse | None, Growth | None]:
+        """The victim's rank, unless it had settled: the kernel kills by size, not by growth."""
+        cgroup = self.shortage.cgroup
+        ceiling = self.job.cgroup_histories.get(cgroup, []) if cgroup else self.job.host_history
+        roomy = [
+            each.time
+            for each in ceiling
+            if each.time <= time and each.held < _FULL * (self.limit or 0)
+        ]
+        full_since = min(
+            (each.time for each in ceiling if roomy and each.time > roomy[-1]), default=None
+        )
+        grown = [(use, find_growth(use.history, full_since)) for use in self.ranks]
+
+        def relevance(pair: tuple[RankUse, Growth | None]) -> tuple[bool, bool, int]:
+            use, growth = pair
+            return (
+                bool(growth),
+                use.member.seat == self.victim.seat,
+                growth.size if growth else use.size,
+            )
+
+        return max(grown, key=relevance, default=(None, None))
 
     def _pattern(self) -> str | None:
         if not self.own or not self.limit or not self.holders:
