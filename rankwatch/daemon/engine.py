@@ -258,6 +258,8 @@ class Engine:
                 self._watch(key, descendants=False)
         jobs = [(job, ceilings(job)) for job in self.tracker.jobs.values() if not job.tentative]
         self._sampling.look_closer(jobs)
+        for job, _ in jobs:
+            self.placing.release_if_stuck(job)
         for job, its_ceilings in jobs if self._settings.memory_warnings else []:
             if warning := warn(job, its_ceilings, 60 * self._settings.warning_minutes):
                 self._announcer.warning(job, warning)

@@ -1,9 +1,11 @@
 """Gives ranks cgroups of their own where that is harmless, from one thread."""
 
 import asyncio
+import errno
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from rankwatch.model.evidence import JobEvidence, Member, Seat
 from rankwatch.model.home import Home, home_of, rank_cgroup
@@ -20,13 +22,17 @@ log = logging.getLogger(__name__)
 TOO_LATE = 10 * SECOND
 # The ranks of one job start together, and systemd is asked once for all of them.
 _ANSWER_LIFETIME = 2.0
+_LONGEST_PAUSE = 300.0
+# A killed rank that a driver holds in the kernel must not keep its service from restarting.
+_STUCK = 30 * SECOND
 
 
 class Placing:
     def __init__(self, never_because: str | None) -> None:
         self._never_because = never_because
         self._thread = ThreadPoolExecutor(1, "placement")
-        # These two belong to that thread.
+        self._loop = asyncio.get_running_loop()
+        # Only that thread changes these two.
         self._homes: dict[str, set[str]] = {}
         self._asked: tuple[Home, float] | None = None
 
@@ -37,7 +43,7 @@ class Placing:
             record.placement = Placement(False, reason)
             return
         family = {each.key for each in job.seated(rank.seat)}
-        outcome = await asyncio.get_running_loop().run_in_executor(
+        outcome = await self._loop.run_in_executor(
             self._thread, self._place, job.id, rank.seat, rank.key, family
         )
         gone = Placement(False, "it ended before it could be moved")
@@ -46,6 +52,15 @@ class Placing:
     def release(self, job: str) -> None:
         if not self._never_because:
             self._thread.submit(self._release, job)
+
+    def release_if_stuck(self, job: JobEvidence) -> None:
+        doomed = [each.doomed_at for each in job.with_role("rank") if each.alive]
+        if (
+            doomed
+            and job.id in self._homes
+            and all(at and time.monotonic_ns() - at > _STUCK for at in doomed)
+        ):
+            self.release(job.id)
 
     async def clear_all_but(self, live_jobs: set[str]) -> None:
         """Removes what an earlier daemon left for jobs that have since ended."""
@@ -56,10 +71,10 @@ class Placing:
             for job in self._homes.keys() - (set() if self._never_because else live_jobs):
                 self._release(job)
 
-        await asyncio.get_running_loop().run_in_executor(self._thread, clear)
+        await self._loop.run_in_executor(self._thread, clear)
 
     async def finish(self) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._thread, lambda: None)
+        await self._loop.run_in_executor(self._thread, lambda: None)
 
     def _place(
         self, job: str, seat: Seat, rank: ProcessKey, family: set[ProcessKey]
@@ -109,9 +124,16 @@ class Placing:
             asked = self._asked = home, time.monotonic()
         return reason_in_unit(asked[0])
 
-    def _release(self, job: str) -> None:
+    def _release(self, job: str, pause: float = 1) -> None:
         for home in self._homes.pop(job, ()):
             try:
                 cgroup_tree.release(home, job)
             except OSError as error:
-                log.warning("cannot remove the cgroups of job %s below %s: %s", job, home, error)
+                if error.errno != errno.EBUSY and pause == 1:
+                    log.warning(
+                        "cannot remove the cgroups of job %s below %s: %s", job, home, error
+                    )
+                self._homes.setdefault(job, set()).add(home)
+        if job in self._homes:
+            again = partial(self._thread.submit, self._release, job, min(2 * pause, _LONGEST_PAUSE))
+            self._loop.call_soon_threadsafe(self._loop.call_later, pause, again)

@@ -70,6 +70,7 @@ class WorkersMeasured(Record):
 
 class FilesMapped(Record):
     key: ProcessKey
+    time: int
     files: list[FileUse]
     packages: list[str]  # the Python packages whose native libraries are loaded
 

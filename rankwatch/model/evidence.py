@@ -104,6 +104,7 @@ class SeatRecord(Record):
     history: list[RankSample] = []
     workers: WorkersReading | None = None
     mapped_files: list[FileUse] = []
+    mapped_since: dict[str, int] = {}
     placement: Placement | None = None
 
 

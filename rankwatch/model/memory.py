@@ -3,6 +3,9 @@
 from rankwatch.model.process import Process
 from rankwatch.model.record import Record
 
+# Bytes a second. Weights are read faster than this, and leaks are slower.
+LOADING_RATE = 50 << 20
+
 
 class CgroupReading(Record):
     path: str
@@ -67,6 +70,7 @@ class Neighbour(Record):
 class Tmpfs(Record):
     mount_point: str
     used: int
+    in_files: int = 0  # the rest is in files that are deleted but still open
     largest_file: str | None = None  # of the job's user
     largest_size: int = 0
 

@@ -26,16 +26,16 @@ def command_signature(job: JobEvidence) -> str | None:
 
 def normalised(command: list[str]) -> list[str]:
     words = [os.path.basename(command[0])]
-    value_varies = False
+    option = ""  # the one that the next argument may be the value of
     for argument in command[1:]:
         name, assigned, _ = argument.partition("=")
         is_option = argument.startswith("-")
-        varies = bool((is_option or assigned) and _VARYING_OPTION.search(name))
-        if varies:
+        if (is_option or assigned) and _VARYING_OPTION.search(name):
             words.append(name)
-        elif argument.endswith(".py"):
-            words.append(_UNIQUE_PART.sub("#", argument))
-        elif is_option or not value_varies:
+        elif is_option or assigned or os.path.splitext(argument)[1][1:].isalpha() or option:
+            if is_option or not _VARYING_OPTION.search(option):
+                words.append(_UNIQUE_PART.sub("#", argument))
+        else:
             words.append(_UNIQUE_PART.sub("#", _OUTPUT_FOLDER.sub(r"\1", argument)))
-        value_varies = varies and not assigned
+        option = name if is_option and not assigned else ""
     return words

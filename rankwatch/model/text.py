@@ -95,6 +95,13 @@ def container_of(cgroup: str) -> str | None:
     return f"pod {match[1]}" if match else None
 
 
+def name_cgroup(cgroup: str) -> str:
+    """As its owner knows it: a container, a pod or a unit."""
+    name = cgroup.rpartition("/")[2]
+    is_unit = name.endswith((".service", ".scope", ".slice"))
+    return container_of(cgroup) or printable(name if is_unit else f"cgroup {cgroup}")
+
+
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 

@@ -10,16 +10,17 @@ from rankwatch.model.text import unit_of
 class Watchdog(Record):
     name: str
     setting: str  # where its threshold is set
+    sees_cgroups: bool = True
     kills_for_nothing_else: bool = True
 
 
 _WATCHDOGS = {
     each.name: each
     for each in (
-        Watchdog("earlyoom", "-m in /etc/default/earlyoom"),
+        Watchdog("earlyoom", "-m in /etc/default/earlyoom", sees_cgroups=False),
         Watchdog("systemd-oomd", "ManagedOOMMemoryPressureLimit= on the unit (see oomctl)"),
         Watchdog("oomd", "its rules in /etc/oomd"),
-        Watchdog("nohang", "the thresholds in /etc/nohang"),
+        Watchdog("nohang", "the thresholds in /etc/nohang", sees_cgroups=False),
         Watchdog("raylet", "RAY_memory_usage_threshold", kills_for_nothing_else=False),
     )
 }

@@ -111,7 +111,8 @@ def _others(finding: Finding) -> list[tuple[str, str]]:
     rest = [
         each
         for each in memory.holders
-        if each.kind not in ("rank", "workers") and each.size >= _WORTH_A_ROW * (memory.limit or 0)
+        if each.kind not in ("rank", "workers", finding.role)
+        and each.size >= _WORTH_A_ROW * (memory.limit or 0)
     ]
     return rows + [_holder(each) for each in rest[:_MAX_OTHERS]]
 

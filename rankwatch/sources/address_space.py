@@ -1,6 +1,7 @@
 """Reads a process's mappings. That takes its memory lock, so it can block and is done sparingly."""
 
 import re
+import time
 from collections import Counter
 
 from rankwatch.model.events import FilesMapped, WorkersMeasured
@@ -38,7 +39,7 @@ def mapped_files(key: ProcessKey) -> FilesMapped | None:
         if size >= LARGE_FILE
     ]
     packages = {decode(match[1]) for path in code if (match := _PACKAGE.search(path))}
-    return FilesMapped(key, files, sorted(packages))
+    return FilesMapped(key, time.monotonic_ns(), files, sorted(packages))
 
 
 def measure_workers(rank: ProcessKey, workers: list[ProcessKey], exactly: bool) -> WorkersMeasured:

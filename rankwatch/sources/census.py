@@ -54,26 +54,29 @@ def _tmpfs_mounts(pid: int, uid: int) -> Iterator[Tmpfs]:
             space = os.fstatvfs(folder)
             used = (space.f_blocks - space.f_bfree) * space.f_frsize
             if used >= WORTH_NAMING:
-                entries = islice(_files(folder, mount.device, uid, MAX_DEPTH), MAX_ENTRIES)
-                size, name = max(entries, default=(0, ""))
+                files = list(islice(_files(folder, mount.device, uid, MAX_DEPTH), MAX_ENTRIES))
+                in_files = used if len(files) == MAX_ENTRIES else sum(size for size, _ in files)
+                size, name = max(((size, name) for size, name in files if name), default=(0, ""))
                 path = mask_text(proc.as_text(os.path.join(mount.point, name))) if size else None
-                yield Tmpfs(proc.as_text(mount.point), used, path, size)
+                yield Tmpfs(proc.as_text(mount.point), used, in_files, path, size)
 
 
 def _files(folder: int, device: int, uid: int, depth: int) -> Iterator[tuple[int, str]]:
-    """Sizes and names. What is not the user's own counts as empty; no link is followed."""
+    """Sizes and names. What is not the user's own has no name; no link is followed."""
     with os.scandir(folder) as entries:
         for entry in entries:
             try:
                 status = entry.stat(follow_symlinks=False)
             except FileNotFoundError:
                 continue
-            own = status.st_uid == uid and status.st_dev == device
-            yield status.st_blocks * 512 if own and stat.S_ISREG(status.st_mode) else 0, entry.name
-            if own and depth > 1 and stat.S_ISDIR(status.st_mode):
+            if status.st_dev != device:
+                continue
+            own = status.st_uid == uid
+            if depth > 1 and stat.S_ISDIR(status.st_mode):
                 with _folder(entry.name, folder) as inner:
                     for size, name in _files(inner, device, uid, depth - 1):
-                        yield size, f"{entry.name}/{name}"
+                        yield size, f"{entry.name}/{name}" if own and name else ""
+            yield status.st_blocks * 512, entry.name if own else ""
 
 
 @contextlib.contextmanager

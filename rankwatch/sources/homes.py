@@ -1,14 +1,18 @@
 """Finds out what placement has to know about a rank's cgroup and its unit. Can block."""
 
+import contextlib
 import os
 import pwd
 import re
+import select
 import subprocess
+import time
 
 from rankwatch.model.home import CGROUP_ROOT, JOB_SLICE, REST, Home, home_of
 from rankwatch.sources import proc
 
 SYSTEMCTL_DEADLINE = 5
+_MAX_OUTPUT = 1 << 20
 _PROPERTIES = (
     "Id,LoadState,SubState,Type,KillMode,Delegate,ManagedOOMSwap,ManagedOOMMemoryPressure,"
     "ExecStart,ExecStartPost,ExecReload,ExecStop,ExecStopPost"
@@ -88,33 +92,46 @@ def _show(path: str, uid: int | None, with_ancestors: bool) -> list[Properties] 
     # systemd puts _ before a name that could clash with a controller's file.
     names = [name.removeprefix("_") for name in reversed(path.split("/")) if name]
     names = [*names, "-.slice"] if with_ancestors else names[:1]
-    try:
-        shown = subprocess.run(
-            [
-                "systemctl",
-                *["--user"] * bool(uid is not None),
-                "show",
-                "-p",
-                _PROPERTIES,
-                "--",
-                *names,
-            ],
-            env={"PATH": "/usr/bin:/bin", "XDG_RUNTIME_DIR": f"/run/user/{uid}"},
-            user=uid,
-            group=None if uid is None else pwd.getpwuid(uid).pw_gid,
-            extra_groups=None if uid is None else [],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=SYSTEMCTL_DEADLINE,
-            check=True,
-        )
-    except (OSError, KeyError, subprocess.SubprocessError):
+    scope = [] if uid is None else ["--user"]
+    shown = _output_of(["systemctl", *scope, "show", "-p", _PROPERTIES, "--", *names], uid)
+    if not shown:
         return None
     units = []
-    for block in shown.stdout.decode(errors="replace").split("\n\n"):
+    for block in shown.decode(errors="replace").split("\n\n"):
         unit: Properties = {}
         for name, _, value in (line.partition("=") for line in block.split("\n")):
             if value:
                 unit.setdefault(name, []).append(value)
         units.append(unit)
     return units
+
+
+def _output_of(command: list[str], uid: int | None) -> bytes | None:
+    """Not subprocess.run: the daemon may not kill a user's process, and must not wait for it."""
+    try:
+        process = subprocess.Popen(
+            command,
+            env={"PATH": "/usr/bin:/bin", "XDG_RUNTIME_DIR": f"/run/user/{uid}"},
+            user=uid,
+            group=None if uid is None else pwd.getpwuid(uid).pw_gid,
+            extra_groups=None if uid is None else [],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+    except (OSError, KeyError):
+        return None
+    assert process.stdout
+    output, deadline = b"", time.monotonic() + SYSTEMCTL_DEADLINE
+    readable = select.poll()
+    readable.register(process.stdout, select.POLLIN)
+    with process.stdout, contextlib.suppress(subprocess.TimeoutExpired):
+        while len(output) < _MAX_OUTPUT and readable.poll(
+            max(deadline - time.monotonic(), 0) * 1000
+        ):
+            if not (chunk := os.read(process.stdout.fileno(), _MAX_OUTPUT)):
+                return None if process.wait(1) else output
+            output += chunk
+    with contextlib.suppress(OSError):
+        process.kill()
+    return None

@@ -48,14 +48,17 @@ def release(home: str, job: str) -> None:
     """Removes a job's cgroups. With the last job, the home is as it was."""
     slice_, rest = f"{home}/{job_slice(job)}", f"{home}/{REST}"
     with _unless_removed():
-        for rank in _children(slice_):
-            with _unless_removed():
-                _dissolve(f"{slice_}/{rank}", rest)
+        others = set(filter(JOB_SLICE.fullmatch, _children(home))) - {job_slice(job)}
+        # The controllers go first: a process stuck in its exit cannot hold that up, and the
+        # home can then take new processes again.
         _write(slice_, "cgroup.subtree_control", "-memory")
-        if not any(JOB_SLICE.fullmatch(each) for each in set(_children(home)) - {job_slice(job)}):
+        if not others:
             _write(home, "cgroup.subtree_control", "-memory")
             with _unless_removed():
                 _dissolve(rest, home)
+        for rank in _children(slice_):
+            with _unless_removed():
+                _dissolve(f"{slice_}/{rank}", rest if others else home)
         os.rmdir(CGROUP_ROOT + slice_)
 
 
@@ -87,6 +90,9 @@ def _make(cgroup: str, home: str) -> None:
 
 
 def _dissolve(cgroup: str, destination: str) -> None:
+    """Cgroups that the job made below it are removed once empty, but never emptied."""
+    for folder, _, _ in list(os.walk(CGROUP_ROOT + cgroup, topdown=False))[:-1]:
+        os.rmdir(folder)
     _drain(cgroup, destination, then=lambda: os.rmdir(CGROUP_ROOT + cgroup))
 
 

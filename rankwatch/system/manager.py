@@ -40,8 +40,6 @@ def lock_memory() -> str | None:
     if resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] != resource.RLIM_INFINITY:
         return "RLIMIT_MEMLOCK is not unlimited"
     libc = ctypes.CDLL(None, use_errno=True)
-    if hasattr(libc, "malloc_trim"):
-        libc.malloc_trim(0)  # loading the probes took megabytes that are free again
     failed = libc.mlockall(_MCL_CURRENT | _MCL_FUTURE | _MCL_ONFAULT)
     return os.strerror(ctypes.get_errno()) if failed else None
 

@@ -6,9 +6,10 @@ from itertools import pairwise
 
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.history import CgroupSample, HostSample, RankSample
+from rankwatch.model.memory import LOADING_RATE
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import MemoryWarning
-from rankwatch.model.text import duration, printable, rank_list, size, timestamp
+from rankwatch.model.text import duration, name_cgroup, rank_list, size, timestamp
 from rankwatch.tracking.headroom import Ceiling
 
 Samples = Sequence[RankSample] | Sequence[CgroupSample] | Sequence[HostSample]
@@ -20,6 +21,7 @@ LEVELLING_OFF = 0.85  # each third's growth against the one before
 # Until then a ramp is most likely the model being loaded, unless it has nearly filled the limit.
 START_UP = 300
 NEARLY_FULL = 0.8
+FULL = 0.95  # the same, for a ramp as fast as loading is
 QUIET_AFTER_A_WARNING = 600 * SECOND
 MAX_WARNINGS = 8
 
@@ -56,6 +58,8 @@ def _steady_growth(ceiling: Ceiling, horizon: float) -> tuple[int, float] | None
         if min(steps) <= 0 or min(steps) < STEADY * max(steps):
             continue
         rate = 3 * sorted(steps)[1] / window
+        if age < START_UP and rate >= LOADING_RATE and latest.held < FULL * ceiling.limit:
+            continue
         # A trend is trusted no further ahead than it has lasted.
         if ceiling.room / rate > min(horizon, window * (2 if nearly_full else 1)):
             continue
@@ -88,7 +92,7 @@ def _describe(
     most = max(growth.values(), default=0)
     growing = [rank for rank, grown in growth.items() if grown >= most / 3]
     if ceiling.cgroup:
-        limit = f"the {size(ceiling.limit)} limit of {printable(ceiling.cgroup)}"
+        limit = f"the {size(ceiling.limit)} limit of {name_cgroup(ceiling.cgroup)}"
     else:
         limit = f"the host's {size(ceiling.limit)}"
     left = ceiling.room / rate

@@ -26,6 +26,9 @@ def record_memory(job: JobEvidence, member: Member, event: MemoryEvent) -> None:
             record.workers = event.workers
         case FilesMapped() if record:
             record.mapped_files = event.files
+            record.mapped_since = {
+                each.path: record.mapped_since.get(each.path, event.time) for each in event.files
+            }
             known = FRAMEWORK_PACKAGES.intersection(event.packages)
             job.frameworks = sorted(known.union(job.frameworks))
 

@@ -16,7 +16,7 @@ class Home:
 
     def __init__(self, guest, kind):
         self.guest, self.kind = guest, kind
-        self.unit = f"home{next(serial)}"
+        self.unit = f"home{next(serial)}.{'service' if kind == 'service' else 'scope'}"
         self.jobs = []
 
     def start(self, *command, properties=(), env=None):
@@ -224,7 +224,7 @@ def test_rank_that_stays_says_why(guest, setting, reason):
     home = Home(guest, "service")
     pids = home.start(*guest.toy_job(), properties=[setting]).ready()
     guest.await_true(f"rankwatch ps | tr -s ' \\n' ' ' | grep -qF '{reason}'")
-    assert guest.cgroup_of(pids[0]) == f"/system.slice/{home.unit}.service"
+    assert guest.cgroup_of(pids[0]) == f"/system.slice/{home.unit}"
     guest.run("kill", "-9", pids[0])
     home.close()
     finding = rank(guest.ask("why", pids[0]), 0)

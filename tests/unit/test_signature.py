@@ -29,6 +29,8 @@ def test_same_command(first, second):
         ("t.py --model models/llama-7b", "t.py --model models/llama-13b"),
         ("t.py --dropout 0.1", "t.py --dropout 0.2"),
         ("t.py --max-output-length 10", "t.py --max-output-length 4000"),
+        ("t.py configs/exp1.yaml", "t.py configs/exp2.yaml"),
+        ("t.py --model ckpts/llama-7b", "t.py --model ckpts/llama-70b"),
         ("run_clm.py", "run_glue.py"),
         ("-m run_clm", "-m run_glue"),
     ],

@@ -28,13 +28,22 @@ def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
     memory = f"The memory of rank {own.rank}" if own and another else "Memory"
     match story.pattern:
         case "neighbour":
-            top = next(each for each in story.holders if each.kind == "process")
-            who = printable(top.name) + (
-                f" (pid {top.pid}, user {printable(top.user or '')})" if top.pid else ""
+            job, others = size(story.held_by("rank", "workers")), size(story.held_by("process"))
+            top = next(
+                (each for each in story.holders if each.kind == "process" and each.pid), None
             )
+            who = f"other processes held {others}"
+            if top and top.size >= story.held_by("process") / 2:
+                name = f"{top.name} (pid {top.pid}, user {top.user})"
+                who = f"{printable(name)} held {size(top.size)}"
             return [
-                f"The job held only {size(story.held_by('rank', 'workers'))}, while {who} held "
-                f"{size(top.size)}. Stop or limit that, or run the job elsewhere."
+                f"The job held only {job}, while {who}.",
+                "Stop or limit that, or run elsewhere.",
+            ]
+        case "launcher":
+            return [
+                f"The launcher itself held {size(story.held_by('launcher'))}. Look at what it "
+                "loads or keeps before it starts the ranks."
             ]
         case "tmpfs":
             files = next(each for each in story.holders if each.kind == "tmpfs")
@@ -78,16 +87,20 @@ def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
                 ]
             return [f"{spike}.", setting_for("new_phase", frameworks)]
         case "leak" if growth:
+            rate = size(growth.size / growth.seconds * 60)
+            unless = "Unless it was still loading, more" if story.is_early else "More"
             return [
-                f"{memory} grew steadily, by {size(growth.size / growth.seconds * 60)} a minute, "
-                "so more of it only delays the kill. Look for what is kept from every step: a list of "
-                "losses or outputs (store loss.item()), or a cache in the dataset."
+                f"{memory} grew steadily, by {rate} a minute.",
+                f"{unless} memory only delays the kill.",
+                "Look for what is kept from every step: a list of losses or outputs (store "
+                "loss.item()), or a cache in the dataset.",
             ]
         case "start_up" if growth:
             what = f" while reading {_name(story.loading.path)}" if story.loading else ""
             return [
                 f"It was still starting, and took {size(growth.size)} "
-                f"in {duration(growth.seconds)}{what}."
+                f"in {duration(growth.seconds)}{what}.",
+                *([setting_for("loading", frameworks)] if story.loading else []),
             ]
         case "steady" if largest:
             return ["Its size had settled, too close to the limit to leave room for anything else."]

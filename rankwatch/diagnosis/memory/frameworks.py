@@ -39,8 +39,8 @@ _SETTINGS: dict[str, list[tuple[str | None, str]]] = {
     "saving": [
         (
             "deepspeed",
-            "Set stage3_gather_16bit_weights_on_model_save to false, and merge the shards "
-            "afterwards with zero_to_fp32.py.",
+            "With ZeRO-3, set stage3_gather_16bit_weights_on_model_save to false, and merge the "
+            "shards afterwards with zero_to_fp32.py.",
         ),
         ("fsdp", "Save shards instead of a gathered copy: state dict type SHARDED_STATE_DICT."),
         ("transformers", "Save from one rank only, in smaller pieces (max_shard_size)."),
@@ -54,8 +54,8 @@ _SETTINGS: dict[str, list[tuple[str | None, str]]] = {
         ),
         (
             None,
-            "Look at what the job begins then. Evaluation that keeps all its outputs is the usual "
-            "one: reduce them per batch.",
+            "Look at what the job begins then: loading data or weights, or an evaluation that "
+            "keeps all its outputs.",
         ),
     ],
     "fewer_workers": [

@@ -8,13 +8,14 @@ from rankwatch.model.process import SECOND
 from rankwatch.model.report import Growth
 
 # Shares of the final size.
-_LEVEL = 0.03
-_NOTABLE = 0.1
+_LEVEL = 0.02
+_NOTABLE = 0.06
 _SHORTEST_PLATEAU = 1.5 * SECOND
 # Growth after a plateau is a spike if it is this much steeper than the plateau can have been,
 # and if the plateau was no mere pause in it.
 _STEEPER = 4
 _PLATEAU_TO_RISE = 0.3
+_LONGEST_SPIKE = 1800 * SECOND
 _LONGEST_STALL = 600 * SECOND
 
 
@@ -72,7 +73,7 @@ def _shape(history: Sequence[Point]) -> Growth | None:
         if (
             rise > latest.end.size - first.start.size
             and rise / rise_time >= _STEEPER * tolerance / latest.length
-            and latest.length >= _PLATEAU_TO_RISE * rise_time
+            and rise_time <= min(latest.length / _PLATEAU_TO_RISE, _LONGEST_SPIKE)
         ):
             since, flat = latest.end, round(latest.length / SECOND, 1)
         else:

@@ -9,6 +9,7 @@ from rankwatch.model.report import Holder
 from rankwatch.model.text import program_name
 
 _MAX_NEIGHBOURS = 5
+_MOST = 0.9
 _WORTH_NAMING = 0.02  # of the limit
 _HOST_NOISE = 0.1  # what the processes too small for a census may add up to
 # Older than this, a census describes another situation.
@@ -131,24 +132,32 @@ def list_holders(
         reading = around.limit_at(cgroup) if cgroup else around.host
         shmem = max((reading and reading.shmem) or 0, *(each.shmem for each in ranks), 0)
         if shmem >= _WORTH_NAMING * limit:
-            holders.append(_shared_memory(shmem, census))
+            holders += _shared_memory(shmem, census)
     neighbours = [
         Holder("process", process.comm, each.anon, process.key.pid, user=job.user_name(process.uid))
         for each in (census.neighbours if census else [])
         if is_within(each.cgroup, cgroup or "/")
         and (process := each.process).key not in job.members
     ]
+    # Forks count their shared pages once each, so together they get at most what is left.
+    left = limit - sum(each.size for each in holders if each.kind != "pinned")
+    for neighbour in neighbours:
+        neighbour.size = max(min(neighbour.size, left), 0)
+        left -= neighbour.size
     holders += [each for each in neighbours[:_MAX_NEIGHBOURS] if each.size >= _WORTH_NAMING * limit]
     if rest := sum(each.size for each in neighbours if each not in holders):
         holders.append(Holder("process", "smaller processes", rest))
     return sorted(holders, key=lambda each: -each.size)
 
 
-def _shared_memory(size: int, census: Census | None) -> Holder:
+def _shared_memory(size: int, census: Census | None) -> list[Holder]:
     """A tmpfs is named only if it can account for most of it: others may have filled it."""
-    mounts = [each for each in (census.tmpfs if census else []) if each.used >= size / 2]
-    mount = max(mounts, key=lambda each: (each.largest_size, each.used), default=None)
-    if not mount:
-        return Holder("shmem", "shared memory", size)
-    one_file = mount.largest_file if mount.largest_size >= size / 2 else None
-    return Holder("tmpfs", one_file or f"files in {mount.mount_point}", size)
+    mounts = census.tmpfs if census else []
+    mount = min(mounts, key=lambda each: abs(each.used - size), default=None)
+    if not mount or mount.in_files < size / 2:
+        return [Holder("shmem", "shared memory", size)]
+    named = Holder("tmpfs", f"files in {mount.mount_point}", min(mount.in_files, size))
+    if mount.largest_file and _MOST * mount.in_files <= mount.largest_size:
+        named = Holder("tmpfs", mount.largest_file, mount.largest_size)
+    rest = size - named.size
+    return [named, Holder("shmem", "shared memory", rest)] if rest > (1 - _MOST) * size else [named]

@@ -4,13 +4,14 @@ from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.memory.advice import advise
 from rankwatch.diagnosis.memory.shortage import Shortage, find_shortage
 from rankwatch.diagnosis.memory.story import Story, surroundings_of
-from rankwatch.model.text import container_of, printable, size
+from rankwatch.model.text import name_cgroup, size
 from rankwatch.model.watchdogs import memory_watchdog
 
 _NOT_THE_GPU = "GPU memory: a lack of that raises an exception, it does not kill."
 # Ray's monitor acts at 95% by default; with more free than this, raylet had another reason.
 _RAY_THRESHOLD = 0.15
 _PLENTY = 0.3
+_ROOM = 0.05
 
 
 def explain_oom_kill(case: Case) -> Verdict | None:
@@ -35,11 +36,13 @@ def explain_oom_kill(case: Case) -> Verdict | None:
         basis=[shortage.basis],
         ruled_out=[_NOT_THE_GPU],
     )
-    free = size(story.around.host.available) if story.around else None
+    host = story.around.host if story.around else None
+    free = size(host.available) if host and host.available > _ROOM * host.total else None
     if shortage.scope == "cgroup":
         limit = f" of {size(shortage.limit)}" if shortage.limit else ""
+        owner = name_cgroup(shortage.cgroup) if shortage.cgroup else "its cgroup"
         verdict.cause = "oom_cgroup"
-        verdict.summary = f"{killed}: {_owner(shortage.cgroup)} reached its memory limit{limit}."
+        verdict.summary = f"{killed}: {owner} reached its memory limit{limit}."
         if free:
             verdict.ruled_out.insert(0, f"The host's RAM: {free} was available there.")
         if not shortage.limit:
@@ -66,7 +69,7 @@ def explain_watchdog_kill(case: Case) -> Verdict | None:
     shortage = Shortage("host", False, "", ahead_of_it=True)
     state, free_share = "", None
     if around:
-        host, tightest = around.host, around.tightest
+        host, tightest = around.host, around.tightest if watchdog.sees_cgroups else None
         state = f" while {size(host.available)} of the host's {size(host.total)} was available"
         free_share = host.available / host.total
         if tightest and tightest.limit and tightest.room / tightest.limit < free_share:
@@ -88,15 +91,4 @@ def explain_watchdog_kill(case: Case) -> Verdict | None:
         advice=advice,
         basis=[f"{case.name_sender(sender)} sent the signal."],
         ruled_out=["The kernel's OOM killer, so dmesg has nothing on it.", _NOT_THE_GPU],
-    )
-
-
-def _owner(cgroup: str | None) -> str:
-    if not cgroup:
-        return "its cgroup"
-    if container := container_of(cgroup):
-        return container
-    name = cgroup.rpartition("/")[2]
-    return printable(
-        name if name.endswith((".service", ".scope", ".slice")) else f"cgroup {cgroup}"
     )

@@ -12,22 +12,29 @@ from rankwatch.diagnosis.memory.holders import (
 )
 from rankwatch.diagnosis.memory.shortage import Shortage
 from rankwatch.model.evidence import JobEvidence, Member
-from rankwatch.model.memory import Surroundings
+from rankwatch.model.memory import LOADING_RATE, Surroundings
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import FileUse, Growth, Holder
 
 LARGE_FILE = 8 << 20
-_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|gguf|distcp|npz|h5|msgpack)\b|checkpoint")
+# Datasets come as .bin, .h5 and .npz too, so those need a telling name.
+_WEIGHTS = re.compile(
+    r"\.(safetensors|pt|pth|ckpt|gguf|distcp)\b[^/]*$"
+    r"|(model|weights|checkpoint|ckpt|optim|shard-)[^/]*\.(bin|h5|npz|msgpack|pkl|tar|tmp)$"
+)
 # Shares of the memory in use.
 _DOMINANT = 0.4
 _WORKERS_MATTER = 0.3
 _EXPLAINED = 0.5
 _SETTLED = 0.85
 _FULL = 0.97
+_NEW = 0.25  # of a rank, for its growth to be a loading
 _ALIKE = 0.5  # the smallest rank against the largest
-# Growth that is older than the first is a leak, and that is younger than the second is not.
-_LONGEST_LOAD_SECONDS = 600
+# Growth that is older than the first is no loading, and younger than the second is no leak.
+_LONGEST_LOAD_SECONDS = 1800
 _SHORTEST_LEAK_SECONDS = 8
+# Files are noticed a little after they are mapped, never before.
+_MAPPED_JUST_BEFORE = 2 * SECOND
 # A worker that is no larger than this against its rank holds only copies of the rank's pages.
 _COPY_OF_THE_RANK = 1.25
 
@@ -66,11 +73,33 @@ class Story:
         holder = victim if not self.own or self.own.member.seat == victim.seat else self.own.member
         files = [each for each in files_of(job, holder) if _WEIGHTS.search(each.path)]
         self.saving = next((each for each in files if each.access == "writing"), None)
-        self.loading = next((each for each in files if each.access != "writing"), None)
+        since = job.record_of(holder).mapped_since
+        # Weights can stay mapped for a whole run.
+        recent = [
+            each for each in files if since.get(each.path, time) >= self.onset - _MAPPED_JUST_BEFORE
+        ]
+        self.loading = next((each for each in recent if each.access != "writing"), None)
         self.pattern = self._pattern() if shortage.scope in ("host", "cgroup") else None
 
     def held_by(self, *kinds: str) -> int:
         return sum(each.size for each in self.holders if each.kind in kinds)
+
+    @property
+    def onset(self) -> int:
+        """When the growth began."""
+        if not self.own or not self.growth:
+            return 0
+        return self.own.history[-1].time - int(
+            (self.growth.seconds + self.growth.stalled_seconds) * SECOND
+        )
+
+    @property
+    def is_early(self) -> bool:
+        """Whether the job can still have been starting."""
+        history = self.own.history if self.own else []
+        return (
+            bool(history) and history[-1].time - history[0].time <= _LONGEST_LOAD_SECONDS * SECOND
+        )
 
     @property
     def ranks_are_alike(self) -> bool:
@@ -78,7 +107,7 @@ class Story:
         return len(sizes) > 1 and min(sizes) >= _ALIKE * max(sizes)
 
     def _who_grew(self, time: int) -> tuple[RankUse | None, Growth | None]:
-        """The victim's rank, unless it had settled: the kernel kills by size, not by growth."""
+        """The victim's rank, unless another grew far more: the kernel kills by size."""
         cgroup = self.shortage.cgroup
         ceiling = self.job.cgroup_histories.get(cgroup, []) if cgroup else self.job.host_history
         roomy = [
@@ -91,13 +120,10 @@ class Story:
         )
         grown = [(use, find_growth(use.history, full_since)) for use in self.ranks]
 
-        def relevance(pair: tuple[RankUse, Growth | None]) -> tuple[bool, bool, int]:
+        def relevance(pair: tuple[RankUse, Growth | None]) -> tuple[float, bool, int]:
             use, growth = pair
-            return (
-                bool(growth),
-                use.member.seat == self.victim.seat,
-                growth.size if growth else use.size,
-            )
+            is_victim = use.member.seat == self.victim.seat
+            return growth.size * (2 if is_victim else 1) if growth else 0, is_victim, use.size
 
         return max(grown, key=relevance, default=(None, None))
 
@@ -109,6 +135,11 @@ class Story:
             return "neighbour"
         if self.held_by("tmpfs", "shmem") >= _DOMINANT * self.limit:
             return "tmpfs" if self.held_by("tmpfs") else "shared_memory"
+        if (
+            self.held_by("launcher") >= _DOMINANT * in_use > 0
+            and self.held_by("launcher") > self.own.size
+        ):
+            return "launcher"
         if in_use < _EXPLAINED * self._taken():
             return None
         if self.held_by("workers") >= _WORKERS_MATTER * in_use and not self._rank_outgrew_workers():
@@ -132,26 +163,28 @@ class Story:
             return "steady" if explained and self.own and len(self.own.history) > 2 else None
         if self.saving and growth.flat_seconds:
             return "spike"
-        if self.loading and self.ranks_are_alike and self._is_still_loading(growth):
-            return "replicas"
+        assert self.own
+        if self.loading and self.is_early and growth.size >= _NEW * self.own.size:
+            return "replicas" if self.ranks_are_alike else "start_up"
         if growth.flat_seconds:
             return "spike"
-        return "leak" if growth.seconds >= _SHORTEST_LEAK_SECONDS else "start_up"
-
-    def _is_still_loading(self, growth: Growth) -> bool:
-        """Weights can stay mapped for a whole run, so it must also be early, and much be new."""
-        assert self.own
-        age = (self.own.history[-1].time - self.own.history[0].time) / SECOND
-        return age <= _LONGEST_LOAD_SECONDS and growth.size >= 0.25 * self.own.size
+        from_nothing = growth.size >= (1 - _NEW) * self.own.size
+        at_loading_speed = growth.size >= LOADING_RATE * growth.seconds
+        if growth.seconds < _SHORTEST_LEAK_SECONDS or (
+            self.is_early and from_nothing and at_loading_speed
+        ):
+            return "start_up"
+        return "leak"
 
     def _rank_outgrew_workers(self) -> bool:
+        """In the later half of the growth, which leaves out the rank's own start."""
         assert self.own
         history = self.job.record_of(self.own.member).history
-        if not self.growth or not self.growth.flat_seconds or not history:
+        if not self.growth or not history:
             return False
-        onset = self.own.history[-1].time - self.growth.seconds * SECOND
-        before = min(history, key=lambda each: abs(each.time - onset))
-        return self.own.workers - (before.workers or 0) < self.growth.size / 2
+        halfway = self.onset + self.growth.seconds * SECOND / 2
+        before = min(history, key=lambda each: abs(each.time - halfway))
+        return self.own.own - before.anon - before.swap > self.own.workers - (before.workers or 0)
 
     def _workers_are_forks(self) -> bool:
         """A worker that has executed a program of its own shares nothing with its rank."""

@@ -113,6 +113,9 @@ class BpfObject:
             error = ctypes.get_errno()
             self.close()
             raise OSError(error, f"cannot load the probes: {os.strerror(error)}")
+        # Matching the kernel's types took megabytes that are free again. musl has no such call.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     def attach(self, name: str) -> None:
         link = _library().bpf_program__attach(self._program(name))

@@ -1,0 +1,121 @@
+"""Patterns and advice at the sizes and durations of real jobs, which the guest cannot hold."""
+
+import pytest
+
+from rankwatch.diagnosis import diagnose
+from rankwatch.model.events import FilesMapped, Measured, WorkersMeasured
+from rankwatch.model.evidence import JobEvidence, Member, RankValues, Seat, SeatRecord
+from rankwatch.model.memory import (
+    Census,
+    CgroupReading,
+    HostReading,
+    Neighbour,
+    Surroundings,
+    Tmpfs,
+    WorkersReading,
+)
+from rankwatch.model.process import SECOND, OomKill, Process, ProcessExit, ProcessKey, ProcessMemory
+from rankwatch.model.report import FileUse
+from rankwatch.sources.node import this_node
+from rankwatch.tracking.memory import record_memory
+
+GIB = 1 << 30
+LIMIT = 60 * GIB
+HOUR = 3600
+
+
+def kill_rank_0(
+    seconds, *ranks, workers=None, shmem=0, mapped=(), opened=(), neighbours=(), tmpfs=()
+):
+    """Each rank is its size in GiB as a function of time; `mapped` has paths and times."""
+    job = JobEvidence("job", this_node("libbpf"), 0, "torchrun", 0)
+    for number in range(len(ranks)):
+        key = ProcessKey(100 + number, 1)
+        seat = Seat(RankValues("torchrun", number, len(ranks)), 0, key)
+        job.members[key] = Member(Process(key, 0, "python", "python"), "rank", seat, ["python"])
+        job.seats[key] = SeatRecord()
+    for second in range(0, seconds + 1, 2):
+        time = (1 + second) * SECOND
+        sizes = [int(size(second) * GIB) for size in ranks]
+        own = int(workers(second) * GIB) if workers else 0
+        anon = sum(sizes) + own * len(ranks)
+        group = CgroupReading("/job.slice", anon + shmem, LIMIT, anon, 0, shmem)
+        around = Surroundings(time, HostReading(500 * GIB, 400 * GIB, 0, 0, 0), group, [group])
+        files = [FileUse(path, 9 * GIB, "mapped") for path, since in mapped if since <= second]
+        for member, size in zip(job.members.values(), sizes, strict=True):
+            record_memory(
+                job, member, WorkersMeasured(member.key, WorkersReading(8 * bool(own), size, own))
+            )
+            record_memory(
+                job, member, Measured(member.key, ProcessMemory(time, size, 0, 0, 0, size), around)
+            )
+            record_memory(job, member, FilesMapped(member.key, time, files, []))
+    victim = job.members[ProcessKey(100, 1)]
+    victim.oom_kill = OomKill(time, "cgroup", False, "/job.slice", LIMIT, LIMIT)
+    victim.exit, victim.open_files = ProcessExit(time + 1, 9), list(opened)
+    job.censuses = [Census(time, list(neighbours), list(tmpfs))]
+    root = diagnose(job).root_cause
+    return root.memory.pattern, " ".join(root.advice)
+
+
+def level(size, then=0, after=0):
+    return lambda time: size * min(time / 60, 1) + then * max(time - after, 0)
+
+
+@pytest.mark.parametrize("mapped", [[], [("/m/model-00002.safetensors", 40)]])
+def test_loading_is_no_leak(mapped):
+    pattern, advice = kill_rank_0(90, lambda time: time / 1.5, mapped=mapped)
+    assert (pattern, "loss.item()" in advice) == ("start_up", False)
+
+
+def test_slow_loading_by_every_rank():
+    shard = FileUse("/m/pytorch_model-00007-of-00014.bin", 9 * GIB, "reading")
+    assert kill_rank_0(720, *[lambda time: time / 48] * 4, opened=[shard])[0] == "replicas"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"opened": [FileUse("/out/checkpoints/run1/train.log", 4096, "writing")]},
+        {"mapped": [("/data/train.bin", 470)]},
+        {"mapped": [("/m/model.safetensors", 10)]},
+    ],
+)
+def test_logs_datasets_and_long_mapped_weights_do_not_explain_a_spike(files):
+    pattern, advice = kill_rank_0(480, *[level(5, then=0.5, after=460)] * 4, **files)
+    assert (pattern, "while saving" in advice) == ("spike", False)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "rank"),
+    [(6 * HOUR, level(54.4, then=0.9 / HOUR)), (4 * HOUR, level(30, then=10 / HOUR, after=HOUR))],
+    ids=["small against the rank", "after a level hour"],
+)
+def test_slow_growth_is_a_leak(seconds, rank):
+    assert kill_rank_0(seconds, rank)[0] == "leak"
+
+
+def test_level_workers_are_not_blamed_for_their_ranks_leak():
+    assert kill_rank_0(2 * HOUR, *[level(3, then=3.5 / HOUR)] * 4, workers=level(4.9))[0] == "leak"
+
+
+def test_spike_in_another_rank_outweighs_the_victims_drift():
+    _, advice = kill_rank_0(HOUR, level(28, then=4 / HOUR), level(4, then=2.4, after=HOUR - 10))
+    assert advice.startswith("The memory of rank 1 was flat")
+
+
+def test_a_strangers_forks_do_not_add_up():
+    forks = [
+        Neighbour(Process(ProcessKey(pid, 1), 7, "other", "other"), 4 * GIB, "/job.slice")
+        for pid in range(16)
+    ]
+    assert kill_rank_0(HOUR, level(10, then=45 / HOUR), neighbours=forks)[0] == "leak"
+
+
+def test_only_a_tmpfs_file_that_is_the_cause_is_to_be_deleted():
+    unrelated = Tmpfs("/tmp", 20 * GIB, 20 * GIB, "/tmp/dataset.tar", 20 * GIB)
+    deleted_batches = Tmpfs("/dev/shm", 27 * GIB, 0)
+    pattern, advice = kill_rank_0(
+        600, level(33), shmem=27 * GIB, tmpfs=[unrelated, deleted_batches]
+    )
+    assert (pattern, "delete" in advice) == ("shared_memory", False)
