@@ -4,20 +4,20 @@ from rankwatch.model.events import Executed, Forked
 from rankwatch.model.evidence import JobEvidence, Member, RankValues, Seat, SeatRecord
 from rankwatch.model.process import Process, ProcessKey
 from rankwatch.tracking import steps
+from rankwatch.tracking.grouping import Grouping, attempt_for, completes
 from rankwatch.tracking.launchers import JOB_OF_ONE, frameworks, rank_values, supervises
 from rankwatch.tracking.registry import Command, Registry
-from rankwatch.tracking.requests import Describe, Place, Recall, Save, Unwatch
+from rankwatch.tracking.requests import Place, Recall, Save, Unwatch
 from rankwatch.tracking.standing import has_proved_itself
 
 MAX_ATTEMPTS = 10
 MAX_DEAD_WORKERS = 32
-_SERVICE_MANAGERS = ("systemd", "init", "containerd-shim", "conmon", "runc", "crun", "sshd")
 
 
 class Roles:
     def __init__(self, registry: Registry, top: ProcessKey | None) -> None:
         self._registry = registry
-        self._top = top  # nothing above it is looked at
+        self._grouping = Grouping(registry, top)
 
     def begin_command(self, root: Process, relay: ProcessKey, arguments: list[str]) -> None:
         """A command is a job of one until it turns out to be a launcher."""
@@ -57,9 +57,7 @@ class Roles:
                 self._seat_new_rank(event, values)
             return
         if not inherited:
-            # The probe watches the parent of whatever has a rank variable, valid or not.
-            if event.ancestors and not self._is_needed(event.ancestors[0].key):
-                self._registry.requests.append(Unwatch(event.ancestors[0].key))
+            self._unwatch_needless_parent(event)
             return
         job, member = inherited
         if not own:
@@ -82,16 +80,22 @@ class Roles:
         holder = next(each for each in job.seated(successor.seat) if each.role == "rank")
         holder.role = "wrapper" if holder.process.is_wrapper else "worker"
         successor.role = "rank"
-        dead = [each for each in job.seated(successor.seat) if each.role == "worker" and each.exit]
-        for member in dead:
-            if (
-                member.is_step
-                and member.exit
-                and (not member.exit.status or len(dead) > MAX_DEAD_WORKERS)
-            ):
-                self._registry.remove(job, member)
-                break
+        if holder.role == "worker" and holder.exit:
+            self.keep_or_drop_worker(job, holder)
         self._rank_changed(job, successor)
+
+    def keep_or_drop_worker(self, job: JobEvidence, worker: Member) -> None:
+        if not (worker.exit and worker.exit.status):
+            self._registry.remove(job, worker)
+            return
+        family = list(job.seated(worker.seat))
+        dead = [each for each in family if each.role == "worker" and not each.alive]
+        if len(dead) > MAX_DEAD_WORKERS:
+            # Once the rank is dead, what led to its death must not be pushed out.
+            rank_lives = any(each.role == "rank" and each.alive for each in family)
+            self._registry.remove(job, min(dead, key=_worth_keeping) if rank_lives else worker)
+        if worker.exit.signal and worker.key in job.members:
+            self._registry.requests.append(Save(job))
 
     def confirm(self, job: JobEvidence, now: int = 0) -> None:
         """Once it is a real job, its launcher is no longer a rank or worker of another."""
@@ -119,36 +123,36 @@ class Roles:
 
     def _seat_new_rank(self, event: Executed, values: RankValues) -> None:
         process = event.process
-        candidates = self._launcher_candidates(event, values)
+        candidates = self._grouping.launcher_candidates(event, values)
         command = self._enclosing_command(event)
         if previous := self._registry.seated(process.key):
             self._unseat(*previous)
 
         parent = self._registry.seated(candidates[0].key) if candidates else None
-        if parent and parent[0].launcher == values.launcher and _completes(parent[0], values):
+        if parent and parent[0].launcher == values.launcher and completes(parent[0], values):
             job = parent[0]  # a rank that also launches
         else:
-            job = self._job_for(process, values, candidates)
+            job = self._grouping.job_for(process, values, candidates)
         if not job.seats:
-            hosts = list(
-                filter(None, (self._registry.seated(each.key) for each in event.ancestors))
-            )
-            job.within = hosts[0][0].id if hosts else None
-            job.inside_interpreter = any(host.process.is_interpreter for _, host in hosts)
-            nested = any(supervises(outer.launcher) for outer, _ in hosts)
-            job.tentative = (
-                nested or not supervises(values.launcher)
-            ) and process.key not in self._registry.commands
+            self._note_where_it_started(job, event)
         job.launcher_owns_job |= supervises(values.launcher)
         if command and self._registry.command_of(job) is None:
             command.jobs.append(job)
 
-        seat = Seat(values, _attempt_for(job, values), process.key)
+        seat = Seat(values, attempt_for(job, values), process.key)
         self._add_rank(job, Member(process, "rank", seat, event.command))
         job.frameworks = sorted(frameworks(event.variables).union(job.frameworks))
         self.confirm(job)
-        if event.ancestors and not self._is_needed(event.ancestors[0].key):
-            self._registry.requests.append(Unwatch(event.ancestors[0].key))
+        self._unwatch_needless_parent(event)
+
+    def _note_where_it_started(self, job: JobEvidence, first_rank: Executed) -> None:
+        seated = (self._registry.seated(each.key) for each in first_rank.ancestors)
+        hosts = [pair for pair in seated if pair]
+        job.within = hosts[0][0].id if hosts else None
+        job.inside_interpreter = any(host.process.is_interpreter for _, host in hosts)
+        nested = any(supervises(outer.launcher) for outer, _ in hosts)
+        certain = supervises(job.launcher) and not nested
+        job.tentative = not certain and first_rank.process.key not in self._registry.commands
 
     def _add_rank(self, job: JobEvidence, rank: Member) -> None:
         assert rank.seat
@@ -167,67 +171,6 @@ class Roles:
             self.confirm(job)
         else:
             self._registry.requests += [Place(job, rank), Recall(job), Save(job)]
-
-    def _job_for(self, rank: Process, values: RankValues, candidates: list[Process]) -> JobEvidence:
-        jobs = [
-            job
-            for job in self._registry.jobs.values()
-            if job.uid == rank.uid and job.launcher == values.launcher and not job.ended
-        ]
-        for candidate in candidates:
-            for job in jobs:
-                if candidate.key in job.launcher_candidates and self._has_room(job, values):
-                    self._set_launcher(job, candidate)
-                    return job
-        if not candidates:
-            for job in jobs:
-                if not job.launcher_candidates and _completes(job, values):
-                    return job
-
-        founder = candidates[0] if candidates and supervises(values.launcher) else rank
-        job = self._registry.found_job(values.launcher, founder, rank.uid)
-        job.launcher_candidates = [each.key for each in candidates]
-        if candidates:
-            self._set_launcher(job, candidates[0])
-        return job
-
-    def _has_room(self, job: JobEvidence, values: RankValues) -> bool:
-        return supervises(values.launcher) or _completes(job, values)
-
-    def _launcher_candidates(self, event: Executed, values: RankValues) -> list[Process]:
-        """The parent and, since ranks may each be started through a shell, what is above those."""
-        candidates: list[Process] = []
-        below = event.process
-        for ancestor in event.ancestors:
-            at_boundary = below.key == self._top or below.key in self._registry.commands
-            is_manager = ancestor.program.startswith(_SERVICE_MANAGERS) or (
-                ancestor.key.pid == 1 and not ancestor.is_interpreter and not ancestor.is_shell
-            )
-            if at_boundary or is_manager or not ancestor.key.pid:
-                break
-            if ancestor.uid != event.process.uid:
-                break
-            candidates.append(ancestor)
-            if supervises(values.launcher) or not ancestor.is_wrapper:
-                break
-            below = ancestor
-        return candidates
-
-    def _set_launcher(self, job: JobEvidence, process: Process) -> None:
-        if process.key in job.members:
-            return
-        if previous := job.launcher_member:
-            self._registry.remove(job, previous)
-        del job.launcher_candidates[: job.launcher_candidates.index(process.key)]
-        job.launcher_owns_job |= process.key in self._registry.commands
-
-        launcher = Member(process, "launcher")
-        if known := self._registry.memberships(process.key):
-            launcher = known[0][1].replace(role="launcher", seat=None)
-            launcher.signals, launcher.disconnected_by = list(launcher.signals), {}
-        self._registry.add(job, launcher)
-        if not launcher.command:
-            self._registry.requests.append(Describe(process.key))
 
     def _unseat(self, job: JobEvidence, member: Member) -> None:
         """What was taken for a rank or a worker belongs to another job."""
@@ -250,9 +193,12 @@ class Roles:
                     return command
         return None
 
-    def _is_needed(self, key: ProcessKey) -> bool:
-        relays = (command.relay for command in self._registry.commands.values())
-        return bool(self._registry.memberships(key)) or key in relays
+    def _unwatch_needless_parent(self, event: Executed) -> None:
+        """The probe watches the parent of whatever has a rank variable, valid or not."""
+        relays = {command.relay for command in self._registry.commands.values()}
+        for parent in event.ancestors[:1]:
+            if not self._registry.memberships(parent.key) and parent.key not in relays:
+                self._registry.requests.append(Unwatch(parent.key))
 
 
 def _is_same_rank(member: Member, values: RankValues) -> bool:
@@ -263,23 +209,6 @@ def _is_same_rank(member: Member, values: RankValues) -> bool:
     return supervises(own.launcher) or own.world_size == values.world_size
 
 
-def _current_seats(job: JobEvidence) -> list[Seat]:
-    attempt = job.attempt
-    seats = (member.seat for member in job.with_role("rank"))
-    return [seat for seat in seats if seat and seat.attempt == attempt]
-
-
-def _completes(job: JobEvidence, values: RankValues) -> bool:
-    """Whether the job's current attempt still lacks this very rank."""
-    return all(
-        seat.values.rank != values.rank
-        and seat.values.world_size == values.world_size
-        and seat.values.restarts == values.restarts
-        and seat.values.rendezvous == values.rendezvous
-        for seat in _current_seats(job)
-    )
-
-
-def _attempt_for(job: JobEvidence, values: RankValues) -> int:
-    # A change of membership restarts the ranks without raising the launcher's own count.
-    return max(values.restarts, job.attempt + (not _completes(job, values)))
+def _worth_keeping(worker: Member) -> tuple[bool, bool, int]:
+    assert worker.exit
+    return bool(worker.oom_kill), bool(worker.exit.signal), worker.exit.time or 0

@@ -25,7 +25,7 @@ from rankwatch.tracking import steps
 from rankwatch.tracking.memory import record_memory
 from rankwatch.tracking.registry import Registry
 from rankwatch.tracking.requests import NameUser, Place, Request, Save, TakeCensus, Unwatch, Watch
-from rankwatch.tracking.roles import MAX_DEAD_WORKERS, Roles
+from rankwatch.tracking.roles import Roles
 from rankwatch.tracking.standing import only_hosted_others
 
 # How long a job whose ranks are dead waits for further ranks, or for its launcher's end.
@@ -162,7 +162,7 @@ class Tracker:
             self._roles.hand_over(job, steps.after_exit(job, member) if member.seat else None)
         if member.role == "worker":
             if member.key in job.members:
-                self._keep_or_drop_worker(job, member)
+                self._roles.keep_or_drop_worker(job, member)
             return
         if job.tentative:
             self._roles.confirm(job)
@@ -179,19 +179,6 @@ class Tracker:
         nobody_left = not launcher.alive if launcher else job.launcher is None
         if nobody_left and not job.ended and job.ranks_are_dead:
             self._end(job)
-
-    def _keep_or_drop_worker(self, job: JobEvidence, worker: Member) -> None:
-        if not (worker.exit and worker.exit.status):
-            self._registry.remove(job, worker)
-            return
-        family = list(job.seated(worker.seat))
-        dead = [each for each in family if each.role == "worker" and not each.alive]
-        if len(dead) > MAX_DEAD_WORKERS:
-            # Once the rank is dead, what led to its death must not be pushed out.
-            rank_lives = any(each.role == "rank" and each.alive for each in family)
-            self._registry.remove(job, min(dead, key=_worth_keeping) if rank_lives else worker)
-        if worker.exit.signal and worker.key in job.members:
-            self._registry.requests.append(Save(job))
 
     def _end(self, job: JobEvidence) -> None:
         job.ended = True
@@ -231,11 +218,6 @@ def _remember_signal(member: Member, sent: Signal) -> None:
     if len(alike) >= MAX_SIGNALS_OF_A_NUMBER:
         member.signals.remove(alike[0])
     member.signals.append(sent)
-
-
-def _worth_keeping(worker: Member) -> tuple[bool, bool, int]:
-    assert worker.exit
-    return bool(worker.oom_kill), bool(worker.exit.signal), worker.exit.time or 0
 
 
 def _kernel_pid(job: JobEvidence, member: Member) -> int | None:

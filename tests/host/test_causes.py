@@ -21,6 +21,8 @@ def start(host, *options, ranks=2, **settings):
         ("exit_with_3", "exit_status"),
         ("abort", "abort"),
         ("segfault", "segfault"),
+        ("illegal_instruction", "illegal_instruction"),
+        ("divide_by_zero", "arithmetic_fault"),
         ("kill_itself", "killed_by_process"),
     ],
 )
@@ -214,3 +216,39 @@ def test_peer_that_left_early_is_named(host):
 def test_time_limit_of_timeout(host):
     root = host.report(host.watch("timeout", "0.5", "python", "-c", "import time; time.sleep(600)"))
     assert "time limit" in root["root_cause"]["advice"][0]
+
+
+def test_parent_death_signal_from_a_thread_that_ends(host):
+    start_and_leave = (
+        "import subprocess, sys, threading\n"
+        "def start():\n"
+        "    global rank\n"
+        "    rank = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE)\n"
+        "    rank.stdout.readline()\n"
+        "thread = threading.Thread(target=start)\n"
+        "thread.start(), thread.join(), rank.wait()\n"
+    )
+    rank_0 = ["env", "RANK=0", "WORLD_SIZE=1", "setpriv", "--pdeathsig", "KILL", *host.job("rank")]
+    host.start_daemon()
+    host.run("python", "-c", start_and_leave, *rank_0)
+    assert host.ask("why")["root_cause"]["cause"] == "parent_death"
+
+
+def test_closed_terminal(host):
+    master, slave = os.openpty()
+    job = host.start(
+        "setsid",
+        "--ctty",
+        "--wait",
+        "rankwatch",
+        "run",
+        "--report",
+        host.report_file,
+        "--",
+        *host.toy_job("--wait-to-be-stopped"),
+        stdin=slave,
+    )
+    job.ready()
+    os.close(slave)
+    os.close(master)
+    root_cause(host.report(job), "terminal_hangup", job.launcher)

@@ -53,3 +53,13 @@ def test_tier_is_chosen_by_itself_without_capabilities(host):
     )  # fmt: skip
     report = host.report(job)
     assert (report["tier"], report["root_cause"]["exit"]["code"], job.wait()) == ("procfs", 5, 5)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root has capabilities to drop")
+def test_job_runs_even_if_it_cannot_be_watched(host):
+    result = host.run(
+        "setpriv", "--bounding-set=-all", "--inh-caps=-all",
+        "rankwatch", "run", "--tier", "libbpf", "--", "echo", "ran",
+    )  # fmt: skip
+    assert (result.stdout, result.stderr.count("\n")) == ("ran\n", 1)
+    assert "runs all the same: eBPF is unavailable: it needs CAP_BPF" in result.stderr

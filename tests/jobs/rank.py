@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import ctypes
 import faulthandler
+import mmap
 import os
 import signal
 import subprocess
@@ -26,6 +27,20 @@ def segfault_in_thread():
     thread = threading.Thread(target=segfault)
     thread.start()
     thread.join()
+
+
+def execute(machine_code):
+    page = mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+    page.write(bytes.fromhex(machine_code))
+    ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(page)))()
+
+
+def illegal_instruction():
+    execute("0f0b")  # ud2
+
+
+def divide_by_zero():
+    execute("31c9f7f1")  # xor ecx, ecx; div ecx
 
 
 def exit_with_3():
