@@ -131,7 +131,7 @@ class Engine:
         await self.background.finish_lookups()
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        """Checked whenever a job changes."""
+        """Checked whenever a job changes, and at each beat."""
         while not condition():
             self._progress.clear()
             await self._progress.wait()
@@ -246,6 +246,7 @@ class Engine:
                 self.carry_out(self.tracker.advance(time.monotonic_ns()))
             except Exception:
                 log.exception("a round of sampling failed")
+            self._progress.set()
             if time.monotonic() - checkpoint > CHECKPOINT_INTERVAL:
                 checkpoint = time.monotonic()
                 for job in self.tracker.jobs.values():

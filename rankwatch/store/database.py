@@ -50,7 +50,7 @@ class Store:
                 os.makedirs(folder, mode=0o700, exist_ok=True)
             _claim(self.path, create)
             self._database = sqlite3.connect(
-                self.path, _LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
+                self.path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
             )
             schema.upgrade(self._database)
             # The rollback journal, unlike WAL, also works in a home folder on NFS.

@@ -65,6 +65,13 @@ def test_unwritable_state_folder(host):
     assert host.report(host.watch("false"))["root_cause"]["cause"] == "exit_status"
 
 
+def test_bad_settings_stop_the_daemon_but_no_job(host):
+    (host.folder / "config.toml").write_text("\nplacment = false\n")
+    settings = {"env": {"RANKWATCH_CONFIG": "config.toml"}}
+    assert_one_line(host, ["daemon", "--under", os.getpid()], 2, "line 2: unknown key", **settings)
+    assert_one_line(host, ["run", "--", "true"], 0, "did you mean placement?", **settings)
+
+
 def test_unwritable_report(host):
     arguments = ["run", "--report", host.folder, "--", "echo", "ran"]
     assert assert_one_line(host, arguments, 0, "it is a folder").stdout == "ran\n"

@@ -104,6 +104,7 @@ class Host(Machine):
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "RANKWATCH_SOCKET": str(self.socket),
             "RANKWATCH_STATE_DIR": str(self.state),
+            "RANKWATCH_CONFIG": os.devnull,
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             # Otherwise gloo can read the previous attempt's addresses after a restart.

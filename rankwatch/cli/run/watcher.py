@@ -20,6 +20,7 @@ from rankwatch.store import state_folder
 
 DAEMON_DEADLINE = 5.0
 ENGINE_DEADLINE = 30.0
+REPORT_DEADLINE = 15.0
 SIGNAL_DEADLINE = 0.1
 EXIT_DEADLINE = 2.0
 MAX_COMMAND = 4095
@@ -68,7 +69,7 @@ class Watcher:
     def finish(self, status: int, ended: int) -> Report:
         if self._connection:
             try:
-                self._connection.set_timeout(ENGINE_DEADLINE)
+                self._connection.set_timeout(REPORT_DEADLINE)
                 return self._connection.ask(FinishCommand(), Report)
             except RankwatchError as error:
                 if not self._engine and (report := self._ask_restarted_daemon()):
@@ -109,6 +110,12 @@ class Watcher:
             f"main(0, {state_folder()!r}, {tier!r})"
         )
         debugging = os.environ.get("RANKWATCH_DEBUG")
+        # It runs in /, where it holds no mount and imports nothing of the job's.
+        settings = {
+            name: os.path.abspath(path)
+            for name in ["RANKWATCH_CONFIG"]
+            if (path := os.environ.get(name))
+        }
         with theirs:
             self._engine = subprocess.Popen(
                 [sys.executable, "-c", program],
@@ -116,6 +123,7 @@ class Watcher:
                 stdout=subprocess.DEVNULL,
                 stderr=None if debugging else subprocess.DEVNULL,
                 cwd="/",
+                env=os.environ | settings,
                 start_new_session=True,
             )
         return Connection(ours, ENGINE_DEADLINE)
