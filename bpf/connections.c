@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
-// Which of two watched processes closed the TCP connection between them first. A rank that is
-// shutting down does so before it exits, often before the peer that it takes down with it.
+// Which end closed a watched process's TCP connection first. A rank that is shutting down does so
+// before it exits, often before the peer that it takes down with it.
+
+// Below this are web and storage servers, not ranks.
+#define FIRST_UNPRIVILEGED_PORT 1024
+#define ONE_SHUTDOWN (5 * SECOND)
 
 enum { STATE_ESTABLISHED = 1, STATE_FIN_WAIT = 4, STATE_CLOSED = 7, STATE_CLOSE_WAIT = 8 };
 
@@ -11,7 +15,7 @@ struct connection_end {
 };
 
 struct closing {
-	struct process_key closer;
+	struct process_key closer; // zero when it is not watched, as on another node
 	u64 time;
 };
 
@@ -42,41 +46,85 @@ INLINE struct connection_end end_of(struct sock *socket)
 	};
 }
 
-INLINE void report_if_peer_closed_first(void *ctx, struct sock *socket, struct process_key *key)
+INLINE struct connection_end other_end_of(struct sock *socket)
 {
 	struct connection_end own = end_of(socket);
-	struct connection_end other = { own.other_port, own.own_port, own.addresses };
-	struct closing *first = LOOKUP(closed_ends, &other);
 
-	if (!first || first->closer.pid == key->pid)
+	return (struct connection_end){ own.other_port, own.own_port, own.addresses };
+}
+
+INLINE bool may_lead_to_a_rank(struct connection_end *other)
+{
+	return __builtin_bswap16(other->own_port) >= FIRST_UNPRIVILEGED_PORT;
+}
+
+// Runs when a packet arrives, so the socket's owner is not known until it closes its own end.
+INLINE void note_closed_from_afar(struct sock *socket)
+{
+	struct connection_end other = other_end_of(socket);
+	struct closing closing = { .time = bpf_ktime_get_ns() };
+
+	if (may_lead_to_a_rank(&other) && !LOOKUP(closed_ends, &other))
+		UPDATE(closed_ends, &other, &closing);
+}
+
+INLINE void note_closed_first(struct sock *socket)
+{
+	struct connection_end end = end_of(socket), other = other_end_of(socket);
+	struct closing closing = { .time = bpf_ktime_get_ns() };
+
+	if (!current_is_watched(&closing.closer))
+		return;
+	UPDATE(closed_ends, &end, &closing);
+
+	struct watch *watch = LOOKUP(watched, &closing.closer.pid);
+
+	if (watch && may_lead_to_a_rank(&other) && closing.time - watch->hung_up > ONE_SHUTDOWN)
+		watch->hung_up = closing.time;
+}
+
+INLINE void note_closed_second(void *ctx, struct sock *socket)
+{
+	struct connection_end other = other_end_of(socket);
+	struct closing *found = LOOKUP(closed_ends, &other);
+	struct process_key key;
+
+	if (!found)
 		return;
 
-	struct disconnect_event event = { new_header(DISCONNECTED, key), first->closer };
+	struct closing first = *found;
 
-	event.header.time = first->time;
 	DELETE(closed_ends, &other);
-	EMIT(ctx, &event);
+	if (!current_is_watched(&key) || first.closer.pid == key.pid)
+		return;
+
+	struct watch *watch = LOOKUP(watched, &key.pid);
+	struct disconnect_event event = { new_header(DISCONNECTED, &key), first.closer };
+
+	event.header.time = first.time;
+	event.unprovoked = watch && first.time - watch->hung_up > ONE_SHUTDOWN;
+	if (event.unprovoked || first.closer.pid)
+		EMIT(ctx, &event);
 }
 
 RAW_TRACEPOINT(inet_sock_set_state)
 {
 	struct sock *socket = (struct sock *)ARGUMENT(0);
 	u32 from = ARGUMENT(1), to = ARGUMENT(2);
-	bool closes_first = from == STATE_ESTABLISHED && (to == STATE_FIN_WAIT || to == STATE_CLOSED);
-	struct process_key key;
+
+	if (from != STATE_ESTABLISHED && from != STATE_CLOSE_WAIT)
+		return 0;
 
 	// An error means that a packet or a timer ended it, and the current task is a bystander.
-	if (!(closes_first || from == STATE_CLOSE_WAIT) || READ(socket, sk_err))
-		return 0;
-	if (!current_is_watched(&key))
-		return 0;
-	if (closes_first) {
-		struct connection_end end = end_of(socket);
-		struct closing closing = { key, bpf_ktime_get_ns() };
+	bool reset = READ(socket, sk_err);
 
-		UPDATE(closed_ends, &end, &closing);
-	} else {
-		report_if_peer_closed_first(ctx, socket, &key);
+	if (from == STATE_CLOSE_WAIT) {
+		if (!reset)
+			note_closed_second(ctx, socket);
+	} else if (to == STATE_CLOSE_WAIT || reset) {
+		note_closed_from_afar(socket);
+	} else if (to == STATE_FIN_WAIT || to == STATE_CLOSED) {
+		note_closed_first(socket);
 	}
 	return 0;
 }
@@ -84,9 +132,6 @@ RAW_TRACEPOINT(inet_sock_set_state)
 // A socket that was reset changes state no further when its owner closes it.
 RAW_TRACEPOINT(tcp_destroy_sock)
 {
-	struct process_key key;
-
-	if (current_is_watched(&key))
-		report_if_peer_closed_first(ctx, (struct sock *)ARGUMENT(0), &key);
+	note_closed_second(ctx, (struct sock *)ARGUMENT(0));
 	return 0;
 }

@@ -28,6 +28,7 @@ struct watch {
 	u64 start;
 	u64 budget_time;
 	u64 peak_before_exec;
+	u64 hung_up; // when it last began to close connections itself
 	u32 follow_forks;
 	u32 dying;
 	u8 signals_reported[32];
@@ -123,6 +124,7 @@ struct oom_event {
 struct disconnect_event {
 	struct header header; // the process that lost the connection, and when the peer closed it
 	struct process_key peer;
+	u64 unprovoked; // it had not just been closing connections itself
 };
 
 struct open_file {

@@ -129,6 +129,7 @@ class Chain:
             explain_oom_kill(case)
             or explain_watchdog_kill(case)
             or explain_service_stop(case, None)
+            or consequences.explain_peer_lost_elsewhere(case)
             or explain_fault(case)
             or explain_sent_signal(case)
             or explain_plain_end(case)

@@ -6,6 +6,7 @@ from rankwatch.diagnosis.case import Case, Verdict, sender_key
 from rankwatch.diagnosis.sent_signals import escalation
 from rankwatch.diagnosis.symptoms import (
     INTERPRETER_SHUTDOWN,
+    PEER_REACTION,
     PROMPTLY,
     SHUTDOWN_SIGNALS,
     ended_by_itself,
@@ -75,6 +76,26 @@ def explain_lost_peer(case: Case, origin: Case) -> Verdict | None:
         "inferred",
         f"{case.title} failed after {lost.short_name} went away.",
         basis=basis,
+    )
+
+
+def explain_peer_lost_elsewhere(case: Case) -> Verdict | None:
+    """In a job whose other ranks are out of sight, a connection closed on it just before."""
+    seat, closed = case.member.seat, case.member.disconnected_from_outside
+    if not seat or not closed or case.member.role != "rank" or not ended_by_itself(case):
+        return None
+    local = sum(
+        bool(each.seat and each.seat.attempt == seat.attempt) for each in case.job.with_role("rank")
+    )
+    if local >= seat.values.world_size or not 0 <= (case.time or 0) - closed <= PEER_REACTION:
+        return None
+    return Verdict(
+        "peer_lost",
+        "inferred",
+        f"{case.title} failed after a peer on another node went away.",
+        advice=["The cause is most likely not here: run `rankwatch why` on the job's other nodes."],
+        basis=["No rank here had failed when a connection to it was closed from outside."],
+        missing=["Which rank that was, and why it ended."],
     )
 
 

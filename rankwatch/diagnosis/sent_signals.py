@@ -107,7 +107,7 @@ def _advice_about(case: Case, sender: SignalSender, own: bool) -> str:
         )
     if process.comm in _KILLS_BY_PATTERN:
         return f"{program} kills whatever matches a pattern. If it meant another job, narrow that."
-    return "Nothing in the job needs to change. Find out why that command was run."
+    return "A command ended it, not a fault of its own. Find out why that command was run."
 
 
 def _parent_death(case: Case, sent: Signal, sender: SignalSender) -> Verdict:
@@ -142,5 +142,5 @@ def _basis(case: Case, sent: Signal, sender: str) -> list[str]:
         basis.append(later)
     elif sent.handled and end and end.time:
         delay = duration((end.time - sent.time) / SECOND)
-        basis.append(f"It handled the signal and {case.how_it_ended} {delay} later.")
+        basis.append(f"It handled the signal, and {delay} later {case.how_it_ended}.")
     return basis

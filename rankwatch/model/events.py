@@ -53,8 +53,9 @@ class Disconnected(Record):
     """`peer` closed its end of a TCP connection to `key` first."""
 
     key: ProcessKey
-    peer: ProcessKey
+    peer: ProcessKey  # with pid 0 when it is not watched
     time: int
+    unprovoked: bool  # `key` had not just been closing connections itself
 
 
 class Measured(Record):

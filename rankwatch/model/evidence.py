@@ -77,6 +77,7 @@ class Member(Record):
     oom_kill: OomKill | None = None
     oom_log: OomLogEntry | None = None
     disconnected_by: dict[ProcessKey, int] = {}  # peer -> when it last closed a connection
+    disconnected_from_outside: int | None = None  # the same, by what is not in this job
     memory: ProcessMemory | None = None
     surroundings: Surroundings | None = None
     open_files: list[FileUse] = []  # as it died

@@ -156,6 +156,8 @@ def _what_happened(finding: Finding, launcher: str | None) -> str:
         return "the OOM killer ended {who}"
     if finding.cause in ("service_stop", "oom_daemon") and finding.sender:
         return f"{'systemd' if finding.cause == 'service_stop' else 'the watchdog'} stopped {{who}}"
+    if finding.cause == "killed_by_process" and finding.sender:
+        return f"pid {finding.sender.pid or '?'} sent {{who}} {finding.signal}"
     if finding.cause in ("exit_status", "unknown", "worker_lost"):
         return f"{{who}} {end}"
     return f"{{who}} {end} ({finding.cause})"

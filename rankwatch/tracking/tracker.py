@@ -148,6 +148,8 @@ class Tracker:
                 member.disconnected_by[event.peer] = event.time
                 if len(member.disconnected_by) > MAX_PEERS:
                     del member.disconnected_by[next(iter(member.disconnected_by))]
+            case Disconnected() if event.unprovoked:
+                member.disconnected_from_outside = event.time
             case Exited() if member.alive:
                 member.exit, member.clock_offset = event.exit, job.node.clock_offset
                 self._after_exit(job, member)

@@ -1,7 +1,9 @@
 """Real torchrun with gloo, under real probes."""
 
+import json
 import os
 import signal
+import socket
 
 import pytest
 
@@ -123,3 +125,28 @@ def test_healthy_job_that_handles_signals_and_kills_its_helpers(host):
     assert [each["cause"] for each in report["findings"]] == ["completed"] * 3
     assert "rankwatch" not in job.stderr
     assert host.run("rankwatch", "why", check=False).returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("action", "cause"), [("segfault", "segfault"), ("leave_then_exit", "exit_status")]
+)
+def test_peer_on_another_node(host, action, cause):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    nodes = [
+        host.start(
+            "rankwatch", "run", "--report", f"node-{node}.json", "--", "torchrun", "--nnodes", 2,
+            "--node-rank", node, "--master-addr", "127.0.0.1", "--master-port", port,
+            host.jobs / "rank.py", action,
+        )
+        for node in range(2)
+    ]  # fmt: skip
+    pids = [node.ready(1)[number] for number, node in enumerate(nodes)]
+    os.kill(pids[1], signal.SIGUSR1)
+    nodes[0].wait()
+    if action == "leave_then_exit":
+        os.kill(pids[1], signal.SIGUSR2)
+    nodes[1].wait()
+    here, there = (json.loads((host.folder / f"node-{node}.json").read_text()) for node in range(2))
+    assert "on another node" in root_cause(here, "peer_lost", pids[0])["summary"]
+    root_cause(there, cause, pids[1])

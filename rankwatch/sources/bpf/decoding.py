@@ -61,9 +61,8 @@ def decode_record(record: bytes, variables: frozenset[str]) -> Iterator[Event]:
         case layout.FILES_OPEN:
             yield FilesOpen(key, list(_open_files(record)))
         case layout.DISCONNECTED:
-            yield Disconnected(
-                key, _key(layout.DisconnectEvent.from_buffer_copy(record).peer), time
-            )
+            lost = layout.DisconnectEvent.from_buffer_copy(record)
+            yield Disconnected(key, _key(lost.peer), time, bool(lost.unprovoked))
 
 
 def _executed(record: bytes, variables: frozenset[str]) -> Executed:

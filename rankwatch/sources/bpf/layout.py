@@ -19,6 +19,7 @@ class Watch(Structure):
         ("start", c_uint64),
         ("budget_time", c_uint64),
         ("peak_before_exec", c_uint64),
+        ("hung_up", c_uint64),
         ("follow_forks", c_uint32),
         ("dying", c_uint32),
         ("signals_reported", c_uint8 * 32),
@@ -109,7 +110,7 @@ class OomEvent(Structure):
 
 
 class DisconnectEvent(Structure):
-    _fields_ = [("header", Header), ("peer", ProcessKey)]
+    _fields_ = [("header", Header), ("peer", ProcessKey), ("unprovoked", c_uint64)]
 
 
 class OpenFile(Structure):
