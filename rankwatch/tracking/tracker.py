@@ -33,6 +33,7 @@ GRACE = 2 * SECOND
 # How long an ended job still takes evidence, such as the kernel log's line about its death.
 LINGER = 2 * SECOND
 MAX_SIGNALS_OF_A_NUMBER = 6
+ONE_SHUTDOWN = 2 * SECOND
 MAX_PEERS = 64
 MAX_TENTATIVE = 64
 
@@ -143,13 +144,8 @@ class Tracker:
             case OomKilled():
                 member.oom_kill = member.oom_kill or event.kill
                 self._registry.requests.append(TakeCensus(job))
-            case Disconnected() if event.peer in job.members:
-                member.disconnected_by.pop(event.peer, None)
-                member.disconnected_by[event.peer] = event.time
-                if len(member.disconnected_by) > MAX_PEERS:
-                    del member.disconnected_by[next(iter(member.disconnected_by))]
-            case Disconnected() if event.unprovoked:
-                member.disconnected_from_outside = event.time
+            case Disconnected():
+                _remember_disconnection(job, member, event)
             case Exited() if member.alive:
                 member.exit, member.clock_offset = event.exit, job.node.clock_offset
                 self._after_exit(job, member)
@@ -213,6 +209,24 @@ class Tracker:
                     signal=sent.replace(origin=original.origin, sender=original.sender)
                 )
         return event
+
+
+def _remember_disconnection(job: JobEvidence, member: Member, event: Disconnected) -> None:
+    # Its sockets outlive its exit for a moment; what happens to them then did not cause it.
+    if member.exit and event.time > (member.exit.time or 0):
+        return
+    if event.peer not in job.members:
+        if event.unprovoked:
+            member.disconnected_from_outside = event.time
+        return
+    known = member.disconnected_by
+    # Two ranks can have several connections, and the first to close is the symptom.
+    earlier = known.pop(event.peer, event.time)
+    known[event.peer] = (
+        min(earlier, event.time) if event.time - earlier < ONE_SHUTDOWN else event.time
+    )
+    if len(known) > MAX_PEERS:
+        del known[next(iter(known))]
 
 
 def _remember_signal(member: Member, sent: Signal) -> None:

@@ -225,7 +225,8 @@ def test_rank_that_stays_says_why(guest, setting, reason):
     pids = home.start(*guest.toy_job(), properties=[setting]).ready()
     guest.await_true(f"rankwatch ps | tr -s ' \\n' ' ' | grep -qF '{reason}'")
     assert guest.cgroup_of(pids[0]) == f"/system.slice/{home.unit}"
-    guest.run("kill", "-9", pids[0])
+    home.systemctl("stop", home.unit)
+    guest.run("kill", "-9", pids[0], check=False)  # KillMode=process spares it
     home.close()
     finding = rank(guest.ask("why", pids[0]), 0)
     assert (finding["placement"]["placed"], finding["memory"]["cgroup"]["shared"]) == (False, True)
