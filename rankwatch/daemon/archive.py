@@ -41,6 +41,10 @@ class Archive:
         self._writing = asyncio.Lock()
         self._timer: asyncio.Task[None] | None = None
 
+    @property
+    def is_writing(self) -> bool:
+        return self._writing.locked()
+
     def save(self, job: JobEvidence) -> None:
         if not self._store or job.tentative or job.discarded:
             return

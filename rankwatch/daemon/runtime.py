@@ -1,6 +1,7 @@
 """How an engine's process starts and ends."""
 
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -26,6 +27,11 @@ def run_and_exit(main: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    # Both shorten the pauses that an answer can meet: a full collection of all that was imported,
+    # and a turn of another thread.
+    gc.freeze()
+    sys.setswitchinterval(0.001)
 
     uvloop.new_event_loop().run_until_complete(main())
     sys.stderr.flush()

@@ -10,7 +10,7 @@ from rankwatch.client import protocol
 from rankwatch.daemon.archive import snapshot
 from rankwatch.daemon.commands import WatchedCommand
 from rankwatch.daemon.engine import Engine
-from rankwatch.daemon.queries import Queries, Query
+from rankwatch.daemon.queries import Queries, Query, Snapshot
 from rankwatch.model.errors import BadRequest, NotFound, RankwatchError, Unreachable
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.lookup import Caller
@@ -30,8 +30,9 @@ log = logging.getLogger(__name__)
 MAX_CONNECTIONS_OF_A_USER = 256
 CLIENT_DEADLINE = 10.0
 STORE_DEADLINE = 5.0
-# When memory already has the answer, the store could only add to it.
+# When memory already has the answer, the store could only add to it; a write waits for the disk.
 SHORT_STORE_DEADLINE = 0.25
+BUSY_STORE_DEADLINE = 0.01
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -123,7 +124,9 @@ class _Conversation:
             for job in engine.archive.with_unsaved(engine.tracker.jobs.values())
             if caller.may_see(job.uid) and _concerns(query, job)
         ]
-        deadline = SHORT_STORE_DEADLINE if recent and isinstance(query, Why) else STORE_DEADLINE
+        deadline = STORE_DEADLINE
+        if isinstance(query, Why) and _memory_has_the_answer(query, caller, recent):
+            deadline = BUSY_STORE_DEADLINE if engine.archive.is_writing else SHORT_STORE_DEADLINE
         try:
             return await engine.archive.consult(
                 lambda store: Queries(caller, recent, store).answer(query), deadline
@@ -135,6 +138,16 @@ class _Conversation:
                 return Queries(caller, recent, None).answer(query)
             except NotFound:
                 raise error from None
+
+
+def _memory_has_the_answer(query: Why, caller: Caller, recent: list[Snapshot]) -> bool:
+    """What is in memory is newer than anything that is only in the store."""
+    if query.pid is not None:
+        entries = (entry for job in recent for entry in job.processes)
+        return any(entry.is_seen_as(query.pid, caller.pid_namespace) for entry in entries)
+    if query.job is not None:
+        return any(job.report.job.id == query.job for job in recent)
+    return False
 
 
 def _concerns(query: Query, job: JobEvidence) -> bool:

@@ -133,4 +133,4 @@ def _sparkline(memory: Memory) -> str:
         span = min(span, rise + min(growth.flat_seconds, 3 * rise))
     moments = [times[-1] - span * step / (_BAR_COUNT - 1) for step in reversed(range(_BAR_COUNT))]
     levels = [sizes[max(bisect_right(times, moment) - 1, 0)] for moment in moments]
-    return "".join(_BARS[level * (len(_BARS) - 1) // max(*levels, 1)] for level in levels)
+    return "".join(_BARS[round(level * (len(_BARS) - 1) / max(*levels, 1))] for level in levels)
