@@ -7,9 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from rankwatch.daemon.queries import Snapshot
-from rankwatch.daemon.snapshot import pid_entries
-from rankwatch.diagnosis import diagnose
+from rankwatch.daemon.snapshot import snapshot
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.listings import EventRow
@@ -23,11 +21,6 @@ log = logging.getLogger(__name__)
 SAVE_DELAY = 0.2
 RETRY_DELAY = 10.0
 MAX_UNSAVED = 1000
-
-
-def snapshot(job: JobEvidence) -> Snapshot:
-    report = diagnose(job)
-    return Snapshot(job.uid, report, pid_entries(job, report))
 
 
 class Archive:

@@ -7,10 +7,10 @@ import struct
 from collections import Counter
 
 from rankwatch.client import protocol
-from rankwatch.daemon.archive import snapshot
 from rankwatch.daemon.commands import WatchedCommand
 from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.queries import Queries, Query, Snapshot
+from rankwatch.daemon.snapshot import snapshot
 from rankwatch.model.errors import BadRequest, NotFound, RankwatchError, Unreachable
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.lookup import Caller

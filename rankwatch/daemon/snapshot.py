@@ -1,13 +1,19 @@
 """A job as it is answered from and stored at one moment."""
 
+from rankwatch.daemon.queries import Snapshot
+from rankwatch.diagnosis import diagnose
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.identity import finding_id
 from rankwatch.model.lookup import PidEntry
-from rankwatch.model.process import CLOCK_TICK
 from rankwatch.model.report import Report
 
 
-def pid_entries(job: JobEvidence, report: Report) -> list[PidEntry]:
+def snapshot(job: JobEvidence) -> Snapshot:
+    report = diagnose(job)
+    return Snapshot(job.uid, report, _pid_entries(job, report))
+
+
+def _pid_entries(job: JobEvidence, report: Report) -> list[PidEntry]:
     """A wrapper or worker without a finding of its own leads to its rank's."""
     reported = {finding.id for finding in report.findings}
     ranks = {each.seat.first: each for each in job.with_role("rank") if each.seat}
@@ -24,7 +30,7 @@ def pid_entries(job: JobEvidence, report: Report) -> list[PidEntry]:
                 watcher_namespace=job.node.pid_namespace,
                 ns_pid=member.process.ns_pid,
                 own_namespace=member.process.pid_namespace,
-                started=job.node.boot_time + member.key.start * CLOCK_TICK,
+                started=job.node.start_of(member.key),
             )
         )
     return entries

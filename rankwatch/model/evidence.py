@@ -7,6 +7,7 @@ from rankwatch.model.history import CgroupSample, HostSample, RankSample
 from rankwatch.model.lookup import PastDeath
 from rankwatch.model.memory import Census, Surroundings, WorkersReading
 from rankwatch.model.process import (
+    CLOCK_TICK,
     OomKill,
     OomLogEntry,
     Process,
@@ -46,6 +47,10 @@ class Node(Record):
     @property
     def sees_kernel_pids(self) -> bool:
         return self.pid_namespace == INITIAL_PID_NAMESPACE
+
+    def start_of(self, key: ProcessKey) -> int:
+        """On the wall clock."""
+        return self.boot_time + key.start * CLOCK_TICK
 
 
 class RankValues(Record):

@@ -5,6 +5,9 @@ from rankwatch.model.record import Record
 
 # Bytes a second. Weights are read faster than this, and leaks are slower.
 LOADING_RATE = 50 << 20
+LARGE_FILE = 8 << 20
+# "No limit" is a number near 2^63 in cgroup v1's files and in the kernel's counters.
+NO_LIMIT = 1 << 60
 
 
 class CgroupReading(Record):

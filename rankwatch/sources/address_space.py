@@ -6,13 +6,12 @@ from collections import Counter
 
 from rankwatch.model.events import FilesMapped, WorkersMeasured
 from rankwatch.model.masking import mask_text
-from rankwatch.model.memory import WorkersReading
+from rankwatch.model.memory import LARGE_FILE, WorkersReading
 from rankwatch.model.process import ProcessKey
 from rankwatch.model.report import FileUse
 from rankwatch.model.text import decode
 from rankwatch.sources import proc
 
-LARGE_FILE = 8 << 20
 MAX_FILES = 8
 _MAX_MAPS = 4 << 20
 _FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) ..(.). \w+ \S+ \d+ +(/.*)$", re.M)

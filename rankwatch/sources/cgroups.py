@@ -5,11 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rankwatch.model.memory import CgroupReading
+from rankwatch.model.memory import NO_LIMIT, CgroupReading
 from rankwatch.sources import proc
 
-# cgroup v1 writes "no limit" as a number near 2^63.
-_NO_LIMIT = 1 << 60
 _PRESSURE = re.compile(rb"some avg10=([\d.]+)")
 
 
@@ -61,7 +59,7 @@ class MemoryHierarchy:
 
     def limit(self, path: str) -> int | None:
         limit = self._number(path, "memory.max" if self.unified else "memory.limit_in_bytes")
-        return limit if limit is not None and limit < _NO_LIMIT else None
+        return limit if limit is not None and limit < NO_LIMIT else None
 
     def dies_together(self, path: str) -> bool:
         return self._number(path, "memory.oom.group") == 1

@@ -2,7 +2,7 @@
 
 from rankwatch.model.evidence import JobEvidence, Member, Node
 from rankwatch.model.identity import job_id
-from rankwatch.model.process import CLOCK_TICK, Process, ProcessKey
+from rankwatch.model.process import Process, ProcessKey
 from rankwatch.model.record import Record
 from rankwatch.tracking.requests import Discard, NameUser, Request, Unwatch, Watch
 
@@ -37,7 +37,7 @@ class Registry:
             node=self.node,
             uid=uid,
             launcher=launcher,
-            started=self.node.boot_time + founder.key.start * CLOCK_TICK,
+            started=self.node.start_of(founder.key),
         )
         while job.id in self.jobs:  # its founder has executed again, as a rank of another job
             job.id = job_id(self.node, job.id, founder.key, uid)

@@ -32,7 +32,7 @@ def report_from_status(
         node=node,
         uid=uid,
         launcher=None,
-        started=node.boot_time + key.start * CLOCK_TICK,
+        started=node.start_of(key),
         members={key: member},
         user_names={uid: proc.user_name(uid)},
         ended=True,

@@ -12,11 +12,10 @@ from rankwatch.diagnosis.memory.holders import (
 )
 from rankwatch.diagnosis.memory.shortage import Shortage
 from rankwatch.model.evidence import JobEvidence, Member
-from rankwatch.model.memory import LOADING_RATE, Surroundings
+from rankwatch.model.memory import LARGE_FILE, LOADING_RATE, Surroundings
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import FileUse, Growth, Holder
 
-LARGE_FILE = 8 << 20
 # Datasets come as .bin, .h5 and .npz too, so those need a telling name.
 _WEIGHTS = re.compile(
     r"\.(safetensors|pt|pth|ckpt|gguf|distcp)\b[^/]*$"

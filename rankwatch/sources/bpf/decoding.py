@@ -16,6 +16,7 @@ from rankwatch.model.events import (
     Signalled,
 )
 from rankwatch.model.masking import mask_text
+from rankwatch.model.memory import NO_LIMIT
 from rankwatch.model.process import (
     OomKill,
     OomScope,
@@ -33,7 +34,6 @@ from rankwatch.sources import proc
 from rankwatch.sources.bpf import layout
 from rankwatch.sources.proc import PAGE
 
-_NO_LIMIT = 1 << 60
 _ORIGINS: list[Origin] = ["process", "cgroup_kill", "parent_death", "fault", "kernel"]
 _SENT_BY_A_PROCESS = _ORIGINS[:3]
 _OOM_SCOPES: dict[int, OomScope] = {0: "host", 1: "cpuset", 2: "memory_policy", 3: "cgroup"}
@@ -111,7 +111,7 @@ def _oom_kill(record: bytes) -> OomKill:
         forced=bool(event.forced),
         victim_cgroup=_cgroup_path(text[event.limit_cgroup_end : event.victim_cgroup_end]),
     )
-    if 0 < event.limit * PAGE < _NO_LIMIT:
+    if 0 < event.limit * PAGE < NO_LIMIT:
         kill.limit, kill.usage = event.limit * PAGE, event.usage * PAGE
         kill.limit_cgroup = _cgroup_path(text[: event.limit_cgroup_end])
     return kill
