@@ -17,7 +17,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "guest" in item.fixturenames:
             item.add_marker(pytest.mark.guest)
-            item.add_marker(pytest.mark.timeout(900, func_only=True))
+            item.add_marker(
+                pytest.mark.timeout(900 if item.get_closest_marker("slow") else 240, func_only=True)
+            )
             # Where a test does not depend on the kernel, CI runs it on the one that it names.
             only = item.get_closest_marker("ci_kernel")
             if only and only.args[0] != item.callspec.params["guest"]:
@@ -51,5 +53,7 @@ def guest(request, disks):
 def daemon_log_is_clean(guest):
     """Whatever a test did, the service has logged no error and has not crashed."""
     yield
+    # What a failed test leaves running must not fail the next.
+    guest.run("pkill", "-KILL", "-f", f"{guest.jobs}/", check=False)
     log = guest.new_service_log()
     assert not re.search("Traceback|cannot (place|remove|lock)|Failed with|Watchdog", log), log

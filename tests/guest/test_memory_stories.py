@@ -77,6 +77,7 @@ def test_creep(guest):
 
 
 @pytest.mark.ci_kernel("6.12")
+@pytest.mark.slow
 def test_eval_under_real_torchrun(guest):
     options = ["evaluate", "--eval_strategy", "steps"]
     job = guest.start(*guest.torchrun(*options, ranks=4, program="hungry"), user="alice")

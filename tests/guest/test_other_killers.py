@@ -5,13 +5,9 @@ import pytest
 from support.reports import MIB, launcher, rank, root_cause
 
 
-def start(guest, *wrapper, **settings):
-    job = guest.start(*wrapper, *guest.toy_job("allocate", "--wait-to-be-stopped"), **settings)
-    return job, job.ready()
-
-
-def overflow(guest, *wrapper):
-    job, pids = start(guest, *wrapper)
+def overflow(guest, *wrapper, action="allocate"):
+    job = guest.start(*wrapper, *guest.toy_job(action, "--wait-to-be-stopped"))
+    pids = job.ready()
     guest.run("kill", "-USR1", pids[1])
     job.wait()
     print(guest.run("rankwatch", "why", pids[1]).stdout)
@@ -58,7 +54,9 @@ def test_systemd_oomd(guest):
         "ManagedOOMMemoryPressureLimit=5%",
     ]
     try:
-        report, victim = overflow(guest, *guest.limited_slice("monitored", *monitored))
+        # It kills only where pages are being reclaimed, however high the pressure.
+        wrapper = guest.limited_slice("monitored", *monitored)
+        report, victim = overflow(guest, *wrapper, action="thrash")
     finally:
         guest.run("systemctl", "mask", "--now", "systemd-oomd.socket", "systemd-oomd")
     root = root_cause(report, "oom_daemon", victim)

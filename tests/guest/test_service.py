@@ -119,6 +119,7 @@ def test_uninstall_undoes_it_and_nothing_reloads_the_manager(guest):
 
 
 @pytest.mark.ci_kernel("6.12")
+@pytest.mark.slow
 def test_it_survives_a_reboot_with_its_records(guest):
     job = guest.ask("why", kill_a_rank(guest))["job"]["id"]
     guest.reboot()

@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -86,6 +87,15 @@ def leave_then_exit():
 def allocate():
     while True:
         held.append(b"x" * (4 * MIB))
+
+
+def thrash():
+    """Keeps the kernel reclaiming, which anonymous memory without swap does not."""
+    with tempfile.TemporaryFile(dir="/var/tmp", buffering=0) as file:
+        while True:
+            held.append(b"x" * MIB)
+            file.write(held[-1])
+            os.fdatasync(file.fileno())
 
 
 def try_limits():
