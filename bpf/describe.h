@@ -4,6 +4,11 @@
 
 #define MAX_PATH_STEPS 20
 #define MAX_COMPONENT 128
+#define FILE_TYPE_MASK 0170000
+#define REGULAR_FILE 0100000
+#define TMPFS_MAGIC 0x01021994
+
+enum { LIMIT_CPU = 0, LIMIT_CORE = 4, LIMIT_TASKS = 6, LIMIT_FILES = 7, LIMIT_ADDRESS_SPACE = 9 };
 
 // Reading the length back from memory hides its history from the verifier, so loop states merge.
 INLINE u64 text_end(struct text *text)
@@ -34,8 +39,7 @@ INLINE u32 append_arguments(struct text *text, struct task_struct *task)
 
 	if (length >= MAX_PIECE)
 		length = MAX_PIECE - 1;
-	// Without this the compiler drops the mask that the verifier needs.
-	asm volatile("" : "+r"(length));
+	OPAQUE(length);
 	length &= MAX_PIECE - 1;
 	if (!bpf_probe_read_user(text->bytes + text_end(text), length, (void *)start))
 		text_advance(text, length);
@@ -43,13 +47,13 @@ INLINE u32 append_arguments(struct text *text, struct task_struct *task)
 }
 
 // A path too deep to finish is left out, since its tail would name another file.
-INLINE u32 append_path(struct text *text, struct file *file)
+INLINE u32 append_components(struct text *text, struct path *path, volatile u32 *mount_start)
 {
-	struct dentry *entry = READ(file, f_path.dentry);
-	struct mount *mount = mount_of(READ(file, f_path.mnt));
+	struct dentry *entry = READ(path, dentry);
+	struct mount *mount = mount_of(READ(path, mnt));
 	u64 before = text->used;
 
-	for (int step = 0; file && step < MAX_PATH_STEPS; step++) {
+	for (int step = 0; entry && step < MAX_PATH_STEPS; step++) {
 		struct dentry *parent = READ(entry, d_parent);
 
 		if (entry != READ(mount, mnt.mnt_root) && entry != parent) {
@@ -57,6 +61,8 @@ INLINE u32 append_path(struct text *text, struct file *file)
 			entry = parent;
 			continue;
 		}
+		if (mount_start && *mount_start == ABSENT)
+			*mount_start = text->used;
 
 		struct mount *above = READ(mount, mnt_parent);
 
@@ -66,6 +72,67 @@ INLINE u32 append_path(struct text *text, struct file *file)
 		mount = above;
 	}
 	return text->used = before;
+}
+
+INLINE u32 append_path(struct text *text, struct file *file)
+{
+	return append_components(text, &file->f_path, NULL);
+}
+
+INLINE void describe_place(struct place *out, struct text *text, struct file *file, u64 offset)
+{
+	struct inode *inode = READ(file, f_inode);
+	struct super_block *filesystem = READ(inode, i_sb);
+	struct shmem_sb_info *tmpfs = READ(filesystem, s_fs_info);
+
+	out->known = (u64)inode ? 1 : 0;
+	out->offset = offset;
+	out->size = READ(inode, i_size);
+	out->inode = READ(inode, i_ino);
+	out->tmpfs = READ(filesystem, s_magic) == TMPFS_MAGIC;
+	out->capacity = READ(tmpfs, max_blocks) * READ(filesystem, s_blocksize);
+	out->mount_start = ABSENT;
+	out->path_end = append_components(text, &file->f_path, &out->mount_start);
+}
+
+INLINE struct file *file_of(struct task_struct *task, u32 descriptor)
+{
+	struct files_struct *files = READ(task, files);
+	struct fdtable *table = READ(files, fdt);
+	struct file *file = NULL;
+
+	if (descriptor < READ(table, max_fds))
+		bpf_probe_read_kernel(&file, sizeof(file), READ(table, fd) + descriptor);
+	return file;
+}
+
+INLINE bool is_regular(struct file *file)
+{
+	struct inode *inode = READ(file, f_inode);
+
+	return (READ(inode, i_mode) & FILE_TYPE_MASK) == REGULAR_FILE;
+}
+
+#define WORD(a, b, c, d, e, f, g, h)                                                           \
+	((u64)(a) | (u64)(b) << 8 | (u64)(c) << 16 | (u64)(d) << 24 | (u64)(e) << 32 | (u64)(f) << 40 | \
+	 (u64)(g) << 48 | (u64)(h) << 56)
+
+// Eight bytes of a file's name, to compare with a WORD.
+INLINE u64 name_start(struct file *file, const int skipped)
+{
+	struct dentry *entry = READ(file, f_path.dentry);
+	u64 word = 0;
+
+	bpf_probe_read_kernel(&word, sizeof(word), READ(entry, d_name.name) + skipped);
+	return word;
+}
+
+// The task's id as its own namespace sees it.
+INLINE u32 own_id(struct task_struct *task)
+{
+	struct pid *pid = READ(task, thread_pid);
+
+	return READ(pid_at_level(pid, READ(pid, level)), nr);
 }
 
 // Ends with the root's empty name, which tells "/" from a path that could not be read.

@@ -10,10 +10,22 @@
 #define MAX_PIECE 4096
 #define VARIABLE_PREFIX_SIZE 32
 
+#define STACK_SIZE 24576
+#define OUTPUT_SIZE 16384
+#define OUTPUT_PIECE 1024
+#define OUTPUT_MARKS 128
+#define ABSENT 0xFFFF
+
 enum event_kind {
-	FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED, FILES_OPEN
+	FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED, FILES_OPEN,
+	NOTICED, DESCRIBED, CORE_DUMPED, STACK_TAKEN, REFUSED, TORCH_MAPPED, GROUP_FORMED
 };
-enum signal_origin { FROM_PROCESS, FROM_CGROUP_KILL, FROM_PARENT_DEATH, FROM_FAULT, FROM_KERNEL };
+enum signal_origin {
+	FROM_PROCESS, FROM_CGROUP_KILL, FROM_PARENT_DEATH, FROM_NAMESPACE_END, FROM_FAULT, FROM_KERNEL
+};
+enum fault_access { ACCESS_UNKNOWN, ACCESS_READ, ACCESS_WRITE, ACCESS_EXECUTE };
+enum shortage { SPACE, QUOTA, OPEN_FILES, NODE_FILES, CGROUP_TASKS, USER_TASKS, NODE_TASKS, MAPPINGS, ADDRESS_SPACE };
+enum script_state { SCRIPT_UNKNOWN, SCRIPT_RUNNING, SCRIPT_OVER, OTHER_THREAD };
 
 // The kernel's own constraints are 0 to 3.
 #define CONSTRAINT_UNKNOWN 255
@@ -22,6 +34,9 @@ struct settings {
 	u32 pid_namespace; // pids in events and in `watched` are as seen from here
 	u32 whole_node;
 	u64 lost; // events and processes that did not fit
+	u64 direct_map_symbol; // where the kernel keeps page_offset_base
+	u64 page_size;
+	u64 max_mappings;
 };
 
 struct watch {
@@ -29,9 +44,12 @@ struct watch {
 	u64 budget_time;
 	u64 peak_before_exec;
 	u64 hung_up; // when it last began to close connections itself
+	u64 request_stack_time; // when a handled signal last got it a stack
 	u32 follow_forks;
 	u32 dying;
-	u8 signals_reported[32];
+	u32 stacks_taken;
+	u32 needs_description;
+	u8 signals_reported[32]; // the first counts refused system calls
 };
 
 struct variable_prefix {
@@ -43,7 +61,7 @@ struct variable_prefix {
 struct process_key {
 	u64 start;
 	u32 pid;
-	u32 unused;
+	u32 stream; // only in the keys of `outputs`
 };
 
 struct process {
@@ -74,6 +92,46 @@ struct header {
 	struct process_key subject;
 };
 
+// A file, and where in it something happened.
+struct place {
+	u64 known, offset, size, inode;
+	u64 tmpfs, capacity;
+	u32 mount_start; // the path's components from here on are its mount point
+	u32 path_end;
+};
+
+// Offsets in CPython's structs, from scripts/python_offsets.py.
+struct python_layout {
+	u16 runtime_interpreters, interpreter_next, interpreter_threads;
+	u16 thread_next, thread_id, thread_native_id, thread_frame, cframe_frame;
+	u16 frame_previous, frame_code, frame_instruction, frame_owner;
+	u16 code_file, code_name, code_first_line, code_lines, code_instructions, code_first_traceable;
+	u16 object_type, bytes_size, bytes_data;
+	u16 string_length, string_state, string_ascii_data, string_wide_data;
+	u16 line_format;
+};
+
+struct interpreter {
+	u64 start;
+	u64 start_stack; // differs after an exec
+	u64 runtime, code_type, string_type;
+	struct python_layout layout;
+};
+
+struct output_mark {
+	u64 time;
+	u32 position;
+	u32 script;
+};
+
+// The end of one stream. Both arrays are rings.
+struct output {
+	u64 written;
+	u64 marks_made;
+	struct output_mark marks[OUTPUT_MARKS];
+	u8 bytes[OUTPUT_SIZE + OUTPUT_PIECE];
+};
+
 struct fork_event {
 	struct header header;
 	struct process_key parent;
@@ -97,6 +155,12 @@ struct signal_event {
 	u64 address;
 	struct memory memory;
 	struct process sender[MAX_ANCESTORS + 1];
+	char thread_name[NAME_SIZE];
+	u64 cpu_limit, cpu_time; // in seconds and nanoseconds
+	u64 instruction;
+	struct place code_place, data_place;
+	u32 access;
+	u32 sender_hung_up; // its terminal has closed
 	u32 thread;
 	u32 arguments_end;
 	u32 exe_end;
@@ -107,6 +171,7 @@ struct signal_event {
 struct exit_event {
 	struct header header;
 	u64 status;
+	u64 core_limit, file_limit;
 	struct memory memory;
 };
 
@@ -138,4 +203,34 @@ struct files_event {
 	u64 count;
 	struct open_file files[MAX_FILES];
 	struct text text;
+};
+
+struct refusal_event {
+	struct header header;
+	u64 shortage;
+	u64 limit, used;
+	struct place place;
+	struct text text; // the file's path, or the cgroup's
+};
+
+struct group_event {
+	struct header header;
+	s32 rank, size;
+};
+
+// Followed by its file's name and its function's. With no file, that of the frame before.
+struct frame {
+	s32 line;
+	u16 file_size, name_size;
+	u32 file_width, name_width; // bytes in a character
+};
+
+struct stack_event {
+	struct header header;
+	char thread_name[NAME_SIZE];
+	u32 thread;
+	u32 signal; // the one being delivered to this thread
+	u32 is_main;
+	u32 complete;
+	u64 used; // by the frames that follow, innermost first
 };

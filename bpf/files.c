@@ -5,8 +5,6 @@
 #define FIRST_OWN_DESCRIPTOR 3
 #define LARGE_FILE (8 << 20)
 #define OPENED_FOR_WRITING 0x2
-#define FILE_TYPE_MASK 0170000
-#define REGULAR_FILE 0100000
 
 PER_CPU_SLOT(files_scratch, struct files_event);
 
@@ -18,7 +16,7 @@ SUBPROGRAM int note_file(u64 address)
 	u64 size = READ(inode, i_size);
 	bool writing = READ(file, f_mode) & OPENED_FOR_WRITING;
 
-	if (!event || (READ(inode, i_mode) & FILE_TYPE_MASK) != REGULAR_FILE)
+	if (!event || !is_regular(file))
 		return 0;
 	if ((size < LARGE_FILE && !writing) || event->count >= MAX_FILES)
 		return 0;
@@ -58,4 +56,30 @@ INLINE void report_open_files(void *ctx, struct task_struct *task, struct proces
 		note_descriptor(entries, size, descriptor);
 	if (event->count)
 		EMIT_WITH_TEXT(ctx, event);
+}
+
+// A relative core_pattern starts there.
+INLINE void report_working_folder(void *ctx, struct task_struct *task, struct process_key *key)
+{
+	struct files_event *event = SLOT(files_scratch);
+	struct fs_struct *folders = READ(task, fs);
+
+	if (!event)
+		return;
+	event->header = new_header(CORE_DUMPED, key);
+	event->text.used = 0;
+	append_components(&event->text, &folders->pwd, NULL);
+	EMIT_WITH_TEXT(ctx, event);
+}
+
+INLINE void report_arguments(void *ctx, struct task_struct *task, struct process_key *key)
+{
+	struct files_event *event = SLOT(files_scratch);
+
+	if (!event)
+		return;
+	event->header = new_header(DESCRIBED, key);
+	event->text.used = 0;
+	append_arguments(&event->text, task);
+	EMIT_WITH_TEXT(ctx, event);
 }

@@ -14,25 +14,40 @@ struct ns_common { unsigned int inum; };
 struct pid_namespace { struct ns_common ns; };
 struct upid { int nr; struct pid_namespace *ns; };
 struct pid { unsigned int level; struct upid numbers[1]; };
-struct cred { kuid_t uid; };
+struct ucounts { atomic64_t rlimit[1]; };
+struct cred { kuid_t uid; struct ucounts *ucounts; };
 
 struct qstr { const unsigned char *name; };
 struct dentry { struct dentry *d_parent; struct qstr d_name; };
 struct vfsmount { struct dentry *mnt_root; };
 struct mount { struct mount *mnt_parent; struct dentry *mnt_mountpoint; struct vfsmount mnt; };
 struct path { struct vfsmount *mnt; struct dentry *dentry; };
-struct inode { u16 i_mode; s64 i_size; };
+struct fs_struct { struct path pwd; };
+struct shmem_sb_info { unsigned long max_blocks; };
+struct super_block { unsigned long s_magic, s_blocksize; void *s_fs_info; };
+struct inode { u16 i_mode; s64 i_size; unsigned long i_ino; struct super_block *i_sb; };
 struct file { struct path f_path; struct inode *f_inode; unsigned int f_mode; };
 struct fdtable { unsigned int max_fds; struct file **fd; };
 struct files_struct { struct fdtable *fdt; };
+
+struct rb_node { struct rb_node *rb_left, *rb_right; };
+struct rb_root { struct rb_node *rb_node; };
+struct maple_tree { void *ma_root; };
+struct maple_range_64 { unsigned long pivot[15]; };
 
 struct percpu_counter { s64 count; };
 struct mm_rss_stat { atomic64_t count[4]; };
 struct mm_struct {
 	struct percpu_counter rss_stat[4];
-	unsigned long hiwater_rss, arg_start, arg_end, env_start, env_end;
+	unsigned long hiwater_rss, arg_start, arg_end, env_start, env_end, start_stack, total_vm;
 	struct file *exe_file;
+	struct maple_tree mm_mt;
+	int map_count;
+	void *pgd;
 };
+struct mm_struct___rb { struct rb_root mm_rb; };
+struct vm_area_struct { unsigned long vm_start, vm_end, vm_pgoff; struct file *vm_file; };
+struct vm_area_struct___rb { struct rb_node vm_rb; };
 struct mm_struct___atomic_rss { struct mm_rss_stat rss_stat; };
 
 struct kernfs_node { struct kernfs_node *parent; const char *name; };
@@ -42,24 +57,37 @@ struct cgroup_subsys_state { struct cgroup *cgroup; struct cgroup_subsys_state *
 struct css_set { struct cgroup_subsys_state *subsys[1]; struct cgroup *dfl_cgrp; };
 struct page_counter { atomic64_t usage; unsigned long max; };
 struct mem_cgroup { struct cgroup_subsys_state css; struct page_counter memory; };
+struct pids_cgroup { struct cgroup_subsys_state css; atomic64_t counter, limit; };
 enum oom_constraint { CONSTRAINT_NONE };
 struct oom_control { struct mem_cgroup *memcg; int order; enum oom_constraint constraint; };
 
 struct sigaction { void *sa_handler; };
 struct k_sigaction { struct sigaction sa; };
 struct sighand_struct { struct k_sigaction action[1]; };
+struct rlimit { unsigned long rlim_cur, rlim_max; };
+struct task_cputime_atomic { atomic64_t utime, stime; };
+struct thread_group_cputimer { struct task_cputime_atomic cputime_atomic; };
 struct signal_struct {
 	atomic_t live;
 	int group_exit_code;
 	unsigned int flags;
 	unsigned long maxrss;
+	struct rlimit rlim[1];
+	struct thread_group_cputimer cputimer;
+	struct pid *tty_old_pgrp;
 };
 union __sifields { struct { void *_addr; } _sigfault; };
 struct kernel_siginfo { int si_code; union __sifields _sifields; };
 
+struct pt_regs___x86 { unsigned long orig_ax, di, si, dx, r8; };
+struct pt_regs___arm64 { u64 regs[31], orig_x0; s32 syscallno; };
+struct thread_struct___x86 { unsigned long fsbase, trap_nr, error_code; };
+struct task_struct___x86 { struct thread_struct___x86 thread; };
+
 struct task_struct {
 	unsigned int flags;
 	int pid, tgid, exit_code, pdeath_signal;
+	struct fs_struct *fs;
 	u64 start_boottime;
 	char comm[16];
 	sigset_t blocked, real_blocked;
@@ -73,13 +101,15 @@ struct task_struct {
 	struct sighand_struct *sighand;
 };
 
+struct task_struct___int_cpu { int on_cpu; };
+
 struct sock_common { u32 skc_daddr, skc_rcv_saddr; u16 skc_dport; };
 struct sock { struct sock_common __sk_common; int sk_err; };
 struct inet_sock { u16 inet_sport; };
 
 #pragma clang attribute pop
 
-enum cgroup_subsys_id { memory_cgrp_id };
+enum cgroup_subsys_id { memory_cgrp_id, pids_cgrp_id };
 
 #define FIELD_OFFSET(type, field) __builtin_preserve_field_info(((type *)0)->field, 0)
 #define FIELD_EXISTS(type, field) __builtin_preserve_field_info(((type *)0)->field, 2)
@@ -122,15 +152,132 @@ INLINE struct mount *mount_of(struct vfsmount *mount)
 	return (void *)((char *)mount - FIELD_OFFSET(struct mount, mnt));
 }
 
+#define CONTROLLER_OF(task, name)                                                              \
+	({                                                                                     \
+		struct css_set *set_ = READ(task, cgroups);                                    \
+		void *group_ = NULL;                                                           \
+		if (__builtin_preserve_enum_value(*(enum cgroup_subsys_id *)name, 0)) {        \
+			u32 id_ = __builtin_preserve_enum_value(*(enum cgroup_subsys_id *)name, 1); \
+			bpf_probe_read_kernel(&group_, sizeof(group_), (void **)&set_->subsys + id_); \
+		}                                                                              \
+		group_;                                                                        \
+	})
+
 INLINE struct mem_cgroup *memory_cgroup_of(struct task_struct *task)
 {
-	struct css_set *set = READ(task, cgroups);
-	struct mem_cgroup *group = NULL;
+	return CONTROLLER_OF(task, memory_cgrp_id);
+}
 
-	if (__builtin_preserve_enum_value(*(enum cgroup_subsys_id *)memory_cgrp_id, 0)) {
-		u32 id = __builtin_preserve_enum_value(*(enum cgroup_subsys_id *)memory_cgrp_id, 1);
+INLINE struct pids_cgroup *pids_cgroup_of(struct task_struct *task)
+{
+	return FIELD_EXISTS(struct pids_cgroup, limit.counter) ? CONTROLLER_OF(task, pids_cgrp_id) : NULL;
+}
 
-		bpf_probe_read_kernel(&group, sizeof(group), (void **)&set->subsys + id);
+INLINE s64 tasks_in(struct pids_cgroup *group)
+{
+	return FIELD_EXISTS(struct pids_cgroup, limit.counter) ? READ(group, counter.counter) : 0;
+}
+
+INLINE s64 task_limit_of(struct pids_cgroup *group)
+{
+	return FIELD_EXISTS(struct pids_cgroup, limit.counter) ? READ(group, limit.counter) : 0;
+}
+
+// What RLIMIT_NPROC counts; 0 where the kernel keeps it elsewhere, as before Linux 6.1.
+INLINE u64 tasks_of_user(struct cred *credentials)
+{
+	if (!FIELD_EXISTS(struct ucounts, rlimit))
+		return 0;
+
+	struct ucounts *counts = READ(credentials, ucounts);
+
+	return READ(counts, rlimit[0].counter);
+}
+
+INLINE struct rlimit *limit_of(struct task_struct *task, const int resource)
+{
+	struct signal_struct *group = READ(task, signal);
+
+	return ELEMENT(&group->rlim, struct rlimit, resource);
+}
+
+INLINE bool is_on_a_cpu(struct task_struct *task)
+{
+	u8 low_byte = 0;
+
+	if (FIELD_EXISTS(struct task_struct___int_cpu, on_cpu))
+		bpf_probe_read_kernel(&low_byte, 1,
+				      (char *)task + FIELD_OFFSET(struct task_struct___int_cpu, on_cpu));
+	return low_byte;
+}
+
+#define IS_X86 FIELD_EXISTS(struct pt_regs___x86, orig_ax)
+#define IS_ARM64 FIELD_EXISTS(struct pt_regs___arm64, syscallno)
+#define REGISTER(registers, x86, arm64)                                   \
+	(IS_X86   ? (u64)READ((struct pt_regs___x86 *)(registers), x86) :     \
+	 IS_ARM64 ? (u64)READ((struct pt_regs___arm64 *)(registers), arm64) : \
+		    0)
+#define SYSCALL_NUMBER(registers) REGISTER(registers, orig_ax, syscallno)
+#define SYSCALL_ARGUMENT_1(registers) REGISTER(registers, di, orig_x0)
+#define SYSCALL_ARGUMENT_5(registers) REGISTER(registers, r8, regs[4])
+// The same for system calls and for functions.
+#define ARGUMENT_2(registers) REGISTER(registers, si, regs[1])
+#define ARGUMENT_3(registers) REGISTER(registers, dx, regs[2])
+#define X86_THREAD(task, field) (IS_X86 ? READ((struct task_struct___x86 *)(task), thread.field) : 0)
+
+#define MAX_TREE_DEPTH 48
+enum { MAPLE_LEAF = 1, MAPLE_RANGE, MAPLE_RANGE_WITH_GAPS };
+
+// One step down the tree of mappings, which Linux 6.1 changed from red-black to maple.
+SUBPROGRAM u64 maple_child(u64 tagged, u64 address)
+{
+	if (!FIELD_EXISTS(struct mm_struct, mm_mt))
+		return 0;
+
+	bool with_gaps = (tagged >> 3 & 15) == MAPLE_RANGE_WITH_GAPS;
+	u64 *pivots = (u64 *)((tagged & ~0xFFULL) + FIELD_OFFSET(struct maple_range_64, pivot));
+	u64 *slots = pivots + (with_gaps ? 9 : 15), child = 0;
+	u32 index = 0;
+
+	for (; index < 15 && !(with_gaps && index == 9); index++) {
+		u64 last = 0;
+
+		bpf_probe_read_kernel(&last, sizeof(last), pivots + index);
+		if (address <= last || (index && !last))
+			break;
 	}
-	return group;
+	bpf_probe_read_kernel(&child, sizeof(child), slots + index);
+	return child;
+}
+
+// Without the lock, so the caller checks that the result holds the address.
+SUBPROGRAM u64 nearest_mapping(u64 mm, u64 address)
+{
+	if (FIELD_EXISTS(struct mm_struct, mm_mt)) {
+		u64 node = (u64)READ((struct mm_struct *)mm, mm_mt.ma_root);
+
+		for (int depth = 0; node && depth < 8; depth++) {
+			u64 child = maple_child(node, address);
+
+			if ((node >> 3 & 15) == MAPLE_LEAF)
+				return child;
+			node = child;
+		}
+		return 0;
+	}
+
+	struct rb_node *node = READ((struct mm_struct___rb *)mm, mm_rb.rb_node);
+
+	for (int depth = 0; node && depth < MAX_TREE_DEPTH; depth++) {
+		struct vm_area_struct *area =
+			(void *)((char *)node - FIELD_OFFSET(struct vm_area_struct___rb, vm_rb));
+
+		if (address < READ(area, vm_start))
+			node = READ(node, rb_left);
+		else if (address >= READ(area, vm_end))
+			node = READ(node, rb_right);
+		else
+			return (u64)area;
+	}
+	return 0;
 }

@@ -6,6 +6,7 @@ typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
+typedef signed char s8;
 typedef int s32;
 typedef long long s64;
 typedef _Bool bool;
@@ -23,6 +24,7 @@ HELPER(3, long, bpf_map_delete_elem, void *, const void *);
 HELPER(5, u64, bpf_ktime_get_ns, void);
 HELPER(14, u64, bpf_get_current_pid_tgid, void);
 HELPER(35, u64, bpf_get_current_task, void);
+HELPER(67, long, bpf_get_stack, void *, void *, u32, u64);
 HELPER(112, long, bpf_probe_read_user, void *, u32, const void *);
 HELPER(113, long, bpf_probe_read_kernel, void *, u32, const void *);
 HELPER(114, long, bpf_probe_read_user_str, void *, u32, const void *);
@@ -45,6 +47,7 @@ HELPER(130, long, bpf_ringbuf_output, void *, void *, u64, u64);
 
 #define LOOKUP(map, key) bpf_map_lookup_elem(&map, key)
 #define UPDATE(map, key, value) bpf_map_update_elem(&map, key, value, 0)
+#define INSERT(map, key, value) bpf_map_update_elem(&map, key, value, 1)
 #define DELETE(map, key) bpf_map_delete_elem(&map, key)
 #define SLOT(map) LOOKUP(map, &(u32){ 0 })
 
@@ -58,6 +61,7 @@ struct {
 
 #define RAW_TRACEPOINT(name) SECTION("raw_tp/" #name) int on_##name(u64 *ctx)
 #define FUNCTION_ENTRY(name) SECTION("fentry/" #name) int on_##name(u64 *ctx)
+#define USER_FUNCTION_ENTRY(name) SECTION("uprobe/" #name) int on_##name(void *ctx)
 #define ARGUMENT(index) (ctx[index])
 
 #define READ(pointer, field)                                                     \
@@ -66,5 +70,8 @@ struct {
 		bpf_probe_read_kernel(&value_, sizeof(value_), &(pointer)->field); \
 		value_;                                                          \
 	})
+
+// Stops the compiler from dropping a bound that the verifier needs to see.
+#define OPAQUE(value) asm volatile("" : "+r"(value))
 
 char LICENSE[] SECTION("license") = "Dual BSD/GPL";

@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
-// Fork, exec and exit. A process becomes watched by descent, or by its variables at exec.
+// Fork, exec and exit. A process becomes watched by descent, or at exec by its variables or
+// by being Python.
 
 #define MAX_VARIABLES 4096
 #define CHUNK_SIZE 1024
+#define TASK_IS_SIGNALLED 0x400
+#define CORE_WAS_DUMPED 0x80
 
 struct environment_scan {
 	u64 cursor;
@@ -33,6 +36,7 @@ RAW_TRACEPOINT(sched_process_fork)
 	describe_process(&event.child, child);
 	event.header = new_header(FORKED, &event.child.key);
 	start_watching(&event.child.key, 1);
+	inherit_interpreter(&parent, &event.child.key);
 	EMIT(ctx, &event);
 	return 0;
 }
@@ -95,6 +99,14 @@ INLINE void watch_new_rank(struct task_struct *task, struct process_key *key)
 	}
 }
 
+INLINE bool runs_python(struct task_struct *task)
+{
+	struct mm_struct *mm = READ(task, mm);
+	struct file *exe = READ(mm, exe_file);
+
+	return (name_start(exe, 0) & 0xFFFFFFFFFFFF) == WORD('p', 'y', 't', 'h', 'o', 'n', 0, 0);
+}
+
 RAW_TRACEPOINT(sched_process_exec)
 {
 	struct task_struct *task = current_task();
@@ -113,10 +125,15 @@ RAW_TRACEPOINT(sched_process_exec)
 
 	bool is_rank = scan_environment();
 
-	if (!watch && !(is_rank && visible_pid((u64)task)))
+	if (!watch && !((is_rank || runs_python(task)) && visible_pid((u64)task)))
 		return 0;
-	if (is_rank && !(watch && watch->follow_forks))
+	if (is_rank && !(watch && watch->follow_forks)) {
 		watch_new_rank(task, &key);
+	} else if (!watch) {
+		key = key_of(task);
+		start_watching(&key, 0);
+	}
+	DELETE(interpreters, &key.pid);
 
 	struct signal_struct *group = READ(task, signal);
 
@@ -143,8 +160,14 @@ RAW_TRACEPOINT(sched_process_exit)
 	struct signal_struct *group = READ(task, signal);
 	u64 peak_before_exec = watch->peak_before_exec;
 
+	// Since Linux 6.16 its memory is still there, so a thread that called _exit has a stack.
+	if (READ(task, exit_code) && !(READ(task, flags) & TASK_IS_SIGNALLED) && READ(task, mm))
+		report_stack(ctx, task, &key, 0);
 	if (READ(group, live.counter))
 		return 0;
+
+	bool files_reported = watch->dying;
+
 	UPDATE(departed, &key.pid, &key.start);
 	// Two threads can both find none left; only one of them deletes the entry.
 	if (DELETE(watched, &key.pid))
@@ -157,6 +180,13 @@ RAW_TRACEPOINT(sched_process_exit)
 		event.status = READ(group, group_exit_code);
 	else
 		event.status = READ(leader, exit_code);
+	DELETE(interpreters, &key.pid);
+	if (event.status && !files_reported)
+		report_open_files(ctx, task, &key);
+	if (event.status & CORE_WAS_DUMPED)
+		report_working_folder(ctx, task, &key);
+	event.core_limit = READ(limit_of(task, LIMIT_CORE), rlim_cur);
+	event.file_limit = READ(limit_of(task, LIMIT_FILES), rlim_cur);
 	describe_memory(&event.memory, task);
 	// maxrss outlives the memory map, but also counts the launcher's image before the exec.
 	if (READ(group, maxrss) > peak_before_exec)

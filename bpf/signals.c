@@ -2,14 +2,15 @@
 // Signals to watched processes: who sent them, and the victim's memory at that moment.
 
 #define SIGNAL_KILL 9
+#define SIGNAL_CPU_LIMIT 24
 #define SIGNAL_BIT(number) (1ULL << ((number) - 1))
 // CHLD, CONT, STOP, TSTP, TTIN, TTOU, URG and WINCH never end a process.
 #define HARMLESS_SIGNALS (0x7FULL << 16 | SIGNAL_BIT(28))
 // ILL, TRAP, BUS, FPE and SEGV.
 #define FAULT_SIGNALS \
 	(SIGNAL_BIT(4) | SIGNAL_BIT(5) | SIGNAL_BIT(7) | SIGNAL_BIT(8) | SIGNAL_BIT(11))
-#define GROUP_IS_EXITING 0x4
-#define HANDLED_SIGNALS_PER_SECOND 16
+#define USER_STACK 0x100
+#define PAGE_FAULT 14
 
 enum { INFO_NONE, INFO_PRIVILEGED };
 enum { CODE_USER = 0, CODE_QUEUE = -1, CODE_TKILL = -6 };
@@ -24,22 +25,6 @@ INLINE bool is_handled(struct task_struct *task, u32 number)
 
 	return number != SIGNAL_KILL &&
 	       (signal_handler_of(task, number) || blocked & SIGNAL_BIT(number));
-}
-
-// Counted for each signal number, so that a profiler's ticks cannot crowd out a SIGTERM.
-INLINE bool within_budget(struct watch *watch, u32 number)
-{
-	u64 now = bpf_ktime_get_ns();
-	u8 *reported = &watch->signals_reported[number & 31];
-
-	if (now - watch->budget_time > SECOND) {
-		watch->budget_time = now;
-		__builtin_memset(watch->signals_reported, 0, sizeof(watch->signals_reported));
-	}
-	if (*reported >= HANDLED_SIGNALS_PER_SECOND)
-		return 0;
-	*reported += 1;
-	return 1;
 }
 
 // The current task is the sender only for some origins; for the rest it is a bystander.
@@ -65,6 +50,84 @@ INLINE enum signal_origin origin_without_info(u32 number, struct task_struct *ta
 	return number == SIGNAL_KILL ? FROM_CGROUP_KILL : FROM_KERNEL;
 }
 
+// A namespace's init kills the rest of it as it exits.
+INLINE enum signal_origin privileged_origin(u32 number)
+{
+	struct task_struct *task = current_task();
+	bool init_exits = READ(task, flags) & TASK_IS_EXITING && own_id(READ(task, group_leader)) == 1;
+
+	return number == SIGNAL_KILL && init_exits ? FROM_NAMESPACE_END : FROM_KERNEL;
+}
+
+// Set on a session's leader at a hangup.
+INLINE bool has_lost_terminal(struct task_struct *task)
+{
+	struct signal_struct *group = READ(task, signal);
+
+	return READ(group, tty_old_pgrp);
+}
+
+SUBPROGRAM int describe_mapping(u64 address, u32 of_code)
+{
+	struct signal_event *event = SLOT(signal_scratch);
+	struct settings *config = SLOT(settings);
+	struct vm_area_struct *area = (void *)nearest_mapping((u64)READ(current_task(), mm), address);
+	u64 start = READ(area, vm_start);
+
+	if (!event || !config)
+		return 0;
+
+	bool inside = start <= address && address < READ(area, vm_end);
+
+	describe_place(of_code ? &event->code_place : &event->data_place, &event->text,
+		       inside ? READ(area, vm_file) : NULL,
+		       address - start + READ(area, vm_pgoff) * config->page_size);
+	return 0;
+}
+
+// Only the faulting thread's own registers say where it was.
+INLINE void describe_fault(void *ctx, struct signal_event *event, struct task_struct *target)
+{
+	u64 error = X86_THREAD(target, error_code);
+
+	event->instruction = event->access = 0;
+	if (target == current_task())
+		bpf_get_stack(ctx, &event->instruction, sizeof(event->instruction), USER_STACK);
+	if (X86_THREAD(target, trap_nr) == PAGE_FAULT)
+		event->access = error & 16 ? ACCESS_EXECUTE : error & 2 ? ACCESS_WRITE : ACCESS_READ;
+	describe_mapping(event->instruction, 1);
+	describe_mapping(event->instruction ? event->address : 0, 0);
+}
+
+INLINE void describe_cpu_limit(struct signal_event *event, struct task_struct *target)
+{
+	struct signal_struct *group = READ(target, signal);
+	struct rlimit *limit = limit_of(target, LIMIT_CPU);
+
+	event->cpu_limit = event->number == SIGNAL_CPU_LIMIT ? READ(limit, rlim_cur) : READ(limit, rlim_max);
+	event->cpu_time = READ(group, cputimer.cputime_atomic.utime.counter) +
+			  READ(group, cputimer.cputime_atomic.stime.counter);
+}
+
+// Any OOM victim can be asked about, although it was no part of a job.
+INLINE void notice_victim(void *ctx, struct task_struct *victim)
+{
+	struct settings *config = SLOT(settings);
+	struct fork_event event = {};
+	struct watch *watch = find_watch(victim, &event.parent);
+
+	if (!config || !(watch || config->whole_node))
+		return;
+	describe_process(&event.child, victim);
+	event.header = new_header(NOTICED, &event.child.key);
+	if (!watch)
+		start_watching(&event.child.key, 0);
+	if (!(watch = LOOKUP(watched, &event.child.key.pid)))
+		return;
+	watch->needs_description = 1;
+	EMIT(ctx, &event);
+}
+
 SUBPROGRAM int describe_sender(void)
 {
 	struct signal_event *event = SLOT(signal_scratch);
@@ -75,6 +138,7 @@ SUBPROGRAM int describe_sender(void)
 	if (!event)
 		return 0;
 	describe_lineage(event->sender, sender);
+	event->sender_hung_up = has_lost_terminal(sender) || has_lost_terminal(READ(sender, real_parent));
 	event->arguments_end = append_arguments(&event->text, sender);
 	event->exe_end = append_path(&event->text, READ(mm, exe_file));
 	event->cgroup_end = append_cgroup(&event->text, READ(cgroups, dfl_cgrp));
@@ -92,6 +156,12 @@ RAW_TRACEPOINT(signal_generate)
 		return 0;
 	if (result != RESULT_DELIVERED && result != RESULT_INFO_LOST)
 		return 0;
+
+	bool may_be_oom = number == SIGNAL_KILL && info == INFO_PRIVILEGED &&
+			  privileged_origin(number) == FROM_KERNEL;
+
+	if (may_be_oom)
+		notice_victim(ctx, target);
 
 	struct watch *watch = find_watch(target, &key);
 
@@ -111,48 +181,23 @@ RAW_TRACEPOINT(signal_generate)
 	event->code = READ((struct kernel_siginfo *)info, si_code);
 	event->address = (u64)READ((struct kernel_siginfo *)info, _sifields._sigfault._addr);
 	if (info == INFO_PRIVILEGED)
-		event->origin = FROM_KERNEL;
+		event->origin = privileged_origin(number);
 	else if (info == INFO_NONE)
 		event->origin = origin_without_info(number, target, (u32)ARGUMENT(3));
 	else
 		event->origin = origin_with_info(number, event->code);
 	event->text.used = 0;
 	describe_memory(&event->memory, target);
-	if (event->origin <= FROM_PARENT_DEATH)
+	bpf_probe_read_kernel_str(event->thread_name, NAME_SIZE, &target->comm);
+	if (event->origin <= FROM_NAMESPACE_END)
 		describe_sender();
+	else if (event->origin == FROM_FAULT)
+		describe_fault(ctx, event, target);
+	else
+		describe_cpu_limit(event, target);
 	EMIT_WITH_TEXT(ctx, event);
 
-	if (number == SIGNAL_KILL && info == INFO_PRIVILEGED)
+	if (may_be_oom)
 		suspect_oom(target, &key);
-	return 0;
-}
-
-// Runs in each dying thread while its memory is still mapped, also when another thread called
-// exit. Before Linux 6.16 the exit tracepoint comes too late for that.
-RAW_TRACEPOINT(signal_deliver)
-{
-	if (ARGUMENT(0) != SIGNAL_KILL)
-		return 0;
-
-	struct task_struct *task = current_task();
-	struct process_key key;
-	struct watch *watch = find_watch(task, &key);
-
-	if (!watch || watch->dying)
-		return 0;
-
-	struct signal_struct *group = READ(task, signal);
-
-	// exec ends the other threads the same way, and the process lives on.
-	if (!(READ(group, flags) & GROUP_IS_EXITING))
-		return 0;
-	watch->dying = 1;
-
-	struct exit_event event = { .header = new_header(DYING, &key) };
-
-	describe_memory(&event.memory, task);
-	EMIT(ctx, &event);
-	if (READ(group, group_exit_code))
-		report_open_files(ctx, task, &key);
 	return 0;
 }

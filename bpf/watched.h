@@ -8,6 +8,8 @@
 #define CLOCK_TICK (SECOND / 100)
 #define TASK_IS_EXITING 0x4
 #define TASK_IS_KERNEL_THREAD 0x200000
+#define GROUP_IS_EXITING 0x4
+#define REPORTS_PER_SECOND 16
 
 GLOBAL_SLOT(settings, struct settings);
 HASH_MAP(watched, u32, struct watch, 32768);
@@ -82,6 +84,22 @@ INLINE void start_watching(struct process_key *key, bool follow_forks)
 
 	if (key->pid && UPDATE(watched, &key->pid, &watch))
 		count_loss();
+}
+
+// Counted for each signal number, so that a profiler's ticks cannot crowd out a SIGTERM.
+INLINE bool within_budget(struct watch *watch, u32 number)
+{
+	u64 now = bpf_ktime_get_ns();
+	u8 *reported = &watch->signals_reported[number & 31];
+
+	if (now - watch->budget_time > SECOND) {
+		watch->budget_time = now;
+		__builtin_memset(watch->signals_reported, 0, sizeof(watch->signals_reported));
+	}
+	if (*reported >= REPORTS_PER_SECOND)
+		return 0;
+	*reported += 1;
+	return 1;
 }
 
 INLINE struct header new_header(enum event_kind kind, struct process_key *subject)

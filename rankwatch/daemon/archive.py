@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -97,6 +98,7 @@ class Archive:
                 self._to_recall.discard(job.id)
                 job.earlier_deaths = await in_thread(self._store.deaths, signature, job.id)
             if not job.discarded:
+                job.saved_at = time.time_ns()
                 current = snapshot(job)
                 await in_thread(
                     self._store.save, current, job.to_dict(), current.processes, signature

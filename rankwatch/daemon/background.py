@@ -40,9 +40,9 @@ class Background:
         task.add_done_callback(self._finished)
         return task
 
-    async def finish_lookups(self) -> None:
+    async def finish_lookups(self, deadline: float = LOOKUP_DEADLINE) -> None:
         if self._lookups:
-            await asyncio.wait(self._lookups, timeout=LOOKUP_DEADLINE)
+            await asyncio.wait(self._lookups, timeout=deadline)
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)

@@ -19,6 +19,8 @@ from rankwatch.sources import proc
 
 # Ranks that got the same signal as their launcher die a moment after it.
 STRAGGLER_WAIT = 0.5
+# Finding a symbol in a large library takes a while.
+LOOKUP_WAIT = 3.0
 SAVE_WAIT = 5.0
 
 
@@ -72,6 +74,7 @@ class WatchedCommand:
         await engine.settle()
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(engine.until(all_ended), STRAGGLER_WAIT)
+        await engine.background.finish_lookups(LOOKUP_WAIT)
         await asyncio.wait([engine.background.spawn(engine.archive.flush())], timeout=SAVE_WAIT)
         await engine.settle()
         reports = [diagnose(job) for job in engine.tracker.jobs_of_command(self._root)]

@@ -53,7 +53,7 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
     # Ranks can outlive `run`, and are watched to their end.
     jobs = engine.tracker.jobs
     lingering = engine.background.spawn(
-        engine.until(lambda: all(job.ended for job in jobs.values()))
+        engine.until(lambda: all(job.ended or job.discovered for job in jobs.values()))
     )
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, lingering.cancel)

@@ -11,8 +11,10 @@ from functools import partial
 from rankwatch.daemon.announcing import Announcer
 from rankwatch.daemon.archive import Archive
 from rankwatch.daemon.background import LOOKUP_DEADLINE, READ_DEADLINE, Background
+from rankwatch.daemon.inspecting import Inspecting
 from rankwatch.daemon.placing import Placing
-from rankwatch.daemon.sampling import Sampling
+from rankwatch.daemon.sampling import DORMANT_INTERVAL, Sampling, is_dormant
+from rankwatch.daemon.stack_sampling import StackSampling
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.events import Described, Event
 from rankwatch.model.evidence import JobEvidence
@@ -63,16 +65,20 @@ class Engine:
         self.tracker = Tracker(self.node, top)
         self.background = Background()
 
-        self.owns_node = whole_node and os.geteuid() == 0
+        self.owns_node = self.node.is_service = whole_node and os.geteuid() == 0
         unplaced = None if settings.placement else "placement is off in the settings"
         self.placing = Placing(unplaced if self.owns_node else "only the node's daemon moves ranks")
         self._sampling = Sampling(self.background, self._apply_readings)
+        insight = self._source.insight
+        self._stacks = StackSampling(insight, self.background, self._apply_readings)
+        self._inspecting = Inspecting(insight, self.background, self.apply, archive.save)
         self._announcer = Announcer(archive, self.owns_node and settings.journal)
         self._user_names: dict[int, asyncio.Future[str]] = {}
         self._awaiting_verdict: dict[str, asyncio.TimerHandle] = {}
         self._new_rank = asyncio.Event()
         self._progress = asyncio.Event()
         self._lost = 0
+        self._is_dozing = True
 
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._source.fileno(), self.pump)
@@ -101,7 +107,18 @@ class Engine:
                 case requests.Watch():
                     self._watch(request.key, request.descendants)
                     self._sampling.measure_soon(request.key)
-                    self._new_rank.set()
+                    if request.descendants or self._is_dozing:
+                        self._new_rank.set()
+                case requests.Inspect():
+                    self._inspecting.inspect(request.job, request.member)
+                case requests.ProbeGroups():
+                    self._inspecting.probe_groups(request.key)
+                case requests.ReadOutput():
+                    self._inspecting.read_output(request.keys)
+                case requests.NameFaults():
+                    self._inspecting.name_faults(request.job, request.member)
+                case requests.ListLeftovers():
+                    self._inspecting.list_leftovers(request.job)
                 case requests.Unwatch():
                     self._source.unwatch(request.key)
                 case requests.Describe():
@@ -150,6 +167,8 @@ class Engine:
             )
             self.pump()
             for event in found or []:
+                if event.process.key == self.node.watcher:
+                    continue
                 if self.top:
                     self._source.watch(event.process.key, descendants=True)
                 if proc.is_alive(event.process.key):
@@ -165,6 +184,7 @@ class Engine:
         await self.settle()
         self.announce_verdicts()
         for job in self.tracker.jobs.values():
+            job.watcher_left = True
             self.archive.save(job)
         last_work = [
             self.background.spawn(self.archive.flush()),
@@ -231,19 +251,20 @@ class Engine:
             self.background.spawn(enter_name(), lookup=True)
 
     async def _beat_forever(self) -> None:
-        """With no job, nothing wakes the daemon."""
+        """With no job and no Python on the node, nothing wakes the daemon."""
         checkpoint, interval = time.monotonic(), self._settings.sample_seconds
         while True:
+            self._is_dozing = all(map(is_dormant, self.tracker.jobs.values()))
+            pause = DORMANT_INTERVAL if self._is_dozing else interval
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(
-                    self._new_rank.wait(), interval if self.tracker.jobs else None
-                )
+                await asyncio.wait_for(self._new_rank.wait(), pause if self.tracker.jobs else None)
                 await asyncio.sleep(FASTEST)
             self._new_rank.clear()
             try:
                 interval = await self._sample()
                 await self._repair_losses()
                 self.carry_out(self.tracker.advance(time.monotonic_ns()))
+                self._inspecting.on_beat(self.tracker.jobs.values())
             except Exception:
                 log.exception("a round of sampling failed")
             self._progress.set()
@@ -258,7 +279,9 @@ class Engine:
             if not proc.is_alive(key):
                 self._watch(key, descendants=False)
         jobs = [(job, ceilings(job)) for job in self.tracker.jobs.values() if not job.tentative]
-        self._sampling.look_closer(jobs)
+        candidates = [job for job in self.tracker.jobs.values() if job.is_candidate]
+        self._sampling.look_closer(jobs, candidates)
+        self._stacks.on_beat(jobs)
         for job, _ in jobs:
             self.placing.release_if_stuck(job)
         for job, its_ceilings in jobs if self._settings.memory_warnings else []:
@@ -278,4 +301,6 @@ class Engine:
                 for member in job.with_role("worker"):
                     if member.alive:
                         self._watch(member.key, descendants=True)
+            if self._source.insight:
+                self._source.insight.forget_dead_writers()
             await self.adopt()

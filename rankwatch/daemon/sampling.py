@@ -8,7 +8,7 @@ from rankwatch.daemon.background import Background
 from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.memory import Census
-from rankwatch.model.process import ProcessKey
+from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.sources.address_space import mapped_files, measure_workers
 from rankwatch.sources.census import take_census
 from rankwatch.sources.sampler import Sampler
@@ -22,6 +22,22 @@ RELAXED_SHARE = 0.0005
 LOW_MEMORY_SHARE = 0.01
 # What a rank may take or give back before its mappings are read again.
 NOTABLE_CHANGE = 0.1
+# A Python that has shown no sign of being a job is looked at seldom, in case it starts to train.
+DORMANT_INTERVAL = 10.0
+_CANDIDATE_INTERVAL = 1.0
+_DORMANT_AFTER = 60 * SECOND
+_SMALLEST_WITH_A_FRAMEWORK = 64 << 20
+
+
+def is_dormant(job: JobEvidence) -> bool:
+    return job.is_candidate and time.time_ns() - job.started > _DORMANT_AFTER
+
+
+def _is_due(job: JobEvidence, member: Member) -> bool:
+    if not job.is_candidate or not member.memory or member.doomed_at:
+        return member.role != "worker" or member.is_step
+    interval = DORMANT_INTERVAL if is_dormant(job) else _CANDIDATE_INTERVAL
+    return time.monotonic_ns() - member.memory.time >= 0.9 * interval * SECOND
 
 
 class _Allowance:
@@ -89,13 +105,15 @@ class Sampling:
             member.key
             for job in jobs
             for member in job.members.values()
-            if member.alive and (member.role != "worker" or member.is_step)
+            if member.alive and _is_due(job, member)
         }
         measured = await self._background.call(self._sampler.sample, list(keys)) or []
         self._apply(measured)
         return keys.difference(event.key for event in measured)
 
-    def look_closer(self, jobs: list[tuple[JobEvidence, list[Ceiling]]]) -> None:
+    def look_closer(
+        self, jobs: list[tuple[JobEvidence, list[Ceiling]]], candidates: list[JobEvidence]
+    ) -> None:
         short = [job for job, ceilings in jobs if any(each.is_low for each in ceilings)]
         # Growth from a small start shows no ceiling as low until it is too late.
         hurried = short or [
@@ -110,7 +128,13 @@ class Sampling:
         if ranks and self._workers.is_due(bool(hurried)):
             self._look_at_workers(ranks)
         if self._mappings.is_due(bool(hurried)):
-            self._look_at_mappings([rank for _, rank in ranks])
+            large = [
+                each
+                for job in candidates
+                for each in job.members.values()
+                if each.memory and each.memory.rss >= _SMALLEST_WITH_A_FRAMEWORK
+            ]
+            self._look_at_mappings([rank for _, rank in ranks] + large)
         if short and self._census.is_due(urgent=True):
             job = min(short, key=lambda each: each.censuses[-1].time if each.censuses else 0)
             self._spend(self._census, self._census_of(job), lambda found: record_census(job, found))

@@ -2,6 +2,8 @@
 
 import shlex
 
+from rankwatch.diagnosis.activity import activity_of
+from rankwatch.diagnosis.aftermath import core_of, leftovers_of, unfinished_checkpoint
 from rankwatch.diagnosis.case import Case
 from rankwatch.diagnosis.chain import Chain
 from rankwatch.diagnosis.memory.figures import describe_memory
@@ -17,6 +19,7 @@ from rankwatch.model.report import (
     Job,
     JobState,
     Placement,
+    PythonException,
     Report,
     Sender,
 )
@@ -66,6 +69,8 @@ def _job(job: JobEvidence, chain: Chain) -> Job:
         started=timestamp(job.started),
         within=job.within,
         warnings=job.warnings,
+        unfinished_checkpoint=unfinished_checkpoint(chain.cases),
+        leftovers=leftovers_of(job),
     )
 
 
@@ -91,11 +96,13 @@ def _finding(case: Case, chain: Chain, in_full: bool) -> Finding:
         return timestamp(time + offset)
 
     points = min(max(_POINTS_OF_ALL_RANKS // len(chain.cases), _FEWEST_POINTS), _POINTS)
-    recurrence = None
+    activity, recurrence = activity_of(case), None
+    if not in_full:
+        del activity.threads[1:]
     if case is chain.root and case.time:
-        recurrence = find_recurrence(
-            job, verdict.cause, (case.time + offset - job.started) / SECOND
-        )
+        seconds = (case.time + offset - job.started) / SECOND
+        step = activity.step.number if activity.step else None
+        recurrence = find_recurrence(job, verdict.cause, seconds, step)
     end = member.exit
     exit_signal = signal_name(case.exit_signal) if case.exit_signal else None
     sender = case.trigger.sender if case.trigger else None
@@ -121,6 +128,10 @@ def _finding(case: Case, chain: Chain, in_full: bool) -> Finding:
         placement=job.record_of(member).placement
         or Placement(False, None if seat else "it is the launcher"),
         workers=sum(each.member.alive for each in workers) if member.role == "rank" else 0,
+        exception=PythonException(case.raised.type, case.raised.message) if case.raised else None,
+        output=member.output.lines if member.output else None,
+        core=core_of(case),
+        **vars(activity),
         **vars(verdict),
     )
 

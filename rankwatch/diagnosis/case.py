@@ -4,6 +4,7 @@ from rankwatch.diagnosis.memory.story import Story
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.process import ProcessKey, Signal, SignalSender
 from rankwatch.model.record import Record
+from rankwatch.model.remains import Traceback
 from rankwatch.model.report import Cause, Confidence, Fault
 from rankwatch.model.text import printable, program_name, signal_name
 
@@ -29,6 +30,7 @@ class Case:
         self.failed = bool(member.exit and member.exit.status)
         self.fatal: Signal | None = None  # the signal it died of
         self.trigger: Signal | None = None  # the signal that began its end
+        self.raised: Traceback | None = None  # or the exception that did
         self.hung_up_on: Case | None = None  # the peer whose connection it closed while ending
         self.follows: Case | None = None
         self.verdict: Verdict | None = None
@@ -83,6 +85,8 @@ class Case:
 
     @property
     def how_it_ended(self) -> str:
+        if self.member.alive:
+            return "was shutting down"
         if self.exit_signal:
             return f"died of {signal_name(self.exit_signal)}"
         return "ended" if self.exit_code is None else f"exited with status {self.exit_code}"

@@ -4,16 +4,14 @@ from collections import defaultdict
 
 from rankwatch.diagnosis import consequences
 from rankwatch.diagnosis.case import Case, Verdict, sender_key
+from rankwatch.diagnosis.exceptions import explain_exception
 from rankwatch.diagnosis.exits import explain_overtaken_shutdown, explain_plain_end
 from rankwatch.diagnosis.faults import explain_fault
-from rankwatch.diagnosis.incidents import (
-    explain_as_part_of,
-    explain_service_stop,
-    find_incidents,
-    is_service_stop,
-)
+from rankwatch.diagnosis.incidents import explain_as_part_of, find_incidents
 from rankwatch.diagnosis.memory.kills import explain_oom_kill, explain_watchdog_kill
+from rankwatch.diagnosis.resources import explain_cpu_limit, explain_shortage
 from rankwatch.diagnosis.sent_signals import explain_sent_signal
+from rankwatch.diagnosis.stops import explain_restart, explain_stop, stopped_by
 from rankwatch.diagnosis.symptoms import PROMPTLY, find_symptoms
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import SECOND, ProcessKey
@@ -35,10 +33,16 @@ class Chain:
             if case.member.seat:
                 self._families[case.member.seat.first].append(case)
 
-        self.cases = sorted(filter(self._matters, everyone), key=_order)
-        self._weigh_unknown_exits()
         self._fatal_workers: set[ProcessKey] = set()
+        self.cases = [
+            each for each in everyone if each.member.role != "worker" and self._matters(each)
+        ]
         self._explain_lost_workers()
+        self.cases += [
+            each for each in everyone if each.member.role == "worker" and self._matters(each)
+        ]
+        self.cases.sort(key=_order)
+        self._weigh_unknown_exits()
         self._join_incidents()
         self._first_failures: dict[int | None, Case] = {}
         for case in self.cases:
@@ -49,10 +53,12 @@ class Chain:
         self.root = self._choose_root()
         self._add_what_is_out_of_sight()
         # The workers of ranks that an incident ended would only repeat it.
+        followed = {each.follows.key for each in self.cases if each.follows}
+        repeats = self._leads.keys() - followed
         self.cases = [
             each
             for each in self.cases
-            if each.member.role != "worker" or not each.follows or each.key not in self._leads
+            if each.member.role != "worker" or not each.follows or each.key not in repeats
         ]
 
     def family(self, case: Case) -> list[Case]:
@@ -60,7 +66,7 @@ class Chain:
 
     def _matters(self, case: Case) -> bool:
         if case.member.role == "worker":
-            return consequences.is_victim(case)
+            return case.key in self._fatal_workers or consequences.is_victim(case)
         if case.member.role != "wrapper":
             return True
         if not case.failed:
@@ -77,9 +83,13 @@ class Chain:
         launcher = self._launcher
         others_failed = any(each.failed for each in self.cases if each.member.role != "worker")
         for case in self.cases:
-            if not case.status_unknown or case is launcher:
+            if restart := explain_restart(case):
+                case.verdict, case.failed = restart, True
+                first = next(each for each in self.cases if each.failed and each.status_unknown)
+                case.follows = None if first is case else first
+            elif not case.status_unknown or case is launcher:
                 continue
-            if launcher and launcher.exit_code == 0 and not launcher.member.process.is_shell:
+            elif launcher and launcher.exit_code == 0 and not launcher.member.process.is_shell:
                 case.verdict = Verdict(
                     "completed", "inferred", f"{case.title} has ended.",
                     basis=["Its launcher exited with status 0."],
@@ -105,7 +115,7 @@ class Chain:
                 other.time = max(other.time or 0, lead.time + 1)
                 self._leads[other.key] = lead
         # With OOMPolicy=stop, systemd ends the whole unit over one worker.
-        stop = next((each.time for each in self.cases if is_service_stop(each)), None)
+        stop = next((each.time for each in self.cases if stopped_by(each) == "service_stop"), None)
         for case in self.cases:
             if stop and case.member.oom_kill and 0 <= stop - (case.time or 0) <= PROMPTLY:
                 self._fatal_workers.add(case.key)
@@ -125,28 +135,49 @@ class Chain:
                 return self._explain(case)
             case.trigger = None
             return explain_overtaken_shutdown(case)
+        if case.raised:
+            return self._explain_own_exit(case)
         return (
             explain_oom_kill(case)
             or explain_watchdog_kill(case)
-            or explain_service_stop(case, None)
+            or explain_stop(case, None)
+            or explain_cpu_limit(case)
+            or self._explain_own_exit(case)
+        )
+
+    def _explain_own_exit(self, case: Case) -> Verdict:
+        return (
+            consequences.explain_early_leaver(case)
             or consequences.explain_peer_lost_elsewhere(case)
+            or explain_shortage(case)
+            or explain_exception(case)
             or explain_fault(case)
             or explain_sent_signal(case)
             or explain_plain_end(case)
         )
 
     def _explain_as_consequence(self, case: Case, origin: Case) -> Verdict | None:
-        if (case.time or 0) - (origin.time or 0) <= PROMPTLY and is_service_stop(case):
-            return explain_service_stop(case, origin)
+        how = case.trigger.origin if case.trigger else None
+        promptly = (case.time or 0) - (origin.time or 0) <= PROMPTLY
+        if stopped_by(case) and (promptly or how == "namespace_end"):
+            return explain_stop(case, origin)
+        if how == "parent_death" and sender_key(case.trigger) == origin.key:
+            return explain_sent_signal(case)
         if case is self._launcher:
             return consequences.explain_launcher_exit(case, origin)
+        return consequences.explain_teardown(
+            case, origin, self._stoppers(case)
+        ) or consequences.explain_lost_peer(case, origin)
+
+    def _stoppers(self, case: Case) -> list[Case]:
         stoppers = [self._launcher] if self._launcher else []
         stoppers += [
             each for each in self.family(case) if each.member.role == "wrapper" and each is not case
         ]
-        return consequences.explain_teardown(
-            case, origin, stoppers
-        ) or consequences.explain_lost_peer(case, origin)
+        if self._job.launcher == "lightning":  # its first rank kills the others, and then itself
+            ranks = (each for each in self.cases if each.member.role == "rank")
+            stoppers += [each for each in ranks if each.member.seat and each.member.seat.late]
+        return stoppers
 
     def _origin(self, case: Case) -> Case | None:
         """The first failure so far that can have reached this process."""
@@ -191,6 +222,8 @@ class Chain:
             ranks = rank_list([seat.values.rank for _, seat in orphans])
             pids = " ".join(str(each.key.pid) for each, _ in orphans[:16])
             root.verdict.advice.append(f"It left {ranks} running. To end that: kill {pids}")
+        if not root.verdict.ruled_out and root.verdict.cause == "peer_lost":
+            root.verdict.ruled_out = ["A kill or an OOM kill of a rank on this node."]
         if root.verdict.cause not in ("exit_status", "abort") or root.member.role != "rank":
             return
         if seats and len(seats) < seats[0][1].values.world_size:

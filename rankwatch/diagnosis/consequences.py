@@ -3,6 +3,13 @@
 from signal import SIGKILL, SIGPIPE, SIGTERM
 
 from rankwatch.diagnosis.case import Case, Verdict, sender_key
+from rankwatch.diagnosis.raised import (
+    are_alike,
+    blames_a_child,
+    is_lost_connection,
+    is_lost_peer,
+    workers_named,
+)
 from rankwatch.diagnosis.sent_signals import escalation
 from rankwatch.diagnosis.symptoms import (
     INTERPRETER_SHUTDOWN,
@@ -11,7 +18,7 @@ from rankwatch.diagnosis.symptoms import (
     SHUTDOWN_SIGNALS,
     ended_by_itself,
 )
-from rankwatch.model.process import SECOND
+from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.model.text import duration, signal_name
 
 
@@ -30,11 +37,12 @@ def explain_teardown(case: Case, origin: Case, stoppers: list[Case]) -> Verdict 
             case.trigger, case.time = sent, sent.time
             reason = "it got a signal" if origin is stopper else f"{origin.short_name} failed"
             signal = signal_name(sent.number)
+            name = "Lightning" if stopper.member.role == "rank" else stopper.program
             return Verdict(
                 "launcher_teardown",
                 "observed",
-                f"{case.title} was stopped by {stopper.program} after {reason}.",
-                basis=[f"{stopper.program} sent {signal}.", *filter(None, [escalation(case)])],
+                f"{case.title} was stopped by {name} after {reason}.",
+                basis=[f"{name} sent {signal}.", *filter(None, [escalation(case)])],
             )
     return None
 
@@ -64,7 +72,10 @@ def explain_lost_peer(case: Case, origin: Case) -> Verdict | None:
     disconnected = lost.key in case.member.disconnected_by
     # Ranks run the same code, so they also fail alike without any help from each other.
     alike = lost.exit_code == case.exit_code and lost.exit_signal == case.exit_signal
-    if not disconnected and (_gap(origin, case) > INTERPRETER_SHUTDOWN or alike):
+    if case.raised:
+        if not _raised_for_lack_of(case, lost.key, origin):
+            return None
+    elif not disconnected and (_gap(origin, case) > INTERPRETER_SHUTDOWN or alike):
         return None
     if lost.member.role == "launcher" and lost.member.alive:
         return None
@@ -79,15 +90,40 @@ def explain_lost_peer(case: Case, origin: Case) -> Verdict | None:
     )
 
 
+def _raised_for_lack_of(case: Case, peer: ProcessKey, origin: Case) -> bool:
+    assert case.raised
+    if is_lost_connection(case.raised):
+        return True
+    closed = case.member.disconnected_by.get(peer)
+    same_bug = origin.raised and are_alike(origin.raised, case.raised)
+    return bool(closed) and 0 <= case.raised.time - (closed or 0) <= PEER_REACTION and not same_bug
+
+
+def explain_early_leaver(case: Case) -> Verdict | None:
+    if not case.left_by or not case.raised or not is_lost_connection(case.raised):
+        return None
+    peer = case.left_by.short_name
+    return Verdict(
+        "peer_lost",
+        "inferred",
+        f"{case.title} failed because {peer} had finished and left.",
+        advice=["Check that all ranks run the same number of steps, and the same collectives."],
+        basis=[f"It lost a connection that {peer} had closed without failing."],
+    )
+
+
 def explain_peer_lost_elsewhere(case: Case) -> Verdict | None:
     """In a job whose other ranks are out of sight, a connection closed on it just before."""
     seat, closed = case.member.seat, case.member.disconnected_from_outside
-    if not seat or not closed or case.member.role != "rank" or not ended_by_itself(case):
+    if not seat or case.member.role != "rank" or not ended_by_itself(case):
         return None
+    just_closed = bool(closed) and 0 <= (case.time or 0) - (closed or 0) <= PEER_REACTION
+    if case.raised:
+        just_closed = is_lost_peer(case.raised) or (just_closed and is_lost_connection(case.raised))
     local = sum(
         bool(each.seat and each.seat.attempt == seat.attempt) for each in case.job.with_role("rank")
     )
-    if local >= seat.values.world_size or not 0 <= (case.time or 0) - closed <= PEER_REACTION:
+    if local >= seat.values.world_size or not just_closed:
         return None
     return Verdict(
         "peer_lost",
@@ -103,12 +139,18 @@ def find_lost_worker(case: Case, family: list[Case]) -> Case | None:
     """The worker whose death made this rank or wrapper fail."""
     if not ended_by_itself(case):
         return None
-    workers = [
+    failed = [each for each in family if each.member.role == "worker" and each.failed]
+    named = workers_named(case.raised) if case.raised else set()
+    if blamed := [each for each in failed if each.member.process.ns_pid in named]:
+        return min(blamed, key=lambda each: each.time or 0)
+    # A helper may well raise; that matters only if its rank then says so.
+    exceptions_count = bool(case.raised and blames_a_child(case.raised))
+    victims = [
         each
-        for each in family
-        if each.member.role == "worker" and each.failed and 0 <= _gap(each, case) <= PROMPTLY
+        for each in failed
+        if 0 <= _gap(each, case) <= (INTERPRETER_SHUTDOWN if exceptions_count else PROMPTLY)
+        and (is_victim(each) or (exceptions_count and each.raised))
     ]
-    victims = [each for each in workers if is_victim(each)]
     if case.member.process.is_wrapper:
         # A shell passes on the status of the command that failed.
         victims = [each for each in victims if case.exit_code == 128 + (each.exit_signal or 0)]
@@ -117,11 +159,11 @@ def find_lost_worker(case: Case, family: list[Case]) -> Case | None:
 
 def is_victim(worker: Case) -> bool:
     """Whether it died of a signal that its own job did not send on purpose."""
-    if not worker.exit_signal or worker.exit_signal == SIGPIPE:
+    if not worker.exit_signal or worker.exit_signal == SIGPIPE or worker.raised:
         return False
     if not worker.trigger:
         return worker.exit_signal not in SHUTDOWN_SIGNALS
-    if worker.trigger.origin == "parent_death":
+    if worker.trigger.origin in ("parent_death", "namespace_end"):
         return False
     sender = worker.trigger.sender
     if not sender or worker.sent_by_itself(worker.trigger):
@@ -142,7 +184,7 @@ def explain_lost_worker(case: Case, worker: Case) -> Verdict:
 
 
 def explain_launcher_exit(case: Case, origin: Case) -> Verdict | None:
-    if not ended_by_itself(case) or case.exit_signal:
+    if not ended_by_itself(case) or case.exit_signal or case.member.alive:
         return None
     summary = f"{case.title} {case.how_it_ended} after {origin.short_name} failed."
     return Verdict("exit_status", "observed", summary)

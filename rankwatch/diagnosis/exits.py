@@ -45,7 +45,7 @@ def explain_plain_end(case: Case) -> Verdict:
         "exit_status",
         "observed",
         f"{case.title} exited with status {case.exit_code}.",
-        advice=["Nothing killed it. Read its last output: the error is there."],
+        advice=["Nothing killed it. Its last output, or its own log, should say why it gave up."],
         basis=_hang_up(case),
         ruled_out=["A kill or an OOM kill: it exited by itself."],
     )
@@ -133,7 +133,7 @@ def _unexplained_signal(case: Case, number: int) -> Verdict:
         if number == SIGKILL:
             verdict.ruled_out.append("An OOM kill: the OOM killer did not choose it.")
             verdict.advice.append(
-                "Check for a CPU time limit (ulimit -t), and whether its container was stopped."
+                "Look in the kernel log (dmesg) at that time, for a memory error or a driver's."
             )
     elif node.sees_signals:
         verdict.missing.append("The signal's sender: the probes recorded none.")

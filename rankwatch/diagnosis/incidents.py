@@ -5,45 +5,12 @@ from collections import defaultdict
 from rankwatch.diagnosis.case import Case, Verdict, sender_key
 from rankwatch.diagnosis.memory.holders import memory_at_death
 from rankwatch.diagnosis.memory.story import surroundings_of
+from rankwatch.diagnosis.stops import stopped_by
 from rankwatch.model.process import SECOND
 from rankwatch.model.text import printable
 from rankwatch.model.watchdogs import memory_watchdog
 
 _AT_ONCE = 2 * SECOND
-
-
-def is_service_stop(case: Case) -> bool:
-    sender = case.trigger and case.trigger.sender
-    return bool(sender and sender.process.program == "systemd")
-
-
-def explain_service_stop(case: Case, origin: Case | None) -> Verdict | None:
-    if not is_service_stop(case):
-        return None
-    around = surroundings_of(case.job, case.member)
-    unit = printable(around.unit) if around and around.unit else None
-    verdict = Verdict(
-        "service_stop",
-        "observed",
-        f"{case.title} ended because systemd stopped {unit or 'its unit'}.",
-        basis=["systemd sent the signal."],
-    )
-    if origin:
-        verdict.summary = f"{verdict.summary[:-1]} after {origin.short_name} failed."
-    elif unit and unit.startswith("session-"):
-        verdict.summary = f"{case.title} ended with the login session that started it, {unit}."
-        verdict.advice = [
-            "Start it outside the session: run loginctl enable-linger once, then "
-            "systemd-run --user --scope COMMAND."
-        ]
-    else:
-        sender = case.trigger and case.trigger.sender
-        option = "--user-unit" if sender and sender.process.key.pid > 1 else "-u"
-        verdict.advice = [
-            f"journalctl {option} {unit or 'UNIT'} says why: a stop or restart, a time limit, "
-            "a shutdown, or an OOM kill of another process in the unit."
-        ]
-    return verdict
 
 
 def find_incidents(cases: list[Case]) -> list[tuple[Case, list[Case]]]:
@@ -57,7 +24,7 @@ def find_incidents(cases: list[Case]) -> list[tuple[Case, list[Case]]]:
     incidents = []
     for group in groups.values():
         if len(group) > 1:
-            lead = max(group, key=_is_launcher if is_service_stop(group[0]) else _size)
+            lead = max(group, key=_is_launcher if stopped_by(group[0]) else _size)
             incidents.append((lead, [each for each in group if each is not lead]))
     return incidents
 
@@ -73,7 +40,7 @@ def explain_as_part_of(case: Case, lead: Case) -> Verdict:
 
 def _incident_of(case: Case) -> object:
     sender = case.trigger and case.trigger.sender
-    if sender and (is_service_stop(case) or memory_watchdog(sender)):
+    if sender and (stopped_by(case) or memory_watchdog(sender)):
         return sender_key(case.trigger)
     return _dying_group(case) if case.member.oom_kill else None
 

@@ -8,6 +8,7 @@ from rankwatch.model.report import Confidence
 from rankwatch.model.text import duration, printable, signal_name
 
 _KILLS_BY_PATTERN = ("pkill", "killall")
+_NO_KILL = "An OOM kill, or a kill that someone meant."
 
 
 def explain_sent_signal(case: Case) -> Verdict | None:
@@ -17,7 +18,7 @@ def explain_sent_signal(case: Case) -> Verdict | None:
     if sent.origin == "kernel" and sent.number == SIGINT:
         return Verdict(
             "interrupted", "observed", f"{case.title} was interrupted with Ctrl-C.",
-            basis=["The terminal sent it SIGINT."],
+            basis=["The terminal sent it SIGINT."], ruled_out=["A fault of its own."],
         )  # fmt: skip
     if sent.origin == "kernel" and sent.number == SIGHUP:
         return Verdict(
@@ -29,19 +30,12 @@ def explain_sent_signal(case: Case) -> Verdict | None:
                 "which installs its own SIGHUP handler."
             ],
             basis=_basis(case, sent, "The kernel"),
+            ruled_out=[_NO_KILL],
         )
     if not sent.sender:
         return None
     if sent.origin == "parent_death":
         return _parent_death(case, sent, sent.sender)
-    if case.sent_by_itself(sent) and sent.number == SIGABRT:
-        return Verdict(
-            "abort",
-            "observed",
-            f"{case.title} aborted: native code in it gave up.",
-            advice=["Read its last output: a failed assertion or a C++ exception says why there."],
-            basis=["It sent itself SIGABRT, as abort() does."],
-        )
     return _killed_by_process(case, sent, sent.sender)
 
 
@@ -77,11 +71,9 @@ def _killed_by_process(case: Case, sent: Signal, sender: SignalSender) -> Verdic
         summary = f"{case.title} was {verb} by {name}{how}{where}."
         advice = _advice_about(case, sender, own=bool(where))
 
-    ruled_out = []
-    if case.exit_signal == SIGKILL:
-        ruled_out.append("An OOM kill by the kernel: a process sent the SIGKILL.")
+    ruled_out = [f"An OOM kill by the kernel: a process sent the {signal}."]
     if sent.number in (SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT):
-        ruled_out.append(f"A crash: this {signal} was sent, not raised by a fault.")
+        ruled_out = [f"A crash: this {signal} was sent, not raised by a fault."]
     return Verdict(
         "killed_by_process",
         _confidence(case, sent),
@@ -121,6 +113,7 @@ def _parent_death(case: Case, sent: Signal, sender: SignalSender) -> Verdict:
             "lives on. Start the process from a thread that outlives it."
         ],
         basis=_basis(case, sent, "The kernel"),
+        ruled_out=[_NO_KILL],
     )
 
 

@@ -3,6 +3,7 @@
 from signal import SIGABRT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM
 
 from rankwatch.diagnosis.case import Case, sender_key
+from rankwatch.diagnosis.raised import blames_a_child, fatal_traceback
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import SECOND, ProcessKey, Signal
 
@@ -22,16 +23,21 @@ def find_symptoms(job: JobEvidence) -> dict[ProcessKey, Case]:
     cases = {key: Case(job, member) for key, member in job.members.items()}
     for case in cases.values():
         _find_trigger(case)
+        _find_exception(case)
     if launcher := job.launcher_member:
         _find_signal_passed_on(cases[launcher.key], list(cases.values()))
     ranks = [case for case in cases.values() if case.member.role == "rank"]
     _find_orderly_shutdowns(ranks)
     _find_hang_ups(cases)
+    if launcher:
+        _find_launcher_giving_up(cases[launcher.key], ranks)
     return cases
 
 
 def ended_by_itself(case: Case) -> bool:
     """As after an exception, in Python or in C++: what a failure elsewhere makes a rank do."""
+    if case.raised:
+        return True
     if case.exit_signal == SIGABRT:
         return not case.trigger or case.sent_by_itself(case.trigger)
     return bool(case.exit_code) and not case.trigger
@@ -43,8 +49,24 @@ def _find_trigger(case: Case) -> None:
         case.trigger = case.fatal and (_signal_behind(case, case.fatal) or case.fatal)
     elif case.exit_code and case.time:
         case.trigger = _request_behind_exit(case, case.exit_code, case.time)
+    elif case.exit_code == 0 and case.time and case.member.role == "rank":
+        # A child of torch.multiprocessing.spawn takes its parent's death for Ctrl-C, and exits 0.
+        requests = _shutdown_requests(case, case.time, INTERPRETER_SHUTDOWN)
+        case.trigger = next((each for each in requests if each.origin == "parent_death"), None)
+        case.failed = bool(case.trigger)
     if case.trigger:
         case.time = case.trigger.time
+
+
+def _find_exception(case: Case) -> None:
+    raised = fatal_traceback(case)
+    if not raised or (case.trigger and case.trigger.time <= raised.time):
+        return
+    case.failed = True
+    if requests := _shutdown_requests(case, raised.time, PROMPTLY):
+        case.trigger, case.time = requests[0], requests[0].time
+    else:
+        case.raised, case.trigger, case.time = raised, None, raised.time
 
 
 def _fatal_signal(case: Case, number: int) -> Signal | None:
@@ -116,8 +138,21 @@ def _find_signal_passed_on(launcher: Case, cases: list[Case]) -> None:
         if requests := _shutdown_requests(launcher, stop, PROMPTLY):
             if launcher.time is None or requests[-1].time < launcher.time:
                 launcher.trigger, launcher.time = requests[-1], requests[-1].time
-                launcher.failed = True
+                launcher.failed, launcher.raised = True, None
             return
+
+
+def _find_launcher_giving_up(launcher: Case, ranks: list[Case]) -> None:
+    """One that fails by itself stops its ranks first, and prints its exception last."""
+    failed = [each for each in ranks if each.failed and each.attempt == each.job.attempt]
+    first = min(failed, key=lambda each: each.time or 0, default=None)
+    if not launcher.raised or not first or not first.trigger or first.hung_up_on:
+        return
+    blames_ranks = launcher.raised.type.endswith("ChildFailedError") or blames_a_child(
+        launcher.raised
+    )
+    if sender_key(first.trigger) == launcher.key and not blames_ranks:
+        launcher.time = min(launcher.raised.time, first.trigger.time - 1)
 
 
 def _find_orderly_shutdowns(ranks: list[Case]) -> None:

@@ -13,6 +13,7 @@ from rankwatch.model.process import (
     Signal,
 )
 from rankwatch.model.record import Record
+from rankwatch.model.remains import CoreDump, Output, Progress, Refusal, ThreadStack
 from rankwatch.model.report import FileUse
 
 
@@ -28,6 +29,12 @@ class Executed(Record):
     ancestors: list[Process]
     command: list[str]
     variables: dict[str, str]
+
+
+class Noticed(Record):
+    """The kernel is about to kill it, perhaps for memory."""
+
+    process: Process
 
 
 class Described(Record):
@@ -81,11 +88,61 @@ class FilesOpen(Record):
     files: list[FileUse]
 
 
+class StackTaken(Record):
+    key: ProcessKey
+    stack: ThreadStack
+
+
+class StacksSampled(Record):
+    key: ProcessKey
+    stacks: list[ThreadStack]
+
+
+class Wrote(Record):
+    key: ProcessKey
+    output: Output
+
+
+class Progressed(Record):
+    key: ProcessKey
+    progress: Progress
+
+
+class Refused(Record):
+    key: ProcessKey
+    refusal: Refusal
+
+
+class CoreDumped(Record):
+    key: ProcessKey
+    core: CoreDump
+
+
+class TorchMapped(Record):
+    key: ProcessKey
+
+
+class GroupFormed(Record):
+    key: ProcessKey
+    rank: int
+    size: int
+
+
 class Exited(Record):
     key: ProcessKey
     exit: ProcessExit
 
 
 MemoryEvent: TypeAlias = Measured | WorkersMeasured | FilesMapped | FilesOpen
-ProcessEvent: TypeAlias = Described | Signalled | OomKilled | Disconnected | Exited | MemoryEvent
-Event: TypeAlias = Forked | Executed | OomLogged | ProcessEvent
+RemainsEvent: TypeAlias = StackTaken | StacksSampled | Wrote | Progressed | Refused | CoreDumped
+ProcessEvent: TypeAlias = (
+    Described
+    | Signalled
+    | OomKilled
+    | Disconnected
+    | TorchMapped
+    | Exited
+    | MemoryEvent
+    | RemainsEvent
+)
+Event: TypeAlias = Forked | Executed | Noticed | GroupFormed | OomLogged | ProcessEvent

@@ -17,7 +17,8 @@ from rankwatch.model.process import (
     Signal,
 )
 from rankwatch.model.record import Record
-from rankwatch.model.report import FileUse, MemoryWarning, Placement
+from rankwatch.model.remains import CoreDump, Output, Progress, Refusal, ThreadStack
+from rankwatch.model.report import FileUse, LeftFile, MemoryWarning, Placement
 
 if TYPE_CHECKING:
     # A wrapper started a rank's interpreter and waits for it.
@@ -39,6 +40,7 @@ class Node(Record):
     boot_time: int  # on the wall clock
     clock_offset: int  # the wall clock minus the monotonic one
     tier_reason: str | None = None  # why no better tier works
+    is_service: bool = False  # the node's daemon, which is restarted if it dies
 
     @property
     def sees_signals(self) -> bool:
@@ -70,6 +72,8 @@ class Seat(Record):
     values: RankValues
     attempt: int
     first: ProcessKey
+    outer: list[RankValues] = []  # what enclosing launchers had set, and it inherited
+    late: bool = False  # it was not known for a rank when it started
 
 
 class Member(Record):
@@ -77,6 +81,8 @@ class Member(Record):
     role: Role
     seat: Seat | None = None
     command: list[str] = []
+    parent: ProcessKey | None = None
+    joined_group: bool = False
     is_step: bool = False  # an interpreter that its seat's wrapper started
     signals: list[Signal] = []
     oom_kill: OomKill | None = None
@@ -86,6 +92,11 @@ class Member(Record):
     memory: ProcessMemory | None = None
     surroundings: Surroundings | None = None
     open_files: list[FileUse] = []  # as it died
+    stacks: list[ThreadStack] = []  # from the probes
+    sampled_stacks: list[ThreadStack] = []
+    output: Output | None = None
+    progress: Progress | None = None
+    core: CoreDump | None = None
     exit: ProcessExit | None = None
     clock_offset: int | None = None  # at its exit; the wall clock may have been stepped
 
@@ -112,6 +123,7 @@ class SeatRecord(Record):
     mapped_files: list[FileUse] = []
     mapped_since: dict[str, int] = {}
     placement: Placement | None = None
+    refusals: list[Refusal] = []
 
 
 class JobEvidence(Record):
@@ -129,6 +141,8 @@ class JobEvidence(Record):
     # Not saved, since it may be a mere helper that inherited rank variables.
     tentative: bool = False
     inside_interpreter: bool = False  # started by Python code that has a seat in another job
+    discovered: bool = False  # a job of one that was found without `run` or any variable
+    ancestors: list[Process] = []  # of a discovered job
     seats: dict[ProcessKey, SeatRecord] = {}  # by Seat.first
     cgroup_histories: dict[str, list[CgroupSample]] = {}
     host_history: list[HostSample] = []
@@ -137,6 +151,13 @@ class JobEvidence(Record):
     warnings: list[MemoryWarning] = []
     earlier_deaths: list[PastDeath] = []  # of the same command, oldest first
     user_names: dict[int, str] = {}
+    slurm_job: str | None = None
+    slurm_message: str | None = None  # why it says that it ended the job
+    shared_memory_device: int | None = None
+    left_files: list[LeftFile] = []
+    saved_at: int | None = None  # on the wall clock
+    watcher_left: bool = False  # it was stopped in an orderly way
+    next_boot: int | None = None  # on the wall clock, if the node restarted under the job
     announced: str | None = None  # the verdict last given as an event
     ended: bool = False
     discarded: bool = False
@@ -164,8 +185,14 @@ class JobEvidence(Record):
         return not any(member.alive for member in self.with_role("rank", "wrapper"))
 
     @property
+    def is_candidate(self) -> bool:
+        """Any Python on the node is one, until it proves to be a job."""
+        return self.discovered and self.tentative
+
+    @property
     def is_listed(self) -> bool:
-        return not self.tentative or not (self.inside_interpreter or self.ranks_are_dead)
+        hidden = self.discovered or self.inside_interpreter or self.ranks_are_dead
+        return not self.tentative or not hidden
 
     @property
     def awaits_launcher(self) -> bool:

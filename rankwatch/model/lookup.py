@@ -32,3 +32,4 @@ class PidEntry(Record):
 class PastDeath(Record):
     cause: Cause
     seconds: float  # into the run
+    step: int | None = None

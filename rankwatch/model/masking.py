@@ -1,6 +1,7 @@
-"""Masks secrets in a command line. Sources apply it before anything is kept."""
+"""Masks secrets in commands and output. Sources apply it before anything is kept."""
 
 import re
+from functools import lru_cache
 
 MASK = "***"
 
@@ -29,6 +30,10 @@ _AFTER_PREFIX = [
         r"([?&](?:sig|signature|x-amz-signature|x-goog-signature)=)[^&\s]+",
     )
 ]
+# Spares most lines the patterns above.
+_MAY_HOLD_A_SECRET = re.compile(
+    r"token|secret|pass|pwd|cred|auth|key|bearer|login|://|hooks|curl|sig"
+)
 _SECRET_FLAGS = {"curl": ("-u", "--user"), "sshpass": ("-p",)}
 _WELL_KNOWN = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
@@ -54,6 +59,12 @@ def mask_command(arguments: list[str]) -> list[str]:
 
 
 def mask_text(text: str) -> str:
+    if not _MAY_HOLD_A_SECRET.search(text.lower()):
+        return _WELL_KNOWN.sub(MASK, text)
     for pattern in _AFTER_PREFIX:
         text = pattern.sub(rf"\1{MASK}", text)
     return _WELL_KNOWN.sub(MASK, text)
+
+
+# The same few paths make up most stacks.
+mask_path = lru_cache(1024)(mask_text)

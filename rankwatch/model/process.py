@@ -12,11 +12,14 @@ SECOND = 1_000_000_000
 CLOCK_TICK = SECOND // 100
 
 if TYPE_CHECKING:
-    Origin: TypeAlias = Literal["process", "cgroup_kill", "parent_death", "fault", "kernel"]
+    Origin: TypeAlias = Literal[
+        "process", "cgroup_kill", "parent_death", "namespace_end", "fault", "kernel"
+    ]
     OomScope: TypeAlias = Literal["host", "cpuset", "memory_policy", "cgroup"]
 else:
     Origin = OomScope = str
 
+SLURM_STEP_DAEMON = "slurmstepd"
 SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish", "busybox"})
 # Programs that only start another and wait for it.
 WRAPPERS = SHELLS | {
@@ -77,6 +80,34 @@ class SignalSender(Record):
     ancestors: list[Process] = []
 
 
+class Place(Record):
+    """A file, and where in it something happened."""
+
+    path: str
+    mount: str
+    offset: int = 0
+    size: int = 0
+    inode: int = 0
+    tmpfs_size: int | None = None  # None on any other file system; 0 without a limit
+
+
+class NativeCode(Record):
+    address: int | None = None  # within its library
+    symbol: str | None = None
+    package: str | None = None
+    version: str | None = None
+
+
+class Trap(Record):
+    """Where a fault happened."""
+
+    instruction: int | None
+    access: str | None  # "read", "write" or "execute"
+    library: Place | None
+    file: Place | None  # mapped at the faulting address
+    code: NativeCode | None = None
+
+
 class Signal(Record):
     time: int
     number: int
@@ -87,6 +118,9 @@ class Signal(Record):
     code: int | None = None
     address: int | None = None
     memory: ProcessMemory | None = None
+    thread_name: str | None = None
+    trap: Trap | None = None
+    cpu_limit: int | None = None  # in seconds, if its CPU time had reached that
 
 
 class OomKill(Record):
@@ -119,6 +153,8 @@ class ProcessExit(Record):
     status: int | None  # as from wait(2)
     peak: int | None = None
     node_oom_kills: int | None = None  # on the whole node, while it was watched
+    core_limit: int | None = None
+    file_limit: int | None = None
 
     @property
     def signal(self) -> int | None:

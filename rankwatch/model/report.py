@@ -76,6 +76,10 @@ class Fault(Record):
     module: str | None = None
     symbol: str | None = None
     file: str | None = None
+    access: str | None = None  # "read", "write" or "execute"
+    offset: int | None = None  # of the instruction in `module`
+    package: str | None = None
+    version: str | None = None
 
 
 class PythonException(Record):
@@ -87,6 +91,48 @@ class Frame(Record):
     file: str
     line: int | None
     function: str
+
+
+class Thread(Record):
+    id: int
+    name: str
+    main: bool
+    complete: bool
+    stack: list[Frame]
+
+
+class Phase(Record):
+    name: str  # "loading", "saving", "evaluating", "fetching data" or "training"
+    frame: int  # the index in the stack of the frame that shows it
+
+
+class Step(Record):
+    number: int
+    total: int | None
+
+
+class Checkpoint(Record):
+    """One that was being written, and is not to be trusted."""
+
+    path: str | None
+    size: int | None
+    rank: int | None
+
+
+class LeftFile(Record):
+    path: str
+    size: int
+
+
+class Orphan(Record):
+    pid: int
+    name: str
+    rank: int | None
+
+
+class Leftovers(Record):
+    processes: list[Orphan] = []
+    files: list[LeftFile] = []
 
 
 class Collective(Record):
@@ -154,6 +200,7 @@ class Recurrence(Record):
     count: int  # this death included
     seconds: list[float]  # into each run, oldest first
     summary: str
+    steps: list[int | None] = []  # beside `seconds`
 
 
 class CgroupMemory(Record):
@@ -245,6 +292,10 @@ class Finding(Record):
     collective: Collective | None = None
     stack: list[Frame] = []
     stack_age: float | None = None
+    threads: list[Thread] = []
+    phase: Phase | None = None
+    step: Step | None = None
+    core: str | None = None
 
 
 class MemoryWarning(Record):
@@ -268,6 +319,8 @@ class Job(Record):
     within: str | None = None  # the job whose script started this one
     stall: Stall | None = None
     warnings: list[MemoryWarning] = []
+    unfinished_checkpoint: Checkpoint | None = None
+    leftovers: Leftovers | None = None
 
 
 class OtherMatch(Record):

@@ -67,8 +67,12 @@ def program_name(command: list[str]) -> str | None:
     if not command:
         return None
     executable = os.path.basename(command[0])
-    if not executable.startswith(("python", "pypy")):
-        return executable
+    script = script_of(command) if executable.startswith(("python", "pypy")) else None
+    return os.path.basename(script) if script else executable
+
+
+def script_of(command: list[str]) -> str | None:
+    """The script or module on an interpreter's command line."""
     arguments = iter(command[1:])
     for argument in arguments:
         if argument == "-c":
@@ -76,8 +80,8 @@ def program_name(command: list[str]) -> str | None:
         if argument in ("-W", "-X"):
             next(arguments, None)
         elif not argument.startswith("-"):
-            return os.path.basename(argument)
-    return executable
+            return argument
+    return None
 
 
 def unit_of(cgroup: str | None) -> str | None:
@@ -96,10 +100,31 @@ def container_of(cgroup: str) -> str | None:
 
 
 def name_cgroup(cgroup: str) -> str:
-    """As its owner knows it: a container, a pod or a unit."""
+    """As its owner knows it: a container, a pod, a Slurm job or a unit."""
     name = cgroup.rpartition("/")[2]
+    if slurm := re.search(r"slurm[^/]*/(?:uid_\d+/)?job_(\d+)", cgroup):
+        return f"Slurm job {slurm[1]}"
     is_unit = name.endswith((".service", ".scope", ".slice"))
     return container_of(cgroup) or printable(name if is_unit else f"cgroup {cgroup}")
+
+
+def is_library(file: str) -> bool:
+    """Whether a Python file is installed, and so not the user's own."""
+    return bool(re.search(r"/(site|dist)-packages/|/lib(64)?/python3[.\d]*t?/|^<frozen ", file))
+
+
+def short_place(file: str, line: int | None) -> str:
+    folder, _, name = file.rpartition("/")
+    if name in ("__init__.py", "__main__.py"):
+        name = f"{os.path.basename(folder)}/{name}"
+    return f"{name}:{line}" if line else name
+
+
+def headline(kind: str, message: str) -> str:
+    """An exception in about two lines."""
+    first = message.partition("\n")[0].strip()
+    text = printable(kind.rpartition(".")[2] + (f": {first}" if first else ""))
+    return text if len(text) <= 160 else f"{text[:157]}..."
 
 
 def sentence(text: str) -> str:

@@ -3,11 +3,28 @@
 from rankwatch.model.report import Finding, Report, Sender
 from rankwatch.model.text import duration, rank_list, seconds_between, sentence
 from rankwatch.render import times
+from rankwatch.render.activity import core_rows, fault_rows, leftover_rows, output_rows, stack_rows
 from rankwatch.render.layout import WIDTH, clip, columns, wrap
 from rankwatch.render.memory import file_rows, memory_rows
 
 _INDENT = 11
 _MAX_LATER_EVENTS = 4
+_STOPPERS = {
+    "service_stop": "systemd",
+    "oom_daemon": "the watchdog",
+    "scheduler": "Slurm",
+    "container_stop": "the container's end",
+}
+_NOT_ABOUT_MEMORY = (
+    "python_exception",
+    "cuda_oom",
+    "disk_full",
+    "resource_limit",
+    "bus_error",
+    "cpu_limit",
+    "illegal_instruction",
+    "arithmetic_fault",
+)
 
 
 def render_answer(report: Report) -> str:
@@ -45,13 +62,18 @@ def _explanation(report: Report, finding: Finding) -> list[str]:
     lines += wrap(_when(report, finding))
     sections = {
         "Sender": _sender_rows(finding.sender) if finding.cause == "killed_by_process" else [],
-        "Memory": memory_rows(finding),
-        "Files": file_rows(finding),
+        "Fault": fault_rows(finding),
+        "Memory": memory_rows(finding) if finding.cause not in _NOT_ABOUT_MEMORY else [],
+        "Doing": stack_rows(finding),
+        "Files": file_rows(finding) if not report.job.unfinished_checkpoint else [],
+        "Output": output_rows(finding),
+        "Core": core_rows(finding),
         "Again": [finding.recurrence.summary] if finding.recurrence else [],
         "Warned": _warnings(report, finding),
         "Then": _later_events(report, finding),
+        "Left": leftover_rows(report.job),
         "Basis": finding.basis if _basis_adds_something(finding) else [],
-        "Not": finding.ruled_out if finding.cause != "exit_status" else [],
+        "Not": finding.ruled_out,
         "Unknown": finding.missing,
     }
     if any(sections.values()):
@@ -77,19 +99,23 @@ def _warnings(report: Report, finding: Finding) -> list[str]:
 def _basis_adds_something(finding: Finding) -> bool:
     if finding.confidence != "observed" or len(finding.basis) > 1:
         return True
-    return not finding.signal
+    return not finding.signal and not finding.exception
 
 
 def _when(report: Report, finding: Finding) -> str:
     job = report.job
     if finding.time:
         elapsed = duration(seconds_between(job.started, finding.time))
-        what = f"{finding.signal} at" if finding.signal else "At"
+        what = f"{finding.signal} at" if finding.signal and not finding.exception else "At"
         if finding.signal and finding.cause == "unknown" and finding.basis and not finding.sender:
             what = "At"
-        when = f"{what} {times.precise(finding.time)}, {elapsed} into {job.program}."
+        when = (
+            f"{what} {times.precise(finding.time)}, {elapsed} into {job.program}{_step(finding)}."
+        )
     else:
-        when = f"Job {job.id} ({job.program}) started at {times.precise(job.started)}."
+        when = (
+            f"Job {job.id} ({job.program}) started at {times.precise(job.started)}{_step(finding)}."
+        )
     root = report.root_cause
     inferred = ", inferred" if finding.confidence == "inferred" else ""
     if root and root.id == finding.id:
@@ -99,6 +125,12 @@ def _when(report: Report, finding: Finding) -> str:
     if finding.cause in ("running", "completed", "unknown"):
         return when
     return f"{when} The job {'completed all the same' if job.state == 'completed' else 'went on'}."
+
+
+def _step(finding: Finding) -> str:
+    if not (step := finding.step):
+        return ""
+    return f", step {step.number:,}" + (f"/{step.total:,}" if step.total else "")
 
 
 def _sender_rows(sender: Sender | None) -> list[str]:
@@ -119,6 +151,9 @@ def _sender_rows(sender: Sender | None) -> list[str]:
 def _later_events(report: Report, first: Finding) -> list[str]:
     """What else ended, with ranks that ended alike on one row."""
     launcher = next((each.name for each in report.findings if each.role == "launcher"), None)
+    launcher = launcher or {"lightning": "Lightning", "srun": "Slurm"}.get(
+        report.job.launcher or ""
+    )
     groups: dict[tuple[str, str], list[Finding]] = {}
     for each in report.findings[report.findings.index(first) + 1 :]:
         same_attempt = None in (each.attempt, first.attempt) or each.attempt == first.attempt
@@ -154,8 +189,11 @@ def _what_happened(finding: Finding, launcher: str | None) -> str:
         return f"{{who}} lost a peer and {end}"
     if finding.cause in ("oom_host", "oom_cgroup", "oom_numa"):
         return "the OOM killer ended {who}"
-    if finding.cause in ("service_stop", "oom_daemon") and finding.sender:
-        return f"{'systemd' if finding.cause == 'service_stop' else 'the watchdog'} stopped {{who}}"
+    if finding.cause in _STOPPERS and finding.sender:
+        return f"{_STOPPERS[finding.cause]} stopped {{who}}"
+    if finding.cause == "python_exception" and finding.exception:
+        kind = clip(finding.exception.type.rpartition(".")[2], 30)
+        return "{who} raised " + kind.replace("{", "{{").replace("}", "}}")
     if finding.cause == "killed_by_process" and finding.sender:
         return f"pid {finding.sender.pid or '?'} sent {{who}} {finding.signal}"
     if finding.cause in ("exit_status", "unknown", "worker_lost"):

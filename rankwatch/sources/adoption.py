@@ -18,9 +18,10 @@ def as_executed(found: proc.Stat, variables: dict[str, str]) -> Executed | None:
 
 
 def running_trees(interest: Interest, roots: set[ProcessKey]) -> list[Executed]:
-    """The trees below `roots` and, on a whole node, below any rank. Parents come first.
+    """The trees below `roots` and, on a whole node, below any rank, and any Python.
 
-    Nothing but /proc/PID/stat is read of a process that is out of scope. Can block.
+    Parents come first. Nothing but /proc/PID/stat is read of a process that is out of scope.
+    Can block.
     """
     living = {each.key.pid: each for each in map(proc.stat, proc.pids()) if each}
     children = defaultdict(list)
@@ -36,7 +37,11 @@ def running_trees(interest: Interest, roots: set[ProcessKey]) -> list[Executed]:
         if wanted or interest.whole_node:
             variables = proc.variables(found.key.pid, interest.variables)
             wanted = wanted or not interest.rank_markers.isdisjoint(variables)
-            if wanted and (event := as_executed(found, variables)):
+            if (wanted or _runs_python(found)) and (event := as_executed(found, variables)):
                 events.append(event)
         waiting += [(child, wanted) for child in reversed(children[found.key.pid])]
     return events
+
+
+def _runs_python(found: proc.Stat) -> bool:
+    return (proc.executable(found.key.pid) or "").rpartition("/")[2].startswith("python")

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from rankwatch.model.events import Event
+from rankwatch.model.events import Event, Progressed, Wrote
 from rankwatch.model.process import ProcessKey
 from rankwatch.model.record import Record
 
@@ -19,8 +19,34 @@ class Interest(Record):
     whole_node: bool  # otherwise only the trees given to `watch`
 
 
+class Insight(Protocol):
+    """What only probes can see of a process."""
+
+    def follow_system_calls(self, wanted: bool) -> None:
+        """Output and refused calls are seen only meanwhile, at a small cost to the whole node."""
+
+    def output(self, key: ProcessKey) -> Wrote | None:
+        """Of a living process. That of a dead one comes with its exit."""
+
+    def progress(self, key: ProcessKey) -> Progressed | None: ...
+
+    def forget_dead_writers(self) -> None:
+        """For after lost events."""
+
+    def prepare_stacks(self, key: ProcessKey) -> bool:
+        """Whether it runs a Python whose stacks the probes can now read. Can block."""
+
+    def reads_stacks_of(self, key: ProcessKey) -> bool: ...
+
+    def probe_groups(self, key: ProcessKey) -> None:
+        """So that it yields GroupFormed. Can block."""
+
+
 class Source(Protocol):
     tier: str
+
+    @property
+    def insight(self) -> Insight | None: ...
 
     def fileno(self) -> int:
         """Readable while events wait."""

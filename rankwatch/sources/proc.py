@@ -26,6 +26,7 @@ class Stat(NamedTuple):
     exited: bool
     exit_status: int
     layout: bytes  # where its arguments and environment lie; exec changes that
+    start_stack: int
 
 
 class Mount(NamedTuple):
@@ -66,6 +67,7 @@ def stat(pid: int) -> Stat | None:
         exited=fields[0] in (b"Z", b"X") and int(fields[17]) <= 1,
         exit_status=int(fields[49]),
         layout=b" ".join(fields[45:49]),
+        start_stack=int(fields[25]),
     )
 
 
@@ -220,8 +222,27 @@ def node_oom_kills() -> int | None:
     return int(count[0]) if count else None
 
 
+def kernel_setting(name: str) -> str:
+    return decode(read_file(f"/proc/sys/{name.replace('.', '/')}") or b"").strip()
+
+
+def kernel_symbol(name: str) -> int | None:
+    """Slow, since the kernel formats every symbol before it."""
+    ending = f" {name}\n".encode()
+    try:
+        with open("/proc/kallsyms", "rb") as symbols:
+            text = b""
+            while chunk := symbols.read(1 << 16):
+                text = text[-128:] + chunk
+                if (end := text.find(ending)) >= 0:
+                    return int(text[:end].split()[-2], 16) or None
+    except OSError:
+        pass
+    return None
+
+
 def boot_id() -> str:
-    return decode(read_file("/proc/sys/kernel/random/boot_id") or b"").strip()
+    return kernel_setting("kernel.random.boot_id")
 
 
 def user_name(uid: int) -> str:

@@ -43,6 +43,7 @@ class _Seen(Record):
 
 class ProcfsSource:
     tier = "procfs"
+    insight = None
 
     def __init__(self, interest: Interest) -> None:
         self._interest = interest

@@ -74,15 +74,19 @@ class Store:
         failed = (root.time or report.job.started) if root else None
         row = (report.job.id, job.uid, report.job.started, failed, report.final, signature)
         death = (
-            (root.cause, seconds_between(report.job.started, root.time))
+            (
+                root.cause,
+                seconds_between(report.job.started, root.time),
+                root.step and root.step.number,
+            )
             if root and root.time
-            else (None, None)
+            else (None, None, None)
         )
         blobs = _pack(report.to_dict()), _pack(evidence)
         with self._reporting("write"), self._database as database:
             database.execute("BEGIN IMMEDIATE")
             database.execute("DELETE FROM jobs WHERE id = ?", row[:1])
-            database.execute("INSERT INTO jobs VALUES (?,?,?,?,?,?,?,?,?,?)", row + death + blobs)
+            database.execute("INSERT INTO jobs VALUES (?,?,?,?,?,?,?,?,?,?,?)", row + death + blobs)
             database.executemany(
                 "INSERT INTO processes VALUES (:job, :finding, :pid, :watcher_namespace,"
                 " :ns_pid, :own_namespace, :started)",
@@ -105,7 +109,7 @@ class Store:
     def deaths(self, signature: str, other_than: str) -> list[PastDeath]:
         """Of the same command, oldest first."""
         query = (
-            "SELECT cause, seconds_to_failure FROM jobs WHERE signature = ? AND id != ?"
+            "SELECT cause, seconds_to_failure, step FROM jobs WHERE signature = ? AND id != ?"
             f" AND failed IS NOT NULL AND cause IS NOT NULL"
             f" ORDER BY failed DESC LIMIT {_MAX_DEATHS}"
         )

@@ -15,6 +15,7 @@ MIGRATIONS = [
             signature TEXT,
             cause TEXT,
             seconds_to_failure REAL,
+            step INTEGER,
             report BLOB NOT NULL,
             evidence BLOB NOT NULL
         )""",

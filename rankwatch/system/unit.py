@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterator
 
 from rankwatch.model.errors import BadRequest, RankwatchError
@@ -95,7 +96,8 @@ def _require_root_owned_code() -> None:
     folder = os.path.dirname(sys.executable)
     # Python reads pyvenv.cfg from the interpreter's folder and the one above.
     start_up = [sys.executable, f"{folder}/pyvenv.cfg", f"{os.path.dirname(folder)}/pyvenv.cfg"]
-    problem = first_user_writable([*start_up, _own_command()], [])
+    py_spy = os.path.join(sysconfig.get_path("scripts"), "py-spy")
+    problem = first_user_writable([*start_up, _own_command(), py_spy], [])
     if not problem:
         asked = subprocess.run([sys.executable, "-I", "-c", _WHAT_IT_LOADS], capture_output=True)
         if asked.returncode:

@@ -2,12 +2,21 @@
 
 from rankwatch.model.events import Executed
 from rankwatch.model.evidence import JobEvidence, Member, RankValues, Seat
-from rankwatch.model.process import Process, ProcessKey
-from rankwatch.tracking.launchers import supervises
+from rankwatch.model.process import SLURM_STEP_DAEMON, Process, ProcessKey
+from rankwatch.tracking.launchers import first_rank_launches, supervises
 from rankwatch.tracking.registry import Registry
 from rankwatch.tracking.requests import Describe
 
-_SERVICE_MANAGERS = ("systemd", "init", "containerd-shim", "conmon", "runc", "crun", "sshd")
+_SERVICE_MANAGERS = (
+    "systemd",
+    "init",
+    "containerd-shim",
+    "conmon",
+    "runc",
+    "crun",
+    "sshd",
+    SLURM_STEP_DAEMON,
+)
 
 
 class Grouping:
@@ -43,7 +52,7 @@ class Grouping:
         """The parent and, since ranks may each be started through a shell, what is above those."""
         candidates: list[Process] = []
         below = event.process
-        for ancestor in event.ancestors:
+        for ancestor in () if first_rank_launches(values.launcher) else event.ancestors:
             at_boundary = below.key == self._top or below.key in self._registry.commands
             is_manager = ancestor.program.startswith(_SERVICE_MANAGERS) or (
                 ancestor.key.pid == 1 and not ancestor.is_interpreter and not ancestor.is_shell
@@ -70,6 +79,7 @@ class Grouping:
         if known := self._registry.memberships(process.key):
             launcher = known[0][1].replace(role="launcher", seat=None)
             launcher.signals, launcher.disconnected_by = list(launcher.signals), {}
+            launcher.stacks = list(launcher.stacks)
         self._registry.add(job, launcher)
         if not launcher.command:
             self._registry.requests.append(Describe(process.key))

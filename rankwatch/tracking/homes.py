@@ -13,6 +13,8 @@ _CONTAINERS = re.compile(r"/(kubepods|machine\.slice|lxc|docker|libpod)")
 def reason_in_job(job: JobEvidence, seat: Seat) -> str | None:
     if not job.launcher or (seat.values.world_size == 1 and not job.launcher_owns_job):
         return "it is a lone process"
+    if seat.late:
+        return "it was found only after it had taken memory, which a move would not count"
     return None
 
 

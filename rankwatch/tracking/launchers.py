@@ -1,4 +1,6 @@
-"""The launchers that rankwatch knows, and the variables by which it knows their ranks."""
+"""The launchers that rankwatch knows, and how it knows their ranks."""
+
+import re
 
 from rankwatch.model.evidence import RankValues
 from rankwatch.model.record import Record
@@ -6,9 +8,12 @@ from rankwatch.model.record import Record
 
 class Launcher(Record):
     name: str
-    marker: str  # set by this launcher only
+    markers: list[str] = []  # together, set by this launcher only
+    # Its ranks have no variables: this shows in their commands or in those of their ancestors.
+    sign: str | None = None
     # It starts all local ranks, restarts them as attempts of one job, and ends with the job.
     supervises: bool = False
+    first_rank_launches: bool = False
     rank: str = "RANK"
     world_size: str = "WORLD_SIZE"
     local_rank: str = "LOCAL_RANK"
@@ -17,20 +22,55 @@ class Launcher(Record):
 
     @property
     def variables(self) -> set[str]:
-        names = {self.marker, self.rank, self.world_size, self.local_rank, *self.rendezvous}
+        names = {*self.markers, self.rank, self.world_size, self.local_rank, *self.rendezvous}
         return names | ({self.restarts} if self.restarts else set())
 
 
+_RESTARTS = "TORCHELASTIC_RESTART_COUNT"
+SLURM_JOB = "SLURM_JOB_ID"
 # Launchers nest and their variables are inherited, so the innermost comes first.
 LAUNCHERS = [
     Launcher(
-        "torchrun",
-        marker="TORCHELASTIC_RESTART_COUNT",
-        supervises=True,
-        restarts="TORCHELASTIC_RESTART_COUNT",
+        "accelerate", [_RESTARTS, "ACCELERATE_MIXED_PRECISION"], supervises=True, restarts=_RESTARTS
     ),
-    Launcher("generic", marker="RANK"),
+    Launcher("torchrun", [_RESTARTS], supervises=True, restarts=_RESTARTS),
+    Launcher("deepspeed", ["CROSS_RANK", "LOCAL_SIZE"], supervises=True),
+    Launcher("generic", ["RANK"]),
+    # Beyond the first node its ranks get their real numbers as they form a group.
+    Launcher("lightning", ["NODE_RANK"], first_rank_launches=True, rank="LOCAL_RANK"),
+    Launcher(
+        "mpirun",
+        ["OMPI_COMM_WORLD_RANK"],
+        supervises=True,
+        rank="OMPI_COMM_WORLD_RANK",
+        world_size="OMPI_COMM_WORLD_SIZE",
+        local_rank="OMPI_COMM_WORLD_LOCAL_RANK",
+        rendezvous=[],
+    ),
+    Launcher(
+        "mpiexec",
+        ["MPI_LOCALRANKID"],
+        supervises=True,
+        rank="PMI_RANK",
+        world_size="PMI_SIZE",
+        local_rank="MPI_LOCALRANKID",
+        rendezvous=[],
+    ),
+    # A batch script has SLURM_PROCID too, but no step.
+    Launcher(
+        "srun",
+        ["SLURM_STEP_ID"],
+        rank="SLURM_PROCID",
+        world_size="SLURM_STEP_NUM_TASKS",
+        local_rank="SLURM_LOCALID",
+        rendezvous=[SLURM_JOB, "SLURM_STEP_ID"],
+    ),
+    Launcher("vllm", sign=r"(?i)(^|/| )vllm\b"),
+    Launcher("ray", sign=r"/raylet |/ray/_private/workers/|^ray::"),
+    Launcher("spawn", sign=r"from multiprocessing\.(spawn|forkserver) import"),
 ]
+_BY_NAME = {each.name: each for each in LAUNCHERS}
+_WITH_VARIABLES = [each for each in LAUNCHERS if each.markers]
 # A variable that is set, and not to "false", shows which framework's settings to advise.
 FRAMEWORK_VARIABLES = {
     "ACCELERATE_USE_DEEPSPEED": "deepspeed",
@@ -38,30 +78,45 @@ FRAMEWORK_VARIABLES = {
     "ACCELERATE_MIXED_PRECISION": "accelerate",
     "CROSS_RANK": "deepspeed",
 }
-FRAMEWORK_PACKAGES = frozenset({"deepspeed", "tokenizers", "torch"})
-KEPT_VARIABLES = frozenset(FRAMEWORK_VARIABLES).union(*(each.variables for each in LAUNCHERS))
-RANK_MARKERS = frozenset(launcher.rank for launcher in LAUNCHERS)
+FRAMEWORK_PACKAGES = frozenset({"deepspeed", "jaxlib", "tensorflow", "tokenizers", "torch"})
+KEPT_VARIABLES = frozenset(FRAMEWORK_VARIABLES).union(*(each.variables for each in _WITH_VARIABLES))
+RANK_MARKERS = frozenset(launcher.rank for launcher in _WITH_VARIABLES)
 JOB_OF_ONE = RankValues(launcher=None, rank=0, world_size=1, local_rank=0)
 _MAX_DIGITS = 9
 
 
-def rank_values(variables: dict[str, str]) -> RankValues | None:
+def rank_values(variables: dict[str, str]) -> list[RankValues]:
+    """By each launcher whose variables are there, the innermost first."""
+
     def number(name: str | None) -> int | None:
         text = variables.get(name or "", "").strip()
         return int(text) if text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS else None
 
-    for launcher in LAUNCHERS:
+    found = []
+    for launcher in _WITH_VARIABLES:
         rank, world_size = number(launcher.rank), number(launcher.world_size)
-        if launcher.marker in variables and rank is not None and world_size and rank < world_size:
-            return RankValues(
-                launcher=launcher.name,
-                rank=rank,
-                world_size=world_size,
-                local_rank=number(launcher.local_rank),
-                restarts=number(launcher.restarts) or 0,
-                rendezvous=":".join(variables.get(name, "") for name in launcher.rendezvous),
+        marked = all(marker in variables for marker in launcher.markers)
+        if marked and rank is not None and world_size and rank < world_size:
+            found.append(
+                RankValues(
+                    launcher=launcher.name,
+                    rank=rank,
+                    world_size=world_size,
+                    local_rank=number(launcher.local_rank),
+                    restarts=number(launcher.restarts) or 0,
+                    rendezvous=":".join(variables.get(name, "") for name in launcher.rendezvous),
+                )
             )
-    return None
+    return found
+
+
+def launcher_by_sign(commands: list[list[str]]) -> str | None:
+    lines = [" ".join(command) for command in commands]
+    signed = (each for each in LAUNCHERS if each.sign)
+    return next(
+        (each.name for each in signed if any(re.search(each.sign or "", line) for line in lines)),
+        None,
+    )
 
 
 def frameworks(variables: dict[str, str]) -> set[str]:
@@ -73,4 +128,8 @@ def frameworks(variables: dict[str, str]) -> set[str]:
 
 
 def supervises(name: str | None) -> bool:
-    return any(launcher.supervises for launcher in LAUNCHERS if launcher.name == name)
+    return name in _BY_NAME and _BY_NAME[name].supervises
+
+
+def first_rank_launches(name: str | None) -> bool:
+    return name in _BY_NAME and _BY_NAME[name].first_rank_launches

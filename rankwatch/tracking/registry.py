@@ -4,7 +4,7 @@ from rankwatch.model.evidence import JobEvidence, Member, Node
 from rankwatch.model.identity import job_id
 from rankwatch.model.process import Process, ProcessKey
 from rankwatch.model.record import Record
-from rankwatch.tracking.requests import Discard, NameUser, Request, Unwatch, Watch
+from rankwatch.tracking.requests import Discard, Inspect, NameUser, Request, Unwatch, Watch
 
 
 class Command(Record):
@@ -29,7 +29,11 @@ class Registry:
 
     def seated(self, key: ProcessKey) -> tuple[JobEvidence, Member] | None:
         """The job in which the process is a rank, or a rank's wrapper or worker."""
-        return next((pair for pair in self.memberships(key) if pair[1].seat), None)
+        pairs = self.memberships(key)
+        return next((each for each in pairs if each[1].seat and not each[0].is_candidate), None)
+
+    def candidacy(self, key: ProcessKey) -> tuple[JobEvidence, Member] | None:
+        return next((each for each in self.memberships(key) if each[0].is_candidate), None)
 
     def found_job(self, launcher: str | None, founder: Process, uid: int) -> JobEvidence:
         job = JobEvidence(
@@ -49,7 +53,8 @@ class Registry:
         job.members[member.key] = member
         self._jobs_of.setdefault(member.key, []).append(job)
         if member.alive and not already_watched:
-            self.requests.append(Watch(member.key, descendants=member.role != "launcher"))
+            has_workers = member.role != "launcher" and not job.is_candidate
+            self.requests += [Watch(member.key, has_workers), Inspect(job, member)]
 
     def remove(self, job: JobEvidence, member: Member) -> None:
         del job.members[member.key]

@@ -22,6 +22,38 @@ class Describe(Record):
     key: ProcessKey
 
 
+class Inspect(Record):
+    """It runs a new program: follow its output, and find its interpreter."""
+
+    job: JobEvidence
+    member: Member
+
+
+class ProbeGroups(Record):
+    """Answer with GroupFormed events."""
+
+    key: ProcessKey
+
+
+class ReadOutput(Record):
+    """Answer with Wrote events."""
+
+    keys: list[ProcessKey]
+
+
+class NameFaults(Record):
+    """Enter the function and the package in each of its traps."""
+
+    job: JobEvidence
+    member: Member
+
+
+class ListLeftovers(Record):
+    """Enter the job's `left_files`."""
+
+    job: JobEvidence
+
+
 class NameUser(Record):
     """Enter the name in the job's `user_names`."""
 
@@ -59,5 +91,18 @@ class Discard(Record):
 
 
 Request: TypeAlias = (
-    Watch | Unwatch | Describe | NameUser | Place | Recall | TakeCensus | Save | Discard
+    Watch
+    | Unwatch
+    | Describe
+    | Inspect
+    | ProbeGroups
+    | ReadOutput
+    | NameFaults
+    | ListLeftovers
+    | NameUser
+    | Place
+    | Recall
+    | TakeCensus
+    | Save
+    | Discard
 )

@@ -8,11 +8,14 @@ from signal import SIGPIPE
 
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.process import CLOCK_TICK, SECOND
+from rankwatch.tracking.discovery import candidate_is_a_job
 
 _LONG_LIVED = 2 * SECOND
 
 
 def has_proved_itself(job: JobEvidence, now: int) -> bool:
+    if job.discovered:
+        return candidate_is_a_job(job, now)
     ranks = list(job.with_role("rank"))
     if len({each.seat.values.rank for each in ranks if each.seat}) > 1:
         return True

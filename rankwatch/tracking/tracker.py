@@ -11,28 +11,47 @@ from rankwatch.model.events import (
     FilesMapped,
     FilesOpen,
     Forked,
+    GroupFormed,
     Measured,
+    Noticed,
     OomKilled,
     OomLogged,
     ProcessEvent,
+    RemainsEvent,
     Signalled,
+    TorchMapped,
     WorkersMeasured,
+    Wrote,
 )
 from rankwatch.model.evidence import JobEvidence, Member, Node
-from rankwatch.model.process import SECOND, OomLogEntry, Process, ProcessKey, Signal
+from rankwatch.model.process import SECOND, SLURM_STEP_DAEMON, OomLogEntry, Process, ProcessKey
 from rankwatch.model.watchdogs import memory_watchdog
 from rankwatch.tracking import steps
+from rankwatch.tracking.late_ranks import may_form_unnamed_group
 from rankwatch.tracking.memory import record_memory
 from rankwatch.tracking.registry import Registry
-from rankwatch.tracking.requests import NameUser, Place, Request, Save, TakeCensus, Unwatch, Watch
+from rankwatch.tracking.remains import record_remains, slurm_message
+from rankwatch.tracking.requests import (
+    ListLeftovers,
+    NameFaults,
+    NameUser,
+    Place,
+    ProbeGroups,
+    ReadOutput,
+    Request,
+    Save,
+    TakeCensus,
+    Unwatch,
+    Watch,
+)
 from rankwatch.tracking.roles import Roles
+from rankwatch.tracking.signals import Relays, remember_signal
 from rankwatch.tracking.standing import only_hosted_others
 
 # How long a job whose ranks are dead waits for further ranks, or for its launcher's end.
 GRACE = 2 * SECOND
 # How long an ended job still takes evidence, such as the kernel log's line about its death.
 LINGER = 2 * SECOND
-MAX_SIGNALS_OF_A_NUMBER = 6
 ONE_SHUTDOWN = 2 * SECOND
 MAX_PEERS = 64
 MAX_TENTATIVE = 64
@@ -44,7 +63,7 @@ class Tracker:
     def __init__(self, node: Node, top: ProcessKey | None = None) -> None:
         self._registry = Registry(node)
         self._roles = Roles(self._registry, top)
-        self._relayed: dict[ProcessKey, dict[int, Signal]] = {}
+        self._relays = Relays(self._registry)
 
     @property
     def jobs(self) -> dict[str, JobEvidence]:
@@ -56,11 +75,17 @@ class Tracker:
                 self._roles.forked(event)
             case Executed():
                 self._roles.executed(event)
+            case Noticed():
+                self._roles.noticed(event.process)
+            case GroupFormed():
+                self._roles.group_formed(event)
             case OomLogged():
                 self._attach_log_entry(event.entry)
             case _:
                 if isinstance(event, Signalled):
-                    event = self._credit_original_sender(event)
+                    event = self._relays.credit_original_sender(event)
+                elif isinstance(event, Wrote):
+                    self._attach_slurm_message(event)
                 for job, member in self._registry.memberships(event.key):
                     if job.id in self.jobs and member.key in job.members:
                         self._record(job, member, event)
@@ -82,7 +107,7 @@ class Tracker:
 
     def restore(self, job: JobEvidence) -> list[Request]:
         """Takes up a job that an earlier watcher saved."""
-        job.node = self._registry.node
+        job.node, job.watcher_left = self._registry.node, False
         self.jobs[job.id] = job
         for member in list(job.members.values()):
             self._registry.add(job, member)
@@ -91,7 +116,7 @@ class Tracker:
         return self._take_requests()
 
     def begin_command(self, root: Process, relay: ProcessKey, command: list[str]) -> list[Request]:
-        self._relayed[relay] = {}
+        self._relays.received[relay] = {}
         self._roles.begin_command(root, relay, command)
         self._registry.requests += [
             Watch(root.key, descendants=True),
@@ -120,7 +145,7 @@ class Tracker:
 
     def forget_command(self, root: ProcessKey) -> list[Request]:
         relay = self._registry.commands.pop(root).relay
-        self._relayed.pop(relay, None)
+        self._relays.received.pop(relay, None)
         return [] if self._registry.memberships(relay) else [Unwatch(relay)]
 
     def _take_requests(self) -> list[Request]:
@@ -132,17 +157,29 @@ class Tracker:
             case Described():
                 member.command = member.command or event.command
             case Measured() | WorkersMeasured() | FilesMapped() | FilesOpen() if member.alive:
+                had_torch = "torch" in job.frameworks
                 record_memory(job, member, event)
+                if "torch" in job.frameworks and not had_torch:
+                    self._torch_is_loaded(job, member)
                 if member.is_step and member.role == "worker":
                     self._roles.hand_over(job, steps.after_sample(job, member))
+            case TorchMapped():
+                job.frameworks = sorted({*job.frameworks, "torch"})
+                self._torch_is_loaded(job, member)
+            case _ if isinstance(event, RemainsEvent) and member.alive:
+                record_remains(job, member, event)
             case Signalled():
-                _remember_signal(member, event.signal)
+                remember_signal(member, event.signal)
                 if sender := event.signal.sender:
                     self._registry.requests.append(NameUser(job, sender.process.uid))
+                    if sender.process.program == SLURM_STEP_DAEMON and not job.slurm_message:
+                        self._registry.requests.append(ReadOutput([sender.process.key]))
                     if memory_watchdog(sender):
                         self._registry.requests.append(TakeCensus(job))
             case OomKilled():
                 member.oom_kill = member.oom_kill or event.kill
+                if job.is_candidate:
+                    self._roles.confirm(job)
                 self._registry.requests.append(TakeCensus(job))
             case Disconnected():
                 _remember_disconnection(job, member, event)
@@ -155,7 +192,20 @@ class Tracker:
         if not member.alive:
             self._registry.requests.append(Save(job))
 
+    def _torch_is_loaded(self, job: JobEvidence, member: Member) -> None:
+        if may_form_unnamed_group(job, member):
+            self._registry.requests.append(ProbeGroups(member.key))
+        if job.is_candidate:
+            self._roles.confirm(job)
+
     def _after_exit(self, job: JobEvidence, member: Member) -> None:
+        assert member.exit
+        if member.exit.signal and any(each.trap for each in member.signals):
+            self._registry.requests.append(NameFaults(job, member))
+        if member.role == "rank" and member.exit.status and _is_first_to_fail(job, member):
+            # A rank that has raised can take long to exit, and another knows the step.
+            living = [each.key for each in job.with_role("rank") if each.alive]
+            self._registry.requests.append(ReadOutput(living[:MAX_PEERS]))
         if member.role != "worker":
             self._roles.hand_over(job, steps.after_exit(job, member) if member.seat else None)
         if member.role == "worker":
@@ -165,7 +215,7 @@ class Tracker:
         if job.tentative:
             self._roles.confirm(job)
         # A stream of short commands must not pile up.
-        if (
+        if job.is_candidate or (
             job.tentative
             and job.ranks_are_dead
             and sum(each.tentative for each in self.jobs.values()) > MAX_TENTATIVE
@@ -186,7 +236,7 @@ class Tracker:
         if job.tentative or only_hosted_others(job, inner):
             self._registry.discard(job)
         else:
-            self._registry.requests.append(Save(job))
+            self._registry.requests += [ListLeftovers(job), Save(job)]
 
     def _attach_log_entry(self, entry: OomLogEntry) -> None:
         for job in self.jobs.values():
@@ -198,17 +248,14 @@ class Tracker:
                     self._registry.requests.append(TakeCensus(job))
                     self._registry.requests.append(Save(job))
 
-    def _credit_original_sender(self, event: Signalled) -> Signalled:
-        sent = event.signal
-        if event.key in self._relayed:
-            self._relayed[event.key][sent.number] = sent
-        if sent.sender and (received := self._relayed.get(sent.sender.process.key)):
-            original = received.get(sent.number)
-            if original:
-                return event.replace(
-                    signal=sent.replace(origin=original.origin, sender=original.sender)
-                )
-        return event
+    def _attach_slurm_message(self, event: Wrote) -> None:
+        for job in self.jobs.values() if (message := slurm_message(event.output)) else ():
+            senders = (each.sender for member in job.members.values() for each in member.signals)
+            if any(
+                each and each.process.key == event.key and each.process.program == SLURM_STEP_DAEMON
+                for each in senders
+            ):
+                job.slurm_message = message
 
 
 def _remember_disconnection(job: JobEvidence, member: Member, event: Disconnected) -> None:
@@ -229,11 +276,10 @@ def _remember_disconnection(job: JobEvidence, member: Member, event: Disconnecte
         del known[next(iter(known))]
 
 
-def _remember_signal(member: Member, sent: Signal) -> None:
-    alike = [each for each in member.signals if each.number == sent.number]
-    if len(alike) >= MAX_SIGNALS_OF_A_NUMBER:
-        member.signals.remove(alike[0])
-    member.signals.append(sent)
+def _is_first_to_fail(job: JobEvidence, rank: Member) -> bool:
+    attempt = rank.seat and rank.seat.attempt
+    peers = (each for each in job.with_role("rank") if each.seat and each.seat.attempt == attempt)
+    return not any(each.exit and each.exit.status for each in peers if each is not rank)
 
 
 def _kernel_pid(job: JobEvidence, member: Member) -> int | None:

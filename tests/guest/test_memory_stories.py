@@ -1,11 +1,8 @@
 """The ways in which memory runs out, each with the facts and the advice that its owner needs."""
 
-import os
-from pathlib import Path
-
 import pytest
 
-from support.reports import MIB, assert_follows_root, rank
+from support.reports import MIB, assert_follows_root, one_screen, rank
 
 CONTAINER = "docker-" + "3f2a9c01" * 8
 
@@ -14,17 +11,12 @@ def run_story(guest, wrapper, *options, ranks=2, **settings):
     job = guest.start(*wrapper, *guest.toy_job(*options, ranks=ranks, program="hungry"), **settings)
     pid = job.ready(ranks)[0]
     job.wait()
-    return answer(guest, pid, options[0])
+    return answer(guest, pid)
 
 
-def answer(guest, pid, name):
+def answer(guest, pid):
     report = guest.ask("why", pid)
-    text = guest.run("rankwatch", "why", "--job", report["job"]["id"]).stdout
-    print(text)
-    assert len(text.splitlines()) <= 24
-    assert max(map(len, text.splitlines())) <= 80
-    if folder := os.environ.get("SAVE_ANSWERS"):
-        Path(folder, f"{name}.txt").write_text(text)
+    one_screen(guest, "--job", report["job"]["id"])
     root = report["root_cause"]
     return report, root, " ".join(root["advice"])
 
@@ -83,7 +75,7 @@ def test_eval_under_real_torchrun(guest):
     job = guest.start(*guest.torchrun(*options, ranks=4, program="hungry"), user="alice")
     pid = job.ready(4)[0]
     job.wait()
-    report, root, advice = answer(guest, pid, "eval")
+    report, root, advice = answer(guest, pid)
     memory = root["memory"]
     assert (root["cause"], root["role"], report["job"]["launcher"]) == (
         "oom_host",
@@ -126,7 +118,7 @@ def test_workers_growing_by_copy_on_write(guest, placed):
     pid = job.ready()[0]
     job.wait()
     guest.shell("systemctl kill -s KILL 'in-copying.scope' 'copying.scope' || true")
-    _, root, advice = answer(guest, pid, "copy_on_write")
+    _, root, advice = answer(guest, pid)
     assert (root["cause"], root["memory"]["pattern"]) == ("oom_cgroup", "copy_on_write")
     # Their resident sizes add up to more than twice the limit.
     assert 50 * MIB < held_by(root, "workers") < 130 * MIB
@@ -176,7 +168,7 @@ def test_neighbour(guest):
         "--property=OOMScoreAdjust=-900", "/usr/bin/python3", "-c", hog,
     )  # fmt: skip
     job.wait()
-    _, root, advice = answer(guest, pid, "neighbour")
+    _, root, advice = answer(guest, pid)
     guest.run("systemctl", "stop", "hog")
     top = root["memory"]["holders"][0]
     assert (root["memory"]["pattern"], top["kind"], top["user"]) == ("neighbour", "process", "bob")

@@ -24,8 +24,11 @@ def test_it_is_isolated_locked_and_safe_from_the_oom_killer(guest):
     status = dict(
         line.split(":", 1) for line in guest.shell(f"cat /proc/{pid}/status").splitlines()
     )
-    kill, sys_admin = 1 << 5, 1 << 21
-    assert int(status["CapBnd"], 16) & (kill | sys_admin) == 0
+    kill, modules, raw_io = 1 << 5, 1 << 16, 1 << 17
+    assert int(status["CapBnd"], 16) & (kill | modules | raw_io) == 0
+    assert guest.run(
+        "nsenter", "-mt", pid, "test", "-w", "/proc/sys/vm/swappiness", check=False
+    ).returncode
     assert int(status["VmLck"].split()[0]) >= int(status["VmRSS"].split()[0]) * 0.8
     assert guest.shell(f"cat /proc/{pid}/oom_score_adj") == "-1000"
     assert guest.shell(f"ps -o args= {pid}") == "/opt/rankwatch/bin/python -I -m rankwatch daemon"

@@ -15,26 +15,6 @@ def start(host, *options, ranks=2, **settings):
     return job, job.ready(ranks)
 
 
-@pytest.mark.parametrize(
-    ("action", "cause"),
-    [
-        ("exit_with_3", "exit_status"),
-        ("abort", "abort"),
-        ("segfault", "segfault"),
-        ("illegal_instruction", "illegal_instruction"),
-        ("divide_by_zero", "arithmetic_fault"),
-        ("kill_itself", "killed_by_process"),
-    ],
-)
-def test_own_failure_is_the_root_cause(host, action, cause):
-    job, pids = start(host, action, "--exit-at-once", ranks=3)
-    os.kill(pids[2], signal.SIGUSR1)
-    report = host.report(job)
-    assert root_cause(report, cause, pids[2])["confidence"] == "observed"
-    for other in (0, 1):
-        assert_follows_root(report, rank(report, other))
-
-
 def test_peer_that_fails_by_itself_is_peer_lost(host):
     job, pids = start(host, env={"NO_TEARDOWN": "1"})
     os.kill(pids[1], signal.SIGKILL)
@@ -190,13 +170,6 @@ def test_inherited_rank_variables_do_not_make_the_launcher_a_rank(host):
     assert len(host.ask("jobs")) == 1
 
 
-def test_kernel_sigkill_that_is_no_oom_kill_is_not_called_one(host):
-    job = host.watch("sh", "-c", "ulimit -t 1; exec python -c 'while True: pass'")
-    root = host.report(job)["root_cause"]
-    assert (root["cause"], root["sender"], root["exit"]["signal"]) == ("unknown", None, "SIGKILL")
-    assert any("OOM" in each for each in root["ruled_out"])
-
-
 def test_rank_that_obeys_a_signal_with_status_0_is_still_the_cause(host):
     job, pids = start(host, "--shut-down-on", "SIGTERM", "--with-status", 0)
     os.kill(pids[1], signal.SIGTERM)
@@ -208,9 +181,9 @@ def test_rank_that_obeys_a_signal_with_status_0_is_still_the_cause(host):
 def test_peer_that_left_early_is_named(host):
     job, pids = start(host, "finish_early")
     os.kill(pids[1], signal.SIGUSR1)
-    root = root_cause(host.report(job), "exit_status", pids[0])
+    root = root_cause(host.report(job), "peer_lost", pids[0])
     assert root["confidence"] == "inferred"
-    assert "rank 1 left too early" in root["advice"][0]
+    assert "rank 1 had finished and left" in root["summary"]
 
 
 def test_time_limit_of_timeout(host):

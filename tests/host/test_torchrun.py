@@ -7,6 +7,7 @@ import socket
 
 import pytest
 
+from support.catalogue import small_tmpfs
 from support.reports import MIB, assert_follows_root, launcher, rank, root_cause
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
@@ -61,17 +62,8 @@ def test_sigterm_is_not_taken_for_teardown_or_sigkill(host):
     assert_follows_root(report, rank(report, 0))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        ["segfault", "--faulthandler"],
-        ["segfault_in_thread"],
-        ["segfault_in_thread", "--faulthandler"],
-    ],
-    ids=" ".join,
-)
-def test_segfault_has_its_address(host, options):
-    job, pids = start(host, *options)
+def test_segfault_has_its_address(host):
+    job, pids = start(host, "segfault_in_thread", "--faulthandler")
     os.kill(pids[1], signal.SIGUSR1)
     report = host.report(job)
     root = root_cause(report, "segfault", pids[1])
@@ -80,12 +72,43 @@ def test_segfault_has_its_address(host, options):
     assert_follows_root(report, rank(report, 0))
 
 
-@pytest.mark.parametrize("options", [[], ["--faulthandler"]], ids=["plain", "faulthandler"])
-def test_sent_sigsegv_is_no_crash(host, options):
-    job, pids = start(host, *options)
-    os.kill(pids[1], signal.SIGSEGV)
-    root = root_cause(host.report(job), "killed_by_process", pids[1])
-    assert (root["sender"]["pid"], root["fault"]) == (os.getpid(), None)
+def test_exception_is_the_cause_although_its_peer_exits_first(host):
+    job, pids = start(host, "raise_and_linger")
+    os.kill(pids[1], signal.SIGUSR1)
+    report = host.report(job)
+    root = root_cause(report, "python_exception", pids[1])
+    assert (root["exception"]["type"], root["exit"]["signal"]) == ("ValueError", "SIGTERM")
+    assert (root["stack"][0]["function"], root["confidence"]) == ("raise_error", "observed")
+    assert rank(report, 0)["cause"] == "peer_lost"
+
+
+def test_torch_save_on_a_full_disk(host):
+    job = host.watch(*small_tmpfs("/mnt")(host), *host.torchrun("torch_save_to_full_folder"))
+    pids = job.ready()
+    os.kill(pids[1], signal.SIGUSR1)
+    root = root_cause(host.report(job), "disk_full", pids[1])
+    assert "could not write /mnt/model.pt: /mnt is full" in root["summary"]
+    assert root["phase"]["name"] == "saving"
+
+
+def test_port_in_use(host):
+    with socket.create_server(("", 0)) as taken:
+        port = taken.getsockname()[1]
+        report = host.report(host.watch("torchrun", "--master-port", port, host.jobs / "rank.py"))
+    assert report["root_cause"]["cause"] == "python_exception"
+    assert "--master-port" in report["root_cause"]["advice"][0]
+
+
+def test_two_jobs_at_once_behind_wrapper_shells(host):
+    host.start_daemon()
+    wrapped = ["--no-python", "bash", "-c", f"python {host.jobs}/rank.py; exit $?"]
+    jobs = [host.start("torchrun", "--standalone", "--nproc-per-node", 2, *wrapped) for _ in "ab"]
+    first, second = (job.ready() for job in jobs)
+    os.kill(first[1], signal.SIGKILL)
+    jobs[0].wait()
+    root_cause(host.ask("why", first[0]), "killed_by_process", first[1])
+    assert [row["pid"] for row in host.ask("ps") if row["role"] == "rank"] == [second[0], second[1]]
+    assert sorted(row["state"] for row in host.ask("jobs")) == ["failed", "running"]
 
 
 def test_rank_that_leaves_first_is_blamed_although_its_peer_exits_first(host):

@@ -5,11 +5,11 @@ import socket
 
 
 class GlooGroup:
-    def __init__(self):
+    def __init__(self, **settings):
         import torch.distributed
 
         self._torch = torch
-        torch.distributed.init_process_group("gloo")
+        torch.distributed.init_process_group("gloo", **settings)
 
     def step(self):
         self._torch.distributed.all_reduce(self._torch.ones(1))
@@ -43,4 +43,6 @@ class SocketGroup:
 
 
 def join():
-    return GlooGroup() if "TORCHELASTIC_RUN_ID" in os.environ else SocketGroup()
+    return (
+        GlooGroup() if {"TORCHELASTIC_RUN_ID", "LOCAL_SIZE"} & os.environ.keys() else SocketGroup()
+    )

@@ -1,10 +1,9 @@
 """A rank that steps until it gets SIGUSR1, and then does the action named on its command line."""
 
 import argparse
+import atexit
 import contextlib
-import ctypes
 import faulthandler
-import mmap
 import os
 import signal
 import subprocess
@@ -13,39 +12,11 @@ import tempfile
 import threading
 import time
 
+import failures
 import peers
 from progress import report
 
-FAULT_ADDRESS = 0xDEAD0
 MIB = 1 << 20
-
-
-def segfault():
-    ctypes.string_at(FAULT_ADDRESS)
-
-
-def segfault_in_thread():
-    thread = threading.Thread(target=segfault)
-    thread.start()
-    thread.join()
-
-
-def execute(machine_code):
-    page = mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
-    page.write(bytes.fromhex(machine_code))
-    ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(page)))()
-
-
-def illegal_instruction():
-    execute("0f0b")  # ud2
-
-
-def divide_by_zero():
-    execute("31c9f7f1")  # xor ecx, ecx; div ecx
-
-
-def exit_with_3():
-    os._exit(3)
 
 
 def finish_early():
@@ -64,14 +35,6 @@ def ask_git():
     report("asked")
 
 
-def abort():
-    os.abort()
-
-
-def kill_itself():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
 def leave_slowly():
     """As a rank that has raised: its sockets close long before it exits."""
     group.close()
@@ -82,6 +45,15 @@ def leave_then_exit():
     group.close()
     signal.sigwait([signal.SIGUSR2])
     sys.exit(3)
+
+
+def raise_and_linger():
+    """Its sockets close before it prints the exception, and it exits long after its peers."""
+    atexit.register(threading.Event().wait)
+    try:
+        failures.raise_error()
+    finally:
+        group.close()
 
 
 def allocate():
@@ -160,7 +132,7 @@ step = 0
 while step != options.steps:
     asked = signal.SIGUSR1 in signal.sigpending() and signal.sigwait([signal.SIGUSR1])
     if options.action and (asked or (options.steps and step == 0)):
-        globals()[options.action]()
+        (globals().get(options.action) or getattr(failures, options.action))()
     with contextlib.suppress(ChildProcessError):
         if options.worker == "needed" and os.waitpid(worker, os.WNOHANG)[0]:
             raise RuntimeError("a worker died")

@@ -18,9 +18,10 @@ SITE_PACKAGES = f"lib/python{PYTHON}/site-packages"
 PACKAGES = [
     "systemd", "systemd-sysv", "systemd-oomd", "dbus", "dbus-user-session", "libpam-systemd",
     "udev", "kmod", "procps", "python3", "libbpf1", "initramfs-tools", "openssh-server",
-    "earlyoom", "numactl", "linux-image-cloud-amd64", "linux-image-6.12-cloud-amd64",
+    "earlyoom", "numactl", "runc", "slurmd", "slurmctld", "slurm-client", "munge",
+    "linux-image-cloud-amd64", "linux-image-6.12-cloud-amd64",
 ]  # fmt: skip
-TORCH = ["torch==2.13.0", "numpy"]
+TORCH = ["torch==2.13.0", "numpy", "transformers==5.27.1", "accelerate==1.16.0"]
 FILES = {
     "etc/hostname": "guest\n",
     "etc/hosts": "127.0.0.1 localhost guest\n",
@@ -40,7 +41,7 @@ useradd --create-home --shell /bin/bash alice
 useradd --create-home --shell /bin/bash bob
 mkdir /opt/rankwatch
 systemctl enable systemd-networkd ready
-systemctl disable earlyoom systemd-oomd systemd-oomd.socket
+systemctl disable earlyoom systemd-oomd systemd-oomd.socket munge slurmd slurmctld
 systemctl mask apt-daily.timer apt-daily-upgrade.timer e2scrub_all.timer e2scrub_reap.service \
     fstrim.timer dpkg-db-backup.timer serial-getty@ttyS0.service getty.target
 """

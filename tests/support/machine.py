@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -35,8 +36,8 @@ class Started:
         """Waits until `count` such events have been reported in all; the latest by rank."""
         while len(matching := [each for each in self.events if each["event"] == event]) < count:
             line = self.read_line()
-            if line.startswith('{"event"'):
-                self.events.append(json.loads(line))
+            if reported := re.search(r'{"event".*}', line):  # a launcher may add a prefix
+                self.events.append(json.loads(reported[0]))
                 self._machine.note_reported(self.events[-1])
         return {each["rank"]: each for each in matching}
 
@@ -107,6 +108,7 @@ class Host(Machine):
             "RANKWATCH_CONFIG": os.devnull,
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
+            "HF_HUB_OFFLINE": "1",
             # Otherwise gloo can read the previous attempt's addresses after a restart.
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
         }

@@ -1,5 +1,9 @@
 """Picks findings out of a report in its JSON form."""
 
+import os
+import re
+from pathlib import Path
+
 MIB = 1 << 20
 
 
@@ -33,3 +37,19 @@ def root_cause(report, cause, pid):
 def assert_follows_root(report, finding):
     assert finding["cause"] in ("peer_lost", "launcher_teardown"), finding["summary"]
     assert finding["caused_by"] == report["root_cause"]["id"]
+
+
+def functions(finding):
+    return [frame["function"] for frame in finding["stack"]]
+
+
+def one_screen(machine, *question, **options):
+    """The text of an answer. With SAVE_ANSWERS it is also kept, under the test's name."""
+    text = machine.run("rankwatch", "why", *question, **options).stdout
+    print(text)
+    assert len(text.splitlines()) <= 24
+    assert max(map(len, text.splitlines())) <= 80
+    if folder := os.environ.get("SAVE_ANSWERS"):
+        test = os.environ["PYTEST_CURRENT_TEST"].partition("::")[2]
+        Path(folder, re.sub(r"\W+", "-", test) + "txt").write_text(text)
+    return " ".join(text.split())

@@ -69,26 +69,32 @@ def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
                 f"The workers held {size(story.held_by('workers'))} of their own: check what the "
                 f"dataset caches, or {setting_for('fewer_workers', frameworks)}."
             ]
-        case "replicas" if story.loading and own:
+        case "replicas" if own:
+            shard = f" ({_name(story.loading.path)})" if story.loading else ""
             return [
-                f"Each of the {len(story.ranks)} ranks was loading its own copy of the weights "
-                f"({_name(story.loading.path)}), {size(own.size)} so far.",
+                f"Each of the {len(story.ranks)} ranks was loading its own copy of the weights"
+                f"{shard}, {size(own.size)} so far.",
                 setting_for("loading", frameworks),
             ]
-        case "spike" if growth and growth.flat_seconds:
-            spike = (
-                f"{memory} was flat for {duration(growth.flat_seconds)}, then rose "
-                f"{size(growth.size)} in {duration(growth.seconds)}"
+        case "spike" if growth:
+            flat = (
+                f" was flat for {duration(growth.flat_seconds)}, then"
+                if growth.flat_seconds
+                else ""
             )
-            if story.saving:
-                return [
-                    f"{spike} while saving {_name(story.saving.path)}.",
-                    setting_for("saving", frameworks),
-                ]
-            return [f"{spike}.", setting_for("new_phase", frameworks)]
+            spike = f"{memory}{flat} rose {size(growth.size)} in {duration(growth.seconds)}"
+            if story.saving or story.phase == "saving":
+                file = f" {_name(story.saving.path)}" if story.saving else ""
+                return [f"{spike} while saving{file}.", setting_for("saving", frameworks)]
+            if story.phase in ("evaluating", "loading"):
+                return [f"{spike} while {story.phase}.", setting_for(story.phase, frameworks)]
+            situation = "within_training" if story.phase else "new_phase"
+            return [f"{spike}.", setting_for(situation, frameworks)]
         case "leak" if growth:
             rate = size(growth.size / growth.seconds * 60)
-            unless = "Unless it was still loading, more" if story.is_early else "More"
+            unless = (
+                "More" if story.phase or not story.is_early else "Unless it was still loading, more"
+            )
             return [
                 f"{memory} grew steadily, by {rate} a minute.",
                 f"{unless} memory only delays the kill.",
@@ -100,7 +106,11 @@ def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
             return [
                 f"It was still starting, and took {size(growth.size)} "
                 f"in {duration(growth.seconds)}{what}.",
-                *([setting_for("loading", frameworks)] if story.loading else []),
+                *(
+                    [setting_for("loading", frameworks)]
+                    if story.loading or story.phase == "loading"
+                    else []
+                ),
             ]
         case "steady" if largest:
             return ["Its size had settled, too close to the limit to leave room for anything else."]
@@ -113,7 +123,7 @@ def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
 
 
 def _fewer_ranks(story: Story, frameworks: set[str]) -> list[str]:
-    if not story.limit or not story.ranks_are_alike or story.saving:
+    if not story.limit or not story.ranks_are_alike or story.saving or story.phase == "saving":
         return []
     if is_sharded(frameworks):
         return ["Fewer ranks will not help: the model is sharded, so each would hold more."]

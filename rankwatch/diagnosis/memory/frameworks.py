@@ -46,6 +46,15 @@ _SETTINGS: dict[str, list[tuple[str | None, str]]] = {
         ("transformers", "Save from one rank only, in smaller pieces (max_shard_size)."),
         (None, "Save from one rank only, or in shards with torch.distributed.checkpoint."),
     ],
+    "evaluating": [
+        (
+            "transformers",
+            "Trainer keeps every logit: reduce them per batch with preprocess_logits_for_metrics, "
+            "or set batch_eval_metrics.",
+        ),
+        (None, "Reduce each batch's outputs to what the metric needs, instead of keeping them."),
+    ],
+    "within_training": [(None, "Look at what the lines under Doing allocate.")],
     "new_phase": [
         (
             "transformers",
@@ -73,6 +82,13 @@ _SETTINGS: dict[str, list[tuple[str | None, str]]] = {
 def frameworks_of(job: JobEvidence) -> set[str]:
     commands = {" ".join(each.command) for each in job.with_role("launcher", "rank")}
     found = {name for name, sign in _IN_COMMAND.items() if any(map(sign.search, commands))}
+    files = {
+        frame.file
+        for each in job.with_role("rank")
+        for stack in each.stacks
+        for frame in stack.frames
+    }
+    found |= {name for name in _IN_COMMAND if any(f"/{name}/" in file for file in files)}
     return found | {_BY_PACKAGE.get(name, name) for name in job.frameworks}
 
 

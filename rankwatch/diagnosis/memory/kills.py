@@ -1,5 +1,6 @@
 """Verdicts on kills for lack of memory: by the kernel, or by a watchdog ahead of it."""
 
+from rankwatch.diagnosis.activity import activity_of
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.memory.advice import advise
 from rankwatch.diagnosis.memory.shortage import Shortage, find_shortage
@@ -12,6 +13,7 @@ _NOT_THE_GPU = "GPU memory: a lack of that raises an exception, it does not kill
 _RAY_THRESHOLD = 0.15
 _PLENTY = 0.3
 _ROOM = 0.05
+_CURRENT_SAMPLE_SECONDS = 10
 
 
 def explain_oom_kill(case: Case) -> Verdict | None:
@@ -27,7 +29,7 @@ def explain_oom_kill(case: Case) -> Verdict | None:
             basis=["The OOM killer ran for SysRq-f, not for a failed allocation."],
             missing=["Who triggered SysRq-f; see the kernel log and any memory watchdog's."],
         )
-    story = case.story = Story(case.job, case.member, case.time or 0, shortage)
+    story = case.story = _story(case, shortage)
     verdict = Verdict(
         "oom_host",
         "observed" if shortage.observed else "inferred",
@@ -80,7 +82,7 @@ def explain_watchdog_kill(case: Case) -> Verdict | None:
     if not watchdog.kills_for_nothing_else and (free_share is None or free_share > _RAY_THRESHOLD):
         return None
 
-    story = case.story = Story(case.job, case.member, case.time or 0, shortage)
+    story = case.story = _story(case, shortage)
     advice = [f"If that much may be used, change {watchdog.setting}."]
     if free_share is None or free_share < _PLENTY:
         advice = [*advise(story), f"{watchdog.name}'s threshold is {watchdog.setting}."]
@@ -92,3 +94,10 @@ def explain_watchdog_kill(case: Case) -> Verdict | None:
         basis=[f"{case.name_sender(sender)} sent the signal."],
         ruled_out=["The kernel's OOM killer, so dmesg has nothing on it.", _NOT_THE_GPU],
     )
+
+
+def _story(case: Case, shortage: Shortage) -> Story:
+    activity = activity_of(case)
+    is_current = activity.phase and (activity.stack_age or 0) <= _CURRENT_SAMPLE_SECONDS
+    phase = activity.phase.name if activity.phase and is_current else None
+    return Story(case.job, case.member, case.time or 0, shortage, phase)

@@ -17,7 +17,7 @@ from rankwatch.model.process import SECOND
 from rankwatch.model.report import FileUse, Growth, Holder
 
 # Datasets come as .bin, .h5 and .npz too, so those need a telling name.
-_WEIGHTS = re.compile(
+WEIGHTS = re.compile(
     r"\.(safetensors|pt|pth|ckpt|gguf|distcp)\b[^/]*$"
     r"|(model|weights|checkpoint|ckpt|optim|shard-)[^/]*\.(bin|h5|npz|msgpack|pkl|tar|tmp)$"
 )
@@ -49,14 +49,22 @@ def files_of(job: JobEvidence, member: Member) -> list[FileUse]:
     """Large files, and a checkpoint that is only just being written."""
     files = {each.path: each for each in job.record_of(member).mapped_files}
     for each in member.open_files:
-        if each.size >= LARGE_FILE or _WEIGHTS.search(each.path):
+        if each.size >= LARGE_FILE or WEIGHTS.search(each.path):
             files[each.path] = each
     return sorted(files.values(), key=lambda each: -each.size)
 
 
 class Story:
-    def __init__(self, job: JobEvidence, victim: Member, time: int, shortage: Shortage) -> None:
+    def __init__(
+        self,
+        job: JobEvidence,
+        victim: Member,
+        time: int,
+        shortage: Shortage,
+        phase: str | None = None,
+    ) -> None:
         self.job, self.victim, self.shortage = job, victim, shortage
+        self.phase = phase  # as the victim's stack shows it
         self.around = surroundings_of(job, victim)
         self.limit = shortage.limit or (self.around.host.total if self.around else None)
         self.ranks = ranks_at(job, victim, time, shortage.cgroup)
@@ -70,7 +78,7 @@ class Story:
             )
         self.own, self.growth = self._who_grew(time)
         holder = victim if not self.own or self.own.member.seat == victim.seat else self.own.member
-        files = [each for each in files_of(job, holder) if _WEIGHTS.search(each.path)]
+        files = [each for each in files_of(job, holder) if WEIGHTS.search(each.path)]
         self.saving = next((each for each in files if each.access == "writing"), None)
         since = job.record_of(holder).mapped_since
         # Weights can stay mapped for a whole run.
@@ -160,10 +168,11 @@ class Story:
         if not growth:
             explained = sum(each.size for each in self.holders) >= _SETTLED * self._taken()
             return "steady" if explained and self.own and len(self.own.history) > 2 else None
-        if self.saving and growth.flat_seconds:
+        if (self.saving or self.phase in ("saving", "evaluating")) and growth.flat_seconds:
             return "spike"
         assert self.own
-        if self.loading and self.is_early and growth.size >= _NEW * self.own.size:
+        is_loading = self.phase == "loading" or (self.loading and self.is_early and not self.phase)
+        if is_loading and growth.size >= _NEW * self.own.size:
             return "replicas" if self.ranks_are_alike else "start_up"
         if growth.flat_seconds:
             return "spike"
@@ -172,7 +181,7 @@ class Story:
         if growth.seconds < _SHORTEST_LEAK_SECONDS or (
             self.is_early and from_nothing and at_loading_speed
         ):
-            return "start_up"
+            return "spike" if self.phase in ("saving", "evaluating") else "start_up"
         return "leak"
 
     def _rank_outgrew_workers(self) -> bool:

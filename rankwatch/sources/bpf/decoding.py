@@ -3,39 +3,64 @@
 from collections.abc import Iterable, Iterator
 from ctypes import sizeof
 from itertools import takewhile
+from signal import SIGHUP, SIGKILL, SIGXCPU
 
 from rankwatch.model.events import (
+    CoreDumped,
+    Described,
     Disconnected,
     Event,
     Executed,
     Exited,
     FilesOpen,
     Forked,
+    GroupFormed,
     Measured,
+    Noticed,
     OomKilled,
+    Refused,
     Signalled,
+    StackTaken,
+    TorchMapped,
 )
 from rankwatch.model.masking import mask_text
 from rankwatch.model.memory import NO_LIMIT
 from rankwatch.model.process import (
+    SECOND,
     OomKill,
     OomScope,
     Origin,
+    Place,
     Process,
     ProcessExit,
     ProcessKey,
     ProcessMemory,
     Signal,
     SignalSender,
+    Trap,
 )
+from rankwatch.model.remains import CoreDump, Refusal, Resource
 from rankwatch.model.report import FileUse
 from rankwatch.model.text import decode
 from rankwatch.sources import proc
 from rankwatch.sources.bpf import layout
+from rankwatch.sources.bpf.stacks import decode_stack
 from rankwatch.sources.proc import PAGE
 
-_ORIGINS: list[Origin] = ["process", "cgroup_kill", "parent_death", "fault", "kernel"]
-_SENT_BY_A_PROCESS = _ORIGINS[:3]
+_ORIGINS: list[Origin] = [
+    "process",
+    "cgroup_kill",
+    "parent_death",
+    "namespace_end",
+    "fault",
+    "kernel",
+]
+_SENT_BY_A_PROCESS = _ORIGINS[:4]
+_ACCESSES = [None, "read", "write", "execute"]
+_RESOURCES: list[Resource] = [
+    "space", "quota", "open_files", "node_files", "cgroup_tasks", "user_tasks", "node_tasks",
+    "mappings", "address_space",
+]  # fmt: skip
 _OOM_SCOPES: dict[int, OomScope] = {0: "host", 1: "cpuset", 2: "memory_policy", 3: "cgroup"}
 
 
@@ -55,7 +80,9 @@ def decode_record(record: bytes, variables: frozenset[str]) -> Iterator[Event]:
             if memory := _memory(end.memory, time):
                 yield Measured(key, memory)
             if header.kind == layout.EXITED:
-                yield Exited(key, ProcessExit(time, end.status, end.memory.peak * PAGE or None))
+                ended = ProcessExit(time, end.status, end.memory.peak * PAGE or None)
+                ended.core_limit, ended.file_limit = _limit(end.core_limit), _limit(end.file_limit)
+                yield Exited(key, ended)
         case layout.OOM_KILLED:
             yield OomKilled(key, _oom_kill(record))
         case layout.FILES_OPEN:
@@ -63,6 +90,24 @@ def decode_record(record: bytes, variables: frozenset[str]) -> Iterator[Event]:
         case layout.DISCONNECTED:
             lost = layout.DisconnectEvent.from_buffer_copy(record)
             yield Disconnected(key, _key(lost.peer), time, bool(lost.unprovoked))
+        case layout.NOTICED:
+            yield Noticed(_process(layout.ForkEvent.from_buffer_copy(record).child))
+        case layout.DESCRIBED:
+            yield Described(key, proc.parse_command(record[sizeof(layout.FilesEvent) :]))
+        case layout.CORE_DUMPED:
+            pattern = mask_text(proc.kernel_setting("kernel.core_pattern"))
+            appends_pid = proc.kernel_setting("kernel.core_uses_pid") == "1"
+            folder = mask_text(_path(record[sizeof(layout.FilesEvent) :]) or "/")
+            yield CoreDumped(key, CoreDump(pattern, appends_pid, folder))
+        case layout.STACK_TAKEN:
+            yield StackTaken(key, decode_stack(record))
+        case layout.REFUSED:
+            yield Refused(key, _refusal(record))
+        case layout.TORCH_MAPPED:
+            yield TorchMapped(key)
+        case layout.GROUP_FORMED:
+            group = layout.GroupEvent.from_buffer_copy(record)
+            yield GroupFormed(key, group.rank, group.size)
 
 
 def _executed(record: bytes, variables: frozenset[str]) -> Executed:
@@ -88,9 +133,19 @@ def _signal(record: bytes) -> Signal:
         handled=bool(event.handled),
         thread=event.thread,
         memory=_memory(event.memory, event.header.time),
+        thread_name=decode(event.thread_name),
     )
     if origin == "fault":
         signal.code, signal.address = event.code, event.address
+        signal.trap = Trap(
+            instruction=event.instruction or None,
+            access=_ACCESSES[event.access],
+            library=_place(event.code_place, text, 0),
+            file=_place(event.data_place, text, event.code_place.path_end),
+        )
+    elif origin == "kernel":
+        if event.number in (SIGXCPU, SIGKILL) and event.cpu_time >= event.cpu_limit * SECOND:
+            signal.cpu_limit = event.cpu_limit
     elif origin in _SENT_BY_A_PROCESS and (lineage := _lineage(event.sender)):
         signal.sender = SignalSender(
             process=lineage[0],
@@ -99,7 +154,35 @@ def _signal(record: bytes) -> Signal:
             cgroup=_cgroup_path(text[event.exe_end : event.cgroup_end]),
             ancestors=lineage[1:],
         )
+        # A shell whose terminal has closed passes the hangup on to its jobs.
+        if event.number == SIGHUP and event.sender_hung_up and lineage[0].is_shell:
+            signal.origin, signal.sender = "kernel", None
     return signal
+
+
+def _refusal(record: bytes) -> Refusal:
+    event = layout.RefusalEvent.from_buffer_copy(record)
+    text = record[sizeof(event) :]
+    refusal = Refusal(event.header.time, _RESOURCES[event.shortage], used=event.used or None)
+    refusal.limit, refusal.place = _limit(event.limit) or None, _place(event.place, text, 0)
+    if refusal.resource == "cgroup_tasks":
+        refusal.cgroup = _cgroup_path(text)
+    return refusal
+
+
+def _place(place: layout.Place, text: bytes, start: int) -> Place | None:
+    path = _path(text[start : place.path_end]) if place.known else None
+    if not path:
+        return None
+    mount = _path(text[place.mount_start : place.path_end]) or "/"
+    tmpfs_size = place.capacity if place.tmpfs else None
+    return Place(
+        mask_text(path), mask_text(mount), place.offset, place.size, place.inode, tmpfs_size
+    )
+
+
+def _limit(value: int) -> int | None:
+    return value if value < NO_LIMIT else None
 
 
 def _oom_kill(record: bytes) -> OomKill:

@@ -1,17 +1,30 @@
 """The structs of bpf/events.h."""
 
-from ctypes import Structure, c_char, c_int32, c_uint8, c_uint32, c_uint64
+from ctypes import Structure, c_char, c_int32, c_uint8, c_uint16, c_uint32, c_uint64
 
 NAME_SIZE = 16
 MAX_ANCESTORS = 10
 MAX_FILES = 16
 VARIABLE_PREFIX_SIZE = 32
+OUTPUT_SIZE = 16384
+OUTPUT_PIECE = 1024
+OUTPUT_MARKS = 128
 
-FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED, FILES_OPEN = range(8)
+(
+    FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED, FILES_OPEN,
+    NOTICED, DESCRIBED, CORE_DUMPED, STACK_TAKEN, REFUSED, TORCH_MAPPED, GROUP_FORMED,
+) = range(15)  # fmt: skip
 
 
 class Settings(Structure):
-    _fields_ = [("pid_namespace", c_uint32), ("whole_node", c_uint32), ("lost", c_uint64)]
+    _fields_ = [
+        ("pid_namespace", c_uint32),
+        ("whole_node", c_uint32),
+        ("lost", c_uint64),
+        ("direct_map_symbol", c_uint64),
+        ("page_size", c_uint64),
+        ("max_mappings", c_uint64),
+    ]
 
 
 class Watch(Structure):
@@ -20,8 +33,11 @@ class Watch(Structure):
         ("budget_time", c_uint64),
         ("peak_before_exec", c_uint64),
         ("hung_up", c_uint64),
+        ("request_stack_time", c_uint64),
         ("follow_forks", c_uint32),
         ("dying", c_uint32),
+        ("stacks_taken", c_uint32),
+        ("needs_description", c_uint32),
         ("signals_reported", c_uint8 * 32),
     ]
 
@@ -31,7 +47,7 @@ class VariablePrefix(Structure):
 
 
 class ProcessKey(Structure):
-    _fields_ = [("start", c_uint64), ("pid", c_uint32), ("unused", c_uint32)]
+    _fields_ = [("start", c_uint64), ("pid", c_uint32), ("stream", c_uint32)]
 
 
 class Process(Structure):
@@ -60,6 +76,53 @@ class Header(Structure):
     _fields_ = [("kind", c_uint64), ("time", c_uint64), ("subject", ProcessKey)]
 
 
+class Place(Structure):
+    _fields_ = [
+        *((name, c_uint64) for name in ("known", "offset", "size", "inode", "tmpfs", "capacity")),
+        ("mount_start", c_uint32),
+        ("path_end", c_uint32),
+    ]
+
+
+class PythonLayout(Structure):
+    _fields_ = [
+        (name, c_uint16)
+        for name in (
+            "runtime_interpreters", "interpreter_next", "interpreter_threads",
+            "thread_next", "thread_id", "thread_native_id", "thread_frame", "cframe_frame",
+            "frame_previous", "frame_code", "frame_instruction", "frame_owner",
+            "code_file", "code_name", "code_first_line", "code_lines", "code_instructions",
+            "code_first_traceable", "object_type", "bytes_size", "bytes_data",
+            "string_length", "string_state", "string_ascii_data", "string_wide_data",
+            "line_format",
+        )
+    ]  # fmt: skip
+
+
+class Interpreter(Structure):
+    _fields_ = [
+        ("start", c_uint64),
+        ("start_stack", c_uint64),
+        ("runtime", c_uint64),
+        ("code_type", c_uint64),
+        ("string_type", c_uint64),
+        ("layout", PythonLayout),
+    ]
+
+
+class OutputMark(Structure):
+    _fields_ = [("time", c_uint64), ("position", c_uint32), ("script", c_uint32)]
+
+
+class Output(Structure):
+    _fields_ = [
+        ("written", c_uint64),
+        ("marks_made", c_uint64),
+        ("marks", OutputMark * OUTPUT_MARKS),
+        ("bytes", c_uint8 * (OUTPUT_SIZE + OUTPUT_PIECE)),
+    ]
+
+
 class ForkEvent(Structure):
     _fields_ = [("header", Header), ("parent", ProcessKey), ("child", Process)]
 
@@ -84,6 +147,14 @@ class SignalEvent(Structure):
         ("address", c_uint64),
         ("memory", Memory),
         ("sender", Process * (MAX_ANCESTORS + 1)),
+        ("thread_name", c_char * NAME_SIZE),
+        ("cpu_limit", c_uint64),
+        ("cpu_time", c_uint64),
+        ("instruction", c_uint64),
+        ("code_place", Place),
+        ("data_place", Place),
+        ("access", c_uint32),
+        ("sender_hung_up", c_uint32),
         ("thread", c_uint32),
         ("arguments_end", c_uint32),
         ("exe_end", c_uint32),
@@ -93,7 +164,13 @@ class SignalEvent(Structure):
 
 
 class ExitEvent(Structure):
-    _fields_ = [("header", Header), ("status", c_uint64), ("memory", Memory)]
+    _fields_ = [
+        ("header", Header),
+        ("status", c_uint64),
+        ("core_limit", c_uint64),
+        ("file_limit", c_uint64),
+        ("memory", Memory),
+    ]
 
 
 class OomEvent(Structure):
@@ -123,4 +200,41 @@ class FilesEvent(Structure):
         ("count", c_uint64),
         ("files", OpenFile * MAX_FILES),
         ("text", Text),
+    ]
+
+
+class RefusalEvent(Structure):
+    _fields_ = [
+        ("header", Header),
+        ("shortage", c_uint64),
+        ("limit", c_uint64),
+        ("used", c_uint64),
+        ("place", Place),
+        ("text", Text),
+    ]
+
+
+class GroupEvent(Structure):
+    _fields_ = [("header", Header), ("rank", c_int32), ("size", c_int32)]
+
+
+class Frame(Structure):
+    _fields_ = [
+        ("line", c_int32),
+        ("file_size", c_uint16),
+        ("name_size", c_uint16),
+        ("file_width", c_uint32),
+        ("name_width", c_uint32),
+    ]
+
+
+class StackEvent(Structure):
+    _fields_ = [
+        ("header", Header),
+        ("thread_name", c_char * NAME_SIZE),
+        ("thread", c_uint32),
+        ("signal", c_uint32),
+        ("is_main", c_uint32),
+        ("complete", c_uint32),
+        ("used", c_uint64),
     ]

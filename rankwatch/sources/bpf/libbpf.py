@@ -2,9 +2,10 @@
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_uint64, c_void_p
 from functools import cache
+from typing import TypeVar
 
 from rankwatch.sources.base import TierUnavailable
 
@@ -19,6 +20,8 @@ _SIGNATURES = {
     "bpf_object__find_map_fd_by_name": (c_int, c_void_p, c_char_p),
     "bpf_program__set_autoload": (c_int, c_void_p, c_bool),
     "bpf_program__attach": (c_void_p, c_void_p),
+    "bpf_program__attach_uprobe": (c_void_p, c_void_p, c_bool, c_int, c_char_p, c_size_t),
+    "bpf_map_get_next_key": (c_int, c_int, c_void_p, c_void_p),
     "bpf_link__destroy": (c_int, c_void_p),
     "bpf_map_lookup_elem": (c_int, c_int, c_void_p, c_void_p),
     "bpf_map_update_elem": (c_int, c_int, c_void_p, c_void_p, c_uint64),
@@ -29,8 +32,10 @@ _SIGNATURES = {
     "ring_buffer__free": (None, c_void_p),
 }
 _MAX_RECORDS_AT_ONCE = 4096
+_MAX_KEYS = 1 << 16
 
 Data = ctypes.Structure | ctypes.c_uint32
+Key = TypeVar("Key", bound=ctypes.Structure)
 
 
 @cache
@@ -72,6 +77,16 @@ class Map:
     def delete(self, key: Data) -> None:
         _library().bpf_map_delete_elem(self.descriptor, ctypes.byref(key))
 
+    def keys(self, kind: type[Key]) -> Iterator[Key]:
+        """A deletion meanwhile starts it over, so keys can repeat."""
+        previous = None
+        for _ in range(_MAX_KEYS):
+            key = kind()
+            if _library().bpf_map_get_next_key(self.descriptor, previous, ctypes.byref(key)):
+                return
+            yield key
+            previous = ctypes.byref(key)
+
 
 class RingBuffer:
     def __init__(self, ring: Map) -> None:
@@ -103,7 +118,7 @@ class BpfObject:
     """Raises OSError when the kernel refuses something."""
 
     def __init__(self, path: str, without: tuple[str, ...] = ()) -> None:
-        self._links: list[int] = []
+        self._links: set[int] = set()
         self._object = _pointer(
             _library().bpf_object__open_file(os.fsencode(path), None), f"open {path}"
         )
@@ -117,9 +132,16 @@ class BpfObject:
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
 
-    def attach(self, name: str) -> None:
-        link = _library().bpf_program__attach(self._program(name))
-        self._links.append(_pointer(link, f"attach {name}"))
+    def attach(self, name: str) -> int:
+        return self._keep(_library().bpf_program__attach(self._program(name)), name)
+
+    def attach_to_function(self, name: str, path: str, offset: int, pid: int) -> int:
+        arguments = (self._program(name), False, pid, os.fsencode(path), offset)
+        return self._keep(_library().bpf_program__attach_uprobe(*arguments), name)
+
+    def detach(self, link: int) -> None:
+        self._links.remove(link)
+        _library().bpf_link__destroy(link)
 
     def map(self, name: str) -> Map:
         return Map(_library().bpf_object__find_map_fd_by_name(self._object, name.encode()))
@@ -128,6 +150,11 @@ class BpfObject:
         for link in self._links:
             _library().bpf_link__destroy(link)
         _library().bpf_object__close(self._object)
+
+    def _keep(self, result: int | None, name: str) -> int:
+        link = _pointer(result, f"attach {name}")
+        self._links.add(link)
+        return link
 
     def _program(self, name: str) -> int:
         return int(_library().bpf_object__find_program_by_name(self._object, name.encode()))

@@ -13,10 +13,13 @@ from rankwatch.sources import proc
 from rankwatch.sources.base import Interest, TierUnavailable
 from rankwatch.sources.bpf import layout
 from rankwatch.sources.bpf.decoding import decode_record
+from rankwatch.sources.bpf.group_probes import GROUP_PROBE
+from rankwatch.sources.bpf.insight import BpfInsight
 from rankwatch.sources.bpf.libbpf import BpfObject, RingBuffer
 
 PROBES = os.path.join(os.path.dirname(__file__), "rankwatch.bpf.o")
-OOM_DECISION_PROBE = "on_oom_kill_process"
+# Function entries, which not every kernel allows.
+OPTIONAL_PROBES = ("on_oom_kill_process", "on_do_group_exit")
 # Exit comes before fork and exec, so that no process is added that would never be removed.
 REQUIRED_PROBES = (
     "on_sched_process_exit",
@@ -42,6 +45,7 @@ class BpfSource:
         self._unwatchable = 0
         self._probes = _load()
         self._watched = self._probes.map("watched")
+        self.insight = BpfInsight(self._probes, interest.whole_node)
         try:
             self._configure(interest)
             self._ring = RingBuffer(self._probes.map("events"))
@@ -56,13 +60,19 @@ class BpfSource:
 
     def read(self) -> list[Event]:
         records = self._ring.read()
-        events = [event for record in records for event in decode_record(record, self._variables)]
-        for event in events:
-            if isinstance(event, Exited) and event.key in self._added:
-                self._remove(event.key)
+        events: list[Event] = []
+        for record in records:
+            for event in decode_record(record, self._variables):
+                if isinstance(event, Exited):
+                    events += self.insight.last_words(event)
+                    if event.key in self._added:
+                        self._remove(event.key)
+                events.append(event)
         # Only once the ring is empty, since it may hold the real exit.
         if self._gone and not records:
-            events += [Exited(key, ProcessExit(time.monotonic_ns(), None)) for key in self._gone]
+            for key in self._gone:
+                unseen = Exited(key, ProcessExit(time.monotonic_ns(), None))
+                events += [*self.insight.last_words(unseen), unseen]
             self._gone.clear()
         return events
 
@@ -82,6 +92,7 @@ class BpfSource:
         entry = self._entry(key)
         if entry and not entry.follow_forks:
             self._remove(key)
+            self.insight.forget(key)
 
     def lost(self) -> int:
         settings = layout.Settings()
@@ -104,6 +115,8 @@ class BpfSource:
 
     def _configure(self, interest: Interest) -> None:
         settings = layout.Settings(proc.pid_namespace("self"), interest.whole_node)
+        settings.page_size = proc.PAGE
+        settings.max_mappings = int(proc.kernel_setting("vm.max_map_count") or 0)
         self._probes.map("settings").update(_SLOT, settings)
         kept = self._probes.map("kept_variables")
         for name in interest.variables:
@@ -118,13 +131,15 @@ def _load() -> BpfObject:
     # Before Linux 5.11 maps count against this limit.
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
-    with contextlib.suppress(OSError):
-        probes = BpfObject(PROBES)
+    for left_out in ((), OPTIONAL_PROBES[1:], OPTIONAL_PROBES):
         with contextlib.suppress(OSError):
-            probes.attach(OOM_DECISION_PROBE)
-        return probes
+            probes = BpfObject(PROBES, without=left_out)
+            for name in set(OPTIONAL_PROBES).difference(left_out):
+                with contextlib.suppress(OSError):
+                    probes.attach(name)
+            return probes
     try:
-        return BpfObject(PROBES, without=(OOM_DECISION_PROBE,))
+        return BpfObject(PROBES, without=(*OPTIONAL_PROBES, GROUP_PROBE))
     except OSError as error:
         if error.errno == errno.EPERM:
             reason = "it needs root" if os.geteuid() else "it needs CAP_BPF and CAP_PERFMON"

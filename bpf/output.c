@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
+// Keeps the end of what a watched process writes to stdout and stderr, wherever those lead.
+// Nothing is sent: user space reads an entry when it needs it, and deletes it at the exit.
+
+#define STDOUT 1
+#define STDERR 2
+#define MARK_INTERVAL (SECOND / 500)
+#define MAX_VECTORS 16
+#define TRACEBACK_WORD WORD('T', 'r', 'a', 'c', 'e', 'b', 'a', 'c')
+#define SHORTEST_TRACEBACK 32
+
+HASH_MAP(outputs, struct process_key, struct output, 1024);
+GLOBAL_SLOT(no_output, struct output);
+
+// Where "Traceback" starts, after a rank's prefix or a pickle's; -1 if it does not.
+SUBPROGRAM int traceback_offset(u64 address, u64 size)
+{
+	u64 words[SHORTEST_TRACEBACK / 8];
+
+	if (size < sizeof(words) || bpf_probe_read_user(words, sizeof(words), (void *)address))
+		return -1;
+#pragma unroll
+	for (int offset = 0; offset < 24; offset++) {
+		int shift = offset % 8 * 8;
+		u64 above = shift ? words[offset / 8 + 1] << (64 - shift) % 64 : 0;
+
+		if ((words[offset / 8] >> shift | above) == TRACEBACK_WORD)
+			return offset;
+	}
+	return -1;
+}
+
+// Returns how much it took.
+SUBPROGRAM u64 keep_piece(u64 start, u64 pid_and_stream, u64 address, u64 size)
+{
+	struct process_key key = { start, pid_and_stream, pid_and_stream >> 32 };
+	struct output *output = LOOKUP(outputs, &key);
+
+	if (!output)
+		return size;
+
+	u64 position = output->written & (OUTPUT_SIZE - 1), room = OUTPUT_SIZE - position;
+
+	size = size < room ? size : room;
+	OPAQUE(size);
+	if (size > OUTPUT_PIECE)
+		size = OUTPUT_PIECE;
+	output->written += size;
+	bpf_probe_read_user(output->bytes + position, size, (void *)address);
+	return size;
+}
+
+// Notes when the next bytes were written, and by what.
+INLINE void mark(struct output *output, struct process_key *key, bool begins_traceback)
+{
+	u64 now = bpf_ktime_get_ns();
+
+	if (!begins_traceback && now - output->marks[(output->marks_made - 1) & (OUTPUT_MARKS - 1)].time < MARK_INTERVAL)
+		return;
+
+	struct output_mark made = { now, output->written, script_state(key->pid, key->start) };
+
+	output->marks[output->marks_made++ & (OUTPUT_MARKS - 1)] = made;
+}
+
+SUBPROGRAM int keep_output(u64 start, u32 pid, u32 stream, u64 address, u64 size)
+{
+	struct process_key key = { start, pid, stream };
+	struct output *output = LOOKUP(outputs, &key), *empty;
+	// stdout can be a stream of data, so little is copied of each write.
+	u64 most = stream == STDOUT ? OUTPUT_PIECE : OUTPUT_SIZE;
+
+	if (!output && (empty = SLOT(no_output))) {
+		INSERT(outputs, &key, empty);
+		output = LOOKUP(outputs, &key);
+	}
+	if (!output)
+		return 0;
+	mark(output, &key, traceback_offset(address, size) >= 0);
+	if (size > most) {
+		address += size - most;
+		size = most;
+	}
+#pragma nounroll
+	for (int count = 0; size && count <= OUTPUT_SIZE / OUTPUT_PIECE; count++) {
+		u64 taken = keep_piece(start, (u64)stream << 32 | pid, address, size);
+
+		address += taken;
+		size -= taken;
+	}
+	return 0;
+}
+
+INLINE void note_write(u32 descriptor, u64 address, u64 size)
+{
+	bool is_stream = descriptor == STDOUT || descriptor == STDERR;
+	struct process_key key;
+	int offset;
+
+	if ((!is_stream && size < SHORTEST_TRACEBACK) || !find_watch(current_task(), &key))
+		return;
+	if (is_stream) {
+		keep_output(key.start, key.pid, descriptor, address, size);
+		return;
+	}
+	// A child of torch.multiprocessing.spawn prints nothing, but saves its traceback in a file.
+	offset = traceback_offset(address, size);
+	if (offset >= 0 && is_regular(file_of(current_task(), descriptor)))
+		keep_output(key.start, key.pid, STDERR, address + offset, size - offset);
+}
+
+// The C library writes its own last words this way.
+INLINE void note_vector_write(u32 descriptor, u64 vectors, u64 size)
+{
+	struct process_key key;
+
+	if ((descriptor != STDOUT && descriptor != STDERR) || !find_watch(current_task(), &key))
+		return;
+#pragma nounroll
+	for (int index = 0; size && index < MAX_VECTORS; index++) {
+		struct { u64 address, size; } piece;
+
+		if (bpf_probe_read_user(&piece, sizeof(piece), (void *)vectors + index * sizeof(piece)))
+			return;
+		piece.size = piece.size < size ? piece.size : size;
+		keep_output(key.start, key.pid, descriptor, piece.address, piece.size);
+		size -= piece.size;
+	}
+}

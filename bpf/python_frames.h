@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
+// Finds a thread's frames in CPython. User space says where the interpreter is, and its layout.
+#pragma once
+
+#define MAX_THREAD_STATES 256
+#define MAX_FRAMES 256
+// Frames of this owner or a later one are the interpreter's own, and have no code.
+#define OWNED_BY_INTERPRETER 3
+#define OWNED_BY_GENERATOR 1
+#define REFERENCE_TAG 3ULL
+
+HASH_MAP(interpreters, u32, struct interpreter, 8192);
+
+INLINE struct interpreter *interpreter_of(struct task_struct *task, struct process_key *key)
+{
+	struct interpreter *python = LOOKUP(interpreters, &key->pid);
+	struct mm_struct *mm = READ(task, mm);
+
+	return python && python->start == key->start && python->start_stack == READ(mm, start_stack) ?
+		       python :
+		       NULL;
+}
+
+INLINE void inherit_interpreter(struct process_key *parent, struct process_key *child)
+{
+	struct interpreter *python = LOOKUP(interpreters, &parent->pid);
+
+	if (!python || python->start != parent->start)
+		return;
+
+	struct interpreter copy = *python;
+
+	copy.start = child->start;
+	UPDATE(interpreters, &child->pid, &copy);
+}
+
+// The innermost frame of the thread state, if it is the task's; else 0.
+SUBPROGRAM u64 frame_if_own(u32 pid, u64 state, u64 native_id, u64 thread_pointer)
+{
+	struct interpreter *python = LOOKUP(interpreters, &pid);
+
+	if (!python)
+		return 0;
+
+	struct python_layout *layout = &python->layout;
+
+	// pthread_self() is the thread pointer on x86-64. The native id came with 3.11.
+	if (thread_pointer ? user_word(state + layout->thread_id) != thread_pointer :
+			     user_word(state + layout->thread_native_id) != native_id)
+		return 0;
+
+	u64 frame = user_word(state + layout->thread_frame);
+
+	return layout->cframe_frame == ABSENT ? frame : user_word(frame + layout->cframe_frame);
+}
+
+SUBPROGRAM u64 frame_in_interpreter(u32 pid, u64 interpreter, u64 task)
+{
+	struct interpreter *python = LOOKUP(interpreters, &pid);
+
+	if (!python)
+		return UNREADABLE;
+
+	u64 native_id = own_id((struct task_struct *)task), thread_pointer = X86_THREAD(task, fsbase);
+	u64 state = user_word(interpreter + python->layout.interpreter_threads);
+
+#pragma nounroll
+	for (int count = 0; count < MAX_THREAD_STATES && state + 1 > 1; count++) {
+		u64 frame = frame_if_own(pid, state, native_id, thread_pointer);
+
+		if (frame)
+			return frame;
+		state = user_word(state + python->layout.thread_next);
+	}
+	return state ? UNREADABLE : 0;
+}
+
+// 0 when the task is running no Python code; UNREADABLE when that cannot be told.
+INLINE u64 innermost_frame(u32 pid, struct interpreter *python, struct task_struct *task)
+{
+	u64 interpreter = user_word(python->runtime + python->layout.runtime_interpreters);
+
+	for (int count = 0; count < 4 && interpreter; count++) {
+		u64 frame = frame_in_interpreter(pid, interpreter, (u64)task);
+
+		if (frame)
+			return frame;
+		interpreter = user_word(interpreter + python->layout.interpreter_next);
+	}
+	return interpreter ? UNREADABLE : 0;
+}
+
+// The frame's code object; 0 for a frame that has none; UNREADABLE for what is no frame.
+SUBPROGRAM u64 code_of(u32 pid, u64 frame)
+{
+	struct interpreter *python = LOOKUP(interpreters, &pid);
+
+	if (!python)
+		return UNREADABLE;
+
+	struct python_layout *layout = &python->layout;
+
+	if (layout->frame_owner != ABSENT) {
+		u8 owner = user_word(frame + layout->frame_owner);
+
+		if (owner >= OWNED_BY_INTERPRETER)
+			return owner <= OWNED_BY_INTERPRETER + 1 ? 0 : UNREADABLE;
+	}
+
+	u64 code = user_word(frame + layout->frame_code) & ~REFERENCE_TAG;
+
+	return user_word(code + layout->object_type) == python->code_type ? code : UNREADABLE;
+}
+
+// Whether the main script is still on the stack. After an uncaught exception it is not.
+SUBPROGRAM u32 script_state(u32 pid, u64 start)
+{
+	struct task_struct *task = current_task();
+	struct interpreter *python = interpreter_of(task, &(struct process_key){ start, pid });
+
+	if (READ(task, group_leader) != task)
+		return OTHER_THREAD;
+	if (!python)
+		return SCRIPT_UNKNOWN;
+
+	volatile u64 outermost = 0, before_it = 0;
+	u64 frame = innermost_frame(pid, python, task);
+
+#pragma nounroll
+	for (int depth = 0; depth < MAX_FRAMES && frame + 1 > 1; depth++) {
+		before_it = outermost;
+		outermost = frame;
+		frame = user_word(frame + python->layout.frame_previous);
+	}
+	if (frame)
+		return SCRIPT_UNKNOWN;
+	if (!outermost)
+		return SCRIPT_OVER;
+
+	u64 code = code_of(pid, outermost) ?: code_of(pid, before_it);
+	u64 name = user_word(user_word(code + python->layout.code_name) + python->layout.string_ascii_data);
+
+	if (code == UNREADABLE || name == UNREADABLE)
+		return SCRIPT_UNKNOWN;
+	return name == WORD('<', 'm', 'o', 'd', 'u', 'l', 'e', '>') ||
+			       name == WORD('_', 'r', 'u', 'n', '_', 'm', 'o', 'd') ?
+		       SCRIPT_RUNNING :
+		       SCRIPT_OVER;
+}

@@ -1,0 +1,78 @@
+// SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
+// System calls that failed because something ran out, with the limit and its use at that moment.
+
+#define NO_DESCRIPTOR (~0U)
+// A mapping that splits another needs two entries.
+#define MAPPINGS_AT_ONCE 2
+
+PER_CPU_SLOT(refusal_scratch, struct refusal_event);
+
+INLINE void find_task_limit(struct refusal_event *event, struct task_struct *task)
+{
+	struct pids_cgroup *group = pids_cgroup_of(task);
+
+	// The root cgroup has no limit, and is the one without a parent.
+	for (int depth = 0; depth < MAX_CGROUP_DEPTH; depth++) {
+		struct cgroup_subsys_state *state = (void *)group, *parent = READ(state, parent);
+
+		if (!parent)
+			break;
+		event->limit = task_limit_of(group);
+		event->used = tasks_in(group);
+		if (event->used >= event->limit) {
+			event->shortage = CGROUP_TASKS;
+			event->place.inode = (u64)READ(state, cgroup);
+			return;
+		}
+		group = (void *)parent;
+	}
+	event->limit = READ(limit_of(task, LIMIT_TASKS), rlim_cur);
+	event->used = tasks_of_user(READ(task, real_cred));
+	if (event->used >= event->limit || (!event->used && event->limit != ~0ULL))
+		event->shortage = USER_TASKS;
+}
+
+// Zero for an allocation that no limit explains.
+INLINE bool find_mapping_limit(struct refusal_event *event, struct task_struct *task, u64 size)
+{
+	struct settings *config = SLOT(settings);
+	struct mm_struct *mm = READ(task, mm);
+
+	if (!config)
+		return 0;
+	event->limit = config->max_mappings;
+	event->used = READ(mm, map_count);
+	if (event->used + MAPPINGS_AT_ONCE >= event->limit)
+		return 1;
+	event->shortage = ADDRESS_SPACE;
+	event->limit = READ(limit_of(task, LIMIT_ADDRESS_SPACE), rlim_cur);
+	event->used = READ(mm, total_vm) * config->page_size;
+	return event->used + size > event->limit;
+}
+
+// `detail` is the descriptor that was written to, or the size of a mapping.
+INLINE void report_refusal(void *ctx, enum shortage shortage, u64 detail)
+{
+	struct task_struct *task = current_task();
+	struct refusal_event *event = SLOT(refusal_scratch);
+	struct process_key key;
+	struct watch *watch = find_watch(task, &key);
+
+	if (!watch || !event || !within_budget(watch, 0))
+		return;
+	event->header = new_header(REFUSED, &key);
+	event->shortage = shortage;
+	event->limit = event->used = event->place.known = event->text.used = 0;
+	if (shortage == SPACE || shortage == QUOTA) {
+		describe_place(&event->place, &event->text, file_of(task, detail), 0);
+	} else if (shortage == OPEN_FILES) {
+		event->limit = event->used = READ(limit_of(task, LIMIT_FILES), rlim_cur);
+	} else if (shortage == NODE_TASKS) {
+		find_task_limit(event, task);
+	} else if (shortage == MAPPINGS && !find_mapping_limit(event, task, detail)) {
+		return;
+	}
+	if (*(volatile u64 *)&event->shortage == CGROUP_TASKS)
+		append_cgroup(&event->text, (struct cgroup *)*(volatile u64 *)&event->place.inode);
+	EMIT_WITH_TEXT(ctx, event);
+}

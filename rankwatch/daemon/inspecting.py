@@ -1,0 +1,106 @@
+"""Looks into a job's processes: for their interpreters, their output and what they leave."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Iterable
+
+from rankwatch.daemon.background import Background
+from rankwatch.daemon.sampling import is_dormant
+from rankwatch.model.events import Event
+from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.process import ProcessKey
+from rankwatch.sources.base import Insight
+from rankwatch.sources.leftovers import files_made, shared_memory_device
+from rankwatch.sources.native_code import name_code
+
+# The loader maps a shared libpython some time after the exec.
+_PAUSES_BEFORE_LOOKING = (0.002, 0.008, 0.03, 0.1, 0.4, 2.0)
+_PROGRESS_INTERVAL = 5.0
+_MAX_NEIGHBOURS = 8
+
+
+class Inspecting:
+    def __init__(
+        self,
+        insight: Insight | None,
+        background: Background,
+        apply: Callable[[Iterable[Event]], None],
+        changed: Callable[[JobEvidence], None],
+    ) -> None:
+        self._insight = insight
+        self._background = background
+        self._apply = apply
+        self._changed = changed
+        self._progress_read = 0.0
+
+    def inspect(self, job: JobEvidence, member: Member) -> None:
+        if self._insight:
+            self._insight.follow_system_calls(True)
+            if member.process.is_interpreter or (
+                member.role == "rank" and not member.process.is_wrapper
+            ):
+                self._background.spawn(self._find_interpreter(self._insight, member))
+        if member.role == "rank" and not job.is_candidate and job.shared_memory_device is None:
+            self._background.spawn(self._find_shared_memory(job, member.key))
+
+    def probe_groups(self, key: ProcessKey) -> None:
+        if self._insight:
+            self._background.start(self._insight.probe_groups, key)
+
+    def read_output(self, keys: Iterable[ProcessKey]) -> None:
+        if self._insight:
+            self._apply(list(filter(None, map(self._insight.output, keys))))
+
+    def on_beat(self, jobs: Collection[JobEvidence]) -> None:
+        if not self._insight:
+            return
+        self._insight.follow_system_calls(not all(map(is_dormant, jobs)))
+        # An evaluation's own bar can push the last training step out of what the probes keep.
+        if time.monotonic() - self._progress_read >= _PROGRESS_INTERVAL:
+            self._progress_read = time.monotonic()
+            keys = [key for job in jobs if not job.tentative for key in _reporters(job)]
+            self._apply(list(filter(None, map(self._insight.progress, keys))))
+
+    def name_faults(self, job: JobEvidence, member: Member) -> None:
+        async def look() -> None:
+            for trap in [each.trap for each in member.signals if each.trap][-2:]:
+                if trap.library:
+                    trap.code = await self._background.call(name_code, trap.library, _living(job))
+            self._changed(job)
+
+        self._background.spawn(look(), lookup=True)
+
+    def list_leftovers(self, job: JobEvidence) -> None:
+        async def look(device: int) -> None:
+            arguments = (job.uid, job.started, device, _living(job))
+            if files := await self._background.call(files_made, *arguments):
+                job.left_files = files
+                self._changed(job)
+
+        if job.shared_memory_device is not None:
+            self._background.spawn(look(job.shared_memory_device), lookup=True)
+
+    async def _find_interpreter(self, insight: Insight, member: Member) -> None:
+        process = member.process
+        for pause in _PAUSES_BEFORE_LOOKING:
+            await asyncio.sleep(pause)
+            if not member.alive or member.process is not process:
+                return
+            if await self._background.call(insight.prepare_stacks, member.key) is not False:
+                return
+
+    async def _find_shared_memory(self, job: JobEvidence, key: ProcessKey) -> None:
+        device = await self._background.call(shared_memory_device, key.pid)
+        job.shared_memory_device = job.shared_memory_device or device
+
+
+def _reporters(job: JobEvidence) -> list[ProcessKey]:
+    """Progress is printed by the first rank or, as in Megatron, by the last."""
+    ranks = [each for each in job.with_role("rank") if each.alive and each.seat]
+    ranks.sort(key=lambda each: each.seat.values.rank if each.seat else 0)
+    return list({each.key: None for each in ranks[:1] + ranks[-1:]})
+
+
+def _living(job: JobEvidence) -> list[int]:
+    members = [key.pid for key, each in job.members.items() if each.alive]
+    return [*members[:_MAX_NEIGHBOURS], *(each.key.pid for each in job.ancestors[:2])]

@@ -1,0 +1,73 @@
+"""What a failed job leaves: a core, a half-written checkpoint, processes and files."""
+
+import os
+import re
+
+from rankwatch.diagnosis.activity import activity_of
+from rankwatch.diagnosis.case import Case
+from rankwatch.diagnosis.memory.story import WEIGHTS
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.report import Checkpoint, Leftovers, Orphan
+from rankwatch.model.text import printable
+
+_COLLECTORS = {"systemd-coredump": "coredumpctl info {pid}", "apport": "/var/crash (apport)"}
+_MAX_ORPHANS = 256
+
+
+def core_of(case: Case) -> str | None:
+    """Its path, with * for what only the kernel knew; or how to get it from its collector."""
+    core, process = case.member.core, case.member.process
+    if not core:
+        return None
+    kernel_pid = process.kernel_pid or process.key.pid
+    if core.pattern.startswith(("|", "@")):
+        collector = os.path.basename(core.pattern.lstrip("|@ ").partition(" ")[0])
+        return _COLLECTORS.get(collector, "handed to {name}").format(pid=kernel_pid, name=collector)
+    thread = case.fatal and case.fatal.thread_name
+    values = {
+        "%": "%",
+        "p": process.ns_pid,
+        "P": kernel_pid,
+        "u": process.uid,
+        "s": case.exit_signal,
+        "e": thread and thread.replace("/", "!"),
+    }
+    name = re.sub("%(.?)", lambda code: str(values.get(code[1]) or "*"), core.pattern)
+    if core.appends_pid and "%p" not in core.pattern:
+        name += f".{process.ns_pid}"
+    return os.path.join(core.folder or "", name)
+
+
+def unfinished_checkpoint(cases: list[Case]) -> Checkpoint | None:
+    """Of any rank, since one that is stopped while it saves leaves the same."""
+    unnamed = None
+    for case in cases:
+        seat = case.member.seat
+        if not case.failed or not seat or case.attempt != case.job.attempt:
+            continue
+        rank = seat.values.rank if case.job.launcher else None
+        written = [
+            (each.path, each.size) for each in case.member.open_files if each.access == "writing"
+        ]
+        if case.verdict and case.verdict.cause == "disk_full":
+            places = (each.place for each in case.job.record_of(case.member).refusals)
+            written += [(each.path, each.size) for each in places if each]
+        for path, size in written:
+            if WEIGHTS.search(path):
+                return Checkpoint(path, size, rank)
+        phase = activity_of(case)
+        if phase.phase and phase.phase.name == "saving" and not phase.stack_age:
+            unnamed = unnamed or Checkpoint(None, None, rank)
+    return unnamed
+
+
+def leftovers_of(job: JobEvidence) -> Leftovers | None:
+    ended = {each.seat.first for each in job.with_role("rank") if each.seat and not each.alive}
+    orphans = [
+        Orphan(each.key.pid, printable(each.process.comm), each.seat.values.rank)
+        for each in job.with_role("worker")
+        if each.alive and each.seat and each.seat.first in ended and not each.doomed_at
+        # It cleans up after the others, and then leaves.
+        if "multiprocessing.resource_tracker" not in " ".join(each.command)
+    ]
+    return Leftovers(orphans[:_MAX_ORPHANS], job.left_files) if orphans or job.left_files else None

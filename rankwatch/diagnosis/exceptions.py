@@ -1,0 +1,118 @@
+"""Verdicts on Python exceptions, with advice for those that training jobs often meet."""
+
+import re
+
+from rankwatch.diagnosis.activity import activity_of
+from rankwatch.diagnosis.case import Case, Verdict
+from rankwatch.diagnosis.raised import all_text, is_uncaught
+from rankwatch.model.remains import Traceback
+from rankwatch.model.text import headline, is_library, printable, short_place
+
+_ADVICE = [
+    (
+        r"EADDRINUSE|[Aa]ddress already in use",
+        "Another process has that port, often an earlier run that is still alive: end it, or "
+        "choose another with --master-port (torchrun --standalone picks a free one).",
+    ),
+    (
+        r"device-side assert",
+        "A GPU kernel found an index out of range, most often a token id or a label beyond its "
+        "table. The line shown may be a later one: CUDA_LAUNCH_BLOCKING=1 gives the true line.",
+    ),
+    (
+        r"illegal memory access|misaligned address",
+        "A GPU kernel failed, perhaps before the line shown: CUDA_LAUNCH_BLOCKING=1 gives that.",
+    ),
+    (
+        r"Expected to have finished reduction|find_unused_parameters",
+        "Some parameters took no part in the loss. Freeze them, or pass "
+        "find_unused_parameters=True "
+        "to DistributedDataParallel (Trainer: ddp_find_unused_parameters). "
+        "TORCH_DISTRIBUTED_DEBUG=DETAIL names them.",
+    ),
+    (
+        r"mark a variable ready only once",
+        "With DDP, use gradient checkpointing with use_reentrant=False.",
+    ),
+    (
+        r"invalid device ordinal|Duplicate GPU detected",
+        "There are more ranks than visible GPUs: compare --nproc-per-node with "
+        "CUDA_VISIBLE_DEVICES, and choose the GPU by LOCAL_RANK.",
+    ),
+    (
+        r"^ModuleNotFoundError",
+        "Install it into the environment that the ranks run in, which may not be your shell's.",
+    ),
+    (
+        r"^MemoryError|DefaultCPUAllocator|Cannot allocate memory",
+        "One allocation of host memory was refused. Check the size asked for, and ulimit -v.",
+    ),
+    (r"File too large", "A file reached the size limit: raise ulimit -f."),
+]
+_CUDA_OOM = re.compile(r"(CUDA|HIP) (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+_SIZE = r"([\d.]+ (?:[KMGT]iB|bytes))"
+_CUDA_FIGURES = {
+    "requested": rf"Tried to allocate {_SIZE}",
+    "free": rf"{_SIZE} (?:is )?free",
+    "in all": rf"total capac\w+ of {_SIZE}|{_SIZE} total capacity",
+    "allocated": rf"{_SIZE} (?:is allocated by PyTorch|already allocated)",
+    "reserved but unused": rf"{_SIZE} is reserved by PyTorch but unallocated",
+    "reserved": rf"{_SIZE} reserved in total",
+}
+_CUDA_ADVICE = {
+    "loading": "The weights alone do not fit: load them in a smaller dtype, or shard them.",
+    "evaluating": "Lower the evaluation batch size, evaluate under torch.no_grad(), and move "
+    "outputs to the CPU as they come (Trainer: eval_accumulation_steps).",
+    "saving": "Save shards instead of gathering the model on one GPU.",
+    None: "Lower the batch size and accumulate gradients, or use gradient checkpointing. If much "
+    "was reserved but unused, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+}
+
+
+def explain_exception(case: Case) -> Verdict | None:
+    raised = case.raised
+    if not raised:
+        return None
+    what = headline(raised.type, raised.message)
+    verdict = Verdict(
+        "python_exception",
+        "inferred",
+        f"{case.title} raised {what}",
+        advice=[_advice(raised)],
+        ruled_out=["A kill or an OOM kill: it was leaving by itself."],
+    )
+    if is_uncaught(raised):
+        verdict.confidence = "observed"
+        verdict.basis = ["It printed the traceback after its script had unwound."]
+    elif raised.ends_the_process or raised.script == "unknown":
+        verdict.basis = [f"That traceback was the last that it printed. It {case.how_it_ended}."]
+    else:
+        verdict.basis = ["It caught and printed the exception, and exited with status 1 at once."]
+    if case.member.alive:
+        verdict.basis.append("It has not exited yet.")
+    return _cuda_oom(case, raised, verdict) if _CUDA_OOM.search(all_text(raised)) else verdict
+
+
+def _advice(raised: Traceback) -> str:
+    text = all_text(raised)
+    known = next((advice for sign, advice in _ADVICE if re.search(sign, text, re.M)), None)
+    own = next((each for each in raised.frames if not is_library(each.file)), None)
+    where = f", starting at {printable(short_place(own.file, own.line))}" if own else ""
+    return known or f"Fix the exception{where}. Its job's output has the whole traceback."
+
+
+def _cuda_oom(case: Case, raised: Traceback, verdict: Verdict) -> Verdict:
+    text = all_text(raised)
+    found = {name: re.search(pattern, text) for name, pattern in _CUDA_FIGURES.items()}
+    figures = [f"{each[each.lastindex or 0]} {name}" for name, each in found.items() if each]
+    gpu = re.search(r"GPU (\d+)", text)
+    phase = activity_of(case).phase
+    return verdict.replace(
+        cause="cuda_oom",
+        confidence="inferred",
+        summary=f"{case.title} ran out of memory on {gpu[0] if gpu else 'its GPU'}"
+        + (f": {', '.join(figures)}." if figures else "."),
+        advice=[_CUDA_ADVICE.get(phase.name if phase else None, _CUDA_ADVICE[None])],
+        basis=[f"It raised {printable(raised.type)}."],
+        ruled_out=["Host memory: the allocation that failed was on the GPU."],
+    )

@@ -1,0 +1,73 @@
+"""Whether a traceback in a process's output is what ended it, and what its text gives away."""
+
+import re
+
+from rankwatch.diagnosis.case import Case, sender_key
+from rankwatch.model.process import SECOND
+from rankwatch.model.remains import Traceback
+
+# From printing an exception that it caught to the exit of a script that gives up on it.
+_GIVING_UP = 2 * SECOND
+_SHUTDOWN = 60 * SECOND
+_LOST_CONNECTION = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|connection closed by peer|Broken pipe"
+    r"|remote process exited|ncclRemoteError|DistNetworkError|Connection was likely closed"
+    r"|failed to recv, got 0 bytes|ConnectionResetError",
+    re.I,
+)
+_OF_A_COLLECTIVE = re.compile(r"gloo|nccl|c10d|Dist\w+Error|torch/distributed/", re.I)
+_CHILD_FAILED = re.compile(
+    r"CalledProcessError|Process(Raised|Exited)Exception|BrokenProcessPool|DataLoader worker \(pid"
+)
+_WORKER_PIDS = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)")
+
+
+def fatal_traceback(case: Case) -> Traceback | None:
+    printed = case.member.output and case.member.output.traceback
+    if not printed or printed.type == "KeyboardInterrupt" or case.exit_code == 0:
+        return None
+    if printed.ends_the_process or is_uncaught(printed):
+        return printed
+    end = case.member.exit
+    if not end or not end.time:
+        return None
+    outermost = printed.frames[-1].function if printed.frames else None
+    if printed.script == "unknown" and outermost in ("<module>", "_run_module_as_main"):
+        launcher = case.job.launcher_member
+        stopped = launcher and sender_key(case.trigger) == launcher.key
+        if (end.code == 1 or stopped) and end.time - printed.time <= _SHUTDOWN:
+            return printed
+    return printed if end.code == 1 and end.time - printed.time <= _GIVING_UP else None
+
+
+def is_uncaught(printed: Traceback) -> bool:
+    """An interactive prompt prints tracebacks in the same state, and goes on."""
+    typed_in = printed.frames and re.match(r"<(stdin|python-input)", printed.frames[-1].file)
+    return printed.script == "over" and not typed_in
+
+
+def all_text(printed: Traceback) -> str:
+    return "\n".join([*printed.earlier, f"{printed.type}: {printed.message}"])
+
+
+def is_lost_connection(printed: Traceback) -> bool:
+    return bool(_LOST_CONNECTION.search(all_text(printed)))
+
+
+def is_lost_peer(printed: Traceback) -> bool:
+    """Not just any connection: a download can be reset too."""
+    where = " ".join(each.file for each in printed.frames[:3])
+    return is_lost_connection(printed) and bool(_OF_A_COLLECTIVE.search(all_text(printed) + where))
+
+
+def blames_a_child(printed: Traceback) -> bool:
+    return bool(_CHILD_FAILED.search(all_text(printed)))
+
+
+def workers_named(printed: Traceback) -> set[int]:
+    listed = " ".join(_WORKER_PIDS.findall(all_text(printed)))
+    return {int(each[:9]) for each in re.findall(r"\d+", listed)}
+
+
+def are_alike(one: Traceback, other: Traceback) -> bool:
+    return one.type == other.type and one.frames[:1] == other.frames[:1]

@@ -1,0 +1,101 @@
+"""The rows of an answer on the Python stack, a native fault, the last output and what is left."""
+
+import os
+
+from rankwatch.model.report import Finding, Frame, Job
+from rankwatch.model.text import duration, is_library, printable, short_place, size
+from rankwatch.render.layout import clip, columns
+
+_ROOM = 69
+_OWN_FRAMES = 3
+_OUTPUT_LINES = 4
+_ORPHANS = 4
+_SAYS_WHY_IN_OUTPUT = ("abort", "exit_status", "unknown")
+_DUMPS_CORE = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
+
+
+def stack_rows(finding: Finding) -> list[str]:
+    """The innermost frame, the user's own and the one that shows the phase; the rest folded."""
+    stack, phase = finding.stack, finding.phase
+    if not stack:
+        return []
+    own = [index for index, frame in enumerate(stack) if not is_library(frame.file)]
+    own = [index for index in own if index - 1 not in own or stack[index - 1] != stack[index]]
+    shown = sorted({0, *own[:_OWN_FRAMES], *own[-1:], phase.frame if phase else 0})
+    pieces = [f"{phase.name}:"] if phase else []
+    for previous, index in zip([-1, *shown], shown, strict=False):
+        joint = "" if previous < 0 else "< " if index == previous + 1 else "< ... < "
+        pieces.append(clip(joint + _frame(stack[index]), _ROOM))
+    thread = finding.threads[0] if finding.threads else None
+    if thread and not thread.complete:
+        pieces.append("< (the rest could not be read)")
+    if thread and not thread.main:
+        pieces.append(f"(in thread {clip(thread.name, 20)})")
+    if finding.stack_age:
+        pieces.append(f"(sampled {duration(finding.stack_age)} earlier)")
+    return _fill(pieces)
+
+
+def fault_rows(finding: Finding) -> list[str]:
+    fault, rows = finding.fault, []
+    if fault and fault.module and finding.cause not in ("shm_full", "hardware_memory"):
+        library = os.path.basename(fault.module)
+        pieces = [f"{fault.symbol} in"] if fault.symbol else []
+        pieces.append(library if fault.offset is None else f"{library}+{fault.offset:#x}")
+        pieces += [f"({fault.package} {fault.version})"] if fault.package else []
+        rows = _fill([clip(each, _ROOM) for each in pieces])
+    return rows
+
+
+def core_rows(finding: Finding) -> list[str]:
+    if finding.core:
+        return [finding.core]
+    crashed = finding.cause in ("segfault", "abort", "illegal_instruction", "arithmetic_fault")
+    if crashed and finding.exit and finding.exit.signal in _DUMPS_CORE:
+        return ["none was written; see ulimit -c and kernel.core_pattern"]
+    return []
+
+
+def output_rows(finding: Finding) -> list[str]:
+    lines = finding.output if finding.cause in _SAYS_WHY_IN_OUTPUT else None
+    if not lines:
+        return []
+    # C++ and faulthandler print the reason first, and a long backtrace after it.
+    reasons = [each for each in lines if not each.lstrip().startswith(("frame #", 'File "'))]
+    return [clip(each.strip(), _ROOM) for each in (reasons or lines)[-_OUTPUT_LINES:]]
+
+
+def leftover_rows(job: Job) -> list[str]:
+    rows = []
+    if checkpoint := job.unfinished_checkpoint:
+        who = "it" if checkpoint.rank is None else f"rank {checkpoint.rank}"
+        rows.append(
+            f"a half-written {printable(checkpoint.path)} ({size(checkpoint.size or 0)}): do not "
+            "resume from it"
+            if checkpoint.path
+            else f"perhaps a half-written checkpoint, since {who} was saving one"
+        )
+    if job.leftovers and (orphans := job.leftovers.processes):
+        count = "1 worker" if len(orphans) == 1 else f"{len(orphans)} workers"
+        pids = " ".join(str(each.pid) for each in orphans[:_ORPHANS])
+        rows.append(f"{count} still running then: pid {pids}{' ...' * (len(orphans) > _ORPHANS)}")
+    if job.leftovers and (files := job.leftovers.files):
+        more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+        total = size(sum(each.size for each in files))
+        rows.append(f"{clip(files[0].path, 32)}{more} ({total}), made while it ran")
+    return rows
+
+
+def _frame(frame: Frame) -> str:
+    place = short_place(frame.file, frame.line)
+    return place if frame.function == "<module>" else f"{frame.function} ({place})"
+
+
+def _fill(pieces: list[str]) -> list[str]:
+    rows: list[str] = []
+    for piece in pieces:
+        if rows and columns(f"{rows[-1]} {piece}") <= _ROOM:
+            rows[-1] += f" {piece}"
+        else:
+            rows.append(piece)
+    return rows

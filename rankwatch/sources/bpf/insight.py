@@ -1,0 +1,91 @@
+"""The probes' view into processes: their output, their stacks and their process groups."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_uint32
+
+from rankwatch.model.events import Exited, Progressed, Wrote
+from rankwatch.model.process import ProcessKey
+from rankwatch.sources import proc
+from rankwatch.sources.bpf import layout
+from rankwatch.sources.bpf.group_probes import GroupProbes
+from rankwatch.sources.bpf.libbpf import BpfObject
+from rankwatch.sources.bpf.outputs import Outputs
+from rankwatch.sources.output import describe_output, find_progress
+from rankwatch.sources.python.interpreter import find_interpreter
+
+SYSTEM_CALL_PROBE = "on_sys_exit"
+# Enough for the last lines of a process that ended well, and for a recent step.
+_GLANCE = 2048
+
+
+class BpfInsight:
+    def __init__(self, probes: BpfObject, whole_node: bool) -> None:
+        self._probes = probes
+        self._outputs = Outputs(probes.map("outputs"))
+        self._interpreters = probes.map("interpreters")
+        self._groups = GroupProbes(probes, whole_node)
+        self._chores = ThreadPoolExecutor(1, "probes")
+        self._system_calls: int | None = None
+        self._direct_map_sought = threading.Lock()
+
+    def follow_system_calls(self, wanted: bool) -> None:
+        if wanted and not self._system_calls:
+            with contextlib.suppress(OSError):
+                self._system_calls = self._probes.attach(SYSTEM_CALL_PROBE)
+        elif self._system_calls and not wanted:
+            self._probes.detach(self._system_calls)
+            self._system_calls = None
+
+    def output(self, key: ProcessKey, most: int = layout.OUTPUT_SIZE) -> Wrote | None:
+        tails = self._outputs.tails(key, most)
+        return Wrote(key, describe_output(*tails)) if any(tails) else None
+
+    def progress(self, key: ProcessKey) -> Progressed | None:
+        progress = find_progress(*self._outputs.tails(key, _GLANCE))
+        return Progressed(key, progress) if progress else None
+
+    def last_words(self, event: Exited) -> list[Wrote]:
+        wrote = self.output(event.key, _GLANCE if event.exit.status == 0 else layout.OUTPUT_SIZE)
+        self.forget(event.key)
+        return [wrote] if wrote else []
+
+    def forget(self, key: ProcessKey) -> None:
+        self._outputs.forget(key)
+        if self.reads_stacks_of(key):
+            self._interpreters.delete(c_uint32(key.pid))
+        if key in self._groups.users:
+            self._chores.submit(self._groups.remove, key)
+
+    def forget_dead_writers(self) -> None:
+        for key in {*self._outputs.writers(), *list(self._groups.users)}:
+            if not proc.is_alive(key):
+                self.forget(key)
+
+    def prepare_stacks(self, key: ProcessKey) -> bool:
+        found = find_interpreter(key)
+        if not found:
+            return False
+        entry = layout.Interpreter(key.start, *found[:-1], layout.PythonLayout(**found.layout))
+        self._interpreters.update(c_uint32(key.pid), entry)
+        if not proc.is_alive(key) and self.reads_stacks_of(key):
+            self._interpreters.delete(c_uint32(key.pid))
+        balancing = proc.kernel_setting("kernel.numa_balancing") not in ("", "0")
+        if balancing and self._direct_map_sought.acquire(blocking=False):
+            self._find_direct_map()
+        return True
+
+    def reads_stacks_of(self, key: ProcessKey) -> bool:
+        entry = layout.Interpreter()
+        return self._interpreters.lookup(c_uint32(key.pid), entry) and entry.start == key.start
+
+    def probe_groups(self, key: ProcessKey) -> None:
+        self._groups.add(key)
+
+    def _find_direct_map(self) -> None:
+        symbol = proc.kernel_symbol("page_offset_base") or 0
+        table, settings = self._probes.map("settings"), layout.Settings()
+        table.lookup(c_uint32(0), settings)
+        settings.direct_map_symbol = symbol
+        table.update(c_uint32(0), settings)

@@ -1,0 +1,42 @@
+"""Reads the ends of stdout and stderr that the probes keep."""
+
+from rankwatch.model.process import ProcessKey
+from rankwatch.model.remains import ScriptState
+from rankwatch.sources.bpf import layout
+from rankwatch.sources.bpf.libbpf import Map
+from rankwatch.sources.output import Mark, Tail
+
+_STREAMS = (1, 2)
+_SCRIPT_STATES: list[ScriptState] = ["unknown", "running", "over", "other_thread"]
+_POSITION_BITS = 0xFFFFFFFF
+
+
+class Outputs:
+    def __init__(self, table: Map) -> None:
+        self._table = table
+        self._entry = layout.Output()
+
+    def tails(self, key: ProcessKey, most: int = layout.OUTPUT_SIZE) -> list[Tail | None]:
+        """Of stdout and stderr."""
+        return [self._tail(layout.ProcessKey(key.start, key.pid, each), most) for each in _STREAMS]
+
+    def forget(self, key: ProcessKey) -> None:
+        for stream in _STREAMS:
+            self._table.delete(layout.ProcessKey(key.start, key.pid, stream))
+
+    def writers(self) -> set[ProcessKey]:
+        return {ProcessKey(each.pid, each.start) for each in self._table.keys(layout.ProcessKey)}
+
+    def _tail(self, key: layout.ProcessKey, most: int) -> Tail | None:
+        entry = self._entry
+        if not self._table.lookup(key, entry) or not entry.marks_made:
+            return None
+        size, split = min(entry.written, most), entry.written % layout.OUTPUT_SIZE
+        ring = bytes(entry.bytes)[: layout.OUTPUT_SIZE]
+        marks = []
+        for number in range(max(entry.marks_made - layout.OUTPUT_MARKS, 0), entry.marks_made):
+            mark = entry.marks[number % layout.OUTPUT_MARKS]
+            position = size - ((entry.written - mark.position) & _POSITION_BITS)
+            marks.append(Mark(position, mark.time, _SCRIPT_STATES[mark.script]))
+        data = (ring[split:] + ring[:split])[len(ring) - size :]
+        return Tail(data, marks, cut=entry.written > size)

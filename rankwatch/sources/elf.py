@@ -1,0 +1,136 @@
+"""Symbols of 64-bit little-endian ELF objects, from a file or from a process's memory.
+
+The bytes are a job's, so every read is bounded. What makes no sense raises BadElf.
+"""
+
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+_HEADER = struct.Struct("<6s10xH14xQQ8xH2xH2x")
+_SEGMENT = struct.Struct("<I4xQQ8xQ16x")
+_SECTION = struct.Struct("<4xI16xQQI20x")
+_SYMBOL = struct.Struct("<IBxHQQ")
+_DYNAMIC_ENTRY = struct.Struct("<QQ")
+_HASH_HEADER = struct.Struct("<III4x")
+_WORD = struct.Struct("<I")
+_LOAD, _DYNAMIC = 1, 2
+_ALL_SYMBOLS, _EXPORTED_SYMBOLS = 2, 11
+_STRINGS, _SYMBOLS, _GNU_HASH = 5, 6, 0x6FFFFEF5
+_FUNCTION = 2
+_MAX_ENTRIES = 1024
+_MAX_NAME = 1024
+_MAX_SYMBOLS = 4 << 20
+_SYMBOLS_AT_ONCE = 1 << 14
+
+
+class BadElf(Exception):
+    pass
+
+
+class _Segment(NamedTuple):
+    kind: int
+    offset: int
+    address: int
+    size: int
+
+
+class Elf:
+    """`read` takes a size and a position: an offset, or with `mapped_at` an address."""
+
+    def __init__(self, read: Callable[[int, int], bytes], mapped_at: int | None = None) -> None:
+        self._read = read
+        start = mapped_at or 0
+        magic, _, segments, self._sections, count, self._section_count = self._unpack(
+            _HEADER, start
+        )[0]
+        if magic != b"\x7fELF\x02\x01":
+            raise BadElf
+        self._segments = [
+            _Segment(*each) for each in self._unpack(_SEGMENT, start + segments, count)
+        ]
+        self._loaded = [each for each in self._segments if each.kind == _LOAD]
+        if not self._loaded:
+            raise BadElf
+        first = self._loaded[0]
+        self._shift = None if mapped_at is None else mapped_at - (first.address - first.offset)
+
+    def find(self, name: str) -> int | None:
+        """The position of an exported symbol."""
+        tables = self._dynamic_tables()
+        wanted, digest = name.encode(), 5381
+        for byte in wanted:
+            digest = (digest * 33 + byte) & 0xFFFFFFFF
+        buckets, first_hashed, filter_words = self._unpack(_HASH_HEADER, tables[_GNU_HASH])[0]
+        bucket_table = tables[_GNU_HASH] + _HASH_HEADER.size + 8 * filter_words
+        (first,) = self._unpack(_WORD, bucket_table + 4 * (digest % max(buckets, 1)))[0]
+        for index in range(first, first + _MAX_ENTRIES) if first else ():
+            (link,) = self._unpack(_WORD, bucket_table + 4 * (buckets + index - first_hashed))[0]
+            if link | 1 == digest | 1:
+                at, _, _, address, _ = self._unpack(_SYMBOL, tables[_SYMBOLS] + 24 * index)[0]
+                if self._read(len(wanted) + 1, tables[_STRINGS] + at) == wanted + b"\0":
+                    return self._position(address)
+            if link & 1:
+                break
+        return None
+
+    def address_of(self, offset: int) -> int:
+        """As addr2line and objdump count."""
+        for each in self._loaded:
+            if each.offset <= offset < each.offset + each.size:
+                return each.address + offset - each.offset
+        raise BadElf
+
+    def function_at(self, address: int) -> bytes | None:
+        """Only of a file. A symbol that merely precedes the address is another function's."""
+        sections = self._unpack(_SECTION, self._sections, self._section_count)
+        for kind in (_ALL_SYMBOLS, _EXPORTED_SYMBOLS):
+            table = next((each for each in sections if each[0] == kind), None)
+            if table and table[3] < len(sections):
+                name = self._name_covering(address, table[1], table[2] // _SYMBOL.size)
+                if name is not None:
+                    return self._read(_MAX_NAME, sections[table[3]][1] + name).partition(b"\0")[0]
+        return None
+
+    def _name_covering(self, address: int, table: int, count: int) -> int | None:
+        for first in range(0, min(count, _MAX_SYMBOLS), _SYMBOLS_AT_ONCE):
+            size = min(count - first, _SYMBOLS_AT_ONCE) * _SYMBOL.size
+            symbols = _SYMBOL.iter_unpack(self._exactly(size, table + first * _SYMBOL.size))
+            for name, info, _, start, length in symbols:
+                if start <= address < start + length and info & 0xF == _FUNCTION:
+                    return int(name)
+        return None
+
+    def _dynamic_tables(self) -> dict[int, int]:
+        dynamic = next((each for each in self._segments if each.kind == _DYNAMIC), None)
+        if not dynamic:
+            raise BadElf
+        count = dynamic.size // _DYNAMIC_ENTRY.size
+        entries = dict(self._unpack(_DYNAMIC_ENTRY, self._position(dynamic.address), count))
+        if not entries.keys() >= {_STRINGS, _SYMBOLS, _GNU_HASH}:
+            raise BadElf
+        # glibc's loader turns these into addresses in place; musl's does not.
+        return {
+            tag: entries[tag]
+            if self._shift and entries[tag] >= self._shift
+            else self._position(entries[tag])
+            for tag in (_STRINGS, _SYMBOLS, _GNU_HASH)
+        }
+
+    def _position(self, address: int) -> int:
+        if self._shift is not None:
+            return address + self._shift
+        for each in self._loaded:
+            if each.address <= address < each.address + each.size:
+                return each.offset + address - each.address
+        raise BadElf
+
+    def _unpack(self, shape: struct.Struct, position: int, count: int = 1) -> list[Any]:
+        size = shape.size * min(count, _MAX_ENTRIES)
+        return list(shape.iter_unpack(self._exactly(size, position)))
+
+    def _exactly(self, size: int, position: int) -> bytes:
+        data = self._read(size, position) if 0 <= position < 1 << 62 else b""
+        if len(data) != size:
+            raise BadElf
+        return data

@@ -1,0 +1,52 @@
+"""Finds the files in /dev/shm that were made while a job ran. Can block."""
+
+import os
+import stat
+from itertools import islice
+
+from rankwatch.model.masking import mask_text
+from rankwatch.model.report import LeftFile
+from rankwatch.sources import proc
+
+SHARED_MEMORY = "/dev/shm"
+_MAX_ENTRIES = 20_000
+_MAX_FILES = 64
+_BLOCK = 512
+
+
+def shared_memory_device(pid: int) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}/root{SHARED_MEMORY}").st_dev
+    except OSError:
+        return None
+
+
+def files_made(uid: int, since: int, device: int, neighbours: list[int]) -> list[LeftFile]:
+    """The largest. A container's /dev/shm is reached through `neighbours`, if it is still there."""
+    pid = next(
+        (each for each in (os.getpid(), *neighbours) if shared_memory_device(each) == device), None
+    )
+    if pid is None:
+        return []
+    files = []
+    try:
+        with os.scandir(f"/proc/{pid}/root{SHARED_MEMORY}") as entries:
+            for entry in islice(entries, _MAX_ENTRIES):
+                if size := _size_if_made(entry, uid, since):
+                    path = mask_text(f"{SHARED_MEMORY}/{proc.as_text(entry.name)}")
+                    files.append(LeftFile(path, size))
+    except OSError:
+        pass
+    return sorted(files, key=lambda each: -each.size)[:_MAX_FILES]
+
+
+def _size_if_made(entry: os.DirEntry[str], uid: int, since: int) -> int | None:
+    try:
+        status = entry.stat(follow_symlinks=False)
+    except OSError:
+        return None
+    # tmpfs has no birth time before Linux 5.18, but a file older than the job was last read before.
+    made = min(status.st_ctime_ns, status.st_mtime_ns, status.st_atime_ns) >= since
+    if not stat.S_ISREG(status.st_mode) or status.st_uid != uid or not made:
+        return None
+    return status.st_blocks * _BLOCK or status.st_size

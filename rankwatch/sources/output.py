@@ -1,0 +1,95 @@
+"""Makes sense of the end of a process's stdout and stderr."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rankwatch.model.masking import mask_text
+from rankwatch.model.process import SECOND
+from rankwatch.model.remains import Output, Progress, ScriptState, Traceback
+from rankwatch.model.text import decode
+from rankwatch.sources.progress import step_in
+from rankwatch.sources.python.tracebacks import Line, Printed, find_tracebacks
+
+MAX_LINES = 20
+MAX_LINE = 500
+_MAX_DRAWINGS = 200
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_LINE = re.compile(rb"[^\n]*\n|[^\n]+")
+_DRAWING = re.compile(rb"[^\r\n]+")
+# Later output than this is no farewell: the script had caught the exception and went on.
+_FAREWELL = SECOND // 10
+# The same where it is not known whether the script or the interpreter's shutdown wrote.
+_SHUTDOWN = 10 * SECOND
+
+
+class Mark(NamedTuple):
+    position: int
+    time: int
+    script: ScriptState
+
+
+class Tail(NamedTuple):
+    data: bytes
+    marks: list[Mark]  # each holds from its position on; there is at least one
+    cut: bool  # earlier output is lost
+
+    def mark_at(self, position: int) -> Mark:
+        return self.marks[max(bisect_right(self.marks, position, key=lambda m: m.position) - 1, 0)]
+
+
+def describe_output(stdout: Tail | None, stderr: Tail | None) -> Output:
+    errors = list(_lines(stderr)) if stderr else []
+    others = [each for each in _lines(stdout) if each.text] if stdout else []
+    shown = others[-MAX_LINES:] + [each for each in errors if each.text][-MAX_LINES:]
+    shown.sort(key=lambda each: each.time)
+    marks = [mark for tail in (stdout, stderr) if tail for mark in tail.marks]
+    return Output(
+        [mask_text(each.text[: 2 * MAX_LINE])[:MAX_LINE] for each in shown[-MAX_LINES:]],
+        _fatal_traceback(find_tracebacks(errors), marks),
+        find_progress(stdout, stderr),
+    )
+
+
+def find_progress(*tails: Tail | None) -> Progress | None:
+    latest = [_latest_step(tail) for tail in tails if tail]
+    return max(filter(None, latest), key=lambda each: each.time, default=None)
+
+
+def _latest_step(tail: Tail) -> Progress | None:
+    drawings = list(_DRAWING.finditer(tail.data))[tail.cut :]
+    for drawing in reversed(drawings[-_MAX_DRAWINGS:]):
+        text = decode(drawing[0])
+        # A traceback quotes source code, which may well say `step = 3`.
+        if text.startswith("    ") or "]:   " in text[:16]:
+            continue
+        text = _TERMINAL_CODE.sub(lambda code: code[0] * (code[0] == "\x1b[A"), text)
+        if progress := step_in(text, tail.mark_at(drawing.start()).time):
+            return progress
+    return None
+
+
+def _lines(tail: Tail) -> Iterator[Line]:
+    """As a terminal would be left showing them."""
+    for line in list(_LINE.finditer(tail.data)):
+        shown = line[0].rstrip(b"\r\n").rpartition(b"\r")[2]
+        # The rest of a cut line could be the rest of a secret, without the name that marks it.
+        is_rest = tail.cut and line.start() == 0 and b"\r" not in line[0].rstrip()
+        if not is_rest and b"\0" not in shown:
+            mark = tail.mark_at(line.end() - 1)
+            yield Line(_TERMINAL_CODE.sub("", decode(shown)).rstrip(), mark.time, mark.script)
+
+
+def _fatal_traceback(printed: list[Printed], marks: list[Mark]) -> Traceback | None:
+    def survived(each: Printed) -> bool:
+        return any(
+            mark.time - each.end > (_FAREWELL if mark.script == "running" else _SHUTDOWN)
+            for mark in marks
+            if mark.script in ("running", "unknown")
+        )
+
+    open_ended = [each.traceback for each in printed if not survived(each)]
+    # What follows an uncaught exception comes from cleaning up.
+    uncaught = (each for each in open_ended if each.script == "over")
+    return next(uncaught, open_ended[-1] if open_ended else None)

@@ -1,0 +1,119 @@
+"""Finds the tracebacks in one process's stderr."""
+
+import re
+from typing import NamedTuple
+
+from rankwatch.model.masking import mask_path, mask_text
+from rankwatch.model.remains import ScriptState, Traceback
+from rankwatch.model.report import Frame
+
+MAX_MESSAGE = 2000
+_MAX_MESSAGE_LINES = 12
+# PyTorch puts the rank before each line, and an exception group a margin.
+_PREFIX = re.compile(r"(?:\[rank\d+\]: ?)?(?: {2,}\| )?")
+# A progress bar leaves its line open, so the header can follow one.
+_HEADER = re.compile(r"Traceback \(most recent call last\)(:$| ─)")
+_FRAME = re.compile(r'  File "(.+)", line (\d+)(?:, in (.+))?$|│ (\S+):(\d+) in (\S+) +│$')
+_RAISED = re.compile(r"([A-Za-z_][\w.<>]*(?:\(\w+\))?)(?:: ?(.*))?$")
+_SURELY_A_TYPE = re.compile(r"(Error|Exception|Interrupt)$")
+_CHAINED = ("During handling of the above", "The above exception was the direct cause")
+# Python prints these and carries on.
+_IGNORED = re.compile(
+    r"Exception ignored|--- Logging error|Error in atexit|Error processing line|never retrieved"
+    r"|^(future|handle): <"
+)
+_QUOTES_ANOTHER = re.compile(r"terminated with the following error:$|^Original Traceback")
+_IN_A_WORKER = re.compile(r"Caught \w+ (in .*?)\.?$")
+_ABOUT_TO_EXIT = re.compile(r"^Error executing job with overrides|^Process \S+:$")
+_NOT_THE_MESSAGE = re.compile(r"\[[WEI]\d{3,4} |Exception ignored|Exception raised from |\\x94")
+
+
+class Line(NamedTuple):
+    text: str
+    time: int
+    script: ScriptState
+
+
+class Printed(NamedTuple):
+    traceback: Traceback
+    end: int  # when its last line was written
+
+
+def find_tracebacks(lines: list[Line]) -> list[Printed]:
+    """One for each chain of exceptions, without those that Python says it ignored."""
+    texts = [_PREFIX.sub("", each.text, 1) for each in lines]
+    found: list[Printed] = []
+    index, skipping = 0, False
+    while index < len(texts):
+        if not (_HEADER.search(texts[index]) or _FRAME.match(texts[index])):
+            index += 1
+            continue
+        start, before = index, next((each for each in reversed(texts[:index]) if each), "")
+        frames, raised, index = _read_block(texts, start)
+        if not raised:
+            continue
+        printed = _describe(lines, texts, start, index - 1, frames, raised)
+        traceback, chained = printed.traceback, before.startswith(_CHAINED)
+        if found and (_QUOTES_ANOTHER.search(texts[start]) or _QUOTES_ANOTHER.search(before)):
+            _add_quoted(found[-1].traceback, traceback)
+            continue
+        skipping = skipping if chained else bool(_IGNORED.search(before))
+        if skipping:
+            continue
+        if chained and found:
+            first = found.pop().traceback
+            traceback.time, traceback.ends_the_process = first.time, first.ends_the_process
+            traceback.earlier = [*first.earlier, f"{first.type}: {first.message}"][-4:]
+        outermost = frames[0] if frames else Frame("", None, "")
+        traceback.ends_the_process |= bool(_ABOUT_TO_EXIT.search(before)) or (
+            outermost.function == "_wrap" and outermost.file.endswith("multiprocessing/spawn.py")
+        )
+        found.append(printed)
+    return found
+
+
+def _read_block(texts: list[str], start: int) -> tuple[list[Frame], re.Match[str] | None, int]:
+    """The frames, the line that names the exception, and the index after that."""
+    has_header = bool(_HEADER.search(texts[start]))
+    frames = []
+    for index in range(start + has_header, len(texts)):
+        text = texts[index]
+        if frame := _FRAME.match(text):
+            file, line, function = frame.groups()[:3] if frame[1] else frame.groups()[3:]
+            frames.append(Frame(mask_path(file), int(line[:9]), function or "<module>"))
+        elif _HEADER.search(text):
+            return frames, None, index
+        elif text and not text.startswith((" ", "│", "╰")):
+            raised = _RAISED.match(text)
+            plausible = raised and (has_header or _SURELY_A_TYPE.search(raised[1]))
+            return frames, raised if plausible else None, index + 1
+    return frames, None, len(texts)
+
+
+def _describe(
+    lines: list[Line],
+    texts: list[str],
+    start: int,
+    last: int,
+    frames: list[Frame],
+    raised: re.Match[str],
+) -> Printed:
+    message = [raised[2] or ""]
+    # A message is written at once, which tells its further lines from later output.
+    for line, text in list(zip(lines, texts, strict=True))[last + 1 : last + _MAX_MESSAGE_LINES]:
+        ends = _NOT_THE_MESSAGE.search(text) or _HEADER.search(text) or text.startswith(_CHAINED)
+        if line.time != lines[last].time or ends or text.lstrip().startswith("+-"):
+            break
+        message.append(text)
+    text = mask_text("\n".join(message).strip()[: 2 * MAX_MESSAGE])[:MAX_MESSAGE]
+    traceback = Traceback(lines[start].time, raised[1], text, frames[::-1], lines[last].script)
+    return Printed(traceback, lines[last].time)
+
+
+def _add_quoted(outer: Traceback, quoted: Traceback) -> None:
+    """An exception from another process, which PyTorch repeats in the message of its own."""
+    if where := _IN_A_WORKER.match(outer.message):
+        outer.message = f"{quoted.message} ({where[1]})"
+        outer.frames = quoted.frames + outer.frames
+    else:
+        outer.message = f"{outer.message} {quoted.type}: {quoted.message}"[:MAX_MESSAGE]

@@ -1,0 +1,145 @@
+#!/usr/bin/env python3
+"""Adds CPython releases to the table of offsets by which the probes walk their stacks.
+
+    scripts/python_offsets.py PYTHON...
+
+Each interpreter needs its headers, and this machine a C compiler (CC, or else cc).
+"""
+
+import json
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+TABLE = Path(__file__).resolve().parents[1] / "rankwatch/sources/python/offsets.json"
+Entry = dict[str, dict[str, int]]
+
+# The fields of struct python_layout in bpf/events.h: from which minor version, and their value.
+LAYOUT: dict[str, dict[int, str]] = {
+    "runtime_interpreters": {9: "offsetof(_PyRuntimeState, interpreters.head)"},
+    "interpreter_next": {9: "offsetof(PyInterpreterState, next)"},
+    "interpreter_threads": {
+        9: "offsetof(PyInterpreterState, tstate_head)",
+        11: "offsetof(PyInterpreterState, threads.head)",
+    },
+    "thread_next": {9: "offsetof(PyThreadState, next)"},
+    "thread_id": {9: "offsetof(PyThreadState, thread_id)"},
+    "thread_native_id": {9: "ABSENT", 11: "offsetof(PyThreadState, native_thread_id)"},
+    "thread_frame": {
+        9: "offsetof(PyThreadState, frame)",
+        11: "offsetof(PyThreadState, cframe)",
+        13: "offsetof(PyThreadState, current_frame)",
+    },
+    "cframe_frame": {9: "ABSENT", 11: "offsetof(_PyCFrame, current_frame)", 13: "ABSENT"},
+    "frame_previous": {
+        9: "offsetof(PyFrameObject, f_back)",
+        11: "offsetof(_PyInterpreterFrame, previous)",
+    },
+    "frame_code": {
+        9: "offsetof(PyFrameObject, f_code)",
+        11: "offsetof(_PyInterpreterFrame, f_code)",
+        13: "offsetof(_PyInterpreterFrame, f_executable)",
+    },
+    "frame_instruction": {
+        9: "offsetof(PyFrameObject, f_lasti)",
+        11: "offsetof(_PyInterpreterFrame, prev_instr)",
+        13: "offsetof(_PyInterpreterFrame, instr_ptr)",
+    },
+    "frame_owner": {9: "ABSENT", 11: "offsetof(_PyInterpreterFrame, owner)"},
+    "code_file": {9: "offsetof(PyCodeObject, co_filename)"},
+    "code_name": {9: "offsetof(PyCodeObject, co_name)"},
+    "code_first_line": {9: "offsetof(PyCodeObject, co_firstlineno)"},
+    "code_lines": {
+        9: "offsetof(PyCodeObject, co_lnotab)",
+        10: "offsetof(PyCodeObject, co_linetable)",
+    },
+    "code_instructions": {9: "ABSENT", 11: "offsetof(PyCodeObject, co_code_adaptive)"},
+    "code_first_traceable": {9: "ABSENT", 11: "offsetof(PyCodeObject, _co_firsttraceable)"},
+    "object_type": {9: "offsetof(PyObject, ob_type)"},
+    "bytes_size": {9: "offsetof(PyVarObject, ob_size)"},
+    "bytes_data": {9: "offsetof(PyBytesObject, ob_sval)"},
+    "string_length": {9: "offsetof(PyASCIIObject, length)"},
+    "string_state": {9: "offsetof(PyASCIIObject, state)"},
+    "string_ascii_data": {9: "sizeof(PyASCIIObject)"},
+    "string_wide_data": {9: "sizeof(PyCompactUnicodeObject)"},
+    "line_format": {9: "0", 10: "1", 11: "2"},
+}
+# Since 3.13 an interpreter publishes these, which follows changes in its patch releases.
+PUBLISHED = {
+    "runtime_interpreters": "runtime_state.interpreters_head",
+    "interpreter_next": "interpreter_state.next",
+    "interpreter_threads": "interpreter_state.threads_head",
+    "thread_next": "thread_state.next",
+    "thread_id": "thread_state.thread_id",
+    "thread_native_id": "thread_state.native_thread_id",
+    "thread_frame": "thread_state.current_frame",
+    "frame_previous": "interpreter_frame.previous",
+    "frame_code": "interpreter_frame.executable",
+    "frame_instruction": "interpreter_frame.instr_ptr",
+    "frame_owner": "interpreter_frame.owner",
+    "free_threaded": "free_threaded",
+}
+HEADERS = """
+#define Py_BUILD_CORE
+#define ABSENT 0xFFFF
+#include <Python.h>
+#include <frameobject.h>
+#include <stddef.h>
+#include <internal/pycore_runtime.h>
+#include <internal/pycore_interp.h>
+#if PY_MINOR_VERSION >= 11
+#include <internal/pycore_frame.h>
+#endif
+#if PY_MINOR_VERSION >= 14
+#include <internal/pycore_interpframe_structs.h>
+#endif
+"""
+
+
+def measure(python: str) -> tuple[str, Entry]:
+    ask = "import sys, sysconfig; print(sys.version_info[1], sysconfig.get_path('include'))"
+    minor, include = subprocess.check_output([python, "-c", ask], text=True).strip().split(" ", 1)
+    if int(minor) < 9:
+        sys.exit(f"{python} is older than 3.9")
+    published = PUBLISHED if int(minor) >= 13 else {}
+    expressions = {
+        ("layout", name): choices[max(since for since in choices if since <= int(minor))]
+        for name, choices in LAYOUT.items()
+        if name not in published
+    } | {
+        ("published_at", name): f"offsetof(_PyRuntimeState, debug_offsets.{field})"
+        for name, field in published.items()
+    }
+    prints = "".join(f'printf("%d\\n", (int)({each}));\n' for each in expressions.values())
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "offsets.c").write_text(f"{HEADERS}int main(void) {{\n{prints}}}\n")
+        compiler = shlex.split(os.environ.get("CC", "cc"))
+        subprocess.run(
+            [*compiler, f"-I{include}", "offsets.c", "-o", "offsets"], cwd=folder, check=True
+        )
+        values = subprocess.check_output([f"{folder}/offsets"]).split()
+    entry: Entry = {"layout": {}, "published_at": {}}
+    for (part, name), value in zip(expressions, values, strict=True):
+        entry[part][name] = int(value)
+    return f"3.{minor}", entry
+
+
+def main(pythons: list[str]) -> None:
+    if not pythons:
+        sys.exit(__doc__)
+    table = json.loads(TABLE.read_text()) if TABLE.exists() else {}
+    releases = table.setdefault(platform.machine(), {})
+    for python in pythons:
+        release, entry = measure(python)
+        if releases.setdefault(release, entry) != entry:
+            sys.exit(f"{python} differs from the table's {release}; remove that to replace it")
+        print(f"{python}: {release}")
+    TABLE.write_text(json.dumps(table, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,176 @@
+"""Each launcher, for real: its ranks are found, and its way of ending them is understood."""
+
+import os
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from support.reports import assert_follows_root, functions, launcher, one_screen, rank, root_cause
+
+pytestmark = pytest.mark.usefixtures("ebpf")
+slow = pytest.mark.slow
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def kill_rank(host, job, number, name):
+    pids = job.ready()
+    os.kill(pids[number], signal.SIGKILL)
+    job.wait()
+    report = host.ask("why")
+    root = root_cause(report, "killed_by_process", pids[number])
+    assert (report["job"]["launcher"], report["job"]["world_size"]) == (name, 2)
+    assert (root["role"], root["rank"], root["sender"]["pid"]) == ("rank", number, os.getpid())
+    assert root["stack"]
+    assert_follows_root(report, rank(report, 1 - number))
+    one_screen(host)
+    return report
+
+
+def deepspeed(host, *options):
+    command = [
+        "deepspeed",
+        "--num_gpus",
+        2,
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        free_port(),
+    ]
+    return host.start(*command, host.jobs / "rank.py", *options, env={"DS_ACCELERATOR": "cpu"})
+
+
+@slow
+def test_deepspeed(host):
+    host.start_daemon()
+    kill_rank(host, deepspeed(host, "--wait-to-be-stopped"), 0, "deepspeed")
+    assert len(host.ask("jobs")) == 1
+
+
+@slow
+def test_signal_to_deepspeeds_front_process_is_credited_to_its_sender(host):
+    host.start_daemon()
+    job = deepspeed(host, "--wait-to-be-stopped")
+    pids = job.ready()
+    os.kill(job.pid, signal.SIGINT)
+    job.wait(), host.await_exit(pids[0]), host.await_exit(pids[1])
+    report = host.ask("why", pids[0])
+    assert (
+        root_cause(report, "killed_by_process", launcher(report)["pid"])["sender"]["pid"]
+        == os.getpid()
+    )
+    assert {rank(report, number)["cause"] for number in (0, 1)} == {"launcher_teardown"}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        (["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"], "mpirun"),
+        (["mpiexec.mpich"], "mpiexec"),
+    ],
+    ids=["Open MPI", "MPICH"],
+)
+def test_mpi(host, command, name):
+    kill_rank(host, host.watch(*command, "-n", 2, *host.job("rank")), 1, name)
+
+
+@slow
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_multiprocessing(host, method):
+    report = kill_rank(host, host.watch(*host.job("spawned"), method), 1, "spawn")
+    assert launcher(report)["name"] == "spawned.py"
+    assert len(host.ask("jobs")) == 1
+
+
+@slow
+def test_exception_that_a_spawned_rank_never_prints(host):
+    host.start_daemon()
+    job = host.start(*host.job("spawned"), "spawn")
+    pids = job.ready()
+    os.kill(pids[1], signal.SIGUSR1)
+    job.wait()
+    root = root_cause(host.ask("why"), "python_exception", pids[1])
+    assert root["exception"] == {"type": "ValueError", "message": "the batch has 7 columns, not 8"}
+
+
+@slow
+def test_spawned_ranks_that_exit_with_0_when_their_parent_is_killed(host):
+    host.start_daemon()
+    job = host.start(*host.job("spawned"), "spawn")
+    pids = job.ready()
+    os.kill(job.pid, signal.SIGKILL)
+    host.await_exit(pids[0]), host.await_exit(pids[1])
+    report = host.ask("why", pids[0])
+    root = root_cause(report, "killed_by_process", job.pid)
+    assert {(rank(report, each)["cause"], rank(report, each)["caused_by"]) for each in pids} == {
+        ("parent_death", root["id"])
+    }
+
+
+@slow
+def test_lightning_whose_first_rank_then_kills_itself(host):
+    report = kill_rank(host, host.watch(*host.job("spawned"), "lightning"), 1, "lightning")
+    first = rank(report, 0)
+    assert (first["cause"], first["exit"]["signal"]) == ("launcher_teardown", "SIGKILL")
+    assert report["root_cause"]["phase"]["name"] == "training"
+
+
+@slow
+def test_ray(host):
+    settings = {
+        "PYTHONPATH": str(host.jobs),
+        "RAY_TMPDIR": str(host.folder),
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+    job = host.watch(*host.job("spawned"), "ray", env=settings)
+    pids = job.ready()
+    os.kill(pids[1], signal.SIGKILL)
+    report = host.report(job)
+    assert (
+        root_cause(report, "killed_by_process", pids[1])["rank"],
+        report["job"]["launcher"],
+    ) == (1, "ray")
+    assert rank(report, 0)["pid"] == pids[0]
+
+
+def test_lone_script_under_the_daemon(host):
+    host.start_daemon()
+    job = host.start(*host.job("rank"), "raise_error")
+    (pid,) = job.ready(1).values()
+    host.await_ranks(1)
+    os.kill(pid, signal.SIGUSR1)
+    job.wait()
+    report = host.ask("why")
+    assert functions(root_cause(report, "python_exception", pid))[0] == "raise_error"
+    assert (report["job"]["launcher"], report["final"]) == (None, True)
+
+
+def test_tools_written_in_python_are_no_jobs(host):
+    host.start_daemon()
+    assert host.run("python", "-m", "json.tool", "missing", check=False).returncode
+    assert host.run("python", "-c", "1/0", check=False).returncode
+    server = host.start("python", "-c", "print(flush=True); input()", stdin=subprocess.PIPE)
+    server.read_line()
+    assert host.ask("ps") == []
+    server.process.terminate()
+    server.wait()
+    assert host.ask("jobs") == []
+
+
+def test_script_that_a_notebook_starts_is_a_job_of_its_own(host):
+    host.start_daemon()
+    (host.folder / "sweep.py").write_text(
+        "import subprocess, sys\ninput()\nsubprocess.run(sys.argv[1:])\nprint(flush=True)\ninput()"
+    )
+    sweep = host.start("python", "sweep.py", *host.job("rank"), stdin=subprocess.PIPE, bufsize=0)
+    host.await_ranks(1)
+    sweep.process.stdin.write(b"\n")
+    host.kill(pid := sweep.ready(1)[-1])
+    assert root_cause(host.ask("why"), "killed_by_process", pid)["role"] == "rank"
+    assert [row["pid"] for row in host.ask("ps")] == [sweep.pid]

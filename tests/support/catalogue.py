@@ -1,0 +1,195 @@
+"""Each cause, made to happen to rank 1 of two. The tests and scripts/bench share it."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+def ask_to_act(machine, job, pids):
+    machine.run("kill", "-USR1", pids[1])
+    return pids[1]
+
+
+def send(name):
+    def provoke(machine, job, pids):
+        machine.run("kill", f"-{name}", pids[1])
+        return pids[1]
+
+    return provoke
+
+
+def kill_worker(machine, job, pids):
+    worker = job.expect("ready", 2)[1]["worker"]
+    machine.run("kill", "-9", worker)
+    return worker
+
+
+def to_launcher(*command):
+    """Runs a command, in which {} is the launcher's pid, and blames that."""
+
+    def provoke(machine, job, pids):
+        launcher = int(machine.run("ps", "-o", "ppid=", pids[1]).stdout)
+        machine.run(*(each.format(launcher) for each in command))
+        return launcher
+
+    return provoke
+
+
+def small_tmpfs(folder):
+    script = f'mount -t tmpfs -o size=4m none {folder}; FULL={folder} exec "$@"'
+    return lambda machine: ["unshare", "--mount", "sh", "-ec", script, "sh"]
+
+
+def before(*command):
+    return lambda machine: list(command)
+
+
+def in_scope(name, *properties):
+    return lambda guest: guest.scope(name, *properties)
+
+
+def while_running(daemon):
+    script = f'{daemon} >/dev/null 2>&1 & "$@"; kill $!'
+    return before("sh", "-c", script, "sh")
+
+
+def with_setting(name, value):
+    script = f'old=$(sysctl -n {name}); sysctl -q {name}={value}; "$@"; sysctl -q {name}=$old'
+    return before("sh", "-c", script, "sh")
+
+
+@dataclass
+class Scenario:
+    cause: str
+    options: str  # of tests/jobs/rank.py
+    says: str  # a part of the answer
+    provoke: Callable = ask_to_act  # returns the pid that is to blame
+    wrapper: Callable = field(default=before())
+    racy: bool = False  # a peer's failure can overtake it
+    kernel: str | None = None  # it needs the guest
+    label: str = ""
+
+    @property
+    def name(self):
+        return f"{self.cause}: {self.label or self.options.split()[0].replace('_', ' ')}"
+
+    def play(self, machine, launch, watch=(), **options):
+        """`launch` is toy_job or torchrun. Returns the ended job, its ranks and the culprit."""
+        command = launch(*shlex.split(self.options))
+        job = machine.start(*watch, *self.wrapper(machine), *command, **options)
+        pids = job.ready()
+        culprit = self.provoke(machine, job, pids)
+        job.wait()
+        return job, pids, culprit
+
+
+AT_ONCE = "--exit-at-once"
+WAITING = "--wait-to-be-stopped"
+CATALOGUE = [
+    Scenario("killed_by_process", AT_ONCE, "killed by kill", send("KILL"), racy=True, label="-9"),
+    Scenario("killed_by_process", "--faulthandler", "was sent", send("SEGV"), label="-SEGV"),
+    Scenario("killed_by_process", "kill_itself", "killed itself with SIGKILL"),
+    Scenario(
+        "killed_by_process",
+        "--worker needed",
+        "A worker of rank 1",
+        kill_worker,
+        racy=True,
+        label="a worker",
+    ),
+    Scenario(
+        "killed_by_process",
+        WAITING,
+        "stopped ranks 0-1 with SIGTERM",
+        to_launcher("kill", "-TERM", "{}"),
+        label="the launcher",
+    ),
+    Scenario(
+        "segfault", f"segfault --faulthandler {AT_ONCE}", "reading address 0xdead0", racy=True
+    ),
+    Scenario("segfault", "segfault_in_thread", "in thread"),
+    Scenario("illegal_instruction", "illegal_instruction", "newer CPU"),
+    Scenario("arithmetic_fault", "divide_by_zero", "division by zero"),
+    Scenario("abort", "abort", "in its thread queue_watchdog"),
+    Scenario("python_exception", f"raise_error {AT_ONCE}", "raise_error (failures.py:", racy=True),
+    Scenario("python_exception", f"raise_and_linger {AT_ONCE}", "7 columns, not 8", racy=True),
+    Scenario("python_exception", "log_and_give_up", "caught and printed"),
+    Scenario("exit_status", "log_go_on_and_exit", "step 12 done"),
+    Scenario("exit_status", f"exit_with_3 {AT_ONCE}", "giving up: the loss is NaN", racy=True),
+    Scenario("shm_full", "touch_full_folder", "holds 4 MiB", wrapper=small_tmpfs("/dev/shm")),
+    Scenario("shm_full", "write_to_full_folder", "holds 4 MiB", wrapper=small_tmpfs("/dev/shm")),
+    Scenario("bus_error", "touch_truncated_file", "mapped.bin was cut to 0 B"),
+    Scenario("bus_error", "touch_full_folder", "/mnt is full", wrapper=small_tmpfs("/mnt")),
+    Scenario(
+        "disk_full",
+        "write_to_full_folder",
+        "half-written /mnt/model.pt",
+        wrapper=small_tmpfs("/mnt"),
+    ),
+    Scenario(
+        "python_exception",
+        "survive_full_folder_and_raise",
+        "ValueError",
+        wrapper=small_tmpfs("/mnt"),
+    ),
+    Scenario("resource_limit", "open_too_many_files", "open files: 100 of 100"),
+    Scenario("resource_limit", "exceed_address_space", "of 64.0 GiB (ulimit -v)"),
+    Scenario("cpu_limit", "exceed_cpu_time", "SIGXCPU"),
+    Scenario("cpu_limit", "exceed_hard_cpu_time", "CPU time limit of"),
+    Scenario(
+        "resource_limit",
+        "start_too_many_threads",
+        "60 of 60 (pids.max of few.scope)",
+        wrapper=in_scope("few", "TasksMax=60"),
+        kernel="6.1",
+    ),
+    Scenario(
+        "resource_limit",
+        "start_too_many_processes",
+        "30 of 30 (ulimit -u)",
+        wrapper=before("setpriv", "--reuid=bob", "--regid=bob", "--clear-groups"),
+        kernel="6.12",
+    ),
+    Scenario(
+        "resource_limit",
+        "map_too_often",
+        "of 3,000 (vm.max_map_count)",
+        wrapper=with_setting("vm.max_map_count", 3000),
+        kernel="6.1",
+    ),
+    Scenario("hardware_memory", "touch_poisoned_page", "uncorrectable error", kernel="6.12"),
+]
+# Those that other tests cover in more depth.
+FURTHER = [
+    Scenario("oom_host", f"allocate {AT_ONCE}", "", kernel="6.1"),
+    Scenario(
+        "oom_cgroup",
+        f"allocate {AT_ONCE}",
+        "",
+        wrapper=in_scope("small", "MemoryMax=900M"),
+        kernel="6.1",
+    ),
+    Scenario(
+        "oom_numa",
+        f"allocate {AT_ONCE}",
+        "",
+        wrapper=before("numactl", "--membind=1"),
+        kernel="6.1",
+    ),
+    Scenario(
+        "oom_daemon",
+        f"allocate {AT_ONCE}",
+        "",
+        wrapper=while_running("earlyoom -m 30,1 -r 0"),
+        kernel="6.1",
+    ),
+    Scenario(
+        "service_stop",
+        WAITING,
+        "",
+        to_launcher("systemctl", "stop", "stopped.scope"),
+        in_scope("stopped"),
+        kernel="6.1",
+        label="systemctl stop",
+    ),
+]
