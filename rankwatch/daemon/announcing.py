@@ -25,10 +25,8 @@ class Announcer:
         if not root or job.announced == (verdict := f"{root.id} {root.cause}"):
             return
         job.announced = verdict
-        time = root.time or report.job.started
-        event = EventRow(
-            "death", time, job.id, report.job.user, root.summary, root.rank, root.pid, root.cause
-        )
+        time, user = root.time or report.job.started or "", report.job.user or ""
+        event = EventRow("death", time, job.id, user, root.summary, root.rank, root.pid, root.cause)
         sender = root.sender
         details = {
             "CONFIDENCE": root.confidence,

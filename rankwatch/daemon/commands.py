@@ -86,7 +86,7 @@ class WatchedCommand:
 def _relevance(report: Report) -> tuple[bool, str]:
     """A script can run several jobs. The last that failed explains its status best."""
     root = report.root_cause
-    return bool(root), (root and root.time) or report.job.started
+    return bool(root), (root and root.time) or report.job.started or ""
 
 
 def _child_of(parent: int, pid_in_namespace: int) -> Process | None:

@@ -53,12 +53,12 @@ class Queries:
     def jobs(self, limit: int) -> list[JobRow]:
         _check_limit(limit)
         reports = self._merged(self._store.newest(self._uid, limit) if self._store else [])
-        reports.sort(key=lambda report: report.job.started, reverse=True)
+        reports.sort(key=lambda report: report.job.started or "", reverse=True)
         return [job_row(report) for report in reports[:limit]]
 
     def ranks(self) -> list[RankRow]:
         reports = self._merged(self._store.unfinished(self._uid) if self._store else [])
-        reports.sort(key=lambda report: report.job.started)
+        reports.sort(key=lambda report: report.job.started or "")
         return [row for report in reports if not report.final for row in rank_rows(report)]
 
     def recent_events(self, limit: int) -> list[EventRow]:

@@ -16,7 +16,7 @@ class RankRow(Record):
     role: str
     rank: int | None
     local_rank: int | None
-    pid: int
+    pid: int | None
     ns_pid: int | None
     cause: Cause
     rss: int | None
@@ -55,7 +55,7 @@ def rank_rows(report: Report) -> list[RankRow]:
     rows = [
         RankRow(
             job=report.job.id,
-            user=report.job.user,
+            user=report.job.user or "",
             role=each.role,
             rank=each.rank,
             local_rank=each.local_rank,

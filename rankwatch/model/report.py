@@ -213,8 +213,8 @@ class Placement(Record):
 
 class Finding(Record):
     id: str
-    host: str
-    pid: int
+    host: str | None  # None only in a report made from a log, as is pid
+    pid: int | None
     ns_pid: int | None
     name: str
     command: str | None
@@ -261,10 +261,10 @@ class Job(Record):
     state: JobState
     launcher: str | None
     world_size: int | None
-    user: str
+    user: str | None  # None only in a report made from a log, as is started
     command: str | None
     program: str
-    started: str
+    started: str | None
     within: str | None = None  # the job whose script started this one
     stall: Stall | None = None
     warnings: list[MemoryWarning] = []
@@ -275,7 +275,7 @@ class OtherMatch(Record):
 
     job: str
     pid: int
-    started: str
+    started: str | None
 
 
 class Report(Record):

@@ -82,7 +82,10 @@ def _basis_adds_something(finding: Finding) -> bool:
 
 def _when(report: Report, finding: Finding) -> str:
     job = report.job
-    if finding.time:
+    if not job.started:
+        at = f"At {times.precise(finding.time)}. " if finding.time else ""
+        when = f"{at}Not on record, so read from the log."
+    elif finding.time:
         elapsed = duration(seconds_between(job.started, finding.time))
         what = f"{finding.signal} at" if finding.signal else "At"
         if finding.signal and finding.cause == "unknown" and finding.basis and not finding.sender:

@@ -16,7 +16,7 @@ def render_jobs(jobs: list[JobRow], width: int) -> str:
         [
             job.id[:_SHOWN_ID],
             times.brief(job.started),
-            job.user,
+            job.user or "",
             str(job.world_size or "?"),
             job.cause if job.cause and job.cause != "unknown" else job.state,
             _without_interpreter(job.command),

@@ -10,5 +10,5 @@ def precise(time: str) -> str:
     return clock if moment.date() == datetime.now().date() else f"{clock} on {moment.date()}"
 
 
-def brief(time: str) -> str:
-    return datetime.fromisoformat(time).astimezone().strftime("%m-%d %H:%M")
+def brief(time: str | None) -> str:
+    return datetime.fromisoformat(time).astimezone().strftime("%m-%d %H:%M") if time else "?"

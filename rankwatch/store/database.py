@@ -75,7 +75,7 @@ class Store:
         row = (report.job.id, job.uid, report.job.started, failed, report.final, signature)
         death = (
             (root.cause, seconds_between(report.job.started, root.time))
-            if root and root.time
+            if root and root.time and report.job.started
             else (None, None)
         )
         blobs = _pack(report.to_dict()), _pack(evidence)
