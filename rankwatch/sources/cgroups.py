@@ -64,6 +64,12 @@ class MemoryHierarchy:
     def dies_together(self, path: str) -> bool:
         return self._number(path, "memory.oom.group") == 1
 
+    def oom_kills(self, path: str) -> int | None:
+        """Since the cgroup was made."""
+        events = self._read(path, "memory.events" if self.unified else "memory.oom_control")
+        count = proc.field(b"\n" + (events or b""), b"oom_kill", b" ")
+        return int(count[0]) if count else None
+
     def read(self, path: str) -> CgroupReading:
         statistics = b"\n" + (self._read(path, "memory.stat") or b"")
         names = _UNIFIED if self.unified else _LEGACY

@@ -1,0 +1,118 @@
+"""What a launcher's output says, and what this machine can add to it afterwards."""
+
+from typing import Literal
+
+from rankwatch.model.masking import mask_text
+from rankwatch.model.record import Record
+from rankwatch.model.report import Frame, PythonException
+from rankwatch.model.text import printable
+
+Kind = Literal[
+    "failed",  # a launcher's verdict, given once for each failure
+    "blamed",  # the same, repeated as the root cause of a summary
+    "ended",  # one of perhaps several processes that ended
+    "signalled",  # the launcher itself got a signal
+    "stopped",  # the launcher sent a process a signal
+    "member",  # a process of the job, with nothing said of its end
+    "teardown",  # the launcher began to stop all that were left
+    "crashed",  # a process's own word that it got a fatal signal
+    "worker",  # a data loader's worker died
+    "timeout",  # NCCL's watchdog gave up
+    "cancelled",  # by a scheduler
+    "evicted",
+    "memory",  # a kill for lack of memory, in the words of the platform
+    "oom_kill",  # the kernel's lines
+    "trap",
+    "watchdog",  # a memory watchdog's
+    "remark",  # worth showing, but no death
+    "program",
+    "start",  # of a run
+]
+
+
+class Stamp(Record):
+    """In seconds since the epoch. Most launchers do not say which time zone they mean."""
+
+    utc: float  # if they mean UTC
+    local: float  # if they mean this machine's
+    zoned: bool
+
+
+class Clue(Record):
+    """A recognised line. `start` and `end` are offsets into the text."""
+
+    source: str
+    kind: Kind
+    start: int
+    end: int
+    text: str
+    survivable: bool = False  # a job can print this and go on
+    stamp: Stamp | None = None
+    host: str | None = None
+    reporter: int | None = None  # the pid of the launcher that wrote it
+    pid: int | None = None
+    rank: int | None = None
+    local_rank: int | None = None
+    code: int | None = None
+    signal: int | None = None  # beside a code, the signal that it stands for by convention
+    facts: dict[str, str] = {}
+
+
+class Traceback(Record):
+    start: int
+    end: int
+    exception: PythonException
+    detail: str  # the message with the lines that follow it
+    stack: list[Frame]  # innermost first
+    # "top": it reached the top of the program. "below": it was printed from further down.
+    # "cut": its beginning is missing. "aside": Python reported it and went on.
+    reach: Literal["top", "below", "cut", "aside"]
+    rank: int | None = None
+    local_rank: int | None = None
+    pid: int | None = None
+
+
+class CrashStack(Record):
+    """What faulthandler printed of the thread that crashed."""
+
+    start: int
+    stack: list[Frame]
+
+
+class Progress(Record):
+    """A sign that training went on. A bar counts less, since it is redrawn once more at exit."""
+
+    start: int
+    weight: int
+
+
+class Log(Record):
+    text: str  # the part that was kept; not masked
+    clues: list[Clue]
+    tracebacks: list[Traceback]
+    crash_stacks: list[CrashStack]
+    progress: list[Progress]
+    modified: float | None = None  # None for a pipe
+
+
+class OomCounter(Record):
+    cgroup: str
+    kills: int
+    limit: int | None
+
+
+class Traces(Record):
+    """What is left of past deaths on the machine where the log is being read."""
+
+    host: str
+    booted: float
+    kernel_clues: list[Clue] = []
+    kernel_log_since: float | None = None  # None when it cannot be read
+    node_oom_kills: int | None = None
+    counter: OomCounter | None = None
+
+
+def quotation(text: str, most: int = 500) -> str:
+    """A job's text as it may be shown: on one line, masked before it is cut, and harmless."""
+    line = printable(mask_text(" ".join(text[: most + 500].split())))
+    return line if len(line) <= most else line[: most - 3] + "..."

@@ -1,0 +1,22 @@
+"""Reads a launcher's output, in whatever shape it was saved."""
+
+import time
+
+from rankwatch.model.logs import Log
+from rankwatch.sources.logs.clues import find_clues
+from rankwatch.sources.logs.excerpt import read_excerpt
+from rankwatch.sources.logs.progress import find_progress
+from rankwatch.sources.logs.tracebacks import find_crash_stacks, find_tracebacks
+
+__all__ = ["read_log"]
+
+
+def read_log(path: str) -> Log:
+    """`-` is standard input. Raises BadRequest if it cannot be read."""
+    text, modified = read_excerpt(path)
+    clues = find_clues(text, modified or time.time())
+    tracebacks = find_tracebacks(text)
+    explained = [(each.start, each.end) for each in clues]
+    explained += [(each.start, each.end) for each in tracebacks]
+    progress = find_progress(text, explained)
+    return Log(text, clues, tracebacks, find_crash_stacks(text), progress, modified)

@@ -1,0 +1,164 @@
+"""Finds Python's tracebacks, also when ranks interleave them or their line breaks are lost."""
+
+import re
+from functools import lru_cache
+from typing import Literal
+
+from rankwatch.model.logs import CrashStack, Traceback, quotation
+from rankwatch.model.report import Frame, PythonException
+
+_NAME = r"(?:[A-Za-z_]\w{0,60}\.){0,10}_?[A-Z]\w{0,80}"
+_TOKEN = re.compile(
+    r"(?P<header>Traceback\s+\(most\s+recent\s+call\s+last\))"
+    r'|File\s+"(?P<file>[^"\n]{1,400})",\s+line\s+(?P<line>\d{1,9}),\s+in\s+(?P<function>\S{1,200})'
+    r"|│ (?P<boxed_file>\S{1,400}):(?P<boxed_line>\d{1,9}) in (?P<boxed_function>\S{1,200})"
+    rf"|(?<![\w.'\"])(?P<type>{_NAME})(?::(?=\s)|:?[^\S\n]*$)",
+    re.MULTILINE,
+)
+_WORTH_A_LOOK = re.compile(r'Traceback|File "|Error\b|KeyboardInterrupt')
+_USUAL_TYPE = re.compile(r"(?:Error|Exception|Interrupt|StopIteration)$")
+_SPEAKER = re.compile(
+    r"\[rank(?P<rank>\d{1,7})\]:|\[\d+,(?P<mpi_rank>\d{1,7})\]<std\w+>:"
+    r"|\[default(?P<local_rank>\d{1,4})\]:|\bpid=(?P<pid>\d{1,9})[,)]"
+)
+# Where a message ends if its line break is gone.
+_NEXT_LINE = re.compile(
+    r"\[rank\d+\]:|\[default\d+\]:|\[?[WEI]\d{3,4} \d\d:\d\d|\[\d{4}-\d\d-\d\d "
+    r"|(?:WARNING|ERROR):torch"
+    r"|(?:Original )?Traceback \(most|During handling of|The above exception|srun: |slurmstepd"
+    r"|={20}|-{20}|\d+%\|"
+)
+_TRAINING = re.compile(r"(?:(?:step|epoch|iter)\W{1,3}\d\S{0,20}\s\W{0,3}|\{')loss", re.IGNORECASE)
+_ASIDE = re.compile(r"Exception ignored|Exception in thread|--- Logging error|Error in atexit")
+_ENTRY_POINTS = ("<module>", "_run_module_as_main")
+_CRASH_FRAME = re.compile(
+    r'File\s+"([^"\n]{1,400})",\s+line\s+(\d{1,9})\s+in\s+(\S{1,200})|Thread 0x|Extension modules'
+)
+_PREFIX = 200
+_MESSAGE = 1000
+_MOST_FRAMES = 64
+_MOST_TRACEBACKS = 2048
+# More than this between two frames is not a line of source; the traceback was cut off.
+_FRAME_DISTANCE = 1 << 16
+
+Reach = Literal["top", "below", "cut", "aside"]
+Speaker = tuple[int | None, int | None, int | None]
+
+
+class _Open:
+    """A traceback whose last line is still to come."""
+
+    def __init__(self, start: int, reach: Reach | None) -> None:
+        self.start = self.last = start
+        self.reach = reach
+        self.frames: list[tuple[str, str, str]] = []
+        self.margin: int | None = None
+
+
+def find_tracebacks(text: str) -> list[Traceback]:
+    first = _WORTH_A_LOOK.search(text)
+    done: list[tuple[_Open, re.Match[str], Speaker]] = []
+    unfinished: dict[Speaker, list[_Open]] = {}
+    for token in _TOKEN.finditer(text, max(first.start() - _PREFIX, 0) if first else len(text)):
+        name, at = token["type"], token.start()
+        usual = bool(name and _USUAL_TYPE.search(name))
+        if name and not usual and (name.isupper() or not unfinished):
+            continue
+        before = text[max(at - _PREFIX, 0) : at]
+        prefix = before.rpartition("\n")[2]
+        speaker = _speaker(prefix)
+        queue = [each for each in unfinished.pop(speaker, []) if at - each.last < _FRAME_DISTANCE]
+        if token["header"]:
+            # Ranks without a prefix can begin before another has finished.
+            queue = [*queue[-7:], _Open(at, _reach_by_context(before, done))]
+        elif not name:
+            queue = queue or [_Open(at, "cut")]
+            _add_frame(queue[-1], token, len(prefix))
+        elif queue and _is_last_line(queue[-1], prefix, usual):
+            done.append((queue.pop(), token, speaker))
+        elif not queue and usual and not _SPEAKER.sub("", prefix).strip():
+            done.append((_Open(at, "cut"), token, speaker))
+        if queue:
+            unfinished[speaker] = queue
+    return [_traceback(*each) for each in done[-_MOST_TRACEBACKS:]]
+
+
+def find_crash_stacks(text: str) -> list[CrashStack]:
+    stacks = []
+    for header in list(re.finditer(r"Current\s+thread\s+0x", text))[-64:]:
+        frames = []
+        for match in _CRASH_FRAME.finditer(text, header.end(), header.end() + _FRAME_DISTANCE):
+            if not match[1]:
+                break
+            frames.append(_frame(match[1], match[2], match[3]))
+        stacks.append(CrashStack(header.start(), frames[:_MOST_FRAMES]))
+    return stacks
+
+
+def _speaker(prefix: str) -> Speaker:
+    tags = {tag.lastgroup: int(tag[tag.lastindex or 0]) for tag in _SPEAKER.finditer(prefix)}
+    # Where line breaks were lost, a tag further back than the indent is another line's.
+    if "rank" in tags and not re.search(r"\]:(?:\s*|\s*Original )$", prefix):
+        del tags["rank"]
+    return tags.get("rank", tags.get("mpi_rank")), tags.get("local_rank"), tags.get("pid")
+
+
+def _reach_by_context(
+    before: str, done: list[tuple[_Open, re.Match[str], Speaker]]
+) -> Reach | None:
+    if before.endswith("Original ") and done:  # a data worker's, quoted by the exception before it
+        return _reach(done[-1][0])
+    lines = "\n".join(before.split("\n")[-2:])
+    if _ASIDE.search(lines):
+        return "aside"
+    # Hydra prints an uncaught exception without the frames that lead to the task.
+    return "top" if "Error executing job" in lines else None
+
+
+def _reach(traceback: _Open) -> Reach:
+    from_the_top = bool(traceback.frames) and traceback.frames[0][2] in _ENTRY_POINTS
+    return traceback.reach or ("top" if from_the_top else "below")
+
+
+def _add_frame(traceback: _Open, token: re.Match[str], column: int) -> None:
+    if token["file"]:
+        traceback.frames.append((token["file"], token["line"], token["function"]))
+        traceback.margin = column - 2
+    else:
+        traceback.frames.append((token["boxed_file"], token["boxed_line"], token["boxed_function"]))
+        traceback.margin = column
+    traceback.last = token.start()
+
+
+def _is_last_line(traceback: _Open, prefix: str, usual: bool) -> bool:
+    if usual:
+        return not prefix.endswith(("raise ", "except ", "# ", "in "))
+    return len(prefix) == traceback.margin and len(prefix) < _PREFIX - 2
+
+
+def _traceback(begun: _Open, last_line: re.Match[str], speaker: Speaker) -> Traceback:
+    following = last_line.string[last_line.end() : last_line.end() + _MESSAGE]
+    message = _NEXT_LINE.split(following.partition("\n")[0], 1)[0]
+    if last_line.string.find("\n", begun.start, last_line.start()) < 0 and begun.frames:
+        message = following = _TRAINING.split(message, 1)[0]
+    if speaker[0] is not None:
+        following = following.replace(f"[rank{speaker[0]}]:", "")
+    rank, local_rank, pid = speaker
+    reach = _reach(begun)
+    return Traceback(
+        start=begun.start,
+        end=last_line.end() + len(message),
+        exception=PythonException(last_line["type"], quotation(message)),
+        detail=" ".join(_NEXT_LINE.split(following, 1)[0].split()),
+        stack=[_frame(*each) for each in begun.frames[: -_MOST_FRAMES - 1 : -1]],
+        # torch adds the rank in sys.excepthook, which only an uncaught exception gets to.
+        reach="top" if reach == "cut" and rank is not None else reach,
+        rank=rank,
+        local_rank=local_rank,
+        pid=pid,
+    )
+
+
+@lru_cache(maxsize=4096)
+def _frame(file: str, line: str, function: str) -> Frame:
+    return Frame(quotation(file), int(line), quotation(function))
