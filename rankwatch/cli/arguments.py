@@ -59,6 +59,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     subject.add_argument(
         "--job", metavar="ID", type=printable, help="an id from `rankwatch jobs`, or its start"
     )
+    subject.add_argument("--log", metavar="FILE", help="the launcher's output; - for a pipe")
 
     ps = add("ps", "list the ranks of running jobs")
     jobs = add("jobs", "list recent jobs and how they ended")

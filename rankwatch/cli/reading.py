@@ -26,7 +26,12 @@ def read(arguments: Namespace) -> None:
     if arguments.subcommand == "why":
         from rankwatch.render.answer import render_answer
 
-        report = _why(Why(arguments.pid, arguments.job))
+        if arguments.log is None:
+            report = _why(Why(arguments.pid, arguments.job))
+        else:
+            from rankwatch.cli.logs import explain_log
+
+            report = explain_log(arguments.log, _own_store)
         show(as_json(report) if arguments.json else render_answer(report), sys.stdout)
         return
 

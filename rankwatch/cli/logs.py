@@ -1,0 +1,79 @@
+"""`why --log`: from the record of the job that a log tells of, or else from the log itself."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from rankwatch.cli.output import complain
+from rankwatch.client import Client, NoDaemon
+from rankwatch.daemon.queries import Queries
+from rankwatch.diagnosis.logs import (
+    Failure,
+    answer_from_record,
+    could_hold,
+    find_failure,
+    report_from_log,
+)
+from rankwatch.model.errors import NotFound, Unreachable
+from rankwatch.model.listings import JobRow
+from rankwatch.model.report import Report
+from rankwatch.model.requests import Why
+from rankwatch.sources.logs import read_log
+from rankwatch.sources.logs.traces import read_traces
+from rankwatch.store import Store, state_folder
+
+_PIDS_TRIED = 8
+_JOBS_TRIED = 200
+
+
+def explain_log(path: str, open_store: Callable[[Exception], Queries]) -> Report:
+    log = read_log(path)
+    failure = find_failure(log)
+    if not failure:
+        name = "standard input" if path == "-" else path
+        survived = (
+            "; it has a traceback, but nothing shows that was fatal" if log.tracebacks else ""
+        )
+        raise NotFound(f"no failure found in {name}{survived}")
+    from_log = report_from_log(failure, read_traces())
+
+    def from_daemon() -> list[Report]:
+        client = Client()
+        return _records(failure, lambda query: client.why(query.pid, job=query.job), client.jobs)
+
+    def from_store() -> list[Report]:
+        if not Store.may_exist(state_folder()):
+            return []
+        store = open_store(NoDaemon())
+        return _records(failure, store.why, store.jobs)
+
+    for source in (from_daemon, from_store):
+        try:
+            if answer := answer_from_record(failure, from_log, source()):
+                return answer
+        except NoDaemon:
+            continue
+        except Unreachable as error:
+            complain(f"{error}; going on without it")
+    return from_log
+
+
+def _records(
+    failure: Failure, why: Callable[[Why], Report], jobs: Callable[[int], list[JobRow]]
+) -> list[Report]:
+    """Every job that might be the log's. One that the root's pid led to keeps its subject."""
+    found: dict[str, Report] = {}
+
+    def unread_jobs() -> Iterator[str]:
+        others = [each.job for report in found.values() for each in report.other_matches]
+        recent = [each.id for each in jobs(_JOBS_TRIED) if could_hold(failure, each)]
+        return (each for each in dict.fromkeys([*others, *recent]) if each not in found)
+
+    for pid in failure.pids[:_PIDS_TRIED]:
+        with suppress(NotFound):
+            report = why(Why(pid, None))
+            subject = report.subject if pid == failure.root.pid else None
+            found.setdefault(report.job.id, report.replace(subject=subject))
+    for job in unread_jobs():
+        with suppress(NotFound):
+            found[job] = why(Why(None, job))
+    return list(found.values())

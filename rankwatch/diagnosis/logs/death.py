@@ -1,0 +1,68 @@
+"""One process's end, as far as a log tells it."""
+
+from rankwatch.diagnosis.logs.clock import same_host
+from rankwatch.diagnosis.logs.errors import Nature, nature_of, nature_of_words
+from rankwatch.model.logs import Clue, Stamp, Traceback
+
+
+class Death:
+    """One process. Whatever the log does not say of it is None."""
+
+    def __init__(self, role: str = "rank") -> None:
+        self.role = role
+        self.clues: list[Clue] = []
+        self.host: str | None = None
+        self.pid: int | None = None
+        self.rank: int | None = None
+        self.local_rank: int | None = None
+        self.code: int | None = None
+        self.signal: int | None = None
+        self.stamp: Stamp | None = None
+        self.stopped_with: list[int] = []  # by its launcher
+        self.traceback: Traceback | None = None
+
+    def learn(self, clue: Clue) -> "Death":
+        self.clues.append(clue)
+        for name in ("host", "pid", "rank", "local_rank", "stamp"):
+            if getattr(self, name) is None:
+                setattr(self, name, getattr(clue, name))
+        if clue.kind == "stopped" and clue.signal:
+            self.stopped_with.append(clue.signal)
+        elif not self.has_status:
+            self.code, self.signal = clue.code, clue.signal
+        return self
+
+    def could_be(self, clue: Clue) -> bool:
+        pairs = (self.pid, clue.pid), (self.rank, clue.rank), (self.local_rank, clue.local_rank)
+        agree = all(None in pair or pair[0] == pair[1] for pair in pairs)
+        return agree and same_host(self.host, clue.host) is not False
+
+    def clue(self, *kinds: str) -> Clue | None:
+        return next((each for each in self.clues if each.kind in kinds), None)
+
+    def fact(self, name: str) -> str | None:
+        return next((each.facts[name] for each in self.clues if name in each.facts), None)
+
+    @property
+    def has_status(self) -> bool:
+        return self.code is not None or self.signal is not None
+
+    @property
+    def was_stopped(self) -> bool:
+        return bool(self.stopped_with) and (not self.signal or self.signal in self.stopped_with)
+
+    @property
+    def nature(self) -> Nature | None:
+        """Of its last words."""
+        if self.clue("timeout"):
+            return "timeout"
+        if self.traceback:
+            return nature_of(self.traceback)
+        what = self.fact("what")
+        return nature_of_words(what) if what else None
+
+    @property
+    def position(self) -> int:
+        """Where the log first tells of its end."""
+        starts = [each.start for each in self.clues]
+        return min([*starts, self.traceback.start] if self.traceback else starts)

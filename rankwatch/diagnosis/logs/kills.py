@@ -1,0 +1,146 @@
+"""Verdicts on a process that was ended from outside. A SIGKILL alone never proves an OOM kill."""
+
+from signal import SIGKILL, SIGTERM
+
+from rankwatch.diagnosis.case import Verdict
+from rankwatch.diagnosis.logs import kernel
+from rankwatch.diagnosis.logs.blame import Failure
+from rankwatch.diagnosis.logs.clock import same_host
+from rankwatch.diagnosis.logs.kernel import KernelAccount
+from rankwatch.diagnosis.logs.naming import title
+from rankwatch.model.logs import Traces
+from rankwatch.model.report import Cause
+from rankwatch.model.text import container_of, name_cgroup
+
+NOT_THE_GPU = "GPU memory: a lack of that raises an exception, it does not kill."
+_WHAT_GREW = "Who held the memory, and how it grew."
+USE_LESS = "Use less RAM (fewer data workers or ranks per node, no full copy of the model per rank)"
+_SLURM_REASONS = {
+    "TIME LIMIT": (
+        "it reached its time limit",
+        "Raise --time, or save a checkpoint ahead of the limit (--signal=USR1@300) and resume.",
+    ),
+    "PREEMPTION": ("it was preempted", "Save checkpoints and use --requeue, or another partition."),
+    "JOB REQUEUE": ("it was requeued", "Have it resume from its last checkpoint."),
+    "NODE FAILURE": ("a node failed", "Submit it again; scontrol show node gives the reason."),
+    "TASK FAILURE": ("one of its tasks failed", "Read the output of the task that ended first."),
+}
+_WATCHDOG_SETTINGS = {
+    "earlyoom": "-m in /etc/default/earlyoom",
+    "systemd-oomd": "ManagedOOMMemoryPressureLimit= on the unit",
+    "Ray": "RAY_memory_usage_threshold",
+}
+
+
+def find_oom_kill(failure: Failure, traces: Traces) -> KernelAccount | None:
+    root = failure.root
+    if root.signal != SIGKILL and (root.has_status or root.traceback):
+        return None
+    if account := kernel.account_of(failure, traces, "oom_kill"):
+        return account
+    beside = kernel.pasted_beside(failure, "oom_kill")
+    if not beside or root.signal != SIGKILL:
+        return None
+    # A container's pids are not the kernel's.
+    contained = any(container_of(each) for each in beside.facts.get("home", "").split("/"))
+    return beside if contained or not failure.suspects else None
+
+
+def explain_oom_kill(failure: Failure, account: KernelAccount) -> Verdict:
+    facts = account.facts
+    constraint, cgroup = facts.get("constraint"), facts.get("cgroup")
+    cause: Cause = "oom_host"
+    what, more = "the host ran out of memory", "or a larger node"
+    if constraint == "MEMCG" or facts.get("scope", "").startswith("Memory cgroup"):
+        owner = name_cgroup(cgroup) if cgroup else "its cgroup"
+        cause, what, more = "oom_cgroup", f"{owner} reached its memory limit", "or raise that limit"
+    elif constraint in ("CPUSET", "MEMORY_POLICY"):
+        cause, what = "oom_numa", "the NUMA nodes that it is bound to ran out of memory"
+        more = "or widen the binding"
+    elif not constraint and "scope" not in facts:
+        cause, what, more = "unknown", "memory ran out, on the host or at a limit", "or get more"
+    basis = (
+        f"{account.where} has an OOM kill of {facts.get('name', 'a process')}, pid {account.pid}"
+    )
+    if account.pid not in failure.suspects:
+        basis += "; the launcher's lines do not have that pid"
+    return Verdict(
+        cause,
+        "unknown" if cause == "unknown" else "inferred",
+        f"{title(failure, failure.root)} was killed by the kernel: {what}.",
+        advice=[f"{USE_LESS}, {more}."],
+        basis=[f"{basis}."],
+        ruled_out=[NOT_THE_GPU],
+        missing=[_WHAT_GREW],
+    )
+
+
+def explain_reported_shortage(failure: Failure) -> Verdict | None:
+    """Where a platform or a watchdog says that it was memory."""
+    root, who = failure.root, title(failure, failure.root)
+    killed = root.signal == SIGKILL or not (root.has_status or root.traceback)
+    # With the killed rank's own line missing, all that is left is a peer that lost it.
+    bereft = root.nature == "lost_peer"
+    for clue in failure.episode.of_kind("watchdog", "memory"):
+        if clue.kind == "watchdog" and clue.pid:
+            fits = clue.pid in failure.suspects and root.signal in (None, SIGTERM, SIGKILL)
+        elif clue.source == "Ray":
+            fits = killed and failure.launcher in (None, "Ray") and clue.pid in (None, root.pid)
+        else:
+            fits = killed and same_host(clue.host, root.host) is not False
+        if not fits and not (bereft and clue.source == "Slurm"):
+            continue
+        verdict = Verdict(
+            "oom_cgroup",
+            "inferred",
+            f"{who} was killed for lack of memory.",
+            basis=[f'{clue.source} wrote "{clue.text[:110]}".'],
+            ruled_out=[NOT_THE_GPU],
+            missing=[_WHAT_GREW],
+        )
+        if setting := _WATCHDOG_SETTINGS.get(clue.source):
+            monitor = "Ray's memory monitor" if clue.source == "Ray" else clue.source
+            usage = f" with {clue.facts['usage']} in use" if "usage" in clue.facts else ""
+            verdict.cause, verdict.summary = "oom_daemon", f"{who} was killed by {monitor}{usage}."
+            verdict.advice = [f"{USE_LESS}, or change {setting}."]
+        elif clue.source == "Kubernetes":
+            verdict.summary = f"{who} was killed for lack of memory in its container."
+            verdict.advice = [f"{USE_LESS}, or raise resources.limits.memory."]
+        elif not fits:
+            verdict.cause = "peer_lost"
+            verdict.summary = f"{who} lost a peer, and Slurm counted an OOM kill in the job."
+            verdict.advice = [f"{USE_LESS}, or ask for more with --mem."]
+        else:
+            verdict.cause = "scheduler" if "polled" in clue.facts else "oom_cgroup"
+            verdict.summary = f"{who} was killed for lack of memory in its Slurm job."
+            verdict.advice = [f"{USE_LESS}, or ask for more with --mem."]
+        return verdict
+    return None
+
+
+def explain_stop_by_platform(failure: Failure) -> Verdict | None:
+    """Unless the job had failed first, and the platform only cleared up after it."""
+    root = failure.root
+    clue = next(iter(failure.episode.of_kind("cancelled", "evicted")), None)
+    if not clue:
+        return None
+    passive = root.was_stopped or root.signal == SIGTERM or root.nature == "lost_peer"
+    first = clue.kind == "evicted" or clue.start <= root.position
+    if not (passive or (first and root.signal in (None, SIGKILL) and not root.nature)):
+        return None
+    verdict = Verdict("scheduler", "inferred", "", basis=[f'The log has "{clue.text[:110]}".'])
+    if clue.kind == "cancelled":
+        job = clue.facts["job"]
+        reason, advice = _SLURM_REASONS.get(
+            clue.facts.get("reason", ""), ("", f"sacct -j {job} -o state%30 says who cancelled it.")
+        )
+        verdict.summary = f"Slurm ended job {job}: {reason or 'it was cancelled'}."
+        verdict.advice = [advice]
+        verdict.missing = [] if reason else ["Who cancelled it."]
+        return verdict
+    volume, resource = clue.facts.get("volume"), clue.facts.get("resource")
+    reason = f"its volume {volume} outgrew its limit" if volume else f"it ran short of {resource}"
+    fix = "that volume's sizeLimit" if volume else f"the pod's request and limit for {resource}"
+    verdict.cause, verdict.summary = "container_stop", f"Kubernetes evicted the pod: {reason}."
+    verdict.advice = [f"Raise {fix}, or use less."]
+    return verdict

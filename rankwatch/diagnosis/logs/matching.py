@@ -1,0 +1,164 @@
+"""Decides whether a recorded job is the one that a log tells of. In doubt it is not."""
+
+from datetime import datetime
+
+from rankwatch.diagnosis.logs.blame import Failure
+from rankwatch.diagnosis.logs.clock import CLOCK_SKEW, falls_within, same_host
+from rankwatch.diagnosis.logs.death import Death
+from rankwatch.model.logs import Stamp
+from rankwatch.model.report import Finding, Job, Report
+from rankwatch.model.text import signal_name
+
+# torchrun rounds down to a second; a launcher that is not itself recorded may take a grace period.
+_EARLY, _LATE = 3, 40
+_LONGEST_DAY = 14 * 3600
+_UNDECIDED = ("unknown", "exit_status")
+
+
+def could_hold(failure: Failure, job: Job) -> bool:
+    """A cheap test, for jobs that no pid led to."""
+    stamp = _when(failure)
+    if not stamp or not job.started or job.state == "completed":
+        return False
+    return _seconds(job.started) <= stamp.utc + _LONGEST_DAY
+
+
+def answer_from_record(failure: Failure, from_log: Report, records: list[Report]) -> Report | None:
+    """A record's `subject`, if it has one, is what the root's pid led to."""
+    fitting = [(each, found) for each in records if (found := _counterpart(failure, each))]
+    if len(fitting) > 1 and (stamp := _when(failure)):
+        fitting = [each for each in fitting if _time_fits(stamp, *each, any_zone=False)]
+    if len(fitting) != 1:
+        return None
+    record, origin = fitting[0]
+    while cause := record.finding(origin.caused_by):
+        origin = cause
+    root = record.root_cause
+    if root and origin.attempt in (None, root.attempt):
+        origin = record.finding(root.id) or origin
+    if from_log.root_cause and origin.cause in _UNDECIDED and origin is fitting[0][1]:
+        record = _completed_by(record, origin, from_log.root_cause)
+    return record.replace(subject=origin.id, other_matches=[])
+
+
+def _counterpart(failure: Failure, record: Report) -> Finding | None:
+    """The finding for the log's root, if the log and the record agree in all that both have."""
+    root = failure.root
+    by_pid = {pid: each for each in record.findings for pid in (each.ns_pid, each.pid) if pid}
+    named = [
+        (each, by_pid[each.pid])
+        for each in failure.deaths
+        if each.pid in by_pid and each.pid and same_host(each.host, root.host) is not False
+    ]
+    if not all(_agree(*pair) for pair in named):
+        return None
+    shared = [pid for pid in failure.pids if pid in by_pid]
+    options = [by_pid[pid] for pid in failure.suspects if pid in by_pid]
+    # A wrapper shell, or a worker that merely exited, is on record under its rank.
+    if root.pid and not options and (stand_in := record.finding(record.subject)):
+        options, shared = [stand_in], [root.pid]
+        root = root if root.role == "rank" else Death()
+    elif not failure.suspects:
+        options = [each for each in record.findings if each.role != "launcher"]
+        options = record.findings if root.role == "launcher" else options
+    options = [each for each in options if _failed(each) and _agree(root, each)]
+    options.sort(key=lambda each: (each.caused_by is not None, -(each.attempt or 0)))
+    for finding in options:
+        if _host_fits(failure, finding) and _circumstances_fit(failure, record, finding, shared):
+            return finding
+    return None
+
+
+def _failed(finding: Finding) -> bool:
+    end = finding.exit
+    return bool(end and (end.code or end.signal or finding.signal))
+
+
+def _agree(death: Death, finding: Finding) -> bool:
+    seats = (death.rank, finding.rank), (death.local_rank, finding.local_rank)
+    # Children of mp.spawn and the like are on record as workers of a job of one.
+    if finding.role == "rank" and any(None not in pair and pair[0] != pair[1] for pair in seats):
+        return False
+    end = finding.exit
+    if not death.has_status or not end or (end.code is None and end.signal is None):
+        return True
+    signal = signal_name(death.signal) if death.signal else None
+    if death.clue("signalled"):
+        return signal == finding.signal or finding.cause in _UNDECIDED
+    return (death.code is not None and death.code == end.code) or bool(
+        signal and signal == end.signal
+    )
+
+
+def _host_fits(failure: Failure, finding: Finding) -> bool:
+    if same_host(failure.host, finding.host) is not False:
+        return True
+    # A container has a name of its own. Its pids recur in every run, so time has to decide.
+    return _is_contained(failure, finding) and failure.stamp is not None
+
+
+def _is_contained(failure: Failure, finding: Finding) -> bool:
+    return finding.ns_pid != finding.pid and finding.ns_pid in failure.pids
+
+
+def _circumstances_fit(
+    failure: Failure, record: Report, finding: Finding, shared_pids: list[int]
+) -> bool:
+    modified = failure.log.modified
+    if modified and finding.time and _seconds(finding.time) > modified + CLOCK_SKEW:
+        return False
+    if shared_pids and failure.stamp:
+        return _time_fits(failure.stamp, record, finding, any_zone=True)
+    if shared_pids and not _is_contained(failure, finding):
+        return True
+    if not shared_pids:
+        if failure.pids and (failure.suspects or failure.launcher == "torchrun"):
+            return False
+        if record.job.launcher == "torchrun" and failure.launcher in ("mp.spawn", "Lightning"):
+            return False
+        # A file's time is also that of a copy, so by itself it proves too little.
+        same_program = failure.program == record.job.program
+        if not same_program and (failure.program or not failure.stamp):
+            return False
+    stamp = _when(failure)
+    return bool(stamp and _time_fits(stamp, record, finding, any_zone=False))
+
+
+def _when(failure: Failure) -> Stamp | None:
+    modified = None if failure.episode.went_on else failure.log.modified
+    return failure.stamp or (Stamp(modified, modified, zoned=True) if modified else None)
+
+
+def _time_fits(stamp: Stamp, record: Report, finding: Finding, *, any_zone: bool) -> bool:
+    together = [each for each in record.findings if each.attempt == finding.attempt]
+    times = [each.time for each in together] + [each.exit and each.exit.time for each in together]
+    moments = [_seconds(each) for each in times if each]
+    return bool(moments) and falls_within(
+        stamp, min(moments) - _EARLY, max(moments) + _LATE, any_zone=any_zone
+    )
+
+
+def _completed_by(record: Report, finding: Finding, logged: Finding) -> Report:
+    """Where the record has only a status, the log may have the exception or the killer."""
+    if logged.cause in _UNDECIDED or (finding.cause == "unknown" and finding.fault):
+        return record
+    fields = (
+        "cause",
+        "confidence",
+        "summary",
+        "advice",
+        "basis",
+        "ruled_out",
+        "exception",
+        "stack",
+    )
+    better = finding.replace(**{name: getattr(logged, name) for name in fields}, missing=[])
+    root = record.root_cause
+    return record.replace(
+        root_cause=better if root and root.id == finding.id else root,
+        findings=[better if each is finding else each for each in record.findings],
+    )
+
+
+def _seconds(time: str) -> float:
+    return datetime.fromisoformat(time).timestamp()

@@ -1,0 +1,171 @@
+"""The report on a failure that nothing watched."""
+
+import re
+import shlex
+
+from rankwatch.diagnosis.case import Verdict
+from rankwatch.diagnosis.logs import kernel
+from rankwatch.diagnosis.logs.blame import Failure
+from rankwatch.diagnosis.logs.death import Death
+from rankwatch.diagnosis.logs.kernel import KernelAccount
+from rankwatch.diagnosis.logs.kills import find_oom_kill
+from rankwatch.diagnosis.logs.naming import short_name
+from rankwatch.diagnosis.logs.verdicts import explain_other, explain_root
+from rankwatch.model.identity import digest
+from rankwatch.model.logs import Traces, quotation
+from rankwatch.model.process import SECOND
+from rankwatch.model.report import (
+    SCHEMA,
+    CgroupMemory,
+    Exit,
+    Finding,
+    Frame,
+    HostMemory,
+    Job,
+    Memory,
+    Placement,
+    Report,
+)
+from rankwatch.model.text import signal_name, timestamp
+
+_NEXT_TIME = "`rankwatch run` as root, or the service, sees that next time."
+_CONSEQUENCES = ("launcher_teardown", "peer_lost", "worker_lost")
+_OUTPUT_LINES = 3
+_OUTPUT_WITHIN = 2000
+_NO_WORDS = re.compile(r"\W*$")
+
+
+def report_from_log(failure: Failure, traces: Traces) -> Report:
+    root = failure.root
+    last = failure.episode.endings[-1]
+    job_id = digest("log", last.text, failure.pids, failure.stamp and failure.stamp.utc)
+    first = _root_finding(failure, traces, digest(job_id, 0))
+    findings = [first]
+    for death in sorted(failure.deaths, key=lambda each: each.position):
+        if death is not root:
+            verdict = explain_other(failure, death)
+            finding = _finding(failure, death, verdict, digest(job_id, len(findings)))
+            if verdict.cause in _CONSEQUENCES:
+                finding = finding.replace(caused_by=first.id, advice=[], missing=[])
+            findings.append(finding)
+    launcher = failure.launcher
+    job = Job(
+        id=job_id,
+        state="failed",
+        launcher={"torchrun": launcher, "subprocess": None, None: None}.get(launcher, "generic"),
+        world_size=None,
+        user=None,
+        command=shlex.join(failure.command) or None,
+        program=failure.program or "the job",
+        started=None,
+    )
+    return Report(SCHEMA, None, True, job, first.id, first, findings)
+
+
+def _root_finding(failure: Failure, traces: Traces, finding_id: str) -> Finding:
+    root = failure.root
+    oom_kill = find_oom_kill(failure, traces)
+    trap = kernel.account_of(failure, traces, "trap")
+    trap = trap if trap and trap.signal == root.signal else None
+    account = oom_kill or trap
+    if account and account.pid in failure.suspects and not root.pid:
+        _identify(failure, account)
+    verdict = explain_root(failure, traces, oom_kill, trap)
+    verdict.basis += _remarks(failure)
+    if (
+        root.pid is None is root.rank
+        and root.local_rank is None
+        and failure.launcher == "deepspeed"
+    ):
+        verdict.missing.append("Which rank: deepspeed's --local_rank is only the last one started.")
+    if verdict.missing and root.nature != "timeout":
+        verdict.missing = [*verdict.missing[:-1], f"{verdict.missing[-1]} {_NEXT_TIME}"]
+
+    finding = _finding(failure, root, verdict, finding_id)
+    noticed = failure.stamp.local if failure.stamp else None
+    if moment := (account.moment if account else None) or noticed:
+        finding.time = timestamp(round(moment * 1000) * (SECOND // 1000))
+    if oom_kill:
+        finding.signal, finding.exit = "SIGKILL", finding.exit or Exit(None, "SIGKILL", None)
+        finding.memory.limit_cgroup = oom_kill.facts.get("cgroup")
+        finding.memory.cgroup.path = oom_kill.facts.get("home")
+        for name in ("anon", "file", "shmem"):
+            if name in oom_kill.facts:
+                setattr(finding.memory, name, int(oom_kill.facts[name]) << 10)
+    if not root.traceback:
+        finding.stack = _crash_stack(failure)
+        finding.output = _last_output(failure) if not finding.stack or root.fact("what") else None
+    return finding
+
+
+def _identify(failure: Failure, account: KernelAccount) -> None:
+    """Which of deepspeed's pids it was. They are listed in the order of their local ranks."""
+    suspects = failure.suspects
+    if len(failure.episode.of_kind("failed")) == 1 and account.pid:
+        failure.root.local_rank = suspects.index(account.pid)
+    failure.root.pid = account.pid
+
+
+def _finding(failure: Failure, death: Death, verdict: Verdict, finding_id: str) -> Finding:
+    signal = signal_name(death.signal) if death.signal else None
+    ended = death.has_status and not death.clue("signalled")
+    traceback = death.traceback
+    finding = Finding(
+        id=finding_id,
+        host=death.host or failure.host,
+        pid=death.pid,
+        ns_pid=None,
+        name=short_name(failure, death),
+        command=None,
+        role=death.role,
+        rank=death.rank,
+        local_rank=death.local_rank,
+        attempt=None,
+        time=None,
+        exit=Exit(death.code, None if death.code else signal, None) if ended else None,
+        caused_by=None,
+        signal=None if traceback and death.was_stopped else signal,
+        sender=None,
+        memory=Memory(CgroupMemory(), HostMemory()),
+        placement=Placement(False, "it was not watched"),
+        **vars(verdict),
+    )
+    if traceback:
+        finding.exception, finding.stack = traceback.exception, traceback.stack
+    return finding
+
+
+def _remarks(failure: Failure) -> list[str]:
+    remarks = []
+    blamed = next((each for each in failure.deaths if each.clue("blamed", "failed")), None)
+    if blamed and blamed is not failure.root and blamed.nature in ("lost_peer", "timeout"):
+        name = short_name(failure, blamed)
+        remarks.append(f"{failure.launcher or 'The log'} blames {name}, which only lost a peer.")
+    elif blamed and blamed is not failure.root and blamed.clue("blamed") and not blamed.nature:
+        remarks.append(f"torchrun blames {short_name(failure, blamed)}, but it often errs in that.")
+    for clue in failure.episode.of_kind("remark")[-1:]:
+        remarks.append(f'The log also has "{clue.text[:90]}".')
+    if failure.episode.went_on:
+        remarks.append("This is the last failure; the log goes on after it.")
+    return remarks
+
+
+def _crash_stack(failure: Failure) -> list[Frame]:
+    said = [each for each in failure.root.clues if each.source == "Python"]
+    later = (each for each in failure.log.crash_stacks if said and each.start > said[0].start)
+    return next((each.stack for each in later), [])
+
+
+def _last_output(failure: Failure) -> list[str] | None:
+    """Ranks share a log, so these lines may be any rank's."""
+    root, episode = failure.root, failure.episode
+    if what := root.fact("what"):
+        return [what]
+    starts = [each.start for each in episode.clues if each.kind not in ("start", "program")]
+    starts += [each.start for each in episode.tracebacks if each.reach == "top"]
+    end = min(starts, default=0)
+    begin = max(end - _OUTPUT_WITHIN, episode.start)
+    # The last piece is the prefix of the launcher's line, and the first may be half a line.
+    lines = failure.log.text[begin:end].split("\n")[bool(begin) : -1]
+    shown = [quotation(each, 200) for each in lines if not _NO_WORDS.match(each)]
+    return shown[-_OUTPUT_LINES:] or None

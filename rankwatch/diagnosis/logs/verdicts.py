@@ -1,0 +1,227 @@
+"""What a log proves of the death that began a failure, and of those that followed."""
+
+from signal import (
+    SIGABRT,
+    SIGBUS,
+    SIGFPE,
+    SIGHUP,
+    SIGILL,
+    SIGINT,
+    SIGKILL,
+    SIGSEGV,
+    SIGXCPU,
+)
+
+from rankwatch.diagnosis.case import Verdict
+from rankwatch.diagnosis.logs import kills
+from rankwatch.diagnosis.logs.blame import Failure
+from rankwatch.diagnosis.logs.death import Death
+from rankwatch.diagnosis.logs.errors import known_error, words_of
+from rankwatch.diagnosis.logs.hints import weigh_unexplained_kill
+from rankwatch.diagnosis.logs.kernel import KernelAccount
+from rankwatch.diagnosis.logs.naming import how_it_ended, title
+from rankwatch.model.logs import Traces
+from rankwatch.model.report import Cause, Fault
+from rankwatch.model.text import duration, signal_name
+
+_BUILT_FOR = "Check that the native library it calls was built for your torch, CUDA and Python."
+_CRASHES: dict[int, tuple[Cause, str, str]] = {
+    SIGSEGV: ("segfault", "a segmentation fault", _BUILT_FOR),
+    SIGILL: (
+        "illegal_instruction",
+        "an illegal instruction",
+        "A library may be built for a newer CPU than that node's.",
+    ),
+    SIGFPE: ("arithmetic_fault", "an arithmetic trap", "Look for a size of zero."),
+    SIGBUS: (
+        "bus_error",
+        "a bus error",
+        "That is most often a full /dev/shm: check df /dev/shm, and raise --shm-size in a "
+        "container. Otherwise a mapped file was cut short, or its disk is full.",
+    ),
+}
+_ACCOUNTS = ("failed", "blamed", "ended", "signalled", "worker", "crashed", "timeout")
+
+
+def explain_root(
+    failure: Failure, traces: Traces, oom_kill: KernelAccount | None, trap: KernelAccount | None
+) -> Verdict:
+    if oom_kill:
+        return kills.explain_oom_kill(failure, oom_kill)
+    verdict = kills.explain_reported_shortage(failure) or kills.explain_stop_by_platform(failure)
+    if verdict:
+        return verdict
+    root = failure.root
+    if root.signal in _CRASHES and not root.nature:
+        return _crash(failure, root, trap)
+    verdict = explain_own_end(failure, root)
+    if verdict.cause == "unknown" and root.signal == SIGKILL:
+        verdict.ruled_out.append(kills.NOT_THE_GPU)
+        weigh_unexplained_kill(failure, traces, verdict)
+    return verdict
+
+
+def explain_other(failure: Failure, death: Death) -> Verdict:
+    if not death.was_stopped or death.nature:
+        return explain_own_end(failure, death)
+    signals = " and ".join(signal_name(each) for each in dict.fromkeys(death.stopped_with))
+    summary = f"{title(failure, death)} was stopped by its launcher with {signals}."
+    return Verdict("launcher_teardown", "inferred", summary)
+
+
+def explain_own_end(failure: Failure, death: Death) -> Verdict:
+    """From its status and its last words alone."""
+    who, nature = title(failure, death), death.nature
+    if nature == "timeout":
+        return _timeout(failure, death)
+    if nature == "lost_peer":
+        return Verdict(
+            "peer_lost",
+            "inferred",
+            f"{who} failed because another rank went away.",
+            advice=["Read the other nodes' output, and give that to this command."],
+            basis=["Its error is a lost connection to a peer."],
+            missing=["Which rank went first, and why: this log does not say."],
+        )
+    if nature == "lost_worker":
+        return Verdict(
+            "worker_lost",
+            "inferred",
+            f"{who} failed because a data worker went away.",
+            advice=[
+                "Run with num_workers=0 to see the worker's error, and check dmesg for a kill."
+            ],
+            basis=["It lost its connection to a DataLoader worker."],
+            missing=["How the worker died."],
+        )
+    if death.traceback and (not death.signal or death.was_stopped or death.signal != SIGKILL):
+        return _exception(failure, death)
+    if death.signal in _CRASHES:
+        return _crash(failure, death, None)
+    if death.signal:
+        return _signal(failure, death, death.signal)
+    if death.code is None:
+        return Verdict(
+            "unknown",
+            "unknown",
+            f"{who} died; the log does not say how.",
+            advice=["Read that process's own output, and search dmesg on its node for its pid."],
+            basis=["Ray lists the same possible causes for every such death."]
+            if failure.launcher == "Ray"
+            else [],
+            missing=["Its exit status."],
+        )
+    return Verdict(
+        "exit_status",
+        "inferred",
+        f"{who} {how_it_ended(death)}.",
+        advice=["Read its own output: the log has no fatal traceback of it."],
+        basis=_witness(death),
+        missing=["Why it exited."],
+    )
+
+
+def _witness(death: Death) -> list[str]:
+    clue = death.clue(*_ACCOUNTS)
+    if not clue:
+        return []
+    source = {"shell": "The shell", "subprocess": "Its parent", "C++": "The C++ runtime"}
+    return [f"{source.get(clue.source, clue.source)} reported it."]
+
+
+def _exception(failure: Failure, death: Death) -> Verdict:
+    assert death.traceback
+    who, name = title(failure, death), death.traceback.exception.type
+    if name == "KeyboardInterrupt":
+        summary = f"{who} was interrupted, most likely by Ctrl-C."
+        return Verdict("interrupted", "inferred", summary, basis=["It raised KeyboardInterrupt."])
+    cause, advice = known_error(words_of(death.traceback)) or ("python_exception", None)
+    what = {
+        "cuda_oom": "ran out of GPU memory",
+        "disk_full": "ran out of disk space",
+        "shm_full": "ran out of shared memory",
+        "resource_limit": "reached a limit on files or threads",
+    }.get(cause, f"raised {name.rpartition('.')[2]}")
+    if not advice and (stack := death.traceback.stack):
+        own = next((each for each in stack if "/lib/python" not in each.file), stack[0])
+        advice = f"Start at {own.file.rpartition('/')[2]}:{own.line}, in {own.function}."
+    status = f"it {how_it_ended(death)}" if death.has_status else "the output ends"
+    if death.was_stopped or (not death.has_status and failure.launcher):
+        status = "the job failed"
+    return Verdict(
+        cause,
+        "inferred",
+        f"{who} {what}.",
+        advice=[advice] if advice else [],
+        basis=[f"Its traceback is in the log, and then {status}."],
+    )
+
+
+def _timeout(failure: Failure, death: Death) -> Verdict:
+    operation, limit = death.fact("operation"), death.fact("limit")
+    waited = f" {duration(int(limit) / 1000)}" if limit else " too long"
+    what = f"waited{waited} for the other ranks" + (f" in {operation}" if operation else "")
+    aborted = death.signal == SIGABRT
+    if death.fact("stuck") and not operation:
+        what = "was stuck in a call to CUDA or NCCL"
+    return Verdict(
+        "abort" if aborted else "unknown",
+        "inferred" if aborted else "unknown",
+        f"{title(failure, death)} {what}{', and aborted' if aborted else ''}.",
+        advice=[
+            "A rank that times out is usually a victim. Look for one that logged no timeout, and "
+            "at what it did last. TORCH_NCCL_TRACE_BUFFER_SIZE=2000 with "
+            "TORCH_NCCL_DUMP_ON_TIMEOUT=1 records each rank's collectives."
+        ],
+        basis=["NCCL's watchdog says so." if death.clue("timeout") else "Its error is a timeout."],
+        missing=["Which rank never arrived, and why."],
+    )
+
+
+def _crash(failure: Failure, death: Death, trap: KernelAccount | None) -> Verdict:
+    assert death.signal
+    cause, what, advice = _CRASHES[death.signal]
+    verdict = Verdict(cause, "inferred", "", advice=[advice])
+    if trap:
+        module, address = trap.facts.get("module"), trap.facts.get("address")
+        verdict.fault = Fault(int(address, 16) if address else None, None, module)
+        what += f" at address {int(address, 16):#x}" if address else ""
+        what += f" in {module}" if module else ""
+        verdict.basis = [f"{trap.where} has that fault for pid {trap.pid}."]
+    else:
+        verdict.basis = [f"It {how_it_ended(death)}; only rarely does another process send that."]
+        verdict.missing = ["The address and the library."]
+    if not failure.log.crash_stacks and death.signal != SIGBUS:
+        verdict.advice.insert(0, "Run with PYTHONFAULTHANDLER=1 to get the Python line.")
+    verdict.summary = f"{title(failure, death)} crashed in native code: {what}."
+    return verdict
+
+
+def _signal(failure: Failure, death: Death, number: int) -> Verdict:
+    who, signal = title(failure, death), signal_name(number)
+    ended = (
+        f"got {signal} and stopped its ranks" if death.clue("signalled") else how_it_ended(death)
+    )
+    verdict = Verdict("unknown", "inferred", f"{who} {ended}.", basis=_witness(death))
+    if number == SIGABRT:
+        known = known_error(death.fact("what") or "")
+        verdict.cause = "cuda_oom" if known and known[0] == "cuda_oom" else "abort"
+        thrown = f" on an uncaught {death.fact('thrown')}" if death.fact("thrown") else ""
+        verdict.summary = f"{who} aborted in native code{thrown}."
+        verdict.advice = [known[1] if known else "Its last output before that says why."]
+    elif number == SIGINT:
+        verdict.cause, verdict.summary = "interrupted", f"{who} got SIGINT, most likely by Ctrl-C."
+    elif number == SIGHUP:
+        verdict.cause = "terminal_hangup"
+        verdict.summary = f"{who} {ended}: most likely its terminal closed."
+        verdict.advice = ["Start it in tmux or with setsid; nohup does not protect torchrun."]
+        verdict.missing = ["Who sent the signal."]
+    elif number == SIGXCPU:
+        verdict.cause, verdict.summary = "cpu_limit", f"{who} reached its limit on CPU time."
+        verdict.advice = ["Raise ulimit -t."]
+    else:
+        verdict.confidence, verdict.basis = "unknown", []
+        verdict.summary = f"{who} {ended}; the log does not say who sent it."
+        verdict.advice = ["Check the scheduler, the container's runtime and the journal then."]
+        verdict.missing = ["Who sent it, and why."]
+    return verdict
