@@ -1,6 +1,6 @@
 """`why --log`: from the record of the job that a log tells of, or else from the log itself."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
 from rankwatch.cli.output import complain
@@ -15,6 +15,7 @@ from rankwatch.diagnosis.logs import (
 )
 from rankwatch.model.errors import NotFound, Unreachable
 from rankwatch.model.listings import JobRow
+from rankwatch.model.logs import Log
 from rankwatch.model.report import Report
 from rankwatch.model.requests import Why
 from rankwatch.sources.logs import read_log
@@ -30,10 +31,7 @@ def explain_log(path: str, open_store: Callable[[Exception], Queries]) -> Report
     failure = find_failure(log)
     if not failure:
         name = "standard input" if path == "-" else path
-        survived = (
-            "; it has a traceback, but nothing shows that was fatal" if log.tracebacks else ""
-        )
-        raise NotFound(f"no failure found in {name}{survived}")
+        raise NotFound(f"no failure found in {name}{_hint(log)}")
     from_log = report_from_log(failure, read_traces())
 
     def from_daemon() -> list[Report]:
@@ -57,23 +55,27 @@ def explain_log(path: str, open_store: Callable[[Exception], Queries]) -> Report
     return from_log
 
 
+def _hint(log: Log) -> str:
+    if not log.text.strip():
+        return ": it is empty (launchers write to stderr; 2>&1 keeps that)"
+    return "; it has a traceback, but nothing shows that was fatal" if log.tracebacks else ""
+
+
 def _records(
     failure: Failure, why: Callable[[Why], Report], jobs: Callable[[int], list[JobRow]]
 ) -> list[Report]:
     """Every job that might be the log's. One that the root's pid led to keeps its subject."""
     found: dict[str, Report] = {}
-
-    def unread_jobs() -> Iterator[str]:
-        others = [each.job for report in found.values() for each in report.other_matches]
-        recent = [each.id for each in jobs(_JOBS_TRIED) if could_hold(failure, each)]
-        return (each for each in dict.fromkeys([*others, *recent]) if each not in found)
-
     for pid in failure.pids[:_PIDS_TRIED]:
         with suppress(NotFound):
             report = why(Why(pid, None))
             subject = report.subject if pid == failure.root.pid else None
             found.setdefault(report.job.id, report.replace(subject=subject))
-    for job in unread_jobs():
+    more = [each.job for report in found.values() for each in report.other_matches]
+    # Only a few other matches are listed, and a container has the same pids in every run.
+    if more or not (found or failure.suspects):
+        more += [each.id for each in jobs(_JOBS_TRIED) if could_hold(failure, each)]
+    for job in set(more) - found.keys():
         with suppress(NotFound):
             found[job] = why(Why(None, job))
     return list(found.values())

@@ -56,7 +56,8 @@ def _own(finding: Finding, with_trend: bool) -> tuple[str, str] | None:
             text += f"  up {size(memory.growth.size)} in {duration(memory.growth.seconds)}"
     elif memory.peak and memory.peak > 1.1 * memory.rss:
         text += f", peak {size(memory.peak)}"
-    return finding.name if finding.role == "rank" else finding.role, text
+    numbered = finding.role == "rank" and finding.rank is not None
+    return finding.name if numbered else finding.role, text
 
 
 def _ceiling(finding: Finding) -> tuple[str, str] | None:

@@ -62,6 +62,18 @@ def test_shells_line_is_answered_by_the_daemon(host, ebpf):
     root_cause(host.ask("why", "--log", saved(host, job.stderr)), "killed_by_process", victim)
 
 
+def test_log_without_pids_is_matched_by_its_time(host, ebpf):
+    call = "import subprocess, sys; subprocess.run(sys.argv[1:], check=True)"
+    (host.folder / "train.py").write_text("import os; os.kill(os.getpid(), 9)")
+    job = host.watch("python", "-c", call, "python", "train.py")
+    recorded = host.report(job)
+    report = host.ask("why", "--log", saved(host, job.stderr))
+    assert report["root_cause"] == recorded["root_cause"]
+
+    another_jobs = saved(host, job.stderr.replace("train.py", "eval.py"))
+    assert host.ask("why", "--log", another_jobs)["tier"] is None
+
+
 def test_pipe_with_no_daemon_and_no_store(host):
     with subprocess.Popen(["cat", SAMPLES / "torchrun-record.log"], stdout=subprocess.PIPE) as cat:
         done = host.run("rankwatch", "why", "--log", "-", stdin=cat.stdout)

@@ -138,3 +138,26 @@ def test_chinese_message_survives_gbk(tmp_path):
 def test_failure_that_a_restart_got_past_says_so(tmp_path):
     text = sample("torchrun-1.13") + "step 1 loss 9.1\nstep 2 loss 8.7\n"
     assert "goes on after it" in root(tmp_path, text).basis[-1]
+
+
+@pytest.mark.parametrize("sequel", ["retrying in 5 s", "Training completed.", "epoch 2 of 3"])
+def test_traceback_is_no_failure_if_the_job_went_on(tmp_path, sequel):
+    assert explain(tmp_path, f"{sample('python')}{sequel}\n") is None
+
+
+def test_error_at_exit_does_not_hide_the_one_that_was_fatal(tmp_path):
+    at_exit = "".join(sample("healthy").partition("Exception ignored")[1:])
+    assert root(tmp_path, sample("python") + at_exit).exception.type == "RuntimeError"
+
+
+def test_pid_behind_a_wrapper_script_is_looked_up(tmp_path):
+    text = sample("shell").replace("4242", "4250") + KILLED.replace(": -9", ": 137")
+    assert root(tmp_path, text, node(OOM_KILL.format(4250))).cause == "oom_host"
+
+
+def test_slurm_is_blamed_only_if_it_came_first(tmp_path):
+    cancel, raised = sample("slurm-preempted"), sample("torchrun-2.2-raise")
+    assert root(tmp_path, cancel + raised).cause == "scheduler"
+    assert root(tmp_path, raised + cancel).cause == "cuda_oom"
+    clean_up = cancel.replace(" DUE TO PREEMPTION", "")
+    assert root(tmp_path, sample("torchrun-peer-on-another-node") + clean_up).cause == "peer_lost"

@@ -33,7 +33,8 @@ class Failure:
         self.log = episode.log
         self.deaths = deaths
         self.root = root
-        accounts = episode.of_kind(*EXITS, "signalled")
+        accounts = [*root.clues, *episode.of_kind(*EXITS, "signalled")]
+        accounts = [each for each in accounts if each.kind in EXITS or each.source in INNER]
         sources = [each.source for each in accounts if each.source not in ("Python", "shell")]
         self.launcher = next((each for each in sources if each in INNER), next(iter(sources), None))
         self.host = root.host or _only({each.host for each in episode.clues if each.host})
@@ -48,6 +49,9 @@ class Failure:
     @property
     def suspects(self) -> list[int]:
         """The pids that the root may have had."""
+        if self.root.pid and self.root.code and self.root.signal:  # a script's status, such as 137
+            lines = [each for each in self.episode.of_kind("failed") if each.source == "shell"]
+            return [self.root.pid, *(each.pid for each in lines if each.pid)]
         if self.root.pid:
             return [self.root.pid]
         members = [each.pid for each in self.episode.of_kind("member") if each.pid]

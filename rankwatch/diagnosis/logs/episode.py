@@ -40,6 +40,7 @@ class Episode:
         self._certain = [
             each.start for each in log.clues if each.kind in _ENDINGS and not each.survivable
         ]
+        self._last_raised = [each for each in log.tracebacks if each.reach != "aside"][-1:]
         self.endings = self._last_endings()
         first, last = (self.endings[0].start, self.endings[-1].end) if self.endings else (0, 0)
         earlier = [each.end for each in log.clues if each.kind in _ENDINGS and each.end <= first]
@@ -77,7 +78,7 @@ class Episode:
         ]
         endings += [
             Clue("Python", "ended", each.start, each.end, each.exception.type, code=1)
-            for each in self.log.tracebacks[-1:]
+            for each in self._last_raised
             if self._ends_its_run(each)
         ]
         # A pasted kernel log is evidence, unless it is all there is.
@@ -104,7 +105,7 @@ class Episode:
 
     def _ends_its_run(self, traceback: Traceback) -> bool:
         """Whether it is a failure even with no launcher's word for it."""
-        if traceback.reach in ("below", "aside") or nature_of(traceback) == "relayed":
+        if traceback.reach == "below" or nature_of(traceback) == "relayed":
             return False
         end = _next(self._starts, traceback.end, len(self.log.text))
         if _next(self._certain, traceback.start, end) < end:
@@ -146,8 +147,8 @@ class Episode:
         return repeats and not self._on_different_nodes(earlier, later)
 
     def _is_a_consequence(self, ending: Clue) -> bool:
-        last = self.log.tracebacks[-1]
-        return last.start == ending.start and nature_of(last) != "own"
+        raised = self._last_raised
+        return any(each.start == ending.start and nature_of(each) != "own" for each in raised)
 
     def _on_different_nodes(self, one: Clue, other: Clue) -> bool:
         same = same_host(*(each.host or self._hosts.get(each.pid or 0) for each in (one, other)))

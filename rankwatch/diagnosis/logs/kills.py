@@ -6,9 +6,10 @@ from rankwatch.diagnosis.case import Verdict
 from rankwatch.diagnosis.logs import kernel
 from rankwatch.diagnosis.logs.blame import Failure
 from rankwatch.diagnosis.logs.clock import same_host
+from rankwatch.diagnosis.logs.death import Death
 from rankwatch.diagnosis.logs.kernel import KernelAccount
 from rankwatch.diagnosis.logs.naming import title
-from rankwatch.model.logs import Traces
+from rankwatch.model.logs import Clue, Traces, quotation
 from rankwatch.model.report import Cause
 from rankwatch.model.text import container_of, name_cgroup
 
@@ -94,7 +95,7 @@ def explain_reported_shortage(failure: Failure) -> Verdict | None:
             "oom_cgroup",
             "inferred",
             f"{who} was killed for lack of memory.",
-            basis=[f'{clue.source} wrote "{clue.text[:110]}".'],
+            basis=[f'{clue.source} wrote "{_excerpt(clue)}".'],
             ruled_out=[NOT_THE_GPU],
             missing=[_WHAT_GREW],
         )
@@ -122,13 +123,9 @@ def explain_stop_by_platform(failure: Failure) -> Verdict | None:
     """Unless the job had failed first, and the platform only cleared up after it."""
     root = failure.root
     clue = next(iter(failure.episode.of_kind("cancelled", "evicted")), None)
-    if not clue:
+    if not clue or not _was_the_platforms_doing(root, clue):
         return None
-    passive = root.was_stopped or root.signal == SIGTERM or root.nature == "lost_peer"
-    first = clue.kind == "evicted" or clue.start <= root.position
-    if not (passive or (first and root.signal in (None, SIGKILL) and not root.nature)):
-        return None
-    verdict = Verdict("scheduler", "inferred", "", basis=[f'The log has "{clue.text[:110]}".'])
+    verdict = Verdict("scheduler", "inferred", "", basis=[f'The log has "{_excerpt(clue)}".'])
     if clue.kind == "cancelled":
         job = clue.facts["job"]
         reason, advice = _SLURM_REASONS.get(
@@ -144,3 +141,20 @@ def explain_stop_by_platform(failure: Failure) -> Verdict | None:
     verdict.cause, verdict.summary = "container_stop", f"Kubernetes evicted the pod: {reason}."
     verdict.advice = [f"Raise {fix}, or use less."]
     return verdict
+
+
+def _excerpt(clue: Clue) -> str:
+    return quotation(clue.text.partition(". ")[0], 110)
+
+
+def _was_the_platforms_doing(root: Death, clue: Clue) -> bool:
+    """srun also cancels a step, with no reason given, because one of its tasks has failed."""
+    first = clue.kind == "evicted" or clue.start <= root.position
+    reason = clue.facts.get("reason")
+    if root.signal == SIGTERM or (root.was_stopped and not root.nature):
+        return True
+    if root.nature == "lost_peer":
+        return first or reason in ("NODE FAILURE", "PREEMPTION")
+    if first and reason not in (None, "TASK FAILURE"):
+        return True
+    return first and not root.nature and (root.signal == SIGKILL or not root.has_status)

@@ -9,9 +9,10 @@ from rankwatch.model.logs import Stamp
 from rankwatch.model.report import Finding, Job, Report
 from rankwatch.model.text import signal_name
 
-# torchrun rounds down to a second; a launcher that is not itself recorded may take a grace period.
-_EARLY, _LATE = 3, 40
+# Seconds. torchrun rounds down, and a launcher takes a moment to notice.
+_EARLY, _LATE = 3, 10
 _LONGEST_DAY = 14 * 3600
+_KERNELS_KILLS = ("oom_host", "oom_cgroup", "oom_numa")
 _UNDECIDED = ("unknown", "exit_status")
 
 
@@ -62,6 +63,8 @@ def _counterpart(failure: Failure, record: Report) -> Finding | None:
         options = [each for each in record.findings if each.role != "launcher"]
         options = record.findings if root.role == "launcher" else options
     options = [each for each in options if _failed(each) and _agree(root, each)]
+    if root.traceback and not root.has_status and not shared:
+        options = [each for each in options if each.exit and each.exit.code == 1]
     options.sort(key=lambda each: (each.caused_by is not None, -(each.attempt or 0)))
     for finding in options:
         if _host_fits(failure, finding) and _circumstances_fit(failure, record, finding, shared):
@@ -114,14 +117,20 @@ def _circumstances_fit(
     if not shared_pids:
         if failure.pids and (failure.suspects or failure.launcher == "torchrun"):
             return False
-        if record.job.launcher == "torchrun" and failure.launcher in ("mp.spawn", "Lightning"):
+        if record.job.launcher == "torchrun" and failure.launcher not in ("torchrun", None):
+            return False
+        if failure.program and not _runs(failure.program, record.job, finding):
             return False
         # A file's time is also that of a copy, so by itself it proves too little.
-        same_program = failure.program == record.job.program
-        if not same_program and (failure.program or not failure.stamp):
+        if not (failure.program or failure.stamp or same_host(failure.host, finding.host)):
             return False
     stamp = _when(failure)
     return bool(stamp and _time_fits(stamp, record, finding, any_zone=False))
+
+
+def _runs(program: str, job: Job, finding: Finding) -> bool:
+    words = f"{job.program} {job.command} {finding.command}".split()
+    return any(each.rpartition("/")[2] == program for each in words)
 
 
 def _when(failure: Failure) -> Stamp | None:
@@ -130,7 +139,10 @@ def _when(failure: Failure) -> Stamp | None:
 
 
 def _time_fits(stamp: Stamp, record: Report, finding: Finding, *, any_zone: bool) -> bool:
-    together = [each for each in record.findings if each.attempt == finding.attempt]
+    # The launcher belongs to no attempt, and ends with the last.
+    last = max(each.attempt or 0 for each in record.findings)
+    attempts = (finding.attempt,) if finding.attempt not in (None, last) else (None, last)
+    together = [each for each in record.findings if each.attempt in attempts]
     times = [each.time for each in together] + [each.exit and each.exit.time for each in together]
     moments = [_seconds(each) for each in times if each]
     return bool(moments) and falls_within(
@@ -140,7 +152,8 @@ def _time_fits(stamp: Stamp, record: Report, finding: Finding, *, any_zone: bool
 
 def _completed_by(record: Report, finding: Finding, logged: Finding) -> Report:
     """Where the record has only a status, the log may have the exception or the killer."""
-    if logged.cause in _UNDECIDED or (finding.cause == "unknown" and finding.fault):
+    contradicted = logged.cause in _KERNELS_KILLS and finding.ruled_out
+    if logged.cause in _UNDECIDED or contradicted or finding.fault:
         return record
     fields = (
         "cause",

@@ -145,15 +145,15 @@ def _exception(failure: Failure, death: Death) -> Verdict:
     if not advice and (stack := death.traceback.stack):
         own = next((each for each in stack if "/lib/python" not in each.file), stack[0])
         advice = f"Start at {own.file.rpartition('/')[2]}:{own.line}, in {own.function}."
-    status = f"it {how_it_ended(death)}" if death.has_status else "the output ends"
+    status = f"then it {how_it_ended(death)}" if death.has_status else "no training follows"
     if death.was_stopped or (not death.has_status and failure.launcher):
-        status = "the job failed"
+        status = "then the job failed"
     return Verdict(
         cause,
         "inferred",
         f"{who} {what}.",
         advice=[advice] if advice else [],
-        basis=[f"Its traceback is in the log, and then {status}."],
+        basis=[f"Its traceback is in the log, and {status}."],
     )
 
 

@@ -12,7 +12,8 @@ _SIGN = re.compile(
     r"|(?<![a-z-])(?:(?P<step>step|iter(?:ation)?|batch)|(?P<epoch>epoch)|(?P<loss>loss))"
     r"""['"]?[\s:=#\[(]{1,4}\d"""
     r"|(?P<end>(?:training|run|job) (?:is )?(?:completed?|finished|done)|exits successfully"
-    r"|^(?:all )?(?:done|finished)\b|successfully finished)",
+    r"|^(?:all )?(?:done|finished)\b|successfully finished"
+    r"|\b(?:retrying|continuing|skipping|saved)\b)",
     re.IGNORECASE | re.MULTILINE,
 )
 # Summaries that are printed at exit, after the error.

@@ -1,6 +1,7 @@
 """Finds Python's tracebacks, also when ranks interleave them or their line breaks are lost."""
 
 import re
+from collections import deque
 from functools import lru_cache
 from typing import Literal
 
@@ -55,9 +56,12 @@ class _Open:
         self.margin: int | None = None
 
 
+_Closed = tuple[_Open, re.Match[str], Speaker]
+
+
 def find_tracebacks(text: str) -> list[Traceback]:
     first = _WORTH_A_LOOK.search(text)
-    done: list[tuple[_Open, re.Match[str], Speaker]] = []
+    done: deque[_Closed] = deque(maxlen=_MOST_TRACEBACKS)
     unfinished: dict[Speaker, list[_Open]] = {}
     for token in _TOKEN.finditer(text, max(first.start() - _PREFIX, 0) if first else len(text)):
         name, at = token["type"], token.start()
@@ -80,7 +84,7 @@ def find_tracebacks(text: str) -> list[Traceback]:
             done.append((_Open(at, "cut"), token, speaker))
         if queue:
             unfinished[speaker] = queue
-    return [_traceback(*each) for each in done[-_MOST_TRACEBACKS:]]
+    return [_traceback(*each) for each in done]
 
 
 def find_crash_stacks(text: str) -> list[CrashStack]:
@@ -103,9 +107,7 @@ def _speaker(prefix: str) -> Speaker:
     return tags.get("rank", tags.get("mpi_rank")), tags.get("local_rank"), tags.get("pid")
 
 
-def _reach_by_context(
-    before: str, done: list[tuple[_Open, re.Match[str], Speaker]]
-) -> Reach | None:
+def _reach_by_context(before: str, done: deque[_Closed]) -> Reach | None:
     if before.endswith("Original ") and done:  # a data worker's, quoted by the exception before it
         return _reach(done[-1][0])
     lines = "\n".join(before.split("\n")[-2:])

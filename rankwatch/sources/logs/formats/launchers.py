@@ -78,7 +78,9 @@ _DEEPSPEED = [
 # Only a command that starts a job: a script's own call of git is an ordinary exception.
 _CALLED = (
     r"CalledProcessError: Command '(?P<command>\['[^'\n]{0,300}"
-    r"(?:python[\d.]*|torchrun|deepspeed|mpirun)'" + up_to("' died with|' returned non", 8000) + ")"
+    r"(?:python[\d.]*|torchrun|deepspeed|mpirun)'"
+    + up_to("' died with|' returned non|CalledProcess", 8000)
+    + ")"
 )
 _PYTHON = [
     row(

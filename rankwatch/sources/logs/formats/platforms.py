@@ -71,20 +71,17 @@ _CLUSTER = [
         "Kubernetes",
         "evicted",
         r"The node was low on resource: (?P<resource>[\w-]{1,40})",
-        "resource:",
     ),
     row(
         "Kubernetes",
         "evicted",
         r"Pod ephemeral local storage usage exceeds the total limit of containers \w{1,20}",
-        "exceeds",
         resource="ephemeral-storage",
     ),
     row(
         "Kubernetes",
         "evicted",
         r'Usage of EmptyDir volume \\?"(?P<volume>[\w.-]{1,63})\\?" exceeds the limit \S{1,20}',
-        "exceeds",
     ),
 ]
 
@@ -194,7 +191,7 @@ _WATCHDOGS = [
 _DUMPED = r"(?:\s*[(（](?:core dumped|核心已转储|吐核)[)）])?"
 _COMMAND = _DUMPED + r"[^\S\n]+(?P<command>[^\s(][^\n]{0,300})"
 _SHELL = [
-    row("shell", "failed", rf"line \d+: {PID} {WORDS}(?:{_COMMAND})?", "line"),
+    row("shell", "failed", rf"line \d+: {PID} {WORDS}(?:{_COMMAND})?", "illed"),
     row("shell", "failed", rf"行\s*\d*\s*[:：]\s*{PID} {WORDS}(?:{_COMMAND})?"),
     row("shell", "failed", rf"\][+-] (?:{PID} )?{WORDS}{_COMMAND}"),
     row(

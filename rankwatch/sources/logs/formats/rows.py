@@ -28,7 +28,7 @@ class Format(NamedTuple):
     kind: Kind
     pattern: re.Pattern[str]
     # A word in the line. With one, the line is found anywhere in a long log; without, only near
-    # such a line or near the end.
+    # such a line or near the end. Each costs half a second a gigabyte, so rows share them.
     landmark: str | None
     survivable: bool
     before: re.Pattern[str] | None  # for what precedes the literal
