@@ -2,13 +2,14 @@ import os
 import platform
 import sys
 
-from benchmarks import cost, latency
+from benchmarks import cost, latency, logs
 
 BENCHMARKS = {
     "probes": latency.probe_start_up,
     "finding": latency.death_to_answer,
     "why": latency.command_start_up,
     "cost": cost.daemon_cost,
+    "logs": logs.long_logs,
 }
 
 
