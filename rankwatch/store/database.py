@@ -79,7 +79,7 @@ class Store:
                 seconds_between(report.job.started, root.time),
                 root.step and root.step.number,
             )
-            if root and root.time
+            if root and root.time and report.job.started
             else (None, None, None)
         )
         blobs = _pack(report.to_dict()), _pack(evidence)

@@ -8,7 +8,7 @@ from signal import SIGHUP, SIGINT, SIGPIPE, SIGTERM
 
 from rankwatch.model.evidence import JobEvidence, Member, Seat, SeatRecord
 from rankwatch.model.process import CLOCK_TICK, SECOND, Process
-from rankwatch.model.text import script_of
+from rankwatch.model.text import program_name, script_of
 from rankwatch.tracking.launchers import JOB_OF_ONE
 from rankwatch.tracking.registry import Registry
 
@@ -47,6 +47,8 @@ def candidate_is_a_job(job: JobEvidence, now: int) -> bool:
     (member,) = job.members.values()
     if job.frameworks or member.oom_kill or member.oom_log:
         return True
+    if program_name(member.command) == "rankwatch":  # `run` dies as its command did
+        return False
     unit = member.surroundings and member.surroundings.unit
     is_users = is_own_script(member.command) and not (unit or "").endswith(".service")
     if not member.exit:

@@ -1,50 +1,83 @@
 """Ranks that no variable names: they are known by the process group that they form."""
 
+import re
+
 from rankwatch.model.events import GroupFormed
 from rankwatch.model.evidence import JobEvidence, Member, RankValues
 from rankwatch.model.process import Process
 from rankwatch.tracking.launchers import first_rank_launches, launcher_by_sign, supervises
+from rankwatch.tracking.registry import Registry
 
 
 def may_form_unnamed_group(job: JobEvidence, member: Member) -> bool:
     """Nothing is put into the code of a rank that a launcher has already numbered."""
-    if not member.seat or supervises(job.launcher) or member.joined_group:
+    if not member.seat or supervises(job.launcher):
         return False
     return not any(each.joined_group for each in job.seated(member.seat))
 
 
-def values_from_group(job: JobEvidence, member: Member, group: GroupFormed) -> RankValues | None:
+def values_from_group(
+    registry: Registry, job: JobEvidence, member: Member, group: GroupFormed
+) -> RankValues | None:
     """Its values in a new job. A rank that already has a seat only gets its number corrected."""
     assert member.seat
     own = member.seat.values
     if job.launcher and member.role == "rank":
-        if first_rank_launches(job.launcher) and own.world_size == group.size:
+        provisional = member.seat.late or first_rank_launches(job.launcher)
+        if provisional and own.world_size == group.size:
             own.rank = group.rank
         return None
     if job.launcher and (own.rank, own.world_size) == (group.rank, group.size):
         return None
-    commands = [each.command for each in (member, *_relatives(job, member))]
-    name = launcher_by_sign(commands) or ("spawn" if member.role == "worker" else "generic")
-    return RankValues(name, group.rank, group.size)
+    parent = _relatives(registry, member)[:1]
+    is_fork = any(each.command == member.command for each in parent)
+    name = launcher_by_sign([each.command for each in (member, *parent)])
+    return RankValues(name or ("spawn" if is_fork else "generic"), group.rank, group.size)
 
 
-def ancestors_of(job: JobEvidence, member: Member) -> list[Process]:
+def spawned_together(job: JobEvidence, member: Member, values: RankValues) -> list[Member]:
+    """All of its group in the order of their ranks, where the order of their start shows that.
+
+    A forked process can form its group before the probe is in place.
+    """
+    siblings = [
+        each
+        for each in job.with_role("worker")
+        if each.alive and each.parent == member.parent and _kind(each) == _kind(member)
+    ]
+    siblings.sort(key=lambda each: (each.key.start, each.key.pid))
+    fits = len(siblings) == values.world_size and siblings[values.rank] is member
+    return siblings if fits and values.launcher == "spawn" else []
+
+
+def ancestors_of(registry: Registry, job: JobEvidence, member: Member) -> list[Process]:
     """Without a fork server, which starts processes on behalf of its own parent."""
-    relatives = [each for each in _relatives(job, member) if not _is_fork_server(each)]
-    return [each.process for each in relatives] + job.ancestors
+    relatives = [each for each in _relatives(registry, member) if not _is_fork_server(each)]
+    known = {each.key for each in relatives}
+    further = [each for each in job.ancestors if each.key not in known]
+    return [each.process for each in relatives] + further
 
 
-def descendants_of(job: JobEvidence, member: Member) -> list[Member]:
-    workers = job.with_role("worker")
-    return [each for each in workers if any(other is member for other in _relatives(job, each))]
+def descendants_of(registry: Registry, job: JobEvidence, member: Member) -> list[Member]:
+    return [
+        each
+        for each in job.with_role("worker")
+        if any(other.key == member.key for other in _relatives(registry, each))
+    ]
 
 
-def _relatives(job: JobEvidence, member: Member) -> list[Member]:
+def _relatives(registry: Registry, member: Member) -> list[Member]:
+    """Its ancestors, as far as any job has them."""
     chain: list[Member] = []
-    while member.parent and member.parent in job.members and len(chain) < len(job.members):
-        member = job.members[member.parent]
+    while member.parent and (known := registry.memberships(member.parent)):
+        member = known[0][1]
         chain.append(member)
     return chain
+
+
+def _kind(member: Member) -> str:
+    """Spawned siblings differ only in the numbers of their descriptors."""
+    return re.sub(r"\d+", "", " ".join(member.command))
 
 
 def _is_fork_server(member: Member) -> bool:

@@ -120,10 +120,16 @@ class Roles:
         job, member = known
         if not member.alive or not late_ranks.may_form_unnamed_group(job, member):
             return
-        values = late_ranks.values_from_group(job, member, event)
+        values = late_ranks.values_from_group(self._registry, job, member, event)
         member.joined_group = True
-        if values:
-            self._seat_late(job, member, values)
+        if not values:
+            return
+        together = late_ranks.spawned_together(job, member, values)
+        self._seat_late(job, member, values.replace(local_rank=values.rank if together else None))
+        for number, sibling in enumerate(together):
+            known = self._registry.seated(sibling.key) or self._registry.candidacy(sibling.key)
+            if known and sibling is not member:
+                self._seat_late(*known, values.replace(rank=number, local_rank=number))
 
     def hand_over(self, job: JobEvidence, successor: Member | None) -> None:
         if not successor or successor.role == "rank":
@@ -207,10 +213,11 @@ class Roles:
     def _seat_late(self, old: JobEvidence, member: Member, values: RankValues) -> None:
         """It keeps its workers, and what has been recorded of it."""
         assert member.seat
-        event = Executed(member.process, late_ranks.ancestors_of(old, member), member.command, {})
+        ancestors = late_ranks.ancestors_of(self._registry, old, member)
+        event = Executed(member.process, ancestors, member.command, {})
         record = old.record_of(member) if member.role == "rank" else SeatRecord()
         outer = [member.seat.values, *member.seat.outer]
-        workers = late_ranks.descendants_of(old, member)
+        workers = late_ranks.descendants_of(self._registry, old, member)
         for worker in workers:
             self._registry.remove(old, worker)
         self._withdraw(member.key)
@@ -311,10 +318,7 @@ class Roles:
         for worker in job.with_role("worker"):
             unattached = worker.alive and not self._registry.memberships(worker.key)
             if unattached and worker.process.is_interpreter:
-                relatives = late_ranks.ancestors_of(job.replace(ancestors=[]), worker)
-                add_candidate(
-                    self._registry, worker, [*relatives, launcher.process, *job.ancestors]
-                )
+                add_candidate(self._registry, worker, [launcher.process, *job.ancestors])
 
     def _enclosing_command(self, event: Executed) -> Command | None:
         for process in (event.process, *event.ancestors):

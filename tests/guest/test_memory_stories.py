@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.reports import MIB, assert_follows_root, one_screen, rank
+from support.reports import MIB, assert_follows_root, functions, one_screen, rank
 
 CONTAINER = "docker-" + "3f2a9c01" * 8
 
@@ -40,6 +40,8 @@ def test_save(guest):
     assert 0.9 * 400 * MIB < sum(each["size"] for each in memory["holders"]) < 1.05 * 400 * MIB
     assert "while saving final-checkpoint.pt" in advice
     assert "SHARDED_STATE_DICT" in advice
+    assert (root["phase"]["name"], functions(root)) == ("saving", ["take", "save", "<module>"])
+    assert report["job"]["unfinished_checkpoint"]["path"] == "/var/tmp/final-checkpoint.pt"
     assert "would fit" not in advice
     assert_follows_root(report, rank(report, 0))
 
@@ -69,25 +71,45 @@ def test_creep(guest):
 
 
 @pytest.mark.ci_kernel("6.12")
-@pytest.mark.slow
-def test_eval_under_real_torchrun(guest):
-    options = ["evaluate", "--eval_strategy", "steps"]
-    job = guest.start(*guest.torchrun(*options, ranks=4, program="hungry"), user="alice")
-    pid = job.ready(4)[0]
-    job.wait()
-    report, root, advice = answer(guest, pid)
+def test_eval(guest):
+    wrapper = guest.limited_slice("evaluating", "MemoryMax=500M")
+    _, root, advice = run_story(guest, wrapper, "evaluate", "--hold", 40, "--do_eval", ranks=4)
     memory = root["memory"]
-    assert (root["cause"], root["role"], report["job"]["launcher"]) == (
-        "oom_host",
-        "rank",
-        "torchrun",
-    )
+    assert (root["cause"], root["phase"]["name"]) == ("oom_cgroup", "evaluating")
     assert (memory["pattern"], root["placement"]["placed"]) == ("spike", True)
     assert memory["growth"]["flat_seconds"] > 10
-    assert held_by(root, "rank") > 0.7 * memory["host"]["total"]
     assert any("GPU memory" in each for each in root["ruled_out"])
-    assert "preprocess_logits_for_metrics" in advice
+    assert "while evaluating. Trainer keeps every logit" in advice
     assert "3 ranks of this size would fit" in advice
+
+
+def trainer(guest, *wrapper, layers, width):
+    model = f"/var/tmp/gpt-{layers}-{width}"
+    guest.run("/opt/torch/bin/python", f"{guest.jobs}/finetune.py", "make", model, layers, width)
+    job = guest.start(*wrapper, *guest.torchrun(model, program="finetune"))
+    pid = job.expect("loading", 2)[0]["pid"]
+    job.wait()
+    return answer(guest, pid)
+
+
+@pytest.mark.full
+@pytest.mark.slow
+def test_eval_with_the_real_trainer(guest):
+    report, root, advice = trainer(guest, layers=1, width=8)
+    assert (root["cause"], report["job"]["launcher"]) == ("oom_host", "torchrun")
+    assert (root["phase"]["name"], root["step"]) == ("evaluating", {"number": 10, "total": 20})
+    assert {"evaluation_loop", "main"} < set(functions(root))
+    assert "while evaluating. Trainer keeps every logit" in advice
+
+
+@pytest.mark.full
+@pytest.mark.slow
+def test_load_with_the_real_trainer(guest):
+    wrapper = guest.limited_slice("weights", "MemoryMax=1400M")
+    _, root, advice = trainer(guest, *wrapper, layers=12, width=1024)
+    assert (root["cause"], root["phase"]["name"]) == ("oom_cgroup", "loading")
+    assert "Each of the 2 ranks was loading its own copy of the weights (model-000" in advice
+    assert "from_pretrained(device_map" in advice
 
 
 @pytest.mark.ci_kernel("6.1")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.reports import rank, root_cause
+from support.reports import functions, rank, root_cause
 
 
 @pytest.mark.parametrize(("signal", "cause"), [("KILL", "killed_by_process"), ("USR1", "segfault")])
@@ -16,7 +16,9 @@ def test_unwrapped_job_of_any_user_is_explained(guest, signal, cause):
     assert report["job"]["user"] == "alice"
     assert root["memory"]["anon"] > 50 << 20
     if cause == "segfault":
-        assert root["fault"]["address"] == 0xDEAD0
+        assert (root["fault"]["address"], root["fault"]["access"]) == (0xDEAD0, "read")
+        assert root["fault"]["module"] == "/usr/lib/x86_64-linux-gnu/libc.so.6"
+        assert functions(root) == ["string_at", "segfault", "<module>"]
     else:
         assert (root["sender"]["exe"], root["sender"]["user"]) == ("/usr/bin/kill", "alice")
         assert root["sender"]["unit"].startswith("session-")

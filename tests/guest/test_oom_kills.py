@@ -5,7 +5,7 @@ import re
 import pytest
 
 from support.guest import MEMORY_MIB
-from support.reports import MIB, assert_follows_root, rank, root_cause
+from support.reports import MIB, assert_follows_root, functions, rank, root_cause
 
 
 def overflow(guest, *wrapper, **options):
@@ -50,6 +50,7 @@ def test_host_wide_kill(guest):
     assert (root["confidence"], root["sender"]) == ("observed", None)
     assert root["memory"]["limit"] == root["memory"]["host"]["total"] == total < MEMORY_MIB * MIB
     assert root["memory"]["limit_cgroup"] is None
+    assert functions(root) == ["allocate", "<module>"]
     assert_rss_matches_kernel_log(guest, root)
 
 
@@ -79,4 +80,12 @@ def test_limit_is_found_without_the_optional_probe(guest, options, confidence):
     assert (root["memory"]["limit"], root["memory"]["limit_cgroup"]) == (160 * MIB, "/team.slice")
     assert root["confidence"] == confidence
     assert "was seen choosing" not in root["basis"][0]
+    assert_rss_matches_kernel_log(guest, root)
+
+
+def test_any_victim_can_be_asked_about(guest):
+    hog = ["sh", "-c", "echo $$; exec tail /dev/zero"]
+    victim = int(guest.run(*guest.scope("hog", "MemoryMax=60M"), *hog, check=False).stdout)
+    root = root_cause(guest.ask("why", victim), "oom_cgroup", victim)
+    assert (root["command"], root["memory"]["limit"]) == ("tail /dev/zero", 60 * MIB)
     assert_rss_matches_kernel_log(guest, root)

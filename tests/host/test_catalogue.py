@@ -160,8 +160,8 @@ def test_cuda_out_of_memory(host):
     """No GPU is needed to raise what PyTorch raises."""
     message = (
         "CUDA out of memory. Tried to allocate 1.50 GiB. GPU 3 has a total capacity of 23.64 GiB "
-        "of which 310.00 MiB is free. Of the allocated memory 21.20 GiB is allocated by PyTorch, and "
-        "1.10 GiB is reserved by PyTorch but unallocated."
+        "of which 310.00 MiB is free. Of the allocated memory 21.20 GiB is allocated by "
+        "PyTorch, and 1.10 GiB is reserved by PyTorch but unallocated."
     )
     script = f"def evaluate(): raise RuntimeError({message!r})\nevaluate()"
     root = host.report(host.watch("python", "-c", script))["root_cause"]

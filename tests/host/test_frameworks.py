@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from support.catalogue import small_tmpfs
-from support.machine import Host
+from support.machine import Host, free_port
 from support.reports import assert_follows_root, functions, one_screen, rank, root_cause
 
 pytestmark = pytest.mark.usefixtures("ebpf")
@@ -40,9 +40,14 @@ def install_package(folder, *flags):
 @slow
 def test_crash_under_accelerate(host):
     library = install_package(host.folder)
-    launch = "accelerate launch --multi_gpu --num_processes 2 --num_machines 1 --main_process_ip 127.0.0.1"
+    launch = "accelerate launch --multi_gpu --num_processes 2 --num_machines 1"
     job = host.watch(
-        *launch.split(), host.jobs / "rank.py", "segfault_in_package", env={"LIBRARY": str(library)}
+        *launch.split(),
+        "--main_process_port",
+        free_port(),
+        host.jobs / "rank.py",
+        "segfault_in_package",
+        env={"LIBRARY": str(library)},
     )
     pids = job.ready()
     os.kill(pids[1], signal.SIGUSR1)

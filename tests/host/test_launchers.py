@@ -2,20 +2,15 @@
 
 import os
 import signal
-import socket
 import subprocess
 
 import pytest
 
+from support.machine import free_port
 from support.reports import assert_follows_root, functions, launcher, one_screen, rank, root_cause
 
 pytestmark = pytest.mark.usefixtures("ebpf")
 slow = pytest.mark.slow
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 def kill_rank(host, job, number, name):
@@ -32,38 +27,23 @@ def kill_rank(host, job, number, name):
     return report
 
 
-def deepspeed(host, *options):
-    command = [
-        "deepspeed",
-        "--num_gpus",
-        2,
-        "--master_addr",
-        "127.0.0.1",
-        "--master_port",
-        free_port(),
-    ]
-    return host.start(*command, host.jobs / "rank.py", *options, env={"DS_ACCELERATOR": "cpu"})
-
-
 @slow
 def test_deepspeed(host):
     host.start_daemon()
-    kill_rank(host, deepspeed(host, "--wait-to-be-stopped"), 0, "deepspeed")
+    options = ["--num_gpus", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
+    script = [host.jobs / "rank.py", "--wait-to-be-stopped"]
+    job = host.start("deepspeed", *options, *script, env={"DS_ACCELERATOR": "cpu"})
+    kill_rank(host, job, 0, "deepspeed")
     assert len(host.ask("jobs")) == 1
 
 
-@slow
-def test_signal_to_deepspeeds_front_process_is_credited_to_its_sender(host):
-    host.start_daemon()
-    job = deepspeed(host, "--wait-to-be-stopped")
-    pids = job.ready()
-    os.kill(job.pid, signal.SIGINT)
-    job.wait(), host.await_exit(pids[0]), host.await_exit(pids[1])
-    report = host.ask("why", pids[0])
-    assert (
-        root_cause(report, "killed_by_process", launcher(report)["pid"])["sender"]["pid"]
-        == os.getpid()
-    )
+def test_signal_that_a_script_passes_on_is_credited_to_its_sender(host):
+    script = '"$@" & trap "kill $!" TERM; wait; wait $!'
+    job = host.watch("bash", "-c", script, "bash", *host.toy_job("--wait-to-be-stopped"))
+    job.ready()
+    os.kill(int(host.run("ps", "-o", "ppid=", job.launcher).stdout), signal.SIGTERM)
+    report = host.report(job)
+    assert root_cause(report, "killed_by_process", job.launcher)["sender"]["pid"] == os.getpid()
     assert {rank(report, number)["cause"] for number in (0, 1)} == {"launcher_teardown"}
 
 
@@ -81,7 +61,7 @@ def test_mpi(host, command, name):
 
 
 @slow
-@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_multiprocessing(host, method):
     report = kill_rank(host, host.watch(*host.job("spawned"), method), 1, "spawn")
     assert launcher(report)["name"] == "spawned.py"

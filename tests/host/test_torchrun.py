@@ -8,6 +8,7 @@ import socket
 import pytest
 
 from support.catalogue import small_tmpfs
+from support.machine import free_port
 from support.reports import MIB, assert_follows_root, launcher, rank, root_cause
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
@@ -154,8 +155,7 @@ def test_healthy_job_that_handles_signals_and_kills_its_helpers(host):
     ("action", "cause"), [("segfault", "segfault"), ("leave_then_exit", "exit_status")]
 )
 def test_peer_on_another_node(host, action, cause):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     nodes = [
         host.start(
             "rankwatch", "run", "--report", f"node-{node}.json", "--", "torchrun", "--nnodes", 2,

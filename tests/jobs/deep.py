@@ -32,6 +32,23 @@ def announce():
     report("ready", **dict(reported))
     if sys.argv[2:] == ["crash"]:
         ctypes.string_at(8)
+    if sys.argv[2:] == ["hide"]:
+        stay_busy_until_pages_are_hidden()
+
+
+def stay_busy_until_pages_are_hidden():
+    """NUMA balancing scans a process only while it runs."""
+
+    def hidden_pages():
+        return int(Path("/proc/vmstat").read_text().partition("numa_pte_updates ")[2].split()[0])
+
+    def scans():
+        return Path("/proc/thread-self/sched").read_text().partition("numa_scan_seq")[2].split()[1]
+
+    before, first = hidden_pages(), int(scans())
+    while hidden_pages() < before + 1000 or int(scans()) < first + 2:
+        pass
+    report("hidden")
 
 
 class Waiting(logging.Handler):

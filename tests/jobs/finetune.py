@@ -33,7 +33,7 @@ class Phases(TrainerCallback):
         report("training")
 
     def on_step_end(self, *_, **__):
-        time.sleep(0 if wait_in else 1)  # memory has to be level for a while
+        time.sleep(0.15 if wait_in else 1)  # for tqdm to draw each step, or memory to be level
 
     def on_prediction_step(self, *_, **__):
         reach("evaluating")

@@ -61,6 +61,12 @@ def allocate():
         held.append(b"x" * (4 * MIB))
 
 
+def allocate_slowly():
+    while True:
+        held.append(b"x" * MIB)
+        time.sleep(0.1)
+
+
 def thrash():
     """Keeps the kernel reclaiming, which anonymous memory without swap does not."""
     with tempfile.TemporaryFile(dir="/var/tmp", buffering=0) as file:

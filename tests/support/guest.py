@@ -2,15 +2,16 @@
 
 import json
 import shlex
-import socket
 import subprocess
 import threading
 from pathlib import Path
 
-from support.machine import Machine, Started
+from support.machine import Machine, Started, free_port
 
 MEMORY_MIB = 2048
 NUMA_NODES = 2
+# With four and with five levels of page tables.
+PROCESSORS = {"6.1": "Nehalem", "6.12": "Nehalem,+la57"}
 
 
 class Guest(Machine):
@@ -22,8 +23,7 @@ class Guest(Machine):
         self._logins = {}
         self._booted = threading.Semaphore(0)
         self.console = []
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+        self._port = free_port()
         numa = [
             option
             for node in range(NUMA_NODES)
@@ -36,7 +36,7 @@ class Guest(Machine):
         self._qemu = subprocess.Popen(
             [
                 "setpriv", "--pdeathsig", "KILL",
-                "qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "Nehalem",
+                "qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", PROCESSORS[kernel],
                 "-smp", f"{NUMA_NODES},sockets={NUMA_NODES}", "-m", str(MEMORY_MIB), *numa,
                 "-nodefaults", "-display", "none", "-serial", "stdio",
                 "-kernel", next(base.glob(f"vmlinuz-{kernel}.*")),
@@ -91,8 +91,9 @@ class Guest(Machine):
     def new_service_log(self):
         return self.shell("journalctl -q -u rankwatch --cursor-file=/var/tmp/tests.cursor")
 
-    def reboot(self):
-        self.run("systemctl", "reboot", check=False)
+    def reboot(self, crash=False):
+        reset = "(sleep 1; echo b > /proc/sysrq-trigger) >/dev/null 2>&1 &"
+        self.run("sh", "-c", reset if crash else "systemctl reboot", check=False)
         self._log_out()
         self._await_boot()
 

@@ -1,0 +1,61 @@
+"""One-node Slurm and a runc container, in the guest."""
+
+import json
+import shlex
+
+SLURM = """\
+ClusterName=tests
+SlurmctldHost=guest
+SlurmUser=root
+StateSaveLocation=/var/lib/slurm/slurmctld
+SlurmdSpoolDir=/var/lib/slurm/slurmd
+ProctrackType=proctrack/cgroup
+TaskPlugin=task/cgroup
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerNode=1500
+MpiDefault=none
+MailProg=/bin/true
+SlurmdParameters=config_overrides
+NodeName=guest CPUs=2 RealMemory=1800
+PartitionName=all Nodes=guest Default=YES
+"""
+CONTAINER = "c0ffee42" * 8
+
+
+def start_slurm(guest):
+    guest.shell(
+        f"printf %s {shlex.quote(SLURM)} > /etc/slurm/slurm.conf;"
+        r"printf 'ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n' > /etc/slurm/cgroup.conf;"
+        "systemctl start munge slurmctld slurmd"
+    )
+    guest.await_true("sinfo -h -o %T | grep -qx idle")
+
+
+def stop_slurm(guest):
+    guest.shell("scancel --user root; systemctl stop slurmd slurmctld munge")
+
+
+def in_container(guest, *command):
+    """The command that runs it, on the guest's own files."""
+    mounts = [{"destination": "/proc", "type": "proc"}, {"destination": "/dev", "type": "tmpfs"}]
+    mounts += [
+        {"destination": each, "source": each, "options": ["rbind", "ro"]}
+        for each in ("/usr", "/opt", "/etc", "/lib", "/lib64", "/bin")
+    ]
+    environment = ["PATH=/opt/rankwatch/bin:/opt/torch/bin:/usr/bin", "GLOO_SOCKET_IFNAME=lo"]
+    config = {
+        "ociVersion": "1.0.2",
+        "root": {"path": "root"},
+        "process": {"args": list(map(str, command)), "cwd": "/", "env": environment},
+        "mounts": mounts,
+        "linux": {
+            "cgroupsPath": f"/machine/{CONTAINER}",
+            "namespaces": [{"type": each} for each in ("pid", "mount", "ipc", "cgroup")],
+        },
+    }
+    bundle = "/var/tmp/bundle"
+    guest.shell(
+        f"mkdir -p {bundle}/root/tmp; echo {shlex.quote(json.dumps(config))} > {bundle}/config.json"
+    )
+    return ["runc", "run", "--bundle", bundle, CONTAINER]
