@@ -1,55 +1,14 @@
-"""Verdicts on Python exceptions, with advice for those that training jobs often meet."""
+"""Verdicts on Python exceptions."""
 
 import re
 
 from rankwatch.diagnosis.activity import activity_of
 from rankwatch.diagnosis.case import Case, Verdict
+from rankwatch.diagnosis.known_errors import CUDA_OOM, advice_on
 from rankwatch.diagnosis.raised import all_text, is_uncaught
 from rankwatch.model.remains import Traceback
 from rankwatch.model.text import headline, is_library, printable, short_place
 
-_ADVICE = [
-    (
-        r"EADDRINUSE|[Aa]ddress already in use",
-        "Another process has that port, often an earlier run that is still alive: end it, or "
-        "choose another with --master-port (torchrun --standalone picks a free one).",
-    ),
-    (
-        r"device-side assert",
-        "A GPU kernel found an index out of range, most often a token id or a label beyond its "
-        "table. The line shown may be a later one: CUDA_LAUNCH_BLOCKING=1 gives the true line.",
-    ),
-    (
-        r"illegal memory access|misaligned address",
-        "A GPU kernel failed, perhaps before the line shown: CUDA_LAUNCH_BLOCKING=1 gives that.",
-    ),
-    (
-        r"Expected to have finished reduction|find_unused_parameters",
-        "Some parameters took no part in the loss. Freeze them, or pass "
-        "find_unused_parameters=True "
-        "to DistributedDataParallel (Trainer: ddp_find_unused_parameters). "
-        "TORCH_DISTRIBUTED_DEBUG=DETAIL names them.",
-    ),
-    (
-        r"mark a variable ready only once",
-        "With DDP, use gradient checkpointing with use_reentrant=False.",
-    ),
-    (
-        r"invalid device ordinal|Duplicate GPU detected",
-        "There are more ranks than visible GPUs: compare --nproc-per-node with "
-        "CUDA_VISIBLE_DEVICES, and choose the GPU by LOCAL_RANK.",
-    ),
-    (
-        r"^ModuleNotFoundError",
-        "Install it into the environment that the ranks run in, which may not be your shell's.",
-    ),
-    (
-        r"^MemoryError|DefaultCPUAllocator|Cannot allocate memory",
-        "One allocation of host memory was refused. Check the size asked for, and ulimit -v.",
-    ),
-    (r"File too large", "A file reached the size limit: raise ulimit -f."),
-]
-_CUDA_OOM = re.compile(r"(CUDA|HIP) (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 _SIZE = r"([\d.]+ (?:[KMGT]iB|bytes))"
 _CUDA_FIGURES = {
     "requested": rf"Tried to allocate {_SIZE}",
@@ -90,12 +49,11 @@ def explain_exception(case: Case) -> Verdict | None:
         verdict.basis = ["It caught and printed the exception, and exited with status 1 at once."]
     if case.member.alive:
         verdict.basis.append("It has not exited yet.")
-    return _cuda_oom(case, raised, verdict) if _CUDA_OOM.search(all_text(raised)) else verdict
+    return _cuda_oom(case, raised, verdict) if re.search(CUDA_OOM, all_text(raised)) else verdict
 
 
 def _advice(raised: Traceback) -> str:
-    text = all_text(raised)
-    known = next((advice for sign, advice in _ADVICE if re.search(sign, text, re.M)), None)
+    known = advice_on(all_text(raised))
     own = next((each for each in raised.frames if not is_library(each.file)), None)
     where = f", starting at {printable(short_place(own.file, own.line))}" if own else ""
     return known or f"Fix the exception{where}. Its job's output has the whole traceback."

@@ -3,19 +3,13 @@
 import re
 
 from rankwatch.diagnosis.case import Case, sender_key
+from rankwatch.diagnosis.known_errors import DISTRIBUTED, LOST_CONNECTION
 from rankwatch.model.process import SECOND
 from rankwatch.model.remains import Traceback
 
 # From printing an exception that it caught to the exit of a script that gives up on it.
 _GIVING_UP = 2 * SECOND
 _SHUTDOWN = 60 * SECOND
-_LOST_CONNECTION = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|connection closed by peer|Broken pipe"
-    r"|remote process exited|ncclRemoteError|DistNetworkError|Connection was likely closed"
-    r"|failed to recv, got 0 bytes|ConnectionResetError",
-    re.I,
-)
-_OF_A_COLLECTIVE = re.compile(r"gloo|nccl|c10d|Dist\w+Error|torch/distributed/", re.I)
 _CHILD_FAILED = re.compile(
     r"CalledProcessError|Process(Raised|Exited)Exception|BrokenProcessPool|DataLoader worker \(pid"
 )
@@ -51,13 +45,14 @@ def all_text(printed: Traceback) -> str:
 
 
 def is_lost_connection(printed: Traceback) -> bool:
-    return bool(_LOST_CONNECTION.search(all_text(printed)))
+    return bool(re.search(LOST_CONNECTION, all_text(printed)))
 
 
 def is_lost_peer(printed: Traceback) -> bool:
-    """Not just any connection: a download can be reset too."""
     where = " ".join(each.file for each in printed.frames[:3])
-    return is_lost_connection(printed) and bool(_OF_A_COLLECTIVE.search(all_text(printed) + where))
+    return is_lost_connection(printed) and bool(
+        re.search(DISTRIBUTED, f"{all_text(printed)} {where}")
+    )
 
 
 def blames_a_child(printed: Traceback) -> bool:

@@ -3,7 +3,7 @@
 import os
 
 from rankwatch.model.report import Finding, Frame, Job
-from rankwatch.model.text import duration, is_library, printable, short_place, size
+from rankwatch.model.text import duration, headline, is_library, printable, short_place, size
 from rankwatch.render.layout import clip, columns
 
 _ROOM = 69
@@ -47,11 +47,19 @@ def fault_rows(finding: Finding) -> list[str]:
     return rows
 
 
-def core_rows(finding: Finding) -> list[str]:
+def error_rows(finding: Finding) -> list[str]:
+    """Where the summary names a cause, and not the exception that told of it."""
+    raised = finding.exception
+    if not raised or finding.cause in ("python_exception", "cuda_oom"):
+        return []
+    return [clip(headline(raised.type, raised.message), _ROOM)]
+
+
+def core_rows(finding: Finding, watched: bool) -> list[str]:
     if finding.core:
         return [finding.core]
     crashed = finding.cause in ("segfault", "abort", "illegal_instruction", "arithmetic_fault")
-    if crashed and finding.exit and finding.exit.signal in _DUMPS_CORE:
+    if watched and crashed and finding.exit and finding.exit.signal in _DUMPS_CORE:
         return ["none was written; see ulimit -c and kernel.core_pattern"]
     return []
 

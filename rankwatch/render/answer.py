@@ -3,7 +3,14 @@
 from rankwatch.model.report import Finding, Report, Sender
 from rankwatch.model.text import duration, rank_list, seconds_between, sentence
 from rankwatch.render import times
-from rankwatch.render.activity import core_rows, fault_rows, leftover_rows, output_rows, stack_rows
+from rankwatch.render.activity import (
+    core_rows,
+    error_rows,
+    fault_rows,
+    leftover_rows,
+    output_rows,
+    stack_rows,
+)
 from rankwatch.render.layout import WIDTH, clip, columns, wrap
 from rankwatch.render.memory import file_rows, memory_rows
 
@@ -62,12 +69,13 @@ def _explanation(report: Report, finding: Finding) -> list[str]:
     lines += wrap(_when(report, finding))
     sections = {
         "Sender": _sender_rows(finding.sender) if finding.cause == "killed_by_process" else [],
+        "Error": error_rows(finding),
         "Fault": fault_rows(finding),
         "Memory": memory_rows(finding) if finding.cause not in _NOT_ABOUT_MEMORY else [],
         "Doing": stack_rows(finding),
         "Files": file_rows(finding) if not report.job.unfinished_checkpoint else [],
         "Output": output_rows(finding),
-        "Core": core_rows(finding),
+        "Core": core_rows(finding, watched=report.tier == "libbpf"),
         "Again": [finding.recurrence.summary] if finding.recurrence else [],
         "Warned": _warnings(report, finding),
         "Then": _later_events(report, finding),

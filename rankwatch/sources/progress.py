@@ -6,7 +6,7 @@ from rankwatch.model.remains import Progress
 
 _BAR = re.compile(r"(?P<label>.{0,80}?)(?:\d+%\|[^|]*\||━+[╸╺]?━*) *(\d{1,12})/(\d{1,12}) ")
 _STATED = re.compile(
-    r"(?<![\w-])(?:global.?)?(?:step|iter|iteration)['\"]?\s*[:=#]?\s*\[?\s*"
+    r"(?<![\w/-])(?<!per )(?:global.?)?(?:step|iter|iteration)['\"]?\s*[:=#]?\s*\[?\s*"
     r"(\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?![\d.]*[\d%]|\.\d)(?:\s*/\s*(\d{1,12}))?",
     re.I,
 )

@@ -94,7 +94,7 @@ class Tracker:
     def advance(self, now: int) -> list[Request]:
         for job in list(self.jobs.values()):
             if job.tentative:
-                self._roles.confirm(job, now)
+                self._roles.seating.confirm(job, now)
             if job.id not in self.jobs or not job.ranks_are_dead:
                 continue
             ends = (each.exit for each in job.with_role("rank", "wrapper", "launcher"))
@@ -179,7 +179,7 @@ class Tracker:
             case OomKilled():
                 member.oom_kill = member.oom_kill or event.kill
                 if job.is_candidate:
-                    self._roles.confirm(job)
+                    self._roles.seating.confirm(job)
                 self._registry.requests.append(TakeCensus(job))
             case Disconnected():
                 _remember_disconnection(job, member, event)
@@ -196,7 +196,7 @@ class Tracker:
         if may_form_unnamed_group(job, member):
             self._registry.requests.append(ProbeGroups(member.key))
         if job.is_candidate:
-            self._roles.confirm(job)
+            self._roles.seating.confirm(job)
 
     def _after_exit(self, job: JobEvidence, member: Member) -> None:
         assert member.exit
@@ -213,7 +213,7 @@ class Tracker:
                 self._roles.keep_or_drop_worker(job, member)
             return
         if job.tentative:
-            self._roles.confirm(job)
+            self._roles.seating.confirm(job)
         # A stream of short commands must not pile up.
         if job.is_candidate or (
             job.tentative

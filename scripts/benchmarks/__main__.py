@@ -2,7 +2,7 @@ import os
 import platform
 import sys
 
-from benchmarks import cost, latency, logs
+from benchmarks import cost, jobs, latency, logs
 
 BENCHMARKS = {
     "probes": latency.probe_start_up,
@@ -10,6 +10,9 @@ BENCHMARKS = {
     "why": latency.command_start_up,
     "cost": cost.daemon_cost,
     "logs": logs.long_logs,
+    "slowdown": jobs.slowdown,
+    "catalogue": jobs.catalogue,
+    "guest-catalogue": jobs.guest_catalogue,
 }
 
 

@@ -41,8 +41,6 @@ def guest(request, disks):
     with tempfile.TemporaryDirectory(prefix="rankwatch-") as folder:
         machine = Guest(*disks, request.param, folder)
         try:
-            # Each login would start it, and it keeps ranks from being placed.
-            machine.run("systemctl", "mask", "--now", "systemd-oomd.socket", "systemd-oomd")
             machine.install()
             yield machine
         finally:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.catalogue import reset_node
 from support.reports import one_screen, root_cause
 
 UNIT = "/etc/systemd/system/rankwatch.service"
@@ -135,12 +136,12 @@ def test_it_survives_a_reboot_with_its_records(guest):
 @pytest.mark.ci_kernel("6.1")
 @pytest.mark.slow
 def test_job_that_goes_down_with_the_node(guest):
-    pid = guest.start(*guest.toy_job("--hold", 30)).ready()[1]
-    job = guest.ask("why", pid)["job"]["id"]
-    guest.await_true(f"RANKWATCH_SOCKET=/none rankwatch why {pid} >/dev/null")  # it is saved
-    guest.reboot(crash=True)
-    guest.await_true("systemctl -q is-active rankwatch")
-    report = guest.ask("why", "--job", job)
+    job = guest.start(*guest.toy_job("--hold", 30))
+    pids = job.ready()
+    job_id = guest.ask("why", pids[1])["job"]["id"]
+    launcher = reset_node(guest, job, pids)
+    report = guest.ask("why", "--job", job_id)
+    root_cause(report, "node_restart", launcher)
     assert [each["cause"] for each in report["findings"]] == ["node_restart"] * 3
     assert (report["job"]["state"], report["root_cause"]["confidence"]) == ("failed", "inferred")
-    assert "last seen running" in one_screen(guest, "--job", job)
+    assert "last seen running" in one_screen(guest, "--job", job_id)

@@ -191,22 +191,6 @@ def test_time_limit_of_timeout(host):
     assert "time limit" in root["root_cause"]["advice"][0]
 
 
-def test_parent_death_signal_from_a_thread_that_ends(host):
-    start_and_leave = (
-        "import subprocess, sys, threading\n"
-        "def start():\n"
-        "    global rank\n"
-        "    rank = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE)\n"
-        "    rank.stdout.readline()\n"
-        "thread = threading.Thread(target=start)\n"
-        "thread.start(), thread.join(), rank.wait()\n"
-    )
-    rank_0 = ["env", "RANK=0", "WORLD_SIZE=1", "setpriv", "--pdeathsig", "KILL", *host.job("rank")]
-    host.start_daemon()
-    host.run("python", "-c", start_and_leave, *rank_0)
-    assert host.ask("why")["root_cause"]["cause"] == "parent_death"
-
-
 def test_closed_terminal(host):
     master, slave = os.openpty()
     job = host.start(

@@ -1,8 +1,11 @@
 """Each cause, made to happen to rank 1 of two. The tests and scripts/bench share it."""
 
+import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from support.managers import CONTAINER, in_container, start_slurm
 
 
 def ask_to_act(machine, job, pids):
@@ -24,28 +27,55 @@ def kill_worker(machine, job, pids):
     return worker
 
 
+def parent_of(machine, pid):
+    return int(machine.run("ps", "-o", "ppid=", pid).stdout)
+
+
 def to_launcher(*command):
-    """Runs a command, in which {} is the launcher's pid, and blames that."""
+    """Runs a command, in which {0} is the launcher's pid and {1} its parent's, and blames it."""
 
     def provoke(machine, job, pids):
-        launcher = int(machine.run("ps", "-o", "ppid=", pids[1]).stdout)
-        machine.run(*(each.format(launcher) for each in command))
+        launcher = parent_of(machine, pids[1])
+        machine.run(*(each.format(launcher, parent_of(machine, launcher)) for each in command))
         return launcher
 
     return provoke
 
 
+def stop_container(guest, job, pids):
+    init = json.loads(guest.run("runc", "state", CONTAINER).stdout)["pid"]
+    guest.run("runc", "kill", CONTAINER, "TERM")
+    return init
+
+
+def reset_node(guest, job, pids):
+    launcher = parent_of(guest, pids[1])
+    guest.await_true(f"RANKWATCH_SOCKET=/none rankwatch why {pids[1]} >/dev/null")  # it is saved
+    guest.reboot(crash=True)
+    guest.await_true("systemctl -q is-active rankwatch")
+    return launcher
+
+
+def before(*wrapper):
+    return lambda machine, *command: [*wrapper, *command]
+
+
 def small_tmpfs(folder):
     script = f'mount -t tmpfs -o size=4m none {folder}; FULL={folder} exec "$@"'
-    return lambda machine: ["unshare", "--mount", "sh", "-ec", script, "sh"]
-
-
-def before(*command):
-    return lambda machine: list(command)
+    return before("unshare", "--mount", "sh", "-ec", script, "sh")
 
 
 def in_scope(name, *properties):
-    return lambda guest: guest.scope(name, *properties)
+    return lambda guest, *command: [*guest.scope(name, *properties), *command]
+
+
+def about_to_lose(what):
+    return lambda machine, *command: [*machine.job("surroundings"), what, *command]
+
+
+def under_srun(guest, *command):
+    start_slurm(guest)
+    return ["srun", "-n", 1, "-c", 2, *command]
 
 
 def while_running(daemon):
@@ -76,7 +106,7 @@ class Scenario:
     def play(self, machine, launch, watch=(), **options):
         """`launch` is toy_job or torchrun. Returns the ended job, its ranks and the culprit."""
         command = launch(*shlex.split(self.options))
-        job = machine.start(*watch, *self.wrapper(machine), *command, **options)
+        job = machine.start(*watch, *self.wrapper(machine, *command), **options)
         pids = job.ready()
         culprit = self.provoke(machine, job, pids)
         job.wait()
@@ -101,13 +131,28 @@ CATALOGUE = [
         "killed_by_process",
         WAITING,
         "stopped ranks 0-1 with SIGTERM",
-        to_launcher("kill", "-TERM", "{}"),
+        to_launcher("kill", "-TERM", "{0}"),
         label="the launcher",
     ),
     Scenario(
         "segfault", f"segfault --faulthandler {AT_ONCE}", "reading address 0xdead0", racy=True
     ),
     Scenario("segfault", "segfault_in_thread", "in thread"),
+    *(
+        Scenario(
+            cause,
+            WAITING,
+            says,
+            to_launcher("kill", "-USR1", "{1}"),
+            about_to_lose(what),
+            label=what,
+        )
+        for cause, what, says in (
+            ("terminal_hangup", "hangup", "nohup does not protect"),
+            ("interrupted", "interrupt", "Ctrl-C"),
+            ("parent_death", "thread", "the thread that started it"),
+        )
+    ),
     Scenario("illegal_instruction", "illegal_instruction", "newer CPU"),
     Scenario("arithmetic_fault", "divide_by_zero", "division by zero"),
     Scenario("abort", "abort", "in its thread queue_watchdog"),
@@ -192,4 +237,17 @@ FURTHER = [
         kernel="6.1",
         label="systemctl stop",
     ),
+    Scenario(
+        "container_stop", WAITING, "", stop_container, in_container, kernel="6.1", label="runc kill"
+    ),
+    Scenario(
+        "scheduler",
+        WAITING,
+        "",
+        to_launcher("scancel", "--user=root"),
+        under_srun,
+        kernel="6.1",
+        label="scancel",
+    ),
+    Scenario("node_restart", WAITING, "", reset_node, kernel="6.1", label="reset"),
 ]

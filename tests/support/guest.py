@@ -68,6 +68,8 @@ class Guest(Machine):
         return ["systemd-run", "--scope", "--quiet", "--collect", f"--unit={name}", *options]
 
     def install(self):
+        # Each login would start it, and it keeps ranks from being placed.
+        self.run("systemctl", "mask", "--now", "systemd-oomd.socket", "systemd-oomd")
         self.run("rankwatch", "install")
         self.run("systemctl", "enable", "--now", "rankwatch")
 

@@ -3,6 +3,7 @@
 import re
 from typing import Literal
 
+from rankwatch.diagnosis.known_errors import CUDA_OOM, DISTRIBUTED, LOST_CONNECTION, advice_on
 from rankwatch.model.logs import Traceback
 from rankwatch.model.report import Cause
 
@@ -19,18 +20,11 @@ _TIMEOUT = re.compile(
     r"collective operation timeout|Timed out waiting \d+ms for|Socket Timeout|wait timeout after"
     r"|Timed out after \d+ seconds waiting for clients"
 )
-_LOST_PEER = re.compile(
-    r"Connection (?:closed|reset) by (?:remote )?peer|ncclRemoteError|remote process exited"
-    r"|NCCL communicator was aborted|Broken pipe|[Ff]ailed to recv, got 0 bytes"
-    r"|RendezvousConnectionError|Connection was likely closed"
-)
-# The same words come from a download or a pipe, so something must point to the process group.
-_DISTRIBUTED = re.compile(r"gloo|NCCL|nccl|c10d|TCPStore|Dist\w+Error|[/.]distributed[/.]")
-_LOST_CONNECTION = re.compile(r"ConnectionRe\w+Error|EOFError|BrokenPipeError")
+_LOST_PIPE = re.compile(r"ConnectionRe\w+Error|EOFError|BrokenPipeError")
 
 _KNOWN: list[tuple[str, Cause, str]] = [
     (
-        r"(?:CUDA|HIP)(?: error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED",
+        CUDA_OOM,
         "cuda_oom",
         "Lower the batch size or sequence length, turn on gradient checkpointing, or shard the "
         "model. Check with nvidia-smi that nothing else holds memory on that GPU.",
@@ -46,11 +40,6 @@ _KNOWN: list[tuple[str, Cause, str]] = [
         "Check df and your quota where it writes, and keep fewer checkpoints.",
     ),
     (
-        r"unexpected pos \d+ vs \d+|PytorchStreamWriter failed writing",
-        "python_exception",
-        "torch.save says that when a write fails, most often on a full disk. Check df and quota.",
-    ),
-    (
         r"Too many open files",
         "resource_limit",
         "Raise ulimit -n, or call torch.multiprocessing.set_sharing_strategy('file_system').",
@@ -59,22 +48,6 @@ _KNOWN: list[tuple[str, Cause, str]] = [
         r"can't start new thread",
         "resource_limit",
         "Raise ulimit -u or the cgroup's pids.max, or start fewer workers and threads.",
-    ),
-    (
-        r"[Aa]ddress already in use|EADDRINUSE",
-        "python_exception",
-        "Another job holds the port. Choose another with --master-port, or use --standalone.",
-    ),
-    (
-        r"device-side assert|illegal memory access",
-        "python_exception",
-        "CUDA reports errors late, so the line may be wrong. Run with CUDA_LAUNCH_BLOCKING=1, and "
-        "check that labels and token ids are in range.",
-    ),
-    (
-        r"Expected to have finished reduction",
-        "python_exception",
-        "Some parameters got no gradient. Freeze them, or set find_unused_parameters=True.",
     ),
 ]
 
@@ -89,18 +62,22 @@ def nature_of(traceback: Traceback) -> Nature:
         return "relayed"
     files = " ".join(each.file for each in traceback.stack)
     fetching = "/dataloader.py" in files and "/multiprocessing/" in files.partition(" ")[0]
-    if "DataLoader worker (pid" in words or (fetching and _LOST_CONNECTION.match(words)):
+    if "DataLoader worker (pid" in words or (fetching and _LOST_PIPE.match(words)):
         return "lost_worker"
     innermost = " ".join(each.file for each in traceback.stack[:2])
-    return nature_of_words(words) if _DISTRIBUTED.search(f"{words} {innermost}") else "own"
+    return nature_of_words(words) if re.search(DISTRIBUTED, f"{words} {innermost}") else "own"
 
 
 def nature_of_words(words: str) -> Nature:
     if _TIMEOUT.search(words):
         return "timeout"
-    return "lost_peer" if _LOST_PEER.search(words) else "own"
+    return "lost_peer" if re.search(LOST_CONNECTION, words) else "own"
 
 
 def known_error(words: str) -> tuple[Cause, str] | None:
     """Its cause, and what to do."""
-    return next(((cause, fix) for pattern, cause, fix in _KNOWN if re.search(pattern, words)), None)
+    for pattern, cause, fix in _KNOWN:
+        if re.search(pattern, words):
+            return cause, fix
+    advice = advice_on(words)
+    return ("python_exception", advice) if advice else None

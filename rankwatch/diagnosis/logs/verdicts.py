@@ -22,7 +22,7 @@ from rankwatch.diagnosis.logs.kernel import KernelAccount
 from rankwatch.diagnosis.logs.naming import how_it_ended, title
 from rankwatch.model.logs import Traces
 from rankwatch.model.report import Cause, Fault
-from rankwatch.model.text import duration, signal_name
+from rankwatch.model.text import duration, headline, is_library, signal_name
 
 _BUILT_FOR = "Check that the native library it calls was built for your torch, CUDA and Python."
 _CRASHES: dict[int, tuple[Cause, str, str]] = {
@@ -141,9 +141,10 @@ def _exception(failure: Failure, death: Death) -> Verdict:
         "disk_full": "ran out of disk space",
         "shm_full": "ran out of shared memory",
         "resource_limit": "reached a limit on files or threads",
-    }.get(cause, f"raised {name.rpartition('.')[2]}")
+    }.get(cause)
+    raised = f"raised {headline(name, death.traceback.exception.message)}"
     if not advice and (stack := death.traceback.stack):
-        own = next((each for each in stack if "/lib/python" not in each.file), stack[0])
+        own = next((each for each in stack if not is_library(each.file)), stack[0])
         advice = f"Start at {own.file.rpartition('/')[2]}:{own.line}, in {own.function}."
     status = f"then it {how_it_ended(death)}" if death.has_status else "no training follows"
     if death.was_stopped or (not death.has_status and failure.launcher):
@@ -151,7 +152,7 @@ def _exception(failure: Failure, death: Death) -> Verdict:
     return Verdict(
         cause,
         "inferred",
-        f"{who} {what}.",
+        f"{who} {what}." if what else f"{who} {raised}",
         advice=[advice] if advice else [],
         basis=[f"Its traceback is in the log, and {status}."],
     )
