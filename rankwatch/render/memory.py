@@ -57,7 +57,8 @@ def _own(finding: Finding, with_trend: bool) -> tuple[str, str] | None:
     elif memory.peak and memory.peak > 1.1 * memory.rss:
         text += f", peak {size(memory.peak)}"
     numbered = finding.role == "rank" and finding.rank is not None
-    return finding.name if numbered else finding.role, text
+    name = finding.name if columns(finding.name) <= _LABEL else "process"
+    return name if numbered else finding.role, text
 
 
 def _ceiling(finding: Finding) -> tuple[str, str] | None:
