@@ -36,7 +36,6 @@ struct settings {
 	u64 lost; // events and processes that did not fit
 	u64 direct_map_symbol; // where the kernel keeps page_offset_base
 	u64 page_size;
-	u64 max_mappings;
 };
 
 struct watch {

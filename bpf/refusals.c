@@ -2,8 +2,6 @@
 // System calls that failed because something ran out, with the limit and its use at that moment.
 
 #define NO_DESCRIPTOR (~0U)
-// A mapping that splits another needs two entries.
-#define MAPPINGS_AT_ONCE 2
 
 PER_CPU_SLOT(refusal_scratch, struct refusal_event);
 
@@ -32,22 +30,20 @@ INLINE void find_task_limit(struct refusal_event *event, struct task_struct *tas
 		event->shortage = USER_TASKS;
 }
 
-// Zero for an allocation that no limit explains.
-INLINE bool find_mapping_limit(struct refusal_event *event, struct task_struct *task, u64 size)
+// User space compares the number of mappings with its limit, which can change at any time.
+INLINE void find_mapping_limit(struct refusal_event *event, struct task_struct *task, u64 size)
 {
 	struct settings *config = SLOT(settings);
 	struct mm_struct *mm = READ(task, mm);
 
 	if (!config)
-		return 0;
-	event->limit = config->max_mappings;
-	event->used = READ(mm, map_count);
-	if (event->used + MAPPINGS_AT_ONCE >= event->limit)
-		return 1;
-	event->shortage = ADDRESS_SPACE;
+		return;
 	event->limit = READ(limit_of(task, LIMIT_ADDRESS_SPACE), rlim_cur);
 	event->used = READ(mm, total_vm) * config->page_size;
-	return event->used + size > event->limit;
+	if (event->used + size > event->limit)
+		event->shortage = ADDRESS_SPACE;
+	else
+		event->used = READ(mm, map_count);
 }
 
 // `detail` is the descriptor that was written to, or the size of a mapping.
@@ -69,8 +65,8 @@ INLINE void report_refusal(void *ctx, enum shortage shortage, u64 detail)
 		event->limit = event->used = READ(limit_of(task, LIMIT_FILES), rlim_cur);
 	} else if (shortage == NODE_TASKS) {
 		find_task_limit(event, task);
-	} else if (shortage == MAPPINGS && !find_mapping_limit(event, task, detail)) {
-		return;
+	} else if (shortage == MAPPINGS) {
+		find_mapping_limit(event, task, detail);
 	}
 	if (*(volatile u64 *)&event->shortage == CGROUP_TASKS)
 		append_cgroup(&event->text, (struct cgroup *)*(volatile u64 *)&event->place.inode);

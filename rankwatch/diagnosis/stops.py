@@ -6,7 +6,7 @@ import re
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.memory.story import surroundings_of
 from rankwatch.diagnosis.sent_signals import escalation
-from rankwatch.model.process import SECOND, SLURM_STEP_DAEMON
+from rankwatch.model.process import SECOND
 from rankwatch.model.report import Cause
 from rankwatch.model.text import container_of, duration, printable, signal_name, size
 
@@ -34,7 +34,7 @@ def stopped_by(case: Case) -> Cause | None:
     process = sent.sender.process
     if sent.origin == "namespace_end" or any(map(_RUNTIMES.match, (process.program, process.comm))):
         return "container_stop"
-    if process.program in (SLURM_STEP_DAEMON, "slurmd"):
+    if process.is_slurm:
         return "scheduler"
     return "service_stop" if process.program == "systemd" else None
 

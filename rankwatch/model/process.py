@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 else:
     Origin = OomScope = str
 
-SLURM_STEP_DAEMON = "slurmstepd"
 SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish", "busybox"})
 # Programs that only start another and wait for it.
 WRAPPERS = SHELLS | {
@@ -52,6 +51,10 @@ class Process(Record):
     @property
     def is_wrapper(self) -> bool:
         return self.program in WRAPPERS
+
+    @property
+    def is_slurm(self) -> bool:
+        return self.program.startswith(("slurmstepd", "slurmd"))  # Debian adds a suffix
 
     @property
     def is_interpreter(self) -> bool:

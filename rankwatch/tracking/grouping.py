@@ -2,21 +2,12 @@
 
 from rankwatch.model.events import Executed
 from rankwatch.model.evidence import JobEvidence, Member, RankValues, Seat
-from rankwatch.model.process import SLURM_STEP_DAEMON, Process, ProcessKey
+from rankwatch.model.process import Process, ProcessKey
 from rankwatch.tracking.launchers import first_rank_launches, supervises
 from rankwatch.tracking.registry import Registry
 from rankwatch.tracking.requests import Describe
 
-_SERVICE_MANAGERS = (
-    "systemd",
-    "init",
-    "containerd-shim",
-    "conmon",
-    "runc",
-    "crun",
-    "sshd",
-    SLURM_STEP_DAEMON,
-)
+_SERVICE_MANAGERS = ("systemd", "init", "containerd-shim", "conmon", "runc", "crun", "sshd")
 
 
 class Grouping:
@@ -57,7 +48,7 @@ class Grouping:
             is_manager = ancestor.program.startswith(_SERVICE_MANAGERS) or (
                 ancestor.key.pid == 1 and not ancestor.is_interpreter and not ancestor.is_shell
             )
-            if at_boundary or is_manager or not ancestor.key.pid:
+            if at_boundary or is_manager or ancestor.is_slurm or not ancestor.key.pid:
                 break
             if ancestor.uid != event.process.uid:
                 break

@@ -2,7 +2,7 @@
 
 from rankwatch.model.events import Executed, Forked, GroupFormed
 from rankwatch.model.evidence import JobEvidence, Member, RankValues, Seat
-from rankwatch.model.process import SLURM_STEP_DAEMON, Process, ProcessKey
+from rankwatch.model.process import Process, ProcessKey
 from rankwatch.tracking import late_ranks, steps
 from rankwatch.tracking.discovery import add_candidate, starts_other_work
 from rankwatch.tracking.launchers import (
@@ -177,7 +177,7 @@ class Roles:
         """The probe watches the parent of whatever has a rank variable, valid or not."""
         relays = {command.relay for command in self._registry.commands.values()}
         for parent in event.ancestors[:1]:
-            needed = parent.key in relays or parent.program == SLURM_STEP_DAEMON
+            needed = parent.key in relays or parent.is_slurm
             if not self._registry.memberships(parent.key) and not needed:
                 self._registry.requests.append(Unwatch(parent.key))
 

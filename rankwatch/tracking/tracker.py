@@ -24,7 +24,7 @@ from rankwatch.model.events import (
     Wrote,
 )
 from rankwatch.model.evidence import JobEvidence, Member, Node
-from rankwatch.model.process import SECOND, SLURM_STEP_DAEMON, OomLogEntry, Process, ProcessKey
+from rankwatch.model.process import SECOND, OomLogEntry, Process, ProcessKey
 from rankwatch.model.watchdogs import memory_watchdog
 from rankwatch.tracking import steps
 from rankwatch.tracking.late_ranks import may_form_unnamed_group
@@ -172,7 +172,7 @@ class Tracker:
                 remember_signal(member, event.signal)
                 if sender := event.signal.sender:
                     self._registry.requests.append(NameUser(job, sender.process.uid))
-                    if sender.process.program == SLURM_STEP_DAEMON and not job.slurm_message:
+                    if sender.process.is_slurm and not job.slurm_message:
                         self._registry.requests.append(ReadOutput([sender.process.key]))
                     if memory_watchdog(sender):
                         self._registry.requests.append(TakeCensus(job))
@@ -252,8 +252,7 @@ class Tracker:
         for job in self.jobs.values() if (message := slurm_message(event.output)) else ():
             senders = (each.sender for member in job.members.values() for each in member.signals)
             if any(
-                each and each.process.key == event.key and each.process.program == SLURM_STEP_DAEMON
-                for each in senders
+                each and each.process.key == event.key and each.process.is_slurm for each in senders
             ):
                 job.slurm_message = message
 

@@ -46,7 +46,7 @@ def stop(number):
 
 
 ranks = [start(rank) for rank in range(int(world_size))]
-report("launched")
+report("launched", rank=-1)
 while True:
     number = signal.sigwait(awaited)
     statuses = [rank.poll() for rank in ranks]

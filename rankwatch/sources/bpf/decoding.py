@@ -56,6 +56,8 @@ _ORIGINS: list[Origin] = [
     "kernel",
 ]
 _SENT_BY_A_PROCESS = _ORIGINS[:4]
+# A mapping that splits another needs two entries.
+_MAPPINGS_AT_ONCE = 2
 _ACCESSES = [None, "read", "write", "execute"]
 _RESOURCES: list[Resource] = [
     "space", "quota", "open_files", "node_files", "cgroup_tasks", "user_tasks", "node_tasks",
@@ -102,7 +104,8 @@ def decode_record(record: bytes, variables: frozenset[str]) -> Iterator[Event]:
         case layout.STACK_TAKEN:
             yield StackTaken(key, decode_stack(record))
         case layout.REFUSED:
-            yield Refused(key, _refusal(record))
+            if refusal := _refusal(record):
+                yield Refused(key, refusal)
         case layout.TORCH_MAPPED:
             yield TorchMapped(key)
         case layout.GROUP_FORMED:
@@ -160,13 +163,18 @@ def _signal(record: bytes) -> Signal:
     return signal
 
 
-def _refusal(record: bytes) -> Refusal:
+def _refusal(record: bytes) -> Refusal | None:
     event = layout.RefusalEvent.from_buffer_copy(record)
     text = record[sizeof(event) :]
     refusal = Refusal(event.header.time, _RESOURCES[event.shortage], used=event.used or None)
     refusal.limit, refusal.place = _limit(event.limit) or None, _place(event.place, text, 0)
     if refusal.resource == "cgroup_tasks":
         refusal.cgroup = _cgroup_path(text)
+    if refusal.resource == "mappings":
+        refusal.limit = int(proc.kernel_setting("vm.max_map_count") or NO_LIMIT)
+        if event.used + _MAPPINGS_AT_ONCE < refusal.limit:
+            return None
+        refusal.used = min(event.used, refusal.limit)  # the kernel allows one more
     return refusal
 
 

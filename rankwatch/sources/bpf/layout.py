@@ -23,7 +23,6 @@ class Settings(Structure):
         ("lost", c_uint64),
         ("direct_map_symbol", c_uint64),
         ("page_size", c_uint64),
-        ("max_mappings", c_uint64),
     ]
 
 

@@ -116,7 +116,6 @@ class BpfSource:
     def _configure(self, interest: Interest) -> None:
         settings = layout.Settings(proc.pid_namespace("self"), interest.whole_node)
         settings.page_size = proc.PAGE
-        settings.max_mappings = int(proc.kernel_setting("vm.max_map_count") or 0)
         self._probes.map("settings").update(_SLOT, settings)
         kept = self._probes.map("kept_variables")
         for name in interest.variables:
