@@ -78,6 +78,8 @@ SUBPROGRAM int keep_output(u64 start, u32 pid, u32 stream, u64 address, u64 size
 		return 0;
 	mark(output, &key, traceback_offset(address, size) >= 0);
 	if (size > most) {
+		// Reading nothing leaves a NUL, by which user space knows the next line for a fragment.
+		keep_piece(start, (u64)stream << 32 | pid, 0, 1);
 		address += size - most;
 		size = most;
 	}

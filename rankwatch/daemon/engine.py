@@ -71,7 +71,7 @@ class Engine:
         self._sampling = Sampling(self.background, self._apply_readings)
         insight = self._source.insight
         self._stacks = StackSampling(insight, self.background, self._apply_readings)
-        self._inspecting = Inspecting(insight, self.background, self.apply, archive.save)
+        self.inspecting = Inspecting(insight, self.background, self.apply, archive.save)
         self._announcer = Announcer(archive, self.owns_node and settings.journal)
         self._user_names: dict[int, asyncio.Future[str]] = {}
         self._awaiting_verdict: dict[str, asyncio.TimerHandle] = {}
@@ -110,17 +110,19 @@ class Engine:
                     if request.descendants or self._is_dozing:
                         self._new_rank.set()
                 case requests.Inspect():
-                    self._inspecting.inspect(request.job, request.member)
+                    self.inspecting.inspect(request.job, request.member)
                 case requests.ProbeGroups():
-                    self._inspecting.probe_groups(request.key)
+                    self.inspecting.probe_groups(request.key)
                 case requests.ReadOutput():
-                    self._inspecting.read_output(request.keys)
+                    self.inspecting.read_output(request.keys)
                 case requests.NameFaults():
-                    self._inspecting.name_faults(request.job, request.member)
+                    self.inspecting.name_faults(request.job, request.member)
                 case requests.ListLeftovers():
-                    self._inspecting.list_leftovers(request.job)
+                    self.inspecting.list_leftovers(request.job)
                 case requests.Unwatch():
                     self._source.unwatch(request.key)
+                case requests.Adopt():
+                    self.background.spawn(self._adopt_below(request.key))
                 case requests.Describe():
                     self.background.spawn(self._describe(request.key), lookup=True)
                 case requests.NameUser() if request.uid not in request.job.user_names:
@@ -232,6 +234,15 @@ class Engine:
         if request.job.ended or request.job.discarded:
             self.placing.release(request.job.id)
 
+    async def _adopt_below(self, key: ProcessKey) -> None:
+        interest = self._interest.replace(whole_node=False)
+        found = await self.background.call(running_trees, interest, {key}) or []
+        self.pump()
+        for event in found:
+            # What the probes have already told of is known better than /proc shows it.
+            if not self.tracker.knows(event.process.key) and proc.is_alive(event.process.key):
+                self.apply([event])
+
     async def _describe(self, key: ProcessKey) -> None:
         command = await self.background.call(proc.command, key.pid)
         if command and proc.is_alive(key):
@@ -264,7 +275,7 @@ class Engine:
                 interval = await self._sample()
                 await self._repair_losses()
                 self.carry_out(self.tracker.advance(time.monotonic_ns()))
-                self._inspecting.on_beat(self.tracker.jobs.values())
+                self.inspecting.on_beat(self.tracker.jobs.values())
             except Exception:
                 log.exception("a round of sampling failed")
             self._progress.set()

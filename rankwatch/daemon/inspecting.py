@@ -58,8 +58,17 @@ class Inspecting:
         # An evaluation's own bar can push the last training step out of what the probes keep.
         if time.monotonic() - self._progress_read >= _PROGRESS_INTERVAL:
             self._progress_read = time.monotonic()
-            keys = [key for job in jobs if not job.tentative for key in _reporters(job)]
-            self._apply(list(filter(None, map(self._insight.progress, keys))))
+            for job in [each for each in jobs if not each.tentative]:
+                self.glance_at(job, for_progress=True)
+
+    def glance_at(self, job: JobEvidence, for_progress: bool = False) -> None:
+        """Progress is printed by the first rank or, as in Megatron, by the last."""
+        ranks = [each for each in job.with_role("rank") if each.alive and not each.doomed_at]
+        ranks.sort(key=lambda each: each.seat.values.rank if each.seat else 0)
+        for index, rank in enumerate(ranks) if self._insight else ():
+            reports = for_progress and index in (0, len(ranks) - 1)
+            if self._insight and (event := self._insight.glance(rank.key, reports)):
+                self._apply([event])
 
     def name_faults(self, job: JobEvidence, member: Member) -> None:
         async def look() -> None:
@@ -92,13 +101,6 @@ class Inspecting:
     async def _find_shared_memory(self, job: JobEvidence, key: ProcessKey) -> None:
         device = await self._background.call(shared_memory_device, key.pid)
         job.shared_memory_device = job.shared_memory_device or device
-
-
-def _reporters(job: JobEvidence) -> list[ProcessKey]:
-    """Progress is printed by the first rank or, as in Megatron, by the last."""
-    ranks = [each for each in job.with_role("rank") if each.alive and each.seat]
-    ranks.sort(key=lambda each: each.seat.values.rank if each.seat else 0)
-    return list({each.key: None for each in ranks[:1] + ranks[-1:]})
 
 
 def _living(job: JobEvidence) -> list[int]:

@@ -119,6 +119,10 @@ class _Conversation:
         await engine.settle()
         if isinstance(query, ListEvents):
             engine.announce_verdicts(only_ended=True)
+        if isinstance(query, Why):
+            for job in list(engine.tracker.jobs.values()):
+                if caller.may_see(job.uid) and _concerns(query, job):
+                    engine.inspecting.glance_at(job)
         recent = [
             snapshot(job)
             for job in engine.archive.with_unsaved(engine.tracker.jobs.values())

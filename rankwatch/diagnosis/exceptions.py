@@ -43,7 +43,7 @@ def explain_exception(case: Case) -> Verdict | None:
     if is_uncaught(raised):
         verdict.confidence = "observed"
         verdict.basis = ["It printed the traceback after its script had unwound."]
-    elif raised.ends_the_process or raised.script == "unknown":
+    elif raised.ends_the_process or raised.script in ("unknown", "over"):
         verdict.basis = [f"That traceback was the last that it printed. It {case.how_it_ended}."]
     else:
         verdict.basis = ["It caught and printed the exception, and exited with status 1 at once."]

@@ -13,6 +13,7 @@ _SHUTDOWN = 60 * SECOND
 _CHILD_FAILED = re.compile(
     r"CalledProcessError|Process(Raised|Exited)Exception|BrokenProcessPool|DataLoader worker \(pid"
 )
+_PROMPT = re.compile(r"<python-input|<console>")
 _WORKER_PIDS = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)")
 
 
@@ -20,13 +21,14 @@ def fatal_traceback(case: Case) -> Traceback | None:
     printed = case.member.output and case.member.output.traceback
     if not printed or printed.type == "KeyboardInterrupt" or case.exit_code == 0:
         return None
-    if printed.ends_the_process or is_uncaught(printed):
+    # A script on stdin looks like the prompt of Python before 3.13.
+    typed_in = any(each.file == "<stdin>" for each in printed.frames[-1:])
+    if printed.ends_the_process or (is_uncaught(printed) and not typed_in):
         return printed
     end = case.member.exit
     if not end or not end.time:
         return None
-    outermost = printed.frames[-1].function if printed.frames else None
-    if printed.script == "unknown" and outermost in ("<module>", "_run_module_as_main"):
+    if printed.script == "over" or (printed.script == "unknown" and _starts_at_the_top(printed)):
         launcher = case.job.launcher_member
         stopped = launcher and sender_key(case.trigger) == launcher.key
         if (end.code == 1 or stopped) and end.time - printed.time <= _SHUTDOWN:
@@ -35,9 +37,15 @@ def fatal_traceback(case: Case) -> Traceback | None:
 
 
 def is_uncaught(printed: Traceback) -> bool:
-    """An interactive prompt prints tracebacks in the same state, and goes on."""
-    typed_in = printed.frames and re.match(r"<(stdin|python-input)", printed.frames[-1].file)
-    return printed.script == "over" and not typed_in
+    """No script is on the stack of a greenlet either, or under an interactive prompt."""
+    return printed.script == "over" and _starts_at_the_top(printed)
+
+
+def _starts_at_the_top(printed: Traceback) -> bool:
+    return any(
+        each.function in ("<module>", "_run_module_as_main") and not _PROMPT.match(each.file)
+        for each in printed.frames[-1:]
+    )
 
 
 def all_text(printed: Traceback) -> str:

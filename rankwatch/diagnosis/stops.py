@@ -51,7 +51,7 @@ def explain_stop(case: Case, origin: Case | None) -> Verdict | None:
         verdict.basis = [f"{sender} sent {signal_name(case.trigger.number)}."]
         verdict.basis += filter(None, [escalation(case)])
     explain(case, verdict)
-    if origin:
+    if origin and not stopped_by(origin):
         verdict.summary = f"{verdict.summary[:-1]} after {origin.short_name} failed."
         verdict.advice = []
     if origin and cause == "scheduler" and not _slurm_reason(case):

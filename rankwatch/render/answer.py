@@ -16,6 +16,20 @@ from rankwatch.render.memory import file_rows, memory_rows
 
 _INDENT = 11
 _MAX_LATER_EVENTS = 4
+_SCREEN = 24
+# How many rows of each section stay, where the answer would not fit on the screen.
+_FIRST_TO_GO = [
+    ("Warned", 0),
+    ("Then", 1),
+    ("Files", 1),
+    ("Not", 1),
+    ("Basis", 1),
+    ("Sender", 1),
+    ("Output", 2),
+    ("Then", 0),
+    ("Files", 0),
+    ("Memory", 3),
+]
 _STOPPERS = {
     "service_stop": "systemd",
     "oom_daemon": "the watchdog",
@@ -43,7 +57,7 @@ def render_answer(report: Report) -> str:
         if main:
             lines += ["It follows from this:" if subject.caused_by else "Its job failed:", ""]
     if main:
-        lines += _explanation(report, main)
+        lines += _explanation(report, main, used=len(lines))
     elif not subject:
         lines += _no_failure(report)
     for other in report.other_matches:
@@ -62,7 +76,7 @@ def _origin(report: Report, subject: Finding | None) -> Finding | None:
     return subject
 
 
-def _explanation(report: Report, finding: Finding) -> list[str]:
+def _explanation(report: Report, finding: Finding, used: int) -> list[str]:
     lines = wrap(finding.summary)
     if finding.cause == "interrupted":
         return lines
@@ -84,14 +98,19 @@ def _explanation(report: Report, finding: Finding) -> list[str]:
         "Not": finding.ruled_out,
         "Unknown": finding.missing,
     }
-    if any(sections.values()):
-        lines.append("")
+    advice = ["", *wrap("Try: " + " ".join(finding.advice), rest="")] if finding.advice else []
+    for label, kept in _FIRST_TO_GO:
+        if used + len(lines) + len(_table(sections)) + len(advice) > _SCREEN:
+            sections[label] = sections[label][:kept]
+    return lines + _table(sections) + advice
+
+
+def _table(sections: dict[str, list[str]]) -> list[str]:
+    lines = [""] if any(sections.values()) else []
     for label, rows in sections.items():
         for index, row in enumerate(rows):
             heading = f"  {label if index == 0 else ''}".ljust(_INDENT)
             lines += wrap(row, heading, " " * (_INDENT + 2 * (label in ("Memory", "Then"))))
-    if finding.advice:
-        lines += ["", *wrap("Try: " + " ".join(finding.advice), rest="")]
     return lines
 
 

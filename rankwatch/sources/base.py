@@ -28,7 +28,8 @@ class Insight(Protocol):
     def output(self, key: ProcessKey) -> Wrote | None:
         """Of a living process. That of a dead one comes with its exit."""
 
-    def progress(self, key: ProcessKey) -> Progressed | None: ...
+    def glance(self, key: ProcessKey, for_progress: bool) -> Wrote | Progressed | None:
+        """Cheap: its output only if it may have raised, and is stuck on its way out."""
 
     def forget_dead_writers(self) -> None:
         """For after lost events."""

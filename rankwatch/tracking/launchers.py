@@ -14,6 +14,8 @@ class Launcher(Record):
     # It starts all local ranks, restarts them as attempts of one job, and ends with the job.
     supervises: bool = False
     first_rank_launches: bool = False
+    # With one process it sets only this variable, and is known by its own name as the parent.
+    lone_marker: str | None = None
     rank: str = "RANK"
     world_size: str = "WORLD_SIZE"
     local_rank: str = "LOCAL_RANK"
@@ -27,11 +29,16 @@ class Launcher(Record):
 
 
 _RESTARTS = "TORCHELASTIC_RESTART_COUNT"
+_PRECISION = "ACCELERATE_MIXED_PRECISION"
 SLURM_JOB = "SLURM_JOB_ID"
 # Launchers nest and their variables are inherited, so the innermost comes first.
 LAUNCHERS = [
     Launcher(
-        "accelerate", [_RESTARTS, "ACCELERATE_MIXED_PRECISION"], supervises=True, restarts=_RESTARTS
+        "accelerate",
+        [_RESTARTS, _PRECISION],
+        supervises=True,
+        lone_marker=_PRECISION,
+        restarts=_RESTARTS,
     ),
     Launcher("torchrun", [_RESTARTS], supervises=True, restarts=_RESTARTS),
     Launcher("deepspeed", ["CROSS_RANK", "LOCAL_SIZE"], supervises=True),
@@ -75,7 +82,7 @@ _WITH_VARIABLES = [each for each in LAUNCHERS if each.markers]
 FRAMEWORK_VARIABLES = {
     "ACCELERATE_USE_DEEPSPEED": "deepspeed",
     "ACCELERATE_USE_FSDP": "fsdp",
-    "ACCELERATE_MIXED_PRECISION": "accelerate",
+    _PRECISION: "accelerate",
     "CROSS_RANK": "deepspeed",
 }
 FRAMEWORK_PACKAGES = frozenset({"deepspeed", "jaxlib", "tensorflow", "tokenizers", "torch"})
@@ -85,7 +92,7 @@ JOB_OF_ONE = RankValues(launcher=None, rank=0, world_size=1, local_rank=0)
 _MAX_DIGITS = 9
 
 
-def rank_values(variables: dict[str, str]) -> list[RankValues]:
+def rank_values(variables: dict[str, str], parent_name: str | None = None) -> list[RankValues]:
     """By each launcher whose variables are there, the innermost first."""
 
     def number(name: str | None) -> int | None:
@@ -107,6 +114,9 @@ def rank_values(variables: dict[str, str]) -> list[RankValues]:
                     rendezvous=":".join(variables.get(name, "") for name in launcher.rendezvous),
                 )
             )
+    parent = _BY_NAME.get(parent_name or "")
+    if parent and parent.lone_marker in variables and _RESTARTS not in variables:
+        found.insert(0, JOB_OF_ONE.replace(launcher=parent.name))
     return found
 
 

@@ -16,6 +16,12 @@ class Unwatch(Record):
     key: ProcessKey
 
 
+class Adopt(Record):
+    """Answer with Executed events for what it started before its children were followed."""
+
+    key: ProcessKey
+
+
 class Describe(Record):
     """Answer with a Described event."""
 
@@ -93,6 +99,7 @@ class Discard(Record):
 Request: TypeAlias = (
     Watch
     | Unwatch
+    | Adopt
     | Describe
     | Inspect
     | ProbeGroups

@@ -71,22 +71,30 @@ class Roles:
             return  # an adoption scan that was overtaken by the exit
         self.seating.withdraw(key)
         memberships = self._registry.memberships(key)
+        # Reading /proc gives this event for a process that has only forked, too.
+        relative = self._registry.seated(event.ancestors[0].key) if event.ancestors else None
+        is_fork = relative and relative[1].command == event.command
         for job, member in memberships:
             member.process, member.command = event.process, event.command
             self._registry.requests.append(Inspect(job, member))
 
         parent = event.ancestors[0].key if event.ancestors else None
         own = self._registry.seated(key)
-        inherited = own or (self._registry.seated(parent) if parent else None)
+        inherited = own or relative
         newcomer = Member(event.process, "worker", None, event.command, parent)
         seat = inherited[1].seat if inherited else None
-        found = rank_values(event.variables)
+        found = rank_values(event.variables, event.ancestors[0].comm if parent else None)
         if values := next((each for each in found if not _was_inherited(each, seat)), None):
             if own or not memberships:
                 self._seat_by_variables(event, newcomer, values, found)
             return
         is_holder = own and own[1].role == "rank"
-        if inherited and inherited[0].discovered and not is_holder and starts_other_work(newcomer):
+        if (
+            inherited
+            and inherited[0].discovered
+            and not (is_holder or is_fork)
+            and starts_other_work(newcomer)
+        ):
             if own:
                 self._registry.remove(*own)
             inherited, memberships = None, self._registry.memberships(key)

@@ -11,7 +11,7 @@ from rankwatch.tracking.launchers import (
     supervises,
 )
 from rankwatch.tracking.registry import Command, Registry
-from rankwatch.tracking.requests import Inspect, Place, Recall, Save, Watch
+from rankwatch.tracking.requests import Adopt, Inspect, Place, Recall, Save, Watch
 from rankwatch.tracking.standing import has_proved_itself
 
 MAX_ATTEMPTS = 10
@@ -32,7 +32,11 @@ class Seating:
             self._registry.requests += [Recall(job), Save(job)]
             for rank in job.with_role("rank") if job.discovered else ():
                 if rank.alive:
-                    self._registry.requests += [Watch(rank.key, True), Inspect(job, rank)]
+                    self._registry.requests += [
+                        Watch(rank.key, True),
+                        Inspect(job, rank),
+                        Adopt(rank.key),
+                    ]
         launcher = job.launcher_member
         if launcher:
             self.withdraw(launcher.key)

@@ -32,6 +32,17 @@ def after_sample(job: JobEvidence, step: Member) -> Member | None:
     return step if step.memory.anon > _CLEARLY_LARGER * holder.memory.anon else None
 
 
+def after_kill(job: JobEvidence, step: Member) -> Member | None:
+    """It can be killed before any sample has shown that it is the larger."""
+    holder = _holder(job, step)
+    at_death = next((each.memory for each in reversed(step.signals) if each.memory), None)
+    if not holder or not at_death or not _was_killed(job, step) or _was_killed(job, holder):
+        return None
+    return (
+        step if not holder.memory or at_death.anon > _CLEARLY_LARGER * holder.memory.anon else None
+    )
+
+
 def after_exit(job: JobEvidence, member: Member) -> Member | None:
     holder = _holder(job, member)
     if not holder or not member.seat or not member.exit:

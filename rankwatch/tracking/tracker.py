@@ -129,6 +129,9 @@ class Tracker:
         """Whether the process's children belong to a job."""
         return bool(self._registry.seated(key)) or key in self._registry.commands
 
+    def knows(self, key: ProcessKey) -> bool:
+        return bool(self._registry.memberships(key))
+
     def has_command(self, root: ProcessKey) -> bool:
         return root in self._registry.commands
 
@@ -206,7 +209,9 @@ class Tracker:
             # A rank that has raised can take long to exit, and another knows the step.
             living = [each.key for each in job.with_role("rank") if each.alive]
             self._registry.requests.append(ReadOutput(living[:MAX_PEERS]))
-        if member.role != "worker":
+        if member.role == "worker" and member.is_step:
+            self._roles.hand_over(job, steps.after_kill(job, member))
+        elif member.role != "worker":
             self._roles.hand_over(job, steps.after_exit(job, member) if member.seat else None)
         if member.role == "worker":
             if member.key in job.members:

@@ -60,6 +60,14 @@ def test_exception_is_seen_under_the_daemon_wherever_stderr_leads(host, stderr):
     assert (functions(root), root["confidence"]) == (["raise_error", "<module>"], "observed")
 
 
+def test_exception_that_is_printed_after_its_peers(host):
+    job, pids = act(host, "clean_up_and_raise", env={"NO_TEARDOWN": "1"})
+    host.await_exit(pids[0])
+    os.kill(pids[1], signal.SIGUSR2)
+    report = host.report(job)
+    assert root_cause(report, "python_exception", pids[1])["id"] == rank(report, 0)["caused_by"]
+
+
 def test_ranks_with_the_same_bug_do_not_blame_each_other(host):
     job = host.watch(*host.toy_job("raise_error", "--steps", 5), env={"NO_TEARDOWN": "1"})
     report = host.report(job)
@@ -170,3 +178,23 @@ def test_cuda_out_of_memory(host):
         "GPU 3: 1.50 GiB requested, 310.00 MiB free, 23.64 GiB in all, 21.20 GiB" in root["summary"]
     )
     assert "evaluation batch size" in root["advice"][0]
+
+
+def test_rank_that_has_raised_and_is_stuck_on_its_way_out(host):
+    host.start_daemon()
+    script = (
+        "import atexit, signal, progress\n"
+        "atexit.register(signal.pause), atexit.register(print, flush=True)\n"
+        "progress.report('ready'), 1 / 0"
+    )
+    job = host.watch("python", "-c", script, env={"PYTHONPATH": str(host.jobs)})
+    pid = job.ready(1)[-1]
+    job.read_line()
+    assert root_cause(host.ask("why", pid), "python_exception", pid)["exit"] is None
+
+
+def test_secret_that_a_long_write_cuts_in_two_is_dropped(host):
+    script = (
+        "import os; os.write(1, b'x' * 3000 + b' token=' + b'ab' * 600 + b'\\nlast\\n'); exit(2)"
+    )
+    assert host.report(host.watch("python", "-c", script))["root_cause"]["output"] == ["last"]

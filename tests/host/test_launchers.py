@@ -131,6 +131,27 @@ def test_lone_script_under_the_daemon(host):
     assert (report["job"]["launcher"], report["final"]) == (None, True)
 
 
+def test_worker_that_a_lone_script_started_before_it_was_known_for_a_job(host):
+    host.start_daemon()
+    job = host.start(*host.job("rank"), "--worker", "needed")
+    worker = job.expect("ready")[-1]["worker"]
+    while [row["workers"] for row in host.ask("ps")] != [1]:
+        pass
+    os.kill(worker, signal.SIGKILL)
+    job.wait()
+    assert root_cause(host.ask("why"), "killed_by_process", worker)["role"] == "worker"
+
+
+@slow
+def test_accelerate_with_one_process(host):
+    job = host.watch(
+        "accelerate", "launch", "--cpu", host.jobs / "rank.py", "raise_error", "--steps", 1
+    )
+    report = host.report(job)
+    root = root_cause(report, "python_exception", job.ready(1)[-1])
+    assert (root["role"], report["job"]["launcher"]) == ("rank", "accelerate")
+
+
 def test_tools_written_in_python_are_no_jobs(host):
     host.start_daemon()
     assert host.run("python", "-m", "json.tool", "missing", check=False).returncode

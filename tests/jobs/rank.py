@@ -48,12 +48,18 @@ def leave_then_exit():
 
 
 def raise_and_linger():
-    """Its sockets close before it prints the exception, and it exits long after its peers."""
-    atexit.register(threading.Event().wait)
+    """Its sockets close as it shuts down, and it exits long after its peers."""
+    atexit.register(leave_slowly)
+    failures.raise_error()
+
+
+def clean_up_and_raise():
+    """Its peer fails before it has printed anything."""
     try:
         failures.raise_error()
     finally:
         group.close()
+        signal.sigwait([signal.SIGUSR2])
 
 
 def allocate():

@@ -42,8 +42,10 @@ class BpfInsight:
         tails = self._outputs.tails(key, most)
         return Wrote(key, describe_output(*tails)) if any(tails) else None
 
-    def progress(self, key: ProcessKey) -> Progressed | None:
-        progress = find_progress(*self._outputs.tails(key, _GLANCE))
+    def glance(self, key: ProcessKey, for_progress: bool) -> Wrote | Progressed | None:
+        if self._outputs.wrote_after_its_script(key):
+            return self.output(key)
+        progress = find_progress(*self._outputs.tails(key, _GLANCE)) if for_progress else None
         return Progressed(key, progress) if progress else None
 
     def last_words(self, event: Exited) -> list[Wrote]:

@@ -8,6 +8,7 @@ from rankwatch.sources.output import Mark, Tail
 
 _STREAMS = (1, 2)
 _SCRIPT_STATES: list[ScriptState] = ["unknown", "running", "over", "other_thread"]
+_LATEST_MARKS = 8
 _POSITION_BITS = 0xFFFFFFFF
 
 
@@ -19,6 +20,14 @@ class Outputs:
     def tails(self, key: ProcessKey, most: int = layout.OUTPUT_SIZE) -> list[Tail | None]:
         """Of stdout and stderr."""
         return [self._tail(layout.ProcessKey(key.start, key.pid, each), most) for each in _STREAMS]
+
+    def wrote_after_its_script(self, key: ProcessKey) -> bool:
+        entry = self._entry
+        if not self._table.lookup(layout.ProcessKey(key.start, key.pid, _STREAMS[1]), entry):
+            return False
+        latest = range(max(entry.marks_made - _LATEST_MARKS, 0), entry.marks_made)
+        marks = (entry.marks[number % layout.OUTPUT_MARKS] for number in latest)
+        return any(_SCRIPT_STATES[each.script] == "over" for each in marks)
 
     def forget(self, key: ProcessKey) -> None:
         for stream in _STREAMS:
