@@ -134,6 +134,7 @@ RAW_TRACEPOINT(sched_process_exec)
 		start_watching(&key, 0);
 	}
 	DELETE(interpreters, &key.pid);
+	forget_errors(&key);
 
 	struct signal_struct *group = READ(task, signal);
 

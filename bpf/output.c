@@ -63,12 +63,23 @@ INLINE void mark(struct output *output, struct process_key *key, bool begins_tra
 	output->marks[output->marks_made++ & (OUTPUT_MARKS - 1)] = made;
 }
 
+SUBPROGRAM int keep_bytes(u64 start, u64 pid_and_stream, u64 address, u64 size)
+{
+#pragma nounroll
+	for (int count = 0; size && count <= OUTPUT_SIZE / OUTPUT_PIECE; count++) {
+		u64 taken = keep_piece(start, pid_and_stream, address, size);
+
+		address += taken;
+		size -= taken;
+	}
+	return 0;
+}
+
 SUBPROGRAM int keep_output(u64 start, u32 pid, u32 stream, u64 address, u64 size)
 {
 	struct process_key key = { start, pid, stream };
 	struct output *output = LOOKUP(outputs, &key), *empty;
-	// stdout can be a stream of data, so little is copied of each write.
-	u64 most = stream == STDOUT ? OUTPUT_PIECE : OUTPUT_SIZE;
+	u64 pid_and_stream = (u64)stream << 32 | pid;
 
 	if (!output && (empty = SLOT(no_output))) {
 		INSERT(outputs, &key, empty);
@@ -76,21 +87,28 @@ SUBPROGRAM int keep_output(u64 start, u32 pid, u32 stream, u64 address, u64 size
 	}
 	if (!output)
 		return 0;
-	mark(output, &key, traceback_offset(address, size) >= 0);
-	if (size > most) {
-		// Reading nothing leaves a NUL, by which user space knows the next line for a fragment.
-		keep_piece(start, (u64)stream << 32 | pid, 0, 1);
-		address += size - most;
-		size = most;
-	}
-#pragma nounroll
-	for (int count = 0; size && count <= OUTPUT_SIZE / OUTPUT_PIECE; count++) {
-		u64 taken = keep_piece(start, (u64)stream << 32 | pid, address, size);
 
-		address += taken;
-		size -= taken;
-	}
-	return 0;
+	bool is_traceback = traceback_offset(address, size) >= 0;
+	// Of a long write both ends are kept, or a long message would push out its own exception.
+	// stdout can be a stream of data, so little is copied of that.
+	u64 head = stream == STDOUT ? 512 : is_traceback ? 10240 : 4096;
+	u64 tail = stream == STDOUT ? 512 : is_traceback ? 5120 : 4096;
+
+	mark(output, &key, is_traceback);
+	if (size <= head + tail)
+		return keep_bytes(start, pid_and_stream, address, size);
+	keep_bytes(start, pid_and_stream, address, head);
+	// Reading nothing leaves a NUL, which marks the gap.
+	keep_piece(start, pid_and_stream, 0, 1);
+	return keep_bytes(start, pid_and_stream, address + size - tail, tail);
+}
+
+// What an earlier program wrote says nothing of how the next one ends.
+INLINE void forget_errors(struct process_key *process)
+{
+	struct process_key key = { process->start, process->pid, STDERR };
+
+	DELETE(outputs, &key);
 }
 
 INLINE void note_write(u32 descriptor, u64 address, u64 size)

@@ -36,6 +36,8 @@ class Inspecting:
     def inspect(self, job: JobEvidence, member: Member) -> None:
         if self._insight:
             self._insight.follow_system_calls(True)
+            if member.alive and (member.role == "rank" or member.is_step) and not job.is_candidate:
+                self._insight.reserve_output(member.key)
             if member.process.is_interpreter or (
                 member.role == "rank" and not member.process.is_wrapper
             ):

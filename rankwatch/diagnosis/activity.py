@@ -67,6 +67,8 @@ def activity_of(case: Case) -> Activity:
             activity.stack = stacks[0].frames
         activity.stack_age = age if stacks else None
     activity.phase = phase_of(activity.stack)
+    if activity.phase and activity.phase.name == "loading":
+        activity.step = None  # a count from before that is another bar's
     return activity
 
 

@@ -8,10 +8,10 @@ from rankwatch.diagnosis.case import Case
 from rankwatch.diagnosis.memory.story import WEIGHTS
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.report import Checkpoint, Leftovers, Orphan
-from rankwatch.model.text import printable
+from rankwatch.model.text import is_library, printable
 
 _COLLECTORS = {"systemd-coredump": "coredumpctl info {pid}", "apport": "/var/crash (apport)"}
-_MAX_ORPHANS = 256
+_CHECKPOINT = re.compile(r"model|weights|checkpoint|ckpt|optim|\.(safetensors|distcp)", re.I)
 
 
 def core_of(case: Case) -> str | None:
@@ -52,22 +52,30 @@ def unfinished_checkpoint(cases: list[Case]) -> Checkpoint | None:
         if case.verdict and case.verdict.cause == "disk_full":
             places = (each.place for each in case.job.record_of(case.member).refusals)
             written += [(each.path, each.size) for each in places if each]
+        activity = activity_of(case)
+        saving = activity.phase and activity.phase.name == "saving" and not activity.stack_age
         for path, size in written:
-            if WEIGHTS.search(path):
+            if WEIGHTS.search(path) and (saving or _CHECKPOINT.search(path)):
                 return Checkpoint(path, size, rank)
-        phase = activity_of(case)
-        if phase.phase and phase.phase.name == "saving" and not phase.stack_age:
+        # The user's own function can raise before it has written anything.
+        if (
+            activity.phase
+            and saving
+            and (not case.raised or is_library(activity.stack[activity.phase.frame].file))
+        ):
             unnamed = unnamed or Checkpoint(None, None, rank)
     return unnamed
 
 
 def leftovers_of(job: JobEvidence) -> Leftovers | None:
     ended = {each.seat.first for each in job.with_role("rank") if each.seat and not each.alive}
+    wrappers = {each.key for each in job.with_role("wrapper")}
     orphans = [
         Orphan(each.key.pid, printable(each.process.comm), each.seat.values.rank)
         for each in job.with_role("worker")
         if each.alive and each.seat and each.seat.first in ended and not each.doomed_at
+        if each.parent not in wrappers
         # It cleans up after the others, and then leaves.
         if "multiprocessing.resource_tracker" not in " ".join(each.command)
     ]
-    return Leftovers(orphans[:_MAX_ORPHANS], job.left_files) if orphans or job.left_files else None
+    return Leftovers(orphans, job.left_files) if orphans or job.left_files else None

@@ -30,6 +30,8 @@ _POINTS = 64
 _POINTS_OF_ALL_RANKS = 256
 _FEWEST_POINTS = 8
 _FINDINGS_IN_FULL = 4
+# The process that starts their ranks is a helper, whose command the user never typed.
+_PROXIED = ("mpiexec", "ray")
 
 
 def diagnose(job: JobEvidence) -> Report:
@@ -53,7 +55,11 @@ def _job(job: JobEvidence, chain: Chain) -> Job:
     ranks = [each for each in job.with_role("rank") if each.seat]
     launcher = job.launcher_member
     commands = [each.command for each in ranks]
-    if launcher and (job.launcher_owns_job or not launcher.process.is_shell):
+    if (
+        launcher
+        and job.launcher not in _PROXIED
+        and (job.launcher_owns_job or not launcher.process.is_shell)
+    ):
         commands.insert(0, launcher.command)
     elif not job.launcher:
         commands = [each.command for each in job.with_role("wrapper")] + commands
@@ -65,7 +71,7 @@ def _job(job: JobEvidence, chain: Chain) -> Job:
         world_size=ranks[-1].seat.values.world_size if ranks and ranks[-1].seat else None,
         user=job.user_name(job.uid),
         command=shlex.join(command) or None,
-        program=program_name(ranks[0].command if ranks else command) or "the job",
+        program=program_name(job.script_command or command) or "the job",
         started=timestamp(job.started),
         within=job.within,
         warnings=job.warnings,

@@ -6,6 +6,7 @@ from rankwatch.diagnosis.case import Case, Verdict, sender_key
 from rankwatch.diagnosis.raised import (
     are_alike,
     blames_a_child,
+    could_follow_a_workers_death,
     is_lost_connection,
     is_lost_peer,
     workers_named,
@@ -19,7 +20,7 @@ from rankwatch.diagnosis.symptoms import (
     ended_by_itself,
 )
 from rankwatch.model.process import SECOND, ProcessKey
-from rankwatch.model.text import duration, signal_name
+from rankwatch.model.text import duration, headline, signal_name
 
 
 def explain_teardown(case: Case, origin: Case, stoppers: list[Case]) -> Verdict | None:
@@ -103,11 +104,16 @@ def explain_early_leaver(case: Case) -> Verdict | None:
     if not case.left_by or not case.raised or not is_lost_connection(case.raised):
         return None
     peer = case.left_by.short_name
+    advice = "Check that all ranks run the same number of steps, and the same collectives."
+    if (output := case.left_by.member.output) and (printed := output.traceback):
+        advice = (
+            f"Before it exited with 0, {peer} printed {headline(printed.type, printed.message)}"
+        )
     return Verdict(
         "peer_lost",
         "inferred",
         f"{case.title} failed because {peer} had finished and left.",
-        advice=["Check that all ranks run the same number of steps, and the same collectives."],
+        advice=[advice],
         basis=[f"It lost a connection that {peer} had closed without failing."],
     )
 
@@ -145,10 +151,13 @@ def find_lost_worker(case: Case, family: list[Case]) -> Case | None:
         return min(blamed, key=lambda each: each.time or 0)
     # A helper may well raise; that matters only if its rank then says so.
     exceptions_count = bool(case.raised and blames_a_child(case.raised))
+    window = INTERPRETER_SHUTDOWN if exceptions_count else PROMPTLY
+    if case.raised and not could_follow_a_workers_death(case.raised):
+        window = SECOND
     victims = [
         each
         for each in failed
-        if 0 <= _gap(each, case) <= (INTERPRETER_SHUTDOWN if exceptions_count else PROMPTLY)
+        if 0 <= _gap(each, case) <= window
         and (is_victim(each) or (exceptions_count and each.raised))
     ]
     if case.member.process.is_wrapper:

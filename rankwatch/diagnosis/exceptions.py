@@ -5,7 +5,7 @@ import re
 from rankwatch.diagnosis.activity import activity_of
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.known_errors import CUDA_OOM, advice_on
-from rankwatch.diagnosis.raised import all_text, is_uncaught
+from rankwatch.diagnosis.raised import is_uncaught
 from rankwatch.model.remains import Traceback
 from rankwatch.model.text import headline, is_library, printable, short_place
 
@@ -47,20 +47,23 @@ def explain_exception(case: Case) -> Verdict | None:
         verdict.basis = [f"That traceback was the last that it printed. It {case.how_it_ended}."]
     else:
         verdict.basis = ["It caught and printed the exception, and exited with status 1 at once."]
+    if raised.earlier:
+        kind, _, message = raised.earlier[0].partition(": ")
+        verdict.basis.append(f"That followed from {headline(kind, message)}")
     if case.member.alive:
         verdict.basis.append("It has not exited yet.")
-    return _cuda_oom(case, raised, verdict) if re.search(CUDA_OOM, all_text(raised)) else verdict
+    return _cuda_oom(case, raised, verdict) if re.search(CUDA_OOM, raised.message) else verdict
 
 
 def _advice(raised: Traceback) -> str:
-    known = advice_on(all_text(raised))
+    known = advice_on(f"{raised.type}: {raised.message}")
     own = next((each for each in raised.frames if not is_library(each.file)), None)
     where = f", starting at {printable(short_place(own.file, own.line))}" if own else ""
     return known or f"Fix the exception{where}. Its job's output has the whole traceback."
 
 
 def _cuda_oom(case: Case, raised: Traceback, verdict: Verdict) -> Verdict:
-    text = all_text(raised)
+    text = raised.message
     found = {name: re.search(pattern, text) for name, pattern in _CUDA_FIGURES.items()}
     figures = [f"{each[each.lastindex or 0]} {name}" for name, each in found.items() if each]
     gpu = re.search(r"GPU (\d+)", text)

@@ -49,6 +49,8 @@ def explain_plain_end(case: Case) -> Verdict:
         basis=_hang_up(case),
         ruled_out=["A kill or an OOM kill: it exited by itself."],
     )
+    if not case.member.output and case.job.node.sees_signals:
+        verdict.missing = ["Why it exited: nothing was seen on its stdout or stderr."]
     if handled := _last_handled_request(case):
         verdict.basis.append(handled)
         verdict.advice = [

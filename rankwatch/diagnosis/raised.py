@@ -13,13 +13,19 @@ _SHUTDOWN = 60 * SECOND
 _CHILD_FAILED = re.compile(
     r"CalledProcessError|Process(Raised|Exited)Exception|BrokenProcessPool|DataLoader worker \(pid"
 )
-_PROMPT = re.compile(r"<python-input|<console>")
+_ABOUT_A_WORKER = re.compile(
+    r"worker|child|process|pool|pipe|connection|EOF|Empty|timeout|timed out|died|dead|killed|exit",
+    re.I,
+)
 _WORKER_PIDS = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)")
 
 
 def fatal_traceback(case: Case) -> Traceback | None:
     printed = case.member.output and case.member.output.traceback
     if not printed or printed.type == "KeyboardInterrupt" or case.exit_code == 0:
+        return None
+    # mpirun and tee repeat what others wrote.
+    if printed.script == "unknown" and not case.member.process.is_interpreter:
         return None
     # A script on stdin looks like the prompt of Python before 3.13.
     typed_in = any(each.file == "<stdin>" for each in printed.frames[-1:])
@@ -28,24 +34,23 @@ def fatal_traceback(case: Case) -> Traceback | None:
     end = case.member.exit
     if not end or not end.time:
         return None
-    if printed.script == "over" or (printed.script == "unknown" and _starts_at_the_top(printed)):
-        launcher = case.job.launcher_member
-        stopped = launcher and sender_key(case.trigger) == launcher.key
-        if (end.code == 1 or stopped) and end.time - printed.time <= _SHUTDOWN:
-            return printed
-    return printed if end.code == 1 and end.time - printed.time <= _GIVING_UP else None
+    if printed.script in ("running", "other_thread") or (
+        printed.script == "unknown" and printed.from_the_top is False
+    ):
+        return printed if end.code == 1 and end.time - printed.time <= _GIVING_UP else None
+    launcher = case.job.launcher_member
+    stopped = launcher and sender_key(case.trigger) == launcher.key
+    followed = (end.code == 1 or stopped) and end.time - printed.time <= _SHUTDOWN
+    return printed if followed and printed.from_the_top is not False else None
 
 
 def is_uncaught(printed: Traceback) -> bool:
-    """No script is on the stack of a greenlet either, or under an interactive prompt."""
-    return printed.script == "over" and _starts_at_the_top(printed)
+    """The script is not on the stack of an exit handler or a greenlet either."""
+    return printed.script == "over" and bool(printed.from_the_top)
 
 
-def _starts_at_the_top(printed: Traceback) -> bool:
-    return any(
-        each.function in ("<module>", "_run_module_as_main") and not _PROMPT.match(each.file)
-        for each in printed.frames[-1:]
-    )
+def could_follow_a_workers_death(printed: Traceback) -> bool:
+    return bool(_ABOUT_A_WORKER.search(all_text(printed)))
 
 
 def all_text(printed: Traceback) -> str:

@@ -13,7 +13,7 @@ _NO_SPACE = r"No space left|[Qq]uota exceeded|os error (28|122)|ENOSPC"
 _FAILED_WRITE = (
     r"unexpected pos|write failed|failed writing|iostream error|requested and \d+ written"
 )
-_SHARED_MEMORY = r"unable to (write to file </torch|allocate shared memory)|/dev/shm"
+_SHARED_MEMORY = r"unable to (write to file </torch|allocate shared memory)"
 _NO_FILES = r"Too many open files|received 0 items of ancdata"
 _NO_TASKS = (
     r"can't start new thread|temporarily unavailable|[Tt]hread creation failed|pthread_create"
@@ -162,7 +162,7 @@ def _disk_full(case: Case, place: Place | None, quota: bool) -> Verdict:
 
 
 def _from_text(case: Case, error: str) -> Verdict | None:
-    if re.search(_NO_SPACE, error) and re.search(_SHARED_MEMORY, error):
+    if re.search(_NO_SPACE, error) and re.search(f"{_SHARED_MEMORY}|/dev/shm", error):
         verdict = shared_memory_full(case, None)
     elif re.search(_NO_SPACE, error):
         verdict = _disk_full(case, None, "uota" in error)

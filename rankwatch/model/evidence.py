@@ -177,6 +177,13 @@ class JobEvidence(Record):
         return next(self.with_role("launcher"), None)
 
     @property
+    def script_command(self) -> list[str]:
+        """A rank's, unless that is only multiprocessing's own, alike for every job."""
+        source = self.launcher_member if self.launcher in ("spawn", "vllm") else None
+        source = source or next(self.with_role("rank"), None)
+        return source.command if source else []
+
+    @property
     def attempt(self) -> int:
         return max((each.seat.attempt for each in self.members.values() if each.seat), default=0)
 

@@ -34,6 +34,10 @@ _AFTER_PREFIX = [
 _MAY_HOLD_A_SECRET = re.compile(
     r"token|secret|pass|pwd|cred|auth|key|bearer|login|://|hooks|curl|sig"
 )
+_PLAIN_WORD_BEFORE_PROSE = re.compile(
+    r"(?<=[a-z] )(?<!api )(?<!ret )(?<!ess )(?<!auth )((?:key|token|pass): )"
+    r"(?=['\"]?(?:[A-Za-z_.<>|/-]{1,19}|\d{1,6})(?![\w+=]))"
+)
 _SECRET_FLAGS = {"curl": ("-u", "--user"), "sshpass": ("-p",)}
 _WELL_KNOWN = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
@@ -56,6 +60,12 @@ def mask_command(arguments: list[str]) -> list[str]:
             masked.append(mask_text(argument))
         value_is_secret = bool(option and not option[1]) or argument in flags
     return masked
+
+
+def mask_output(text: str) -> str:
+    """Prose says "missing key: lr" too, so there a value after a plain word must look secret."""
+    pieces = _PLAIN_WORD_BEFORE_PROSE.split(text)
+    return "".join(each if index % 2 else mask_text(each) for index, each in enumerate(pieces))
 
 
 def mask_text(text: str) -> str:

@@ -34,6 +34,8 @@ class Traceback(Record):
     frames: list[Frame]  # innermost first
     script: ScriptState
     earlier: list[str] = []  # "Type: message" of the exceptions that it is chained to
+    # Whether it starts at the script itself, as an uncaught one does; None if its start is lost.
+    from_the_top: bool | None = None
     ends_the_process: bool = False  # printed by a framework that exits next
 
 

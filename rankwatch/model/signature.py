@@ -19,9 +19,9 @@ _UNIQUE_PART = re.compile(r"\d{4}-?\d\d-?\d\d[\d_:T.-]*|\d{9,}|[0-9a-f-]{32,36}|
 
 def command_signature(job: JobEvidence) -> str | None:
     rank = next(job.with_role("rank"), None)
-    if not rank or not rank.seat or not rank.command:
+    if not rank or not rank.seat or not job.script_command or job.launcher == "ray":
         return None
-    return digest(job.uid, rank.seat.values.world_size, *normalised(rank.command))
+    return digest(job.uid, rank.seat.values.world_size, *normalised(job.script_command))
 
 
 def normalised(command: list[str]) -> list[str]:

@@ -221,7 +221,7 @@ def _what_happened(finding: Finding, launcher: str | None) -> str:
         return "the OOM killer ended {who}"
     if finding.cause in _STOPPERS and finding.sender:
         return f"{_STOPPERS[finding.cause]} stopped {{who}}"
-    if finding.cause == "python_exception" and finding.exception:
+    if finding.cause in ("python_exception", "worker_lost") and finding.exception:
         kind = clip(finding.exception.type.rpartition(".")[2], 30)
         return "{who} raised " + kind.replace("{", "{{").replace("}", "}}")
     if finding.cause == "killed_by_process" and finding.sender:

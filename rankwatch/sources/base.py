@@ -25,6 +25,9 @@ class Insight(Protocol):
     def follow_system_calls(self, wanted: bool) -> None:
         """Output and refused calls are seen only meanwhile, at a small cost to the whole node."""
 
+    def reserve_output(self, key: ProcessKey) -> None:
+        """So that other writers cannot crowd out its errors. Its exit frees the room."""
+
     def output(self, key: ProcessKey) -> Wrote | None:
         """Of a living process. That of a dead one comes with its exit."""
 

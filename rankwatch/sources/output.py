@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rankwatch.model.masking import mask_text
+from rankwatch.model.masking import mask_output
 from rankwatch.model.process import SECOND
 from rankwatch.model.remains import Output, Progress, ScriptState, Traceback
 from rankwatch.model.text import decode
@@ -14,9 +14,12 @@ from rankwatch.sources.python.tracebacks import Line, Printed, find_tracebacks
 
 MAX_LINES = 20
 MAX_LINE = 500
+_MAX_LINES_READ = 800
 _MAX_DRAWINGS = 200
+_MAX_DRAWING = 2000
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _LINE = re.compile(rb"[^\n]*\n|[^\n]+")
+_END_OF_A_PICKLE = b"\x94."
 _DRAWING = re.compile(rb"[^\r\n]+")
 # Later output than this is no farewell: the script had caught the exception and went on.
 _FAREWELL = SECOND // 10
@@ -41,13 +44,17 @@ class Tail(NamedTuple):
 
 def describe_output(stdout: Tail | None, stderr: Tail | None) -> Output:
     errors = list(_lines(stderr)) if stderr else []
-    others = [each for each in _lines(stdout) if each.text] if stdout else []
-    shown = others[-MAX_LINES:] + [each for each in errors if each.text][-MAX_LINES:]
+    others = list(_lines(stdout)) if stdout else []
+    shown = [
+        line
+        for lines in (others, errors)
+        for line in [each for each in lines if each.text][-MAX_LINES:]
+    ]
     shown.sort(key=lambda each: each.time)
     marks = [mark for tail in (stdout, stderr) if tail for mark in tail.marks]
     return Output(
-        [mask_text(each.text[: 2 * MAX_LINE])[:MAX_LINE] for each in shown[-MAX_LINES:]],
-        _fatal_traceback(find_tracebacks(errors), marks),
+        [mask_output(each.text[: 2 * MAX_LINE])[:MAX_LINE] for each in shown[-MAX_LINES:]],
+        _fatal_traceback(find_tracebacks(errors), marks) or _traceback_ending(others),
         find_progress(stdout, stderr),
     )
 
@@ -60,7 +67,7 @@ def find_progress(*tails: Tail | None) -> Progress | None:
 def _latest_step(tail: Tail) -> Progress | None:
     drawings = list(_DRAWING.finditer(tail.data))[tail.cut :]
     for drawing in reversed(drawings[-_MAX_DRAWINGS:]):
-        text = decode(drawing[0])
+        text = decode(drawing[0].partition(b"\0")[0][:_MAX_DRAWING])
         # A traceback quotes source code, which may well say `step = 3`.
         if text.startswith("    ") or "]:   " in text[:16]:
             continue
@@ -72,24 +79,38 @@ def _latest_step(tail: Tail) -> Progress | None:
 
 def _lines(tail: Tail) -> Iterator[Line]:
     """As a terminal would be left showing them."""
-    for line in list(_LINE.finditer(tail.data)):
-        shown = line[0].rstrip(b"\r\n").rpartition(b"\r")[2]
-        # The rest of a cut line could be the rest of a secret, without the name that marks it.
-        is_rest = tail.cut and line.start() == 0 and b"\r" not in line[0].rstrip()
-        if not is_rest and b"\0" not in shown:
+    for line in list(_LINE.finditer(tail.data))[-_MAX_LINES_READ:]:
+        # What follows a cut could be the rest of a secret, without the name that marks it.
+        kept, gap, _ = line[0].partition(b"\0")
+        shown = kept.rstrip(b"\r\n").rpartition(b"\r")[2]
+        is_rest = tail.cut and line.start() == 0 and b"\r" not in kept.rstrip()
+        if not is_rest and shown != _END_OF_A_PICKLE:
             mark = tail.mark_at(line.end() - 1)
-            yield Line(_TERMINAL_CODE.sub("", decode(shown)).rstrip(), mark.time, mark.script)
+            text = _TERMINAL_CODE.sub("", decode(shown)).rstrip()
+            yield Line(f"{text}..." if gap and text else text, mark.time, mark.script, bool(gap))
 
 
 def _fatal_traceback(printed: list[Printed], marks: list[Mark]) -> Traceback | None:
     def survived(each: Printed) -> bool:
+        # An interpreter that is shutting down writes too, but only after its script has ended.
+        leaving = each.traceback.script in ("over", "unknown") or each.traceback.ends_the_process
         return any(
-            mark.time - each.end > (_FAREWELL if mark.script == "running" else _SHUTDOWN)
+            mark.time - each.end > (_SHUTDOWN if mark.script == "unknown" else _FAREWELL)
             for mark in marks
-            if mark.script in ("running", "unknown")
+            if not leaving or mark.script in ("running", "unknown")
         )
 
     open_ended = [each.traceback for each in printed if not survived(each)]
     # What follows an uncaught exception comes from cleaning up.
-    uncaught = (each for each in open_ended if each.script == "over")
+    uncaught = (
+        each for each in open_ended if each.script == "over" and each.from_the_top is not False
+    )
     return next(uncaught, open_ended[-1] if open_ended else None)
+
+
+def _traceback_ending(stdout: list[Line]) -> Traceback | None:
+    """With sys.stderr set to stdout. That is buffered, so when it was written tells nothing."""
+    last = next(reversed(find_tracebacks(stdout)), None)
+    if not last or not stdout[-1].text.startswith(last.traceback.type):
+        return None
+    return last.traceback.replace(script="unknown")

@@ -2,6 +2,7 @@
 
 import re
 
+from rankwatch.model.events import Executed
 from rankwatch.model.evidence import RankValues
 from rankwatch.model.record import Record
 
@@ -31,6 +32,7 @@ class Launcher(Record):
 _RESTARTS = "TORCHELASTIC_RESTART_COUNT"
 _PRECISION = "ACCELERATE_MIXED_PRECISION"
 SLURM_JOB = "SLURM_JOB_ID"
+SLURM_TERMINAL = "SLURM_PTY_PORT"
 # Launchers nest and their variables are inherited, so the innermost comes first.
 LAUNCHERS = [
     Launcher(
@@ -86,14 +88,17 @@ FRAMEWORK_VARIABLES = {
     "CROSS_RANK": "deepspeed",
 }
 FRAMEWORK_PACKAGES = frozenset({"deepspeed", "jaxlib", "tensorflow", "tokenizers", "torch"})
-KEPT_VARIABLES = frozenset(FRAMEWORK_VARIABLES).union(*(each.variables for each in _WITH_VARIABLES))
+KEPT_VARIABLES = frozenset({*FRAMEWORK_VARIABLES, SLURM_TERMINAL}).union(
+    *(each.variables for each in _WITH_VARIABLES)
+)
 RANK_MARKERS = frozenset(launcher.rank for launcher in _WITH_VARIABLES)
 JOB_OF_ONE = RankValues(launcher=None, rank=0, world_size=1, local_rank=0)
 _MAX_DIGITS = 9
 
 
-def rank_values(variables: dict[str, str], parent_name: str | None = None) -> list[RankValues]:
+def rank_values(event: Executed) -> list[RankValues]:
     """By each launcher whose variables are there, the innermost first."""
+    variables, parent = event.variables, next(iter(event.ancestors), None)
 
     def number(name: str | None) -> int | None:
         text = variables.get(name or "", "").strip()
@@ -114,10 +119,17 @@ def rank_values(variables: dict[str, str], parent_name: str | None = None) -> li
                     rendezvous=":".join(variables.get(name, "") for name in launcher.rendezvous),
                 )
             )
-    parent = _BY_NAME.get(parent_name or "")
-    if parent and parent.lone_marker in variables and _RESTARTS not in variables:
-        found.insert(0, JOB_OF_ONE.replace(launcher=parent.name))
-    return found
+    named = _BY_NAME.get(parent.comm) if parent else None
+    if named and named.lone_marker in variables and _RESTARTS not in variables:
+        found.insert(0, JOB_OF_ONE.replace(launcher=named.name))
+    return [each for each in found if each.launcher != "srun" or _is_slurm_task(event, each)]
+
+
+def _is_slurm_task(event: Executed, values: RankValues) -> bool:
+    """A step can be a shell in which its user runs one thing after another."""
+    if any(each.is_slurm for each in event.ancestors[:1]) and not event.process.is_shell:
+        return True
+    return values.world_size > 1 and SLURM_TERMINAL not in event.variables
 
 
 def launcher_by_sign(commands: list[list[str]]) -> str | None:

@@ -18,7 +18,7 @@ MAX_REFUSALS = 16
 
 def record_remains(job: JobEvidence, member: Member, event: RemainsEvent) -> None:
     # A launcher can be the user's own shell, and sudo runs as another user.
-    if member.process.uid != job.uid or (not member.seat and member.process.is_shell):
+    if job.uid not in (0, member.process.uid) or (not member.seat and member.process.is_shell):
         return
     match event:
         case StackTaken():

@@ -83,7 +83,7 @@ class Roles:
         inherited = own or relative
         newcomer = Member(event.process, "worker", None, event.command, parent)
         seat = inherited[1].seat if inherited else None
-        found = rank_values(event.variables, event.ancestors[0].comm if parent else None)
+        found = rank_values(event)
         if values := next((each for each in found if not _was_inherited(each, seat)), None):
             if own or not memberships:
                 self._seat_by_variables(event, newcomer, values, found)

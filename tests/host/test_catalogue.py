@@ -197,4 +197,90 @@ def test_secret_that_a_long_write_cuts_in_two_is_dropped(host):
     script = (
         "import os; os.write(1, b'x' * 3000 + b' token=' + b'ab' * 600 + b'\\nlast\\n'); exit(2)"
     )
-    assert host.report(host.watch("python", "-c", script))["root_cause"]["output"] == ["last"]
+    assert host.report(host.watch("python", "-c", script))["root_cause"]["output"] == [
+        "x" * 500,
+        "last",
+    ]
+
+
+LONG = "RuntimeError('Error(s) in loading state_dict:\\n' + 'missing layer, ' * 5000)"
+WITH_RANK = (
+    "import sys, traceback\n"
+    "sys.excepthook = lambda *e: sys.stderr.write(''.join("
+    "f'[rank0]: {line}\\n' for line in ''.join(traceback.format_exception(*e)).splitlines()))\n"
+)
+AT_EXIT = (
+    "import atexit, ctypes, sys, traceback\n"
+    "def clean_up():\n"
+    "    try: 1 / 0\n"
+    "    except Exception: traceback.print_exc()\n"
+    "    {}\n"
+    "atexit.register(clean_up)\n"
+)
+FULL_LOG = (
+    "import os\ntry: os.write(os.open('/dev/full', os.O_WRONLY), b'x')\nexcept OSError: pass\n"
+)
+CRASHED_HELPER = (
+    "import subprocess, time\n"
+    "subprocess.run(['python', '-c', 'import ctypes; ctypes.string_at(8)']); time.sleep(1.1)\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("script", "cause", "exception"),
+    [
+        pytest.param(f"raise {LONG}", "python_exception", "RuntimeError", id="long message"),
+        pytest.param(
+            f"{WITH_RANK}raise {LONG}", "python_exception", "RuntimeError", id="in one write"
+        ),
+        pytest.param(
+            "import sys; sys.stderr = sys.stdout; {}[0]",
+            "python_exception",
+            "KeyError",
+            id="on stdout",
+        ),
+        pytest.param(
+            AT_EXIT.format("ctypes.string_at(8)"), "segfault", None, id="exit handler, crash"
+        ),
+        pytest.param(
+            AT_EXIT.format("pass") + "sys.exit(1)", "exit_status", None, id="exit handler, status"
+        ),
+        pytest.param(
+            FULL_LOG + "open('/dev/shm/no/such')",
+            "python_exception",
+            "FileNotFoundError",
+            id="survived refusal",
+        ),
+        pytest.param(
+            CRASHED_HELPER + "{}[0]", "python_exception", "KeyError", id="tolerated helper"
+        ),
+        pytest.param(
+            "try: raise RuntimeError('CUDA out of memory')\nexcept Exception: retry()",
+            "python_exception",
+            "NameError",
+            id="bug in a handler",
+        ),
+    ],
+)
+def test_which_error_ended_it(host, script, cause, exception):
+    root = host.report(host.watch("python", "-c", script))["root_cause"]
+    assert (root["cause"], root["exception"] and root["exception"]["type"]) == (cause, exception)
+
+
+def test_command_that_drops_privileges_keeps_its_evidence(host):
+    nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+    root = host.report(host.watch(*nobody, "sh", "-c", "sleep 0; echo no licence >&2; exit 4"))[
+        "root_cause"
+    ]
+    assert root["output"] == ["no licence"]
+
+
+def test_rank_is_not_crowded_out_by_its_workers_output(host):
+    script = (
+        "import subprocess as s\n"
+        "chatty = ['sh', '-c', 'echo >&2; echo; exec cat']\n"
+        "workers = [s.Popen(chatty, stdin=s.PIPE, stdout=s.PIPE, bufsize=0) for _ in range(520)]\n"
+        "[each.stdout.read(1) and each.stdout.close() for each in workers], 1 / 0"
+    )
+    raised = ["prlimit", "--nofile=4096", "python", "-c", script]
+    assert host.report(host.watch(*raised))["root_cause"]["cause"] == "python_exception"

@@ -1,5 +1,6 @@
 """Each launcher, for real: its ranks are found, and its way of ending them is understood."""
 
+import json
 import os
 import signal
 import subprocess
@@ -64,7 +65,7 @@ def test_mpi(host, command, name):
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_multiprocessing(host, method):
     report = kill_rank(host, host.watch(*host.job("spawned"), method), 1, "spawn")
-    assert launcher(report)["name"] == "spawned.py"
+    assert launcher(report)["name"] == report["job"]["program"] == "spawned.py"
     assert len(host.ask("jobs")) == 1
 
 
@@ -150,6 +151,30 @@ def test_accelerate_with_one_process(host):
     report = host.report(job)
     root = root_cause(report, "python_exception", job.ready(1)[-1])
     assert (root["role"], report["job"]["launcher"]) == ("rank", "accelerate")
+
+
+def test_script_in_an_interactive_slurm_step(host):
+    host.start_daemon()
+    step = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}
+    script = f"python {host.jobs}/rank.py raise_error --steps 1; rankwatch jobs --json >&2"
+    rows = json.loads("[" + host.run("bash", "-c", script, env=step).stderr.partition("\n[")[2])
+    assert [(each["program"], each["cause"]) for each in rows] == [("rank.py", "python_exception")]
+
+
+@slow
+def test_traceback_that_mpirun_repeats_is_not_its_own(host):
+    job = host.watch(
+        "mpirun.openmpi",
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "-n",
+        2,
+        *host.job("rank"),
+        "log_go_on_and_exit",
+    )
+    pids = job.ready()
+    os.kill(pids[1], signal.SIGUSR1)
+    root_cause(host.report(job), "exit_status", pids[1])
 
 
 def test_tools_written_in_python_are_no_jobs(host):

@@ -102,3 +102,10 @@ def test_log_that_cannot_be_read(host, name, reason):
     done = host.run("rankwatch", "why", "--log", name, check=False)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert reason in done.stderr
+
+
+def test_record_of_another_exception_is_not_the_answer(host, ebpf):
+    (host.folder / "two.py").write_text("import sys\nraise eval(sys.argv[1])")
+    host.watch("python", "two.py", "ValueError").wait()
+    host.run("sh", "-c", "python two.py KeyError 2> two.log", check=False)
+    assert host.ask("why", "--log", "two.log")["root_cause"]["exception"]["type"] == "KeyError"

@@ -79,6 +79,8 @@ def test_message_ends_with_its_write():
         [(PLAIN, 1, "running"), ("step 5\n", 2, "running")],
         [(PLAIN, 1, "other_thread"), ("step 5\n", 2, "running")],
         [(PLAIN, 1, "unknown"), ("step 5\n", 20, "unknown")],
+        [(PLAIN, 1, "running"), ("giving up\n", 2, "over")],
+        [(f"Exception in thread T:\n{PLAIN}", 1, "other_thread")],
         [f"--- Logging error ---\n{PLAIN}"],
         [f"{FRAMES}done\n"],
         ['Fatal Python error: Aborted\n  File "a.py", line 3 in f\nValueError\n'],
@@ -96,6 +98,35 @@ def test_uncaught_exception_is_not_replaced_by_one_from_cleaning_up():
 
 def test_rest_of_a_cut_line_is_dropped_since_it_may_be_a_secret():
     assert describe_output(None, tail("cret-value\nnext\n", cut=True)).lines == ["next"]
+
+
+def test_exception_of_a_pools_worker_keeps_its_line():
+    remote = PLAIN.replace("main\n", "work\n").replace("12", "77")
+    cause = "The above exception was the direct cause of the following exception:"
+    found = raised(f'_RemoteTraceback: \n"""\n{remote}"""\n\n{cause}\n\n{PLAIN}')
+    assert (found.frames[0].function, found.frames[0].line, found.from_the_top) == (
+        "work",
+        77,
+        True,
+    )
+
+
+def test_traceback_at_the_end_of_stdout():
+    assert describe_output(tail(PLAIN), None).traceback.type == "ValueError"
+    assert describe_output(tail(PLAIN, "step 5\n"), None).traceback is None
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("Missing key: lr; unknown token: 7; backward pass: nan", None),
+        ("your api key: abcdef", "your api key: ***"),
+        ("using token: a81f0c9e77d2", "using token: ***"),
+        ("db password: hunter", "db password: ***"),
+    ],
+)
+def test_prose_is_not_taken_for_a_secret(text, shown):
+    assert describe_output(None, tail(text)).lines == [shown or text]
 
 
 def test_streams_are_merged_by_time_and_bars_keep_their_last_drawing():
@@ -118,6 +149,13 @@ def test_streams_are_merged_by_time_and_bars_keep_their_last_drawing():
         ("step 7\nLoading checkpoint shards:  50%|█  | 1/2 [00:03<00:03]", (7, None)),
         ("step 7\neval step 300\n", (7, None)),
         (f"step 7\n{PLAIN}", (7, None)),
+        ("latest_run [trainer/data_loader.py:12] step 100\n", (100, None)),
+        ("Training ━━━━━━╸━━━ 30/90 0:00:10", (30, 90)),
+        ("Packing train dataset: 100%|██| 5000/5000 [00:01]", None),
+        ("Epochs:  30%|█ | 3/10 [00:01]", None),
+        ("max iter: 600000\n", None),
+        ("saved; next one at step 5000\n", None),
+        ("step 3e-4\n", None),
         ("Map:  10%|█  | 100/1000 [00:01]", None),
         ("time per step: 0.31 s\n", None),
         ("time/step: 120 ms\n", None),

@@ -5,7 +5,7 @@ from datetime import datetime
 from rankwatch.diagnosis.logs.blame import Failure
 from rankwatch.diagnosis.logs.clock import CLOCK_SKEW, falls_within, same_host
 from rankwatch.diagnosis.logs.death import Death
-from rankwatch.model.logs import Stamp
+from rankwatch.model.logs import Stamp, Traceback
 from rankwatch.model.report import Finding, Job, Report
 from rankwatch.model.text import signal_name
 
@@ -82,6 +82,8 @@ def _agree(death: Death, finding: Finding) -> bool:
     # Children of mp.spawn and the like are on record as workers of a job of one.
     if finding.role == "rank" and any(None not in pair and pair[0] != pair[1] for pair in seats):
         return False
+    if death.traceback and finding.exception and not _same_exception(death.traceback, finding):
+        return False
     end = finding.exit
     if not death.has_status or not end or (end.code is None and end.signal is None):
         return True
@@ -91,6 +93,14 @@ def _agree(death: Death, finding: Finding) -> bool:
     return (death.code is not None and death.code == end.code) or bool(
         signal and signal == end.signal
     )
+
+
+def _same_exception(logged: Traceback, finding: Finding) -> bool:
+    """A message is cut and rewrapped in a log; the type and the lines are not."""
+    assert finding.exception
+    types = {each.type.rpartition(".")[2] for each in (logged.exception, finding.exception)}
+    lines = [{each.line for each in stack} for stack in (logged.stack, finding.stack)]
+    return len(types) == 1 and (not all(lines) or lines[0] <= lines[1] or lines[1] <= lines[0])
 
 
 def _host_fits(failure: Failure, finding: Finding) -> bool:

@@ -29,6 +29,7 @@ _SETTLED = 0.85
 _FULL = 0.97
 _NEW = 0.25  # of a rank, for its growth to be a loading
 _ALIKE = 0.5  # the smallest rank against the largest
+_ALSO_LOADING = 0.3  # the same, since one rank can be shards ahead
 # Growth that is older than the first is no loading, and younger than the second is no leak.
 _LONGEST_LOAD_SECONDS = 1800
 _SHORTEST_LEAK_SECONDS = 8
@@ -173,7 +174,9 @@ class Story:
         assert self.own
         is_loading = self.phase == "loading" or (self.loading and self.is_early and not self.phase)
         if is_loading and growth.size >= _NEW * self.own.size:
-            return "replicas" if self.ranks_are_alike else "start_up"
+            sizes = [each.size for each in self.ranks]
+            all_load = len(sizes) > 1 and min(sizes) >= _ALSO_LOADING * max(sizes)
+            return "replicas" if all_load else "start_up"
         if growth.flat_seconds:
             return "spike"
         from_nothing = growth.size >= (1 - _NEW) * self.own.size

@@ -38,6 +38,9 @@ class BpfInsight:
             self._probes.detach(self._system_calls)
             self._system_calls = None
 
+    def reserve_output(self, key: ProcessKey) -> None:
+        self._outputs.reserve(key)
+
     def output(self, key: ProcessKey, most: int = layout.OUTPUT_SIZE) -> Wrote | None:
         tails = self._outputs.tails(key, most)
         return Wrote(key, describe_output(*tails)) if any(tails) else None

@@ -70,9 +70,9 @@ class Map:
         found = _library().bpf_map_lookup_elem(self.descriptor, *map(ctypes.byref, (key, value)))
         return bool(found == 0)
 
-    def update(self, key: Data, value: Data) -> bool:
+    def update(self, key: Data, value: Data, only_if_new: bool = False) -> bool:
         arguments = map(ctypes.byref, (key, value))
-        return bool(_library().bpf_map_update_elem(self.descriptor, *arguments, 0) == 0)
+        return bool(_library().bpf_map_update_elem(self.descriptor, *arguments, only_if_new) == 0)
 
     def delete(self, key: Data) -> None:
         _library().bpf_map_delete_elem(self.descriptor, ctypes.byref(key))

@@ -19,7 +19,7 @@ from rankwatch.sources.bpf.libbpf import BpfObject, RingBuffer
 
 PROBES = os.path.join(os.path.dirname(__file__), "rankwatch.bpf.o")
 # Function entries, which not every kernel allows.
-OPTIONAL_PROBES = ("on_oom_kill_process", "on_do_group_exit")
+OPTIONAL_PROBES: tuple[str, ...] = ("on_oom_kill_process", "on_do_group_exit")
 # Exit comes before fork and exec, so that no process is added that would never be removed.
 REQUIRED_PROBES = (
     "on_sched_process_exit",
@@ -130,13 +130,20 @@ def _load() -> BpfObject:
     # Before Linux 5.11 maps count against this limit.
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
-    for left_out in ((), OPTIONAL_PROBES[1:], OPTIONAL_PROBES):
-        with contextlib.suppress(OSError):
-            probes = BpfObject(PROBES, without=left_out)
-            for name in set(OPTIONAL_PROBES).difference(left_out):
-                with contextlib.suppress(OSError):
-                    probes.attach(name)
-            return probes
+    function_entries = OPTIONAL_PROBES
+    while True:
+        try:
+            probes = BpfObject(PROBES, without=OPTIONAL_PROBES[len(function_entries) :])
+        except OSError as error:
+            if not function_entries:
+                break
+            # Each attempt takes a while, and a kernel that forbids one forbids all.
+            function_entries = () if error.errno == errno.EPERM else function_entries[:-1]
+            continue
+        for name in function_entries:
+            with contextlib.suppress(OSError):
+                probes.attach(name)
+        return probes
     try:
         return BpfObject(PROBES, without=(*OPTIONAL_PROBES, GROUP_PROBE))
     except OSError as error:

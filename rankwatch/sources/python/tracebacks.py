@@ -3,12 +3,15 @@
 import re
 from typing import NamedTuple
 
-from rankwatch.model.masking import mask_path, mask_text
+from rankwatch.model.masking import mask_output, mask_path
 from rankwatch.model.remains import ScriptState, Traceback
 from rankwatch.model.report import Frame
 
 MAX_MESSAGE = 2000
 _MAX_MESSAGE_LINES = 12
+_MAX_NAME = 400
+_TOPS = ("<module>", "_run_module_as_main")
+_PROMPT = ("<python-input", "<console>")
 # PyTorch puts the rank before each line, and an exception group a margin.
 _PREFIX = re.compile(r"(?:\[rank\d+\]: ?)?(?: {2,}\| )?")
 # A progress bar leaves its line open, so the header can follow one.
@@ -19,19 +22,20 @@ _SURELY_A_TYPE = re.compile(r"(Error|Exception|Interrupt)$")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
 # Python prints these and carries on.
 _IGNORED = re.compile(
-    r"Exception ignored|--- Logging error|Error in atexit|Error processing line|never retrieved"
-    r"|^(future|handle): <"
+    r"Exception ignored|--- Logging error|Exception in thread|Error in atexit"
+    r"|Error processing line|never retrieved|^(future|handle): <"
 )
 _QUOTES_ANOTHER = re.compile(r"terminated with the following error:$|^Original Traceback")
 _IN_A_WORKER = re.compile(r"Caught \w+ (in .*?)\.?$")
 _ABOUT_TO_EXIT = re.compile(r"^Error executing job with overrides|^Process \S+:$")
-_NOT_THE_MESSAGE = re.compile(r"\[[WEI]\d{3,4} |Exception ignored|Exception raised from |\\x94")
+_NOT_THE_MESSAGE = re.compile(r"\[[WEI]\d{3,4} |Exception ignored|Exception raised from ")
 
 
 class Line(NamedTuple):
     text: str
     time: int
     script: ScriptState
+    before_a_gap: bool = False
 
 
 class Printed(NamedTuple):
@@ -48,8 +52,8 @@ def find_tracebacks(lines: list[Line]) -> list[Printed]:
         if not (_HEADER.search(texts[index]) or _FRAME.match(texts[index])):
             index += 1
             continue
-        start, before = index, next((each for each in reversed(texts[:index]) if each), "")
-        frames, raised, index = _read_block(texts, start)
+        start, before = index, next(filter(None, texts[max(index - 3, 0) : index][::-1]), "")
+        frames, raised, index = _read_block(lines, texts, start)
         if not raised:
             continue
         printed = _describe(lines, texts, start, index - 1, frames, raised)
@@ -63,8 +67,16 @@ def find_tracebacks(lines: list[Line]) -> list[Printed]:
         if chained and found:
             first = found.pop().traceback
             traceback.time, traceback.ends_the_process = first.time, first.ends_the_process
+            if first.type == traceback.type and first.message.endswith(
+                '"""'
+            ):  # from a pool's worker
+                traceback.frames = first.frames + traceback.frames
             traceback.earlier = [*first.earlier, f"{first.type}: {first.message}"][-4:]
         outermost = frames[0] if frames else Frame("", None, "")
+        if _HEADER.search(texts[start]) and "─" not in texts[start]:  # rich leaves frames out
+            traceback.from_the_top = outermost.function in _TOPS and not outermost.file.startswith(
+                _PROMPT
+            )
         traceback.ends_the_process |= bool(_ABOUT_TO_EXIT.search(before)) or (
             outermost.function == "_wrap" and outermost.file.endswith("multiprocessing/spawn.py")
         )
@@ -72,15 +84,25 @@ def find_tracebacks(lines: list[Line]) -> list[Printed]:
     return found
 
 
-def _read_block(texts: list[str], start: int) -> tuple[list[Frame], re.Match[str] | None, int]:
+def _read_block(
+    lines: list[Line], texts: list[str], start: int
+) -> tuple[list[Frame], re.Match[str] | None, int]:
     """The frames, the line that names the exception, and the index after that."""
     has_header = bool(_HEADER.search(texts[start]))
-    frames = []
+    frames: list[Frame] = []
     for index in range(start + has_header, len(texts)):
         text = texts[index]
+        if lines[index].before_a_gap and (not text or text.startswith(" ")):
+            return frames, None, index + 1  # its inner frames are read as one without a start
         if frame := _FRAME.match(text):
             file, line, function = frame.groups()[:3] if frame[1] else frame.groups()[3:]
-            frames.append(Frame(mask_path(file), int(line[:9]), function or "<module>"))
+            frames.append(
+                Frame(
+                    mask_path(file[-_MAX_NAME:]),
+                    int(line[:9]),
+                    (function or "<module>")[:_MAX_NAME],
+                )
+            )
         elif _HEADER.search(text):
             return frames, None, index
         elif text and not text.startswith((" ", "│", "╰")):
@@ -100,12 +122,18 @@ def _describe(
 ) -> Printed:
     message = [raised[2] or ""]
     # A message is written at once, which tells its further lines from later output.
-    for line, text in list(zip(lines, texts, strict=True))[last + 1 : last + _MAX_MESSAGE_LINES]:
+    for index in range(last + 1, min(last + _MAX_MESSAGE_LINES, len(lines))):
+        line, text = lines[index], texts[index]
         ends = _NOT_THE_MESSAGE.search(text) or _HEADER.search(text) or text.startswith(_CHAINED)
-        if line.time != lines[last].time or ends or text.lstrip().startswith("+-"):
+        if (
+            line.time != lines[last].time
+            or lines[index - 1].before_a_gap
+            or ends
+            or text.lstrip().startswith("+-")
+        ):
             break
         message.append(text)
-    text = mask_text("\n".join(message).strip()[: 2 * MAX_MESSAGE])[:MAX_MESSAGE]
+    text = mask_output("\n".join(message).strip()[: 2 * MAX_MESSAGE])[:MAX_MESSAGE]
     traceback = Traceback(lines[start].time, raised[1], text, frames[::-1], lines[last].script)
     return Printed(traceback, lines[last].time)
 
