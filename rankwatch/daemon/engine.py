@@ -71,7 +71,9 @@ class Engine:
         self._sampling = Sampling(self.background, self._apply_readings)
         insight = self._source.insight
         self._stacks = StackSampling(insight, self.background, self._apply_readings)
-        self.inspecting = Inspecting(insight, self.background, self.apply, archive.save)
+        self.inspecting = Inspecting(
+            insight, self.background, self.apply, archive.save, settings.system_calls
+        )
         self._announcer = Announcer(archive, self.owns_node and settings.journal)
         self._user_names: dict[int, asyncio.Future[str]] = {}
         self._awaiting_verdict: dict[str, asyncio.TimerHandle] = {}
@@ -110,7 +112,7 @@ class Engine:
                     if request.descendants or self._is_dozing:
                         self._new_rank.set()
                 case requests.Inspect():
-                    self.inspecting.inspect(request.job, request.member)
+                    self.inspecting.inspect(request.job, request.member, request.embeds_python)
                 case requests.ProbeGroups():
                     self.inspecting.probe_groups(request.key)
                 case requests.ReadOutput():

@@ -14,7 +14,9 @@ from rankwatch.sources.leftovers import files_made, shared_memory_device
 from rankwatch.sources.native_code import name_code
 
 # The loader maps a shared libpython some time after the exec.
-_PAUSES_BEFORE_LOOKING = (0.002, 0.008, 0.03, 0.1, 0.4, 2.0)
+_SOON_AND_AGAIN = (0.002, 0.008, 0.03, 0.1, 0.4, 2.0)
+# For a program of another name, which is seldom a Python.
+_ONCE = (0.5,)
 _PROGRESS_INTERVAL = 5.0
 _MAX_NEIGHBOURS = 8
 
@@ -26,24 +28,29 @@ class Inspecting:
         background: Background,
         apply: Callable[[Iterable[Event]], None],
         changed: Callable[[JobEvidence], None],
+        system_calls: bool,
     ) -> None:
+        self._system_calls = system_calls
         self._insight = insight
         self._background = background
         self._apply = apply
         self._changed = changed
         self._progress_read = 0.0
 
-    def inspect(self, job: JobEvidence, member: Member) -> None:
-        if self._insight:
-            self._insight.follow_system_calls(True)
-            if member.alive and (member.role == "rank" or member.is_step) and not job.is_candidate:
-                self._insight.reserve_output(member.key)
-            if member.process.is_interpreter or (
-                member.role == "rank" and not member.process.is_wrapper
-            ):
-                self._background.spawn(self._find_interpreter(self._insight, member))
-        if member.role == "rank" and not job.is_candidate and job.shared_memory_device is None:
+    def inspect(self, job: JobEvidence, member: Member, embeds_python: bool) -> None:
+        is_rank = member.role == "rank" and not job.is_candidate
+        if is_rank and job.shared_memory_device is None:
+            job.shared_memory_device = 0  # while it is being looked up
             self._background.spawn(self._find_shared_memory(job, member.key))
+        if not self._insight or not member.alive:
+            return
+        self._insight.follow_system_calls(self._system_calls)
+        if member.process.is_interpreter or embeds_python:
+            if is_rank or member.is_step:
+                self._insight.reserve_output(member.key)
+            self._background.spawn(self._find_interpreter(self._insight, member, _SOON_AND_AGAIN))
+        elif is_rank and not member.process.is_wrapper:
+            self._background.spawn(self._find_interpreter(self._insight, member, _ONCE))
 
     def probe_groups(self, key: ProcessKey) -> None:
         if self._insight:
@@ -56,7 +63,7 @@ class Inspecting:
     def on_beat(self, jobs: Collection[JobEvidence]) -> None:
         if not self._insight:
             return
-        self._insight.follow_system_calls(not all(map(is_dormant, jobs)))
+        self._insight.follow_system_calls(self._system_calls and not all(map(is_dormant, jobs)))
         # An evaluation's own bar can push the last training step out of what the probes keep.
         if time.monotonic() - self._progress_read >= _PROGRESS_INTERVAL:
             self._progress_read = time.monotonic()
@@ -88,12 +95,14 @@ class Inspecting:
                 job.left_files = files
                 self._changed(job)
 
-        if job.shared_memory_device is not None:
+        if job.shared_memory_device:
             self._background.spawn(look(job.shared_memory_device), lookup=True)
 
-    async def _find_interpreter(self, insight: Insight, member: Member) -> None:
+    async def _find_interpreter(
+        self, insight: Insight, member: Member, pauses: tuple[float, ...]
+    ) -> None:
         process = member.process
-        for pause in _PAUSES_BEFORE_LOOKING:
+        for pause in pauses:
             await asyncio.sleep(pause)
             if not member.alive or member.process is not process:
                 return
@@ -101,8 +110,7 @@ class Inspecting:
                 return
 
     async def _find_shared_memory(self, job: JobEvidence, key: ProcessKey) -> None:
-        device = await self._background.call(shared_memory_device, key.pid)
-        job.shared_memory_device = job.shared_memory_device or device
+        job.shared_memory_device = await self._background.call(shared_memory_device, key.pid)
 
 
 def _living(job: JobEvidence) -> list[int]:

@@ -118,6 +118,10 @@ class CoreDumped(Record):
     core: CoreDump
 
 
+class PythonMapped(Record):
+    key: ProcessKey
+
+
 class TorchMapped(Record):
     key: ProcessKey
 
@@ -140,6 +144,7 @@ ProcessEvent: TypeAlias = (
     | Signalled
     | OomKilled
     | Disconnected
+    | PythonMapped
     | TorchMapped
     | Exited
     | MemoryEvent

@@ -7,6 +7,7 @@ class Settings(Record):
     placement: bool = True
     journal: bool = True
     lock_memory: bool = True
+    system_calls: bool = True
     memory_warnings: bool = True
     warning_minutes: float = 30.0
     sample_seconds: float = 2.0

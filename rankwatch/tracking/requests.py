@@ -33,6 +33,7 @@ class Inspect(Record):
 
     job: JobEvidence
     member: Member
+    embeds_python: bool = False
 
 
 class ProbeGroups(Record):

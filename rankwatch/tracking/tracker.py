@@ -17,6 +17,7 @@ from rankwatch.model.events import (
     OomKilled,
     OomLogged,
     ProcessEvent,
+    PythonMapped,
     RemainsEvent,
     Signalled,
     TorchMapped,
@@ -32,6 +33,7 @@ from rankwatch.tracking.memory import record_memory
 from rankwatch.tracking.registry import Registry
 from rankwatch.tracking.remains import record_remains, slurm_message
 from rankwatch.tracking.requests import (
+    Inspect,
     ListLeftovers,
     NameFaults,
     NameUser,
@@ -166,6 +168,8 @@ class Tracker:
                     self._torch_is_loaded(job, member)
                 if member.is_step and member.role == "worker":
                     self._roles.hand_over(job, steps.after_sample(job, member))
+            case PythonMapped() if not member.process.is_interpreter:
+                self._registry.requests.append(Inspect(job, member, embeds_python=True))
             case TorchMapped():
                 job.frameworks = sorted({*job.frameworks, "torch"})
                 self._torch_is_loaded(job, member)

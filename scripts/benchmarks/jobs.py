@@ -3,41 +3,50 @@
 import os
 import statistics
 import subprocess
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-from benchmarks.harness import Result, daemon
+from benchmarks.harness import Result
+from rankwatch.sources import proc
+from rankwatch.sources.base import Interest
+from rankwatch.sources.bpf.source import BpfSource
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 TORCH_PYTHON = CHECKOUT / ".venv/bin/python"
-PAIRS = 40
-# Each line of input starts an epoch: a small file opened for every sample, and tensors passed
-# through shared memory. The last lines give the time of a system call that does nothing.
+PAIRS = 300
+# Each line of input starts an epoch: a small file is opened for every sample, and batches pass
+# through shared memory. With a side, each sample is also resized as an image would be.
 LOADER = """
-import os, sys, tempfile, time, torch, tqdm
+import sys, tempfile, time, torch, tqdm
+
+side = int(sys.argv[1])
 
 class Files(torch.utils.data.Dataset):
     def __len__(self):
-        return 40_000
+        return 640 if side else 4096
 
     def __getitem__(self, index):
         with open(f"{folder}/{index % 500}", "rb") as file:
-            return torch.frombuffer(bytearray(file.read()), dtype=torch.uint8)
+            sample = torch.frombuffer(bytearray(file.read()), dtype=torch.uint8)
+        if not side:
+            return sample
+        image = sample.view(1, 3, 32, 32) / 255
+        return torch.nn.functional.interpolate(image, side, mode="bilinear")
 
 with tempfile.TemporaryDirectory() as folder:
     for index in range(500):
         with open(f"{folder}/{index}", "wb") as file:
-            file.write(bytes(4096))
-    loader = torch.utils.data.DataLoader(Files(), 32, num_workers=2, persistent_workers=True)
+            file.write(bytes(3072))
+    loader = torch.utils.data.DataLoader(Files(), 32, num_workers=1, persistent_workers=True)
     for _ in sys.stdin:
         start = time.perf_counter()
         for batch in tqdm.tqdm(loader):
             pass
-        epoch = time.perf_counter() - start
-        for _ in range(200_000):
-            os.getppid()
-        print(epoch, (time.perf_counter() - start - epoch) / 200_000, flush=True)
+        print(time.perf_counter() - start, flush=True)
 """
+Measure = Callable[[], float]
 
 
 def catalogue() -> Iterator[Result]:
@@ -49,30 +58,56 @@ def guest_catalogue() -> Iterator[Result]:
 
 
 def slowdown() -> Iterator[Result]:
-    """One job throughout, so that both sides of a pair have the same memory layout."""
-    variables = os.environ | {"RANK": "0", "WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([TORCH_PYTHON, "-c", LOADER], env=variables, **pipes) as job:  # type: ignore[call-overload]
+    """The probe is switched every epoch, since a machine drifts by more than it costs."""
+    own = proc.stat(os.getpid())
+    assert own
+    with closing(BpfSource(Interest(frozenset(), frozenset(), whole_node=False))) as source:
+        source.watch(own.key, descendants=True)
+        added = [on - off for on, off in _pairs(source, _system_call)]
+        yield Result("added to a system call, median", statistics.median(added) * 1e9, "ns")
+        for what, side in (("only reads small files", 0), ("also resizes them", 96)):
+            with _loader(side) as epoch:
+                changes = [100 * (on / off - 1) for on, off in _pairs(source, epoch)]
+            yield Result(f"slowdown of a loader that {what}", statistics.median(changes), "%", 1)
+            low, _, high = statistics.quantiles(changes, n=4)
+            yield Result("  its standard error", 0.93 * (high - low) / PAIRS**0.5, "%")
 
-        def epoch(watched: bool) -> list[float]:
-            if watched:
-                with daemon():
-                    epoch(False)  # while it adopts the job
-                    return epoch(False)
+
+def _pairs(source: BpfSource, measure: Measure) -> Iterator[tuple[float, float]]:
+    for number in range(PAIRS):
+        taken = {}
+        for watched in (number % 2 == 0, number % 2 == 1):
+            source.insight.follow_system_calls(watched)
+            taken[watched] = measure()
+        source.read()
+        yield taken[True], taken[False]
+
+
+def _system_call(count: int = 10_000) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        os.getppid()
+    return (time.perf_counter() - start) / count
+
+
+@contextmanager
+def _loader(side: int) -> Iterator[Measure]:
+    with subprocess.Popen(
+        [str(TORCH_PYTHON), "-c", LOADER, str(side)],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+    ) as job:
+
+        def epoch() -> float:
+            assert job.stdin and job.stdout
             job.stdin.write(b"\n")
-            job.stdin.flush()
-            return [float(each) for each in job.stdout.readline().split()]
+            return float(job.stdout.readline())
 
-        epoch(False)
-        pairs = [
-            {watched: epoch(watched) for watched in (n % 2 == 0, n % 2 == 1)} for n in range(PAIRS)
-        ]
-    changes = [100 * (pair[True][0] / pair[False][0] - 1) for pair in pairs]
-    yield Result("a DataLoader on small files slows by, median", statistics.median(changes), "%", 1)
-    error = 1.25 * statistics.stdev(changes) / len(changes) ** 0.5
-    yield Result("the standard error of that", error, "%")
-    added = statistics.median(pair[True][1] - pair[False][1] for pair in pairs)
-    yield Result("added to a system call, median", added * 1e9, "ns")
+        epoch()
+        yield epoch
 
 
 def _scoreboard(where: str) -> Iterator[Result]:

@@ -284,3 +284,11 @@ def test_rank_is_not_crowded_out_by_its_workers_output(host):
     )
     raised = ["prlimit", "--nofile=4096", "python", "-c", script]
     assert host.report(host.watch(*raised))["root_cause"]["cause"] == "python_exception"
+
+
+def test_setting_that_leaves_system_calls_alone(host):
+    (host.folder / "config.toml").write_text("system_calls = false")
+    job = host.watch("python", "-c", "1 / 0", env={"RANKWATCH_CONFIG": "config.toml"})
+    root = host.report(job)["root_cause"]
+    assert (root["cause"], root["output"]) == ("exit_status", None)
+    assert "nothing was seen" in root["missing"][0]

@@ -18,6 +18,7 @@ from rankwatch.model.events import (
     Measured,
     Noticed,
     OomKilled,
+    PythonMapped,
     Refused,
     Signalled,
     StackTaken,
@@ -106,6 +107,8 @@ def decode_record(record: bytes, variables: frozenset[str]) -> Iterator[Event]:
         case layout.REFUSED:
             if refusal := _refusal(record):
                 yield Refused(key, refusal)
+        case layout.PYTHON_MAPPED:
+            yield PythonMapped(key)
         case layout.TORCH_MAPPED:
             yield TorchMapped(key)
         case layout.GROUP_FORMED:
