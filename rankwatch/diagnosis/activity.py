@@ -28,7 +28,8 @@ _KNOWN = [
         (r"torch/utils/data/_utils/fetch", "fetch", "fetching data"),
     )
 ]
-# Failing those, the names that people give their own functions; here the innermost decides.
+# Failing those, the names that people give their own functions; here the innermost decides,
+# and training is the last resort.
 _NAMED = [
     (re.compile(r"_?(save|write)_(model|checkpoint|ckpt|state|weights)\w*|save"), "saving"),
     (re.compile(r"_?load_(model|checkpoint|ckpt|state|weights|shard|pretrained)\w*"), "loading"),
@@ -77,13 +78,14 @@ def phase_of(stack: list[Frame]) -> Phase | None:
         for file, function, phase in _KNOWN:
             if function.fullmatch(frame.function) and file.search(frame.file):
                 return Phase(phase, index)
-    for index, frame in enumerate(stack):
-        for function, phase in _NAMED:
-            if function.fullmatch(frame.function) and (
-                not is_library(frame.file) or frame.function in _LIBRARY_TRAINING
-            ):
-                return Phase(phase, index)
-    return None
+    named = [
+        Phase(phase, index)
+        for index, frame in enumerate(stack)
+        for function, phase in _NAMED
+        if function.fullmatch(frame.function)
+        and (not is_library(frame.file) or frame.function in _LIBRARY_TRAINING)
+    ]
+    return min(named, key=lambda each: each.name == "training", default=None)
 
 
 def _stacks_at_the_end(case: Case) -> tuple[list[ThreadStack], float]:

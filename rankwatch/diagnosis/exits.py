@@ -80,6 +80,7 @@ def explain_overtaken_shutdown(case: Case) -> Verdict:
             f"Read the output of {case.short_name} first: an exception there is the likely cause."
         ],
         basis=_hang_up(case),
+        ruled_out=["A kill or an OOM kill: no signal came before the launcher's."],
         missing=["Its own exit status, which the launcher's signal replaced."],
     )
 

@@ -88,7 +88,7 @@ def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
                 return [f"{spike} while saving{file}.", setting_for("saving", frameworks)]
             if story.phase in ("evaluating", "loading"):
                 return [f"{spike} while {story.phase}.", setting_for(story.phase, frameworks)]
-            situation = "within_training" if story.phase else "new_phase"
+            situation = "known_place" if story.phase else "new_phase"
             return [f"{spike}.", setting_for(situation, frameworks)]
         case "leak" if growth:
             rate = size(growth.size / growth.seconds * 60)

@@ -54,7 +54,7 @@ _SETTINGS: dict[str, list[tuple[str | None, str]]] = {
         ),
         (None, "Reduce each batch's outputs to what the metric needs, instead of keeping them."),
     ],
-    "within_training": [(None, "Look at what the lines under Doing allocate.")],
+    "known_place": [(None, "Look at what the lines under Doing allocate.")],
     "new_phase": [
         (
             "transformers",

@@ -100,4 +100,7 @@ def _story(case: Case, shortage: Shortage) -> Story:
     activity = activity_of(case)
     is_current = activity.phase and (activity.stack_age or 0) <= _CURRENT_SAMPLE_SECONDS
     phase = activity.phase.name if activity.phase and is_current else None
-    return Story(case.job, case.member, case.time or 0, shortage, phase)
+    # A function named train can do anything, loading included.
+    return Story(
+        case.job, case.member, case.time or 0, shortage, None if phase == "training" else phase
+    )

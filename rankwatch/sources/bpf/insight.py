@@ -25,6 +25,7 @@ class BpfInsight:
         self._probes = probes
         self._outputs = Outputs(probes.map("outputs"))
         self._interpreters = probes.map("interpreters")
+        self._watched = probes.map("watched")
         self._groups = GroupProbes(probes, whole_node)
         self._chores = ThreadPoolExecutor(1, "probes")
         self._system_calls: int | None = None
@@ -39,7 +40,8 @@ class BpfInsight:
             self._system_calls = None
 
     def reserve_output(self, key: ProcessKey) -> None:
-        self._outputs.reserve(key)
+        if self._outputs.reserve(key) and self._has_passed_its_exit(key):
+            self._outputs.release(key)
 
     def output(self, key: ProcessKey, most: int = layout.OUTPUT_SIZE) -> Wrote | None:
         tails = self._outputs.tails(key, most)
@@ -74,7 +76,7 @@ class BpfInsight:
             return False
         entry = layout.Interpreter(key.start, *found[:-1], layout.PythonLayout(**found.layout))
         self._interpreters.update(c_uint32(key.pid), entry)
-        if not proc.is_alive(key) and self.reads_stacks_of(key):
+        if self._has_passed_its_exit(key) and self.reads_stacks_of(key):
             self._interpreters.delete(c_uint32(key.pid))
         balancing = proc.kernel_setting("kernel.numa_balancing") not in ("", "0")
         if balancing and self._direct_map_sought.acquire(blocking=False):
@@ -87,6 +89,11 @@ class BpfInsight:
 
     def probe_groups(self, key: ProcessKey) -> None:
         self._groups.add(key)
+
+    def _has_passed_its_exit(self, key: ProcessKey) -> bool:
+        """Then nothing would ever delete an entry that has just been made for it."""
+        watch = layout.Watch()
+        return not self._watched.lookup(c_uint32(key.pid), watch) or watch.start != key.start
 
     def _find_direct_map(self) -> None:
         symbol = proc.kernel_symbol("page_offset_base") or 0

@@ -29,9 +29,13 @@ class Outputs:
         marks = (entry.marks[number % layout.OUTPUT_MARKS] for number in latest)
         return any(_SCRIPT_STATES[each.script] == "over" for each in marks)
 
-    def reserve(self, key: ProcessKey) -> None:
+    def reserve(self, key: ProcessKey) -> bool:
+        """Whether that made a new entry."""
         errors = layout.ProcessKey(key.start, key.pid, _STREAMS[1])
-        self._table.update(errors, layout.Output(), only_if_new=True)
+        return self._table.update(errors, layout.Output(), only_if_new=True)
+
+    def release(self, key: ProcessKey) -> None:
+        self._table.delete(layout.ProcessKey(key.start, key.pid, _STREAMS[1]))
 
     def forget(self, key: ProcessKey) -> None:
         for stream in _STREAMS:
