@@ -30,19 +30,30 @@ INLINE void append_string(struct text *text, const void *string)
 		     bpf_probe_read_kernel_str(text->bytes + text_end(text), MAX_COMPONENT, string));
 }
 
+// Nonzero on failure.
+INLINE long append_from_page(struct text *text, u64 address, u64 length)
+{
+	OPAQUE(length);
+	length &= MAX_PIECE - 1;
+	if (read_in_page(text->bytes + text_end(text), length, address))
+		return 1;
+	text_advance(text, length);
+	return 0;
+}
+
 // Only for the current task: a probe cannot read another's user memory.
 INLINE u32 append_arguments(struct text *text, struct task_struct *task)
 {
 	struct mm_struct *mm = READ(task, mm);
 	u64 start = READ(mm, arg_start);
-	u64 length = READ(mm, arg_end) - start;
+	u64 length = READ(mm, arg_end) - start, first = SMALL_PAGE - (start & (SMALL_PAGE - 1));
 
 	if (length >= MAX_PIECE)
 		length = MAX_PIECE - 1;
-	OPAQUE(length);
-	length &= MAX_PIECE - 1;
-	if (!bpf_probe_read_user(text->bytes + text_end(text), length, (void *)start))
-		text_advance(text, length);
+	if (first > length)
+		first = length;
+	if (!append_from_page(text, start, first))
+		append_from_page(text, start + first, length - first);
 	return text->used;
 }
 

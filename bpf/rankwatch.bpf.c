@@ -5,8 +5,8 @@
 
 #include "events.h"
 #include "watched.h"
-#include "describe.h"
 #include "user_memory.h"
+#include "describe.h"
 #include "python_frames.h"
 #include "python_lines.h"
 #include "python_stack.h"

@@ -49,6 +49,8 @@ def install() -> bool:
         with open(f"{UNIT}.new", "w") as file:
             os.fchmod(file.fileno(), 0o644)
             file.write(text)
+            file.flush()
+            os.fsync(file.fileno())  # an empty unit, as a power cut could leave, reads as masked
         os.replace(f"{UNIT}.new", UNIT)
         # Users ask with the same command.
         on_every_path = shutil.which("rankwatch", path="/usr/local/bin:/usr/bin")

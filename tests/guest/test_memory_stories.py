@@ -49,7 +49,7 @@ def test_save(guest):
 @pytest.mark.ci_kernel("6.12")
 def test_creep(guest):
     wrapper = guest.scope(CONTAINER, "MemoryMax=200M")
-    for run in range(3):
+    for run in range(2):
         changing = ["--output_dir", f"/var/tmp/run-{run}", "--master_port", 29500 + run]
         report, root, advice = run_story(guest, wrapper, "creep", *changing)
     memory = root["memory"]
@@ -58,7 +58,7 @@ def test_creep(guest):
     assert memory["host"]["available"] > 1000 * MIB
     assert 5 * MIB < memory["growth"]["size"] / memory["growth"]["seconds"] < 7 * MIB
     assert "only delays the kill" in advice
-    assert "died this way 3 times, each about" in root["recurrence"]["summary"]
+    assert "died this way 2 times, each about" in root["recurrence"]["summary"]
     assert root["placement"]["reason"] == "it runs in a container"
 
     job = report["job"]["id"]

@@ -43,6 +43,7 @@ def test_kill_at_a_parent_slices_limit(guest):
     assert_rss_matches_kernel_log(guest, root)
 
 
+@pytest.mark.ci_kernel("6.12")
 def test_host_wide_kill(guest):
     victim = overflow(guest, user="alice")
     root = root_cause(guest.ask("why", victim, user="alice"), "oom_host", victim)
@@ -68,6 +69,7 @@ def test_cgroup_kill_is_no_oom_kill(guest):
     assert "through cgroup.kill" in findings[0]["summary"]
 
 
+@pytest.mark.ci_kernel("6.1")
 @pytest.mark.parametrize(
     ("options", "confidence"), [([], "observed"), (["--without-kernel-log"], "inferred")]
 )

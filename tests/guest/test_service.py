@@ -48,7 +48,7 @@ def test_verdict_goes_to_the_journal_once(guest):
     assert f"Rank 1 (pid {victim}) was killed by kill" in entry["MESSAGE"]
 
 
-@pytest.mark.ci_kernel("6.12")
+@pytest.mark.full
 def test_it_feeds_the_watchdog_and_comes_back_after_a_crash(guest):
     fed = "systemctl show --value -p WatchdogTimestampMonotonic rankwatch"
     guest.await_true(f"test $({fed}) -gt {guest.shell(fed)}")
@@ -122,7 +122,7 @@ def test_uninstall_undoes_it_and_nothing_reloads_the_manager(guest):
     assert reloads() == before
 
 
-@pytest.mark.ci_kernel("6.12")
+@pytest.mark.full
 @pytest.mark.slow
 def test_it_survives_a_reboot_with_its_records(guest):
     job = guest.ask("why", kill_a_rank(guest))["job"]["id"]
@@ -136,6 +136,7 @@ def test_it_survives_a_reboot_with_its_records(guest):
 @pytest.mark.ci_kernel("6.1")
 @pytest.mark.slow
 def test_job_that_goes_down_with_the_node(guest):
+    earlier = guest.ask("why", kill_a_rank(guest))["job"]["id"]
     job = guest.start(*guest.toy_job("--hold", 30))
     pids = job.ready()
     job_id = guest.ask("why", pids[1])["job"]["id"]
@@ -145,3 +146,4 @@ def test_job_that_goes_down_with_the_node(guest):
     assert [each["cause"] for each in report["findings"]] == ["node_restart"] * 3
     assert (report["job"]["state"], report["root_cause"]["confidence"]) == ("failed", "inferred")
     assert "last seen running" in one_screen(guest, "--job", job_id)
+    assert guest.ask("why", "--job", earlier)["root_cause"]["cause"] == "killed_by_process"

@@ -94,7 +94,7 @@ class Guest(Machine):
         return self.shell("journalctl -q -u rankwatch --cursor-file=/var/tmp/tests.cursor")
 
     def reboot(self, crash=False):
-        reset = "(sleep 1; echo b > /proc/sysrq-trigger) >/dev/null 2>&1 &"
+        reset = "sync; (sleep 1; echo b > /proc/sysrq-trigger) >/dev/null 2>&1 &"
         self.run("sh", "-c", reset if crash else "systemctl reboot", check=False)
         self._log_out()
         self._await_boot()

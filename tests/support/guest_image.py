@@ -9,8 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support.machine import CHECKOUT
-
+# Nothing of the project is imported, so that scripts/test can run this while it installs that.
+CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "rankwatch-tests"
 RELEASE = "bookworm"
 PYTHON = "3.11"
@@ -125,3 +125,7 @@ def _run(*command):
 
 def _output(*command):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+if __name__ == "__main__":
+    base_image()

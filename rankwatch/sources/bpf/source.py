@@ -79,7 +79,8 @@ class BpfSource:
     def watch(self, key: ProcessKey, descendants: bool) -> None:
         entry = self._entry(key)
         if not entry or descendants > entry.follow_forks:
-            entry = layout.Watch(start=key.start, follow_forks=descendants)
+            entry = entry or layout.Watch(start=key.start)
+            entry.follow_forks = descendants
             # Checked first as well, so that a new holder of the pid keeps its entry.
             if proc.is_alive(key):
                 self._added.add(key)
