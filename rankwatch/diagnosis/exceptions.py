@@ -59,7 +59,7 @@ def _advice(raised: Traceback) -> str:
     known = advice_on(f"{raised.type}: {raised.message}")
     own = next((each for each in raised.frames if not is_library(each.file)), None)
     where = f", starting at {printable(short_place(own.file, own.line))}" if own else ""
-    return known or f"Fix the exception{where}. Its job's output has the whole traceback."
+    return known or f"Fix the exception{where}. The job's output has the whole traceback."
 
 
 def _cuda_oom(case: Case, raised: Traceback, verdict: Verdict) -> Verdict:

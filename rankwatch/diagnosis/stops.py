@@ -66,7 +66,8 @@ def explain_restart(case: Case) -> Verdict | None:
         return None
     basis = []
     if job.saved_at:
-        gap = duration(max(job.next_boot - job.saved_at, 0) / SECOND)
+        seconds = (job.next_boot - job.saved_at) / SECOND
+        gap = duration(seconds) if seconds >= 1 else "just"  # the clock is set anew at a boot
         held = f", holding {size(member.memory.rss)}" if member.memory else ""
         basis.append(f"It was last seen running {gap} before the node booted again{held}.")
     return Verdict(

@@ -109,7 +109,9 @@ def kill_helpers():
 
 def start_worker():
     if (pid := os.fork()) == 0:
-        group.close()
+        # Closing gloo in a fork would break it for the parent.
+        if isinstance(group, peers.SocketGroup):
+            group.close()
         threading.Event().wait()
     return pid
 
