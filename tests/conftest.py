@@ -1,4 +1,5 @@
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,9 @@ from rankwatch.sources.base import Interest, TierUnavailable
 from rankwatch.sources.bpf.source import BpfSource
 from support.machine import CHECKOUT, Host
 from support.requirements import unavailable
+
+# A shell's background job ignores Ctrl-C, and the test jobs would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -76,6 +76,9 @@ class BpfInsight:
             return False
         entry = layout.Interpreter(key.start, *found[:-1], layout.PythonLayout(**found.layout))
         self._interpreters.update(c_uint32(key.pid), entry)
+        # An exec meanwhile may have had its own entry made, which this one has then replaced.
+        if (now := proc.stat(key.pid)) and now.start_stack not in (0, found.start_stack):
+            return self.prepare_stacks(key)
         if self._has_passed_its_exit(key) and self.reads_stacks_of(key):
             self._interpreters.delete(c_uint32(key.pid))
         balancing = proc.kernel_setting("kernel.numa_balancing") not in ("", "0")
