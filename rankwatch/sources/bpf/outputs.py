@@ -6,7 +6,7 @@ from rankwatch.sources.bpf import layout
 from rankwatch.sources.bpf.libbpf import Map
 from rankwatch.sources.output import Mark, Tail
 
-_STREAMS = (1, 2)
+_STREAMS = _STDOUT, _STDERR = 1, 2
 _SCRIPT_STATES: list[ScriptState] = ["unknown", "running", "over", "other_thread"]
 _LATEST_MARKS = 8
 _POSITION_BITS = 0xFFFFFFFF
@@ -19,11 +19,11 @@ class Outputs:
 
     def tails(self, key: ProcessKey, most: int = layout.OUTPUT_SIZE) -> list[Tail | None]:
         """Of stdout and stderr."""
-        return [self._tail(layout.ProcessKey(key.start, key.pid, each), most) for each in _STREAMS]
+        return [self._tail(_stream_of(key, each), most) for each in _STREAMS]
 
     def wrote_after_its_script(self, key: ProcessKey) -> bool:
         entry = self._entry
-        if not self._table.lookup(layout.ProcessKey(key.start, key.pid, _STREAMS[1]), entry):
+        if not self._table.lookup(_stream_of(key, _STDERR), entry):
             return False
         latest = range(max(entry.marks_made - _LATEST_MARKS, 0), entry.marks_made)
         marks = (entry.marks[number % layout.OUTPUT_MARKS] for number in latest)
@@ -31,15 +31,14 @@ class Outputs:
 
     def reserve(self, key: ProcessKey) -> bool:
         """Whether that made a new entry."""
-        errors = layout.ProcessKey(key.start, key.pid, _STREAMS[1])
-        return self._table.update(errors, layout.Output(), only_if_new=True)
+        return self._table.update(_stream_of(key, _STDERR), layout.Output(), only_if_new=True)
 
     def release(self, key: ProcessKey) -> None:
-        self._table.delete(layout.ProcessKey(key.start, key.pid, _STREAMS[1]))
+        self._table.delete(_stream_of(key, _STDERR))
 
     def forget(self, key: ProcessKey) -> None:
         for stream in _STREAMS:
-            self._table.delete(layout.ProcessKey(key.start, key.pid, stream))
+            self._table.delete(_stream_of(key, stream))
 
     def writers(self) -> set[ProcessKey]:
         return {ProcessKey(each.pid, each.start) for each in self._table.keys(layout.ProcessKey)}
@@ -57,3 +56,7 @@ class Outputs:
             marks.append(Mark(position, mark.time, _SCRIPT_STATES[mark.script]))
         data = (ring[split:] + ring[:split])[len(ring) - size :]
         return Tail(data, marks, cut=entry.written > size)
+
+
+def _stream_of(key: ProcessKey, stream: int) -> layout.ProcessKey:
+    return layout.ProcessKey(key.start, key.pid, stream)
