@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from support.guest import Guest
+from support.guest import EmulatorFault, Guest
 from support.guest_image import base_image, checkout_disk
 from support.requirements import unavailable
 
@@ -17,6 +17,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "guest" in item.fixturenames:
             item.add_marker(pytest.mark.guest)
+            item.add_marker(pytest.mark.flaky(reruns=2, only_rerun=[EmulatorFault.__name__]))
             item.add_marker(
                 pytest.mark.timeout(900 if item.get_closest_marker("slow") else 240, func_only=True)
             )
@@ -24,6 +25,31 @@ def pytest_collection_modifyitems(items):
             only = item.get_closest_marker("ci_kernel")
             if only and only.args[0] != item.callspec.params["guest"]:
                 item.add_marker(pytest.mark.full)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Only that fault gets a test repeated."""
+    try:
+        return (yield)
+    except (Exception, pytest.fail.Exception) as error:
+        guest = item.funcargs.get("guest")
+        if guest and guest.met_emulator_fault():
+            raise EmulatorFault from error
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    guest = (item.funcargs or {}).get("guest")
+    try:
+        return (yield)
+    except Exception:
+        if not guest or not guest.met_emulator_fault():
+            raise
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +67,7 @@ def guest(request, disks):
     with tempfile.TemporaryDirectory(prefix="rankwatch-") as folder:
         machine = Guest(*disks, request.param, folder)
         try:
-            machine.install()
+            machine.start_afresh()
             yield machine
         finally:
             machine.stop()
@@ -50,7 +76,10 @@ def guest(request, disks):
 @pytest.fixture(autouse=True)
 def daemon_log_is_clean(guest):
     """Whatever a test did, the service has logged no error and has not crashed."""
+    if guest.met_emulator_fault() or not guest.responds():
+        guest.start_afresh()
     yield
+    assert guest.responds(), "the guest died or hung:\n" + "".join(guest.console[-100:])
     # What a failed test leaves running must not fail the next.
     guest.run("pkill", "-KILL", "-f", f"{guest.jobs}/", check=False)
     log = guest.new_service_log()

@@ -8,7 +8,7 @@ from support.managers import CONTAINER, in_container, start_slurm, stop_slurm
 from support.reports import MIB, functions, launcher, one_screen, rank, root_cause
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def slurm(guest):
     start_slurm(guest)
     yield

@@ -1,6 +1,7 @@
 """The QEMU guest, where tests may use the whole node: systemd, cgroups, OOM kills, other users."""
 
 import json
+import re
 import shlex
 import subprocess
 import threading
@@ -12,6 +13,16 @@ MEMORY_MIB = 2048
 NUMA_NODES = 2
 # With four and with five levels of page tables.
 PROCESSORS = {"6.1": "Nehalem", "6.12": "Nehalem,+la57"}
+# How long a kernel that has begun to crash gets to say why.
+LAST_WORDS = 3
+CRASH = r"Oops: |int3: |Kernel panic"
+
+
+class EmulatorFault(Exception):
+    """With two threads, QEMU 7.2 and 10.0 now and then run a stale translation of kernel code that
+    is being patched, and the guest dies of "Oops: int3". Turning any tracepoint on and off in a
+    loop shows it within minutes, without rankwatch. One thread would double the tests' time.
+    """
 
 
 class Guest(Machine):
@@ -19,8 +30,28 @@ class Guest(Machine):
 
     def __init__(self, base, checkout_disk, kernel, folder):
         self.kernel = kernel
-        self._base, self._folder = base, Path(folder)
+        self._base, self._checkout_disk, self._folder = base, checkout_disk, Path(folder)
         self._logins = {}
+        self._qemu = None
+        self.console = []
+
+    def start_afresh(self):
+        for retries in (2, 1, 0):
+            self.stop()
+            try:
+                self._boot()
+                return self.install()
+            except AssertionError:
+                if not retries or not self.met_emulator_fault():
+                    raise
+        return None
+
+    def met_emulator_fault(self):
+        crashes = [line for line in self.console if re.search(CRASH, line)]
+        return bool(crashes) and "int3" in crashes[0]
+
+    def _boot(self):
+        base, kernel = self._base, self.kernel
         self._booted = threading.Semaphore(0)
         self.console = []
         self._port = free_port()
@@ -43,13 +74,14 @@ class Guest(Machine):
                 "-initrd", next(base.glob(f"initrd.img-{kernel}.*")),
                 "-append", "root=/dev/vda rw console=ttyS0 quiet mitigations=off no_timer_check",
                 "-drive", f"file={base}/root.img,format=raw,if=virtio,snapshot=on",
-                "-drive", f"file={checkout_disk},format=raw,if=virtio,readonly=on",
+                "-drive", f"file={self._checkout_disk},format=raw,if=virtio,readonly=on",
                 "-nic", f"user,model=virtio,restrict=on,hostfwd=tcp:127.0.0.1:{self._port}-:22",
                 "-device", "virtio-rng-pci",
             ],
             stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
         )  # fmt: skip
-        threading.Thread(target=self._follow_console, daemon=True).start()
+        self._follower = threading.Thread(target=self._follow_console, daemon=True)
+        self._follower.start()
         self._await_boot()
 
     def start(self, *argv, env=None, user="root", own_session=False, **options):
@@ -99,10 +131,28 @@ class Guest(Machine):
         self._log_out()
         self._await_boot()
 
+    def responds(self):
+        if self._qemu.poll() is not None:
+            return False
+        # Ending QEMU ends whatever waits for it.
+        deadline = threading.Timer(60, self._qemu.kill)
+        deadline.start()
+        try:
+            return self.run("true", check=False).returncode == 0
+        except AssertionError:
+            return False
+        finally:
+            deadline.cancel()
+
     def stop(self):
-        self._log_out()
+        if not self._qemu:
+            return
         self._qemu.kill()
         self._qemu.wait()
+        self._follower.join()
+        self._log_out()
+        for control in self._folder.iterdir():
+            control.unlink(missing_ok=True)
 
     def _ssh(self, user):
         return [
@@ -131,6 +181,8 @@ class Guest(Machine):
             self.console.append(line.decode(errors="replace"))
             if b"guest is ready" in line:
                 self._booted.release()
+            elif re.search(CRASH, self.console[-1]):
+                threading.Timer(LAST_WORDS, self._qemu.kill).start()
         self._booted.release()
 
     def _await_boot(self):
