@@ -16,10 +16,17 @@
 #define OUTPUT_MARKS 128
 #define ABSENT 0xFFFF
 
+#define MAX_BEATING 512
+#define MAX_CALL_SITES 32
+#define MAX_COMMUNICATORS 32
+#define RECENT_CALLS 16
+#define UNKNOWN_SIZE 0xFFFFFFFFFFFFULL
+#define PATH_SIZE 1024
+
 enum event_kind {
 	FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED, FILES_OPEN,
 	NOTICED, DESCRIBED, CORE_DUMPED, STACK_TAKEN, REFUSED, TORCH_MAPPED, GROUP_FORMED,
-	PYTHON_MAPPED
+	PYTHON_MAPPED, NCCL_MAPPED, BEATING_FAST, COLLECTIVE_FAILED
 };
 enum signal_origin {
 	FROM_PROCESS, FROM_CGROUP_KILL, FROM_PARENT_DEATH, FROM_NAMESPACE_END, FROM_FAULT, FROM_KERNEL
@@ -27,6 +34,15 @@ enum signal_origin {
 enum fault_access { ACCESS_UNKNOWN, ACCESS_READ, ACCESS_WRITE, ACCESS_EXECUTE };
 enum shortage { SPACE, QUOTA, OPEN_FILES, NODE_FILES, CGROUP_TASKS, USER_TASKS, NODE_TASKS, MAPPINGS, ADDRESS_SPACE };
 enum script_state { SCRIPT_UNKNOWN, SCRIPT_RUNNING, SCRIPT_OVER, OTHER_THREAD };
+enum site_kind {
+	NCCL_CALL, NCCL_POLL, NCCL_INIT, NCCL_INIT_SCALABLE, NCCL_SPLIT,
+	GLOO_WORK, GLOO_TRANSFER, GLOO_FINISHED, GLOO_FAILED
+};
+// As in c10d::OpType.
+enum operation {
+	OP_BROADCAST, OP_ALL_REDUCE, OP_REDUCE = 3, OP_ALL_GATHER, OP_GATHER = 7, OP_SCATTER,
+	OP_REDUCE_SCATTER, OP_ALL_TO_ALL = 11, OP_SEND, OP_RECV
+};
 
 // The kernel's own constraints are 0 to 3.
 #define CONSTRAINT_UNKNOWN 255
@@ -130,6 +146,52 @@ struct output {
 	u64 marks_made;
 	struct output_mark marks[OUTPUT_MARKS];
 	u8 bytes[OUTPUT_SIZE + OUTPUT_PIECE];
+};
+
+// A probed function. `communicator` and `data` are positions among its arguments.
+struct call_site {
+	u64 address;
+	u8 kind, op, communicator, data;
+};
+
+// Written by user space only, as a heartbeat is by the probes only.
+struct call_sites {
+	u64 start;
+	u64 time_per_hit;
+	struct call_site sites[MAX_CALL_SITES];
+};
+
+// A call is one word: its operation, the low byte of its number, and six bytes of size.
+struct communicator {
+	u64 address, identity;
+	u64 count, transfers;
+	u64 time;
+	u64 work; // gloo's latest, until that has finished
+	u64 polled;
+	u64 last, recent[RECENT_CALLS];
+	s32 rank, size;
+	u32 splits;
+	u16 in_use, is_gloo;
+};
+
+struct forming {
+	u64 result, before; // where the new communicator will be stored, and what was there
+	u64 identity;
+	s32 rank, size;
+};
+
+struct heartbeat {
+	u64 paid_until, alarmed, failed;
+	u64 reductions;
+	u64 hits[MAX_CALL_SITES];
+	u32 oldest;
+	struct forming forming;
+	struct communicator communicators[MAX_COMMUNICATORS];
+};
+
+struct polled_path {
+	s32 size, repeats;
+	char path[PATH_SIZE];
 };
 
 struct fork_event {

@@ -79,8 +79,8 @@ struct signal_struct {
 union __sifields { struct { void *_addr; } _sigfault; };
 struct kernel_siginfo { int si_code; union __sifields _sifields; };
 
-struct pt_regs___x86 { unsigned long orig_ax, di, si, dx, r8; };
-struct pt_regs___arm64 { u64 regs[31], orig_x0; s32 syscallno; };
+struct pt_regs___x86 { unsigned long orig_ax, di, si, dx, cx, r8, r9, sp, ip; };
+struct pt_regs___arm64 { u64 regs[31], sp, pc, orig_x0; s32 syscallno; };
 struct thread_struct___x86 { unsigned long fsbase, trap_nr, error_code; };
 struct task_struct___x86 { struct thread_struct___x86 thread; };
 
@@ -221,8 +221,16 @@ INLINE bool is_on_a_cpu(struct task_struct *task)
 #define SYSCALL_ARGUMENT_1(registers) REGISTER(registers, di, orig_x0)
 #define SYSCALL_ARGUMENT_5(registers) REGISTER(registers, r8, regs[4])
 // The same for system calls and for functions.
+#define ARGUMENT_1(registers) REGISTER(registers, di, regs[0])
 #define ARGUMENT_2(registers) REGISTER(registers, si, regs[1])
 #define ARGUMENT_3(registers) REGISTER(registers, dx, regs[2])
+// Only for functions.
+#define ARGUMENT_4(registers) REGISTER(registers, cx, regs[3])
+#define ARGUMENT_5(registers) REGISTER(registers, r8, regs[4])
+#define ARGUMENT_6(registers) REGISTER(registers, r9, regs[5])
+#define ARM64_ARGUMENT_7(registers) REGISTER(registers, sp, regs[6])
+#define STACK_POINTER(registers) REGISTER(registers, sp, sp)
+#define INSTRUCTION_POINTER(registers) REGISTER(registers, ip, pc)
 #define X86_THREAD(task, field) (IS_X86 ? READ((struct task_struct___x86 *)(task), thread.field) : 0)
 
 #define MAX_TREE_DEPTH 48

@@ -10,6 +10,7 @@
 #include "python_frames.h"
 #include "python_lines.h"
 #include "python_stack.h"
+#include "tensors.h"
 
 // oom.c comes first: where its optional probe is refused, loading fails before any other work.
 #include "oom.c"
@@ -22,3 +23,5 @@
 #include "refusals.c"
 #include "syscalls.c"
 #include "process_groups.c"
+#include "collectives.c"
+#include "polling.c"

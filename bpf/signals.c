@@ -4,8 +4,9 @@
 #define SIGNAL_KILL 9
 #define SIGNAL_CPU_LIMIT 24
 #define SIGNAL_BIT(number) (1ULL << ((number) - 1))
-// CHLD, CONT, STOP, TSTP, TTIN, TTOU, URG and WINCH never end a process.
-#define HARMLESS_SIGNALS (0x7FULL << 16 | SIGNAL_BIT(28))
+// CHLD, CONT, TSTP, TTIN, TTOU, URG and WINCH never end a process. Nor does STOP, but it hangs a job.
+#define HARMLESS_SIGNALS (0x7BULL << 16 | SIGNAL_BIT(28))
+#define SIGNAL_STOP 19
 // ILL, TRAP, BUS, FPE and SEGV.
 #define FAULT_SIGNALS \
 	(SIGNAL_BIT(4) | SIGNAL_BIT(5) | SIGNAL_BIT(7) | SIGNAL_BIT(8) | SIGNAL_BIT(11))
@@ -168,7 +169,7 @@ RAW_TRACEPOINT(signal_generate)
 	if (!watch)
 		return 0;
 
-	bool handled = is_handled(target, number);
+	bool handled = number == SIGNAL_STOP || is_handled(target, number);
 	struct signal_event *event = SLOT(signal_scratch);
 
 	if (!event || (handled && !within_budget(watch, number)))

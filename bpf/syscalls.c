@@ -50,8 +50,8 @@ INLINE void note_failure(void *ctx, u64 registers, u64 error)
 	report_refusal(ctx, shortage, detail);
 }
 
-// The moment to look for an embedded Python, and to put a probe on PyTorch, well before it can
-// form a process group.
+// The moment to look for an embedded Python, and to put probes on PyTorch and NCCL, well before
+// they can form a process group.
 INLINE void note_library(void *ctx, u32 descriptor)
 {
 	struct process_key key;
@@ -61,11 +61,13 @@ INLINE void note_library(void *ctx, u32 descriptor)
 
 	struct file *file = file_of(current_task(), descriptor);
 	bool is_python = name_start(file, 2) == WORD('b', 'p', 'y', 't', 'h', 'o', 'n', '3');
-	bool is_torch = name_start(file, 0) == WORD('l', 'i', 'b', 't', 'o', 'r', 'c', 'h') &&
-			name_start(file, 7) == WORD('h', '_', 'c', 'p', 'u', '.', 's', 'o');
-	struct header event = new_header(is_torch ? TORCH_MAPPED : PYTHON_MAPPED, &key);
+	bool is_libtorch = name_start(file, 0) == WORD('l', 'i', 'b', 't', 'o', 'r', 'c', 'h');
+	bool is_torch = is_libtorch && name_start(file, 7) == WORD('h', '_', 'c', 'p', 'u', '.', 's', 'o');
+	bool is_nccl = name_start(file, 0) << 8 == WORD(0, 'l', 'i', 'b', 'n', 'c', 'c', 'l') ||
+		       (is_libtorch && name_start(file, 8) == WORD('_', 'c', 'u', 'd', 'a', '.', 's', 'o'));
+	struct header event = new_header(is_torch ? TORCH_MAPPED : is_nccl ? NCCL_MAPPED : PYTHON_MAPPED, &key);
 
-	if (is_python || is_torch)
+	if (is_python || is_torch || is_nccl)
 		EMIT(ctx, &event);
 }
 

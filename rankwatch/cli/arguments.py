@@ -51,22 +51,24 @@ def parse(argv: list[str]) -> argparse.Namespace:
     for watcher in (run, daemon):
         watcher.add_argument("--tier", choices=TIERS, help="default: the best that works here")
 
-    why = add("why", "explain a process, a job, or your latest failure")
-    subject = why.add_mutually_exclusive_group()
-    subject.add_argument(
-        "pid", metavar="PID", type=_positive, nargs="?", help="of a rank, worker or launcher"
-    )
-    subject.add_argument(
-        "--job", metavar="ID", type=printable, help="an id from `rankwatch jobs`, or its start"
-    )
-    subject.add_argument("--log", metavar="FILE", help="the launcher's output; - for a pipe")
+    why = add("why", "explain a process, a job, or your latest failure or stall")
+    stacks = add("stacks", "show where the ranks of running jobs are, without pausing them")
+    subjects = {each: each.add_mutually_exclusive_group() for each in (why, stacks)}
+    for subject in subjects.values():
+        subject.add_argument(
+            "pid", metavar="PID", type=_positive, nargs="?", help="of a rank, worker or launcher"
+        )
+        subject.add_argument(
+            "--job", metavar="ID", type=printable, help="an id from `rankwatch jobs`, or its start"
+        )
+    subjects[why].add_argument("--log", metavar="FILE", help="the launcher's output; - for a pipe")
 
     ps = add("ps", "list the ranks of running jobs")
     jobs = add("jobs", "list recent jobs and how they ended")
-    events = add("events", "list recent deaths and memory warnings")
+    events = add("events", "list recent deaths, stalls and memory warnings")
     for lister in (jobs, events):
         lister.add_argument("--limit", metavar="N", type=_positive, default=20, help="default: 20")
-    for reader in (why, ps, jobs, events):
+    for reader in (why, stacks, ps, jobs, events):
         reader.add_argument("--json", action="store_true", help="print JSON")
 
     add("install", "write the systemd unit")

@@ -1,4 +1,4 @@
-"""`why`, `ps`, `jobs` and `events`: from the daemon, or else from the caller's own store."""
+"""The commands that only read: from the daemon, or else from the caller's own store."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from rankwatch.cli.output import as_json, show
 from rankwatch.client import Client, NoDaemon
 from rankwatch.model.errors import NotFound, Unreachable
 from rankwatch.model.report import Report
-from rankwatch.model.requests import Why
+from rankwatch.model.requests import TakeStacks, Why
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,8 +18,11 @@ if TYPE_CHECKING:
     from typing import TypeVar
 
     from rankwatch.daemon.queries import Queries
+    from rankwatch.model.listings import JobStacks
 
     T = TypeVar("T")
+
+_STACKS_DEADLINE = 60.0
 
 
 def read(arguments: Namespace) -> None:
@@ -33,6 +36,13 @@ def read(arguments: Namespace) -> None:
 
             report = explain_log(arguments.log, _own_store)
         show(as_json(report) if arguments.json else render_answer(report), sys.stdout)
+        return
+
+    if arguments.subcommand == "stacks":
+        from rankwatch.render.stalls import render_stacks
+
+        stacks = _stacks(TakeStacks(arguments.pid, arguments.job))
+        show(as_json(stacks) if arguments.json else render_stacks(stacks), sys.stdout)
         return
 
     from rankwatch.render.listings import render_events, render_jobs, render_ranks
@@ -66,6 +76,16 @@ def _why(query: Why) -> Report:
             return _own_store(unknown).why(query)
         except Unreachable:
             raise unknown from None
+
+
+def _stacks(query: TakeStacks) -> list[JobStacks]:
+    try:
+        return Client(timeout=_STACKS_DEADLINE).stacks(query.pid, job=query.job)
+    except NoDaemon as absent:
+        from rankwatch.daemon.live_stacks import take_without_daemon
+
+        own = _own_store(absent)
+        return take_without_daemon(query, own.caller, own.unfinished_evidence())
 
 
 def _own_store(reason: Exception) -> Queries:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from rankwatch.client.connection import Connection, NoDaemon
 from rankwatch.client.protocol import socket_path
-from rankwatch.model.listings import EventRow, JobRow, RankRow
+from rankwatch.model.listings import EventRow, JobRow, JobStacks, RankRow
 from rankwatch.model.record import Record
 from rankwatch.model.report import Report
-from rankwatch.model.requests import ListEvents, ListJobs, ListRanks, Why
+from rankwatch.model.requests import ListEvents, ListJobs, ListRanks, TakeStacks, Why
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,6 +43,10 @@ class Client:
     def recent_events(self, limit: int = 20) -> list[EventRow]:
         """The latest deaths and warnings of the caller's jobs, oldest first."""
         return self._ask(ListEvents(limit), list[EventRow])
+
+    def stacks(self, pid: int | None = None, *, job: str | None = None) -> list[JobStacks]:
+        """Where the ranks of a running job are; with neither, of all the caller's jobs."""
+        return self._ask(TakeStacks(pid, job), list[JobStacks])
 
     def _ask(self, request: Record, result_type: type[T]) -> T:
         connection = Connection.open(self.socket, self.timeout)

@@ -1,17 +1,20 @@
-"""Turns verdicts and warnings into events, for the store and the journal."""
+"""Turns verdicts, stalls and warnings into events, for the store and the journal."""
 
+import time
 from collections.abc import Mapping
 
 from rankwatch.daemon.archive import Archive
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.listings import EventRow
 from rankwatch.model.report import MemoryWarning, Report
+from rankwatch.model.text import timestamp
 from rankwatch.system.manager import write_to_journal
 
 # Fixed, so that `journalctl MESSAGE_ID=...` keeps finding them.
 VERDICT_ID = "6c1f0b7e52d94a3c8e0d5a9b47f2c310"
 WARNING_ID = "b83a4d6f19c7485e9f2e60c1d7a5b824"
-_ERROR, _WARNING = 3, 4
+STALL_ID = "2f7d91c4a6b04e58b1c3e9a05d68f742"
+_ERROR, _WARNING, _NOTICE = 3, 4, 5
 
 
 class Announcer:
@@ -25,8 +28,8 @@ class Announcer:
         if not root or job.announced == (verdict := f"{root.id} {root.cause}"):
             return
         job.announced = verdict
-        time, user = root.time or report.job.started or "", report.job.user or ""
-        event = EventRow("death", time, job.id, user, root.summary, root.rank, root.pid, root.cause)
+        when, user = root.time or report.job.started or "", report.job.user or ""
+        event = EventRow("death", when, job.id, user, root.summary, root.rank, root.pid, root.cause)
         sender = root.sender
         details = {
             "CONFIDENCE": root.confidence,
@@ -53,6 +56,43 @@ class Announcer:
             "SECONDS_LEFT": warning.seconds_left,
         }
         self._announce(job, event, WARNING_ID, _WARNING, details)
+        self._archive.save(job)
+
+    def stall(self, job: JobEvidence, report: Report) -> None:
+        """When one begins, when its cause or its ranks change, and when it clears."""
+        stall = report.job.stall
+        standing = f"{stall.since} {stall.cause} {stall.ranks}" if stall else None
+        if report.root_cause or job.ended or standing == job.announced_stall:
+            return
+        job.announced_stall = standing
+        now, user = timestamp(time.time_ns()), job.user_name(job.uid)
+        if stall:
+            rank = next(iter(stall.ranks), None)
+            pids = (
+                each.key.pid
+                for each in job.current_ranks
+                if each.seat and each.seat.values.rank == rank
+            )
+            event = EventRow(
+                "stall",
+                now,
+                job.id,
+                user,
+                stall.summary,
+                rank,
+                next(pids, None),
+                stall.cause,
+                stall=stall,
+            )
+            details = {
+                "CONFIDENCE": stall.confidence,
+                "ADVICE": " ".join(stall.advice),
+                "SINCE": stall.since,
+            }
+            self._announce(job, event, STALL_ID, _WARNING, details)
+        else:
+            event = EventRow("stall_cleared", now, job.id, user, "The job is no longer stalled.")
+            self._announce(job, event, STALL_ID, _NOTICE, {})
         self._archive.save(job)
 
     def _announce(

@@ -17,11 +17,16 @@ LOOKUP_DEADLINE = 0.25
 class Background:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(8, "reader")
+        self._slow_threads = ThreadPoolExecutor(4, "slow")
         self._tasks: set[asyncio.Task[None]] = set()
         self._lookups: set[asyncio.Task[None]] = set()
 
     def start(self, read: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._threads, read, *arguments)
+
+    def start_slow(self, read: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        """For work that takes its time, and must not hold up the readings."""
+        return asyncio.get_running_loop().run_in_executor(self._slow_threads, read, *arguments)
 
     async def call(
         self, read: Callable[..., T], *arguments: object, deadline: float = READ_DEADLINE

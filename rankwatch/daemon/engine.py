@@ -11,10 +11,12 @@ from functools import partial
 from rankwatch.daemon.announcing import Announcer
 from rankwatch.daemon.archive import Archive
 from rankwatch.daemon.background import LOOKUP_DEADLINE, READ_DEADLINE, Background
+from rankwatch.daemon.gpu_monitor import GpuMonitor
 from rankwatch.daemon.inspecting import Inspecting
 from rankwatch.daemon.placing import Placing
 from rankwatch.daemon.sampling import DORMANT_INTERVAL, Sampling, is_dormant
 from rankwatch.daemon.stack_sampling import StackSampling
+from rankwatch.daemon.vigil import Vigil
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.events import Described, Event
 from rankwatch.model.evidence import JobEvidence
@@ -35,6 +37,8 @@ from rankwatch.tracking.tracker import Tracker
 log = logging.getLogger(__name__)
 
 CHECKPOINT_INTERVAL = 120.0
+# Under `run` there is no socket, and questions are answered from the store.
+EMBEDDED_CHECKPOINT_INTERVAL = 5.0
 ADOPTION_DEADLINE = 30.0
 # Until a job has ended, a verdict waits this long for evidence that could change it.
 VERDICT_DELAY = 3.0
@@ -56,7 +60,9 @@ class Engine:
         self.archive = archive
         self.top = top
         self._settings = settings
-        self._interest = Interest(KEPT_VARIABLES, RANK_MARKERS, whole_node)
+        self._interest = Interest(
+            KEPT_VARIABLES, RANK_MARKERS, whole_node, settings.probe_hits_per_second
+        )
         self._source, reason = open_source(self._interest, tier)
         self._kernel_log = None
         with contextlib.suppress(OSError):
@@ -74,11 +80,16 @@ class Engine:
         self.inspecting = Inspecting(
             insight, self.background, self.apply, archive.save, settings.system_calls
         )
+        self.vigil = Vigil(insight, self.background, settings, self.apply, self._judge_silence)
+        self._gpus = GpuMonitor(settings, self._apply_readings)
         self._announcer = Announcer(archive, self.owns_node and settings.journal)
         self._user_names: dict[int, asyncio.Future[str]] = {}
         self._awaiting_verdict: dict[str, asyncio.TimerHandle] = {}
         self._new_rank = asyncio.Event()
         self._progress = asyncio.Event()
+        self._checkpoint_interval = (
+            CHECKPOINT_INTERVAL if whole_node or top else EMBEDDED_CHECKPOINT_INTERVAL
+        )
         self._lost = 0
         self._is_dozing = True
 
@@ -115,6 +126,10 @@ class Engine:
                     self.inspecting.inspect(request.job, request.member, request.embeds_python)
                 case requests.ProbeGroups():
                     self.inspecting.probe_groups(request.key)
+                case requests.ProbeCollectives():
+                    self.vigil.probe(request.key, request.just_mapped)
+                case requests.LookAtRanks():
+                    self.vigil.on_failure(request.job)
                 case requests.ReadOutput():
                     self.inspecting.read_output(request.keys)
                 case requests.NameFaults():
@@ -187,8 +202,10 @@ class Engine:
     async def stop(self) -> None:
         await self.settle()
         self.announce_verdicts()
+        self._gpus.stop()
         for job in self.tracker.jobs.values():
             job.watcher_left = True
+            self.vigil.read_heartbeats(job)
             self.archive.save(job)
         last_work = [
             self.background.spawn(self.archive.flush()),
@@ -221,6 +238,14 @@ class Engine:
         self._awaiting_verdict.pop(job.id).cancel()
         if not job.discarded and not job.tentative:
             self._announcer.verdict(job, diagnose(job))
+
+    def _judge_silence(self, job: JobEvidence) -> bool:
+        report = diagnose(job)
+        self._announcer.stall(job, report)
+        held_up = bool(report.job.stall or report.job.waiting)
+        if held_up or job.ended or not self.owns_node:
+            self.archive.save(job)
+        return held_up
 
     def _census_taken(self, job: JobEvidence) -> None:
         for census in job.censuses:
@@ -277,11 +302,12 @@ class Engine:
                 interval = await self._sample()
                 await self._repair_losses()
                 self.carry_out(self.tracker.advance(time.monotonic_ns()))
-                self.inspecting.on_beat(self.tracker.jobs.values())
+                for observer in (self.inspecting, self.vigil, self._gpus):
+                    observer.on_beat(self.tracker.jobs.values())
             except Exception:
                 log.exception("a round of sampling failed")
             self._progress.set()
-            if time.monotonic() - checkpoint > CHECKPOINT_INTERVAL:
+            if time.monotonic() - checkpoint > self._checkpoint_interval:
                 checkpoint = time.monotonic()
                 for job in self.tracker.jobs.values():
                     self.archive.save(job)

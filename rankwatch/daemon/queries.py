@@ -27,7 +27,7 @@ class Queries:
     """`recent` holds the caller's jobs that are newer in memory than in the store."""
 
     def __init__(self, caller: Caller, recent: list[Snapshot], store: Store | None) -> None:
-        self._caller = caller
+        self.caller = caller
         self._uid = None if caller.uid == 0 else caller.uid
         self._recent = {each.report.job.id: each for each in recent if caller.may_see(each.uid)}
         self._store = store
@@ -48,7 +48,7 @@ class Queries:
             report = self._by_id(query.job)
         else:
             report = self._latest_failure()
-        return as_seen_by(self._caller, report)
+        return as_seen_by(self.caller, report)
 
     def jobs(self, limit: int) -> list[JobRow]:
         _check_limit(limit)
@@ -65,6 +65,14 @@ class Queries:
         _check_limit(limit)
         return self._store.events(self._uid, limit) if self._store else []
 
+    def unfinished_evidence(self) -> list[object]:
+        store = self._store
+        return (
+            [store.evidence(each.report.job.id) for each in store.unfinished(self._uid)]
+            if store
+            else []
+        )
+
     def _by_pid(self, pid: int) -> Report:
         matches = [
             entry
@@ -75,7 +83,7 @@ class Queries:
         if self._store and 0 < pid <= MAX_PID:
             stored = self._store.processes(pid, self._uid)
             matches += [entry for entry in stored if entry.job not in self._recent]
-        namespace = self._caller.pid_namespace
+        namespace = self.caller.pid_namespace
         matches.sort(key=lambda each: (each.is_seen_as(pid, namespace), each.started), reverse=True)
         report = self._report(matches[0].job) if matches else None
         if not report:
@@ -104,15 +112,16 @@ class Queries:
         return report
 
     def _latest_failure(self) -> Report:
-        uid = self._caller.uid
+        uid = self.caller.uid
         stored = self._store.latest_failure(uid) if self._store else []
         # Root's own failures come first; with none, it is asking about the node.
         if self._store and uid == 0 and not stored:
             stored = self._store.latest_failure(None)
+        stored += self._store.unfinished(uid) if self._store else []
         failures = [
-            (job.uid == uid, job.report.root_cause.time or job.report.job.started, job.report)
+            (job.uid == uid, _went_wrong(job.report), job.report)
             for job in self._with_recent(stored)
-            if job.report.root_cause
+            if job.report.root_cause or job.report.job.stall
         ]
         if not failures:
             raise NotFound("no failed job is on record; `rankwatch jobs` lists what was watched")
@@ -140,6 +149,11 @@ class Queries:
 
         evidence = abandoned_job(self._store, job.report.job.id)
         return StoredJob(job.uid, diagnose(evidence)) if evidence else job
+
+
+def _went_wrong(report: Report) -> str:
+    root, stall = report.root_cause, report.job.stall
+    return (root.time if root else stall and stall.since) or report.job.started or ""
 
 
 def _check_limit(limit: int) -> None:

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import socket
 import struct
-from collections import Counter
+from collections import Counter, defaultdict
 
 from rankwatch.client import protocol
 from rankwatch.daemon.commands import WatchedCommand
 from rankwatch.daemon.engine import Engine
+from rankwatch.daemon.live_stacks import jobs_asked_for, stacks_of
 from rankwatch.daemon.queries import Queries, Query, Snapshot
 from rankwatch.daemon.snapshot import snapshot
 from rankwatch.model.errors import BadRequest, NotFound, RankwatchError, Unreachable
@@ -19,6 +20,7 @@ from rankwatch.model.requests import (
     FinishCommand,
     ListEvents,
     SignalReceived,
+    TakeStacks,
     WatchCommand,
     Watching,
     Why,
@@ -41,6 +43,7 @@ class Server:
         self._engine = engine
         self._warnings = warnings or []
         self._connections: Counter[int] = Counter()
+        self._stack_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         credentials = writer.get_extra_info("socket").getsockopt(
@@ -48,7 +51,10 @@ class Server:
         )
         pid, uid, _ = _CREDENTIALS.unpack(credentials)
         conversation = _Conversation(
-            self._engine, Caller(uid, pid, proc.pid_namespace(pid)), self._warnings
+            self._engine,
+            Caller(uid, pid, proc.pid_namespace(pid)),
+            self._warnings,
+            self._stack_turns[uid],
         )
         self._connections[uid] += 1
         try:
@@ -80,7 +86,10 @@ async def _read_message(reader: asyncio.StreamReader, patient: bool) -> bytes:
 
 
 class _Conversation:
-    def __init__(self, engine: Engine, caller: Caller, warnings: list[str]) -> None:
+    def __init__(
+        self, engine: Engine, caller: Caller, warnings: list[str], stack_turn: asyncio.Lock
+    ) -> None:
+        self._stack_turn = stack_turn
         self.command: WatchedCommand | None = None
         self._engine = engine
         self._caller = caller
@@ -107,6 +116,8 @@ class _Conversation:
     async def _answer(self, request: Record) -> object:
         if isinstance(request, Query):
             return await self._query(request)
+        if isinstance(request, TakeStacks):
+            return await self._take_stacks(request)
         if isinstance(request, WatchCommand) and not self.command:
             self.command = await WatchedCommand.begin(self._engine, self._caller, request)
             return Watching(self._engine.node.tier or "", self.command.first_job, self._warnings)
@@ -114,15 +125,25 @@ class _Conversation:
             return await self.command.finish()
         raise BadRequest("a connection takes one watch, and finish only after it")
 
+    async def _take_stacks(self, request: TakeStacks) -> object:
+        """A user's requests take turns, since each runs a program for every rank."""
+        engine = self._engine
+        async with self._stack_turn:
+            await engine.settle()
+            jobs = jobs_asked_for(request, self._caller, engine.tracker.jobs.values())
+            return [await stacks_of(engine.background, job) for job in jobs]
+
     async def _query(self, query: Query) -> object:
         engine, caller = self._engine, self._caller
         await engine.settle()
         if isinstance(query, ListEvents):
             engine.announce_verdicts(only_ended=True)
-        if isinstance(query, Why):
-            for job in list(engine.tracker.jobs.values()):
-                if caller.may_see(job.uid) and _concerns(query, job):
+        for job in list(engine.tracker.jobs.values()):
+            if caller.may_see(job.uid) and _concerns(query, job) and not job.ended:
+                if isinstance(query, Why):
                     engine.inspecting.glance_at(job)
+                if not job.tentative:
+                    engine.vigil.listen_to(job)
         recent = [
             snapshot(job)
             for job in engine.archive.with_unsaved(engine.tracker.jobs.values())

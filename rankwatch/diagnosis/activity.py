@@ -56,7 +56,7 @@ class Activity(Record):
 
 def activity_of(case: Case) -> Activity:
     activity = Activity(step=_step(case))
-    if case.raised:
+    if case.raised and not case.stood_at:
         activity.stack, activity.stack_age = case.raised.frames, 0.0
     elif case.exit_code != 0 or case.failed:
         stacks, age = _stacks_at_the_end(case)
@@ -90,6 +90,10 @@ def phase_of(stack: list[Frame]) -> Phase | None:
 
 def _stacks_at_the_end(case: Case) -> tuple[list[ThreadStack], float]:
     """The faulting thread or else the main one first, and how many seconds old they are."""
+    if case.stood_at:
+        end = case.ended_at or case.time or (case.member.memory.time if case.member.memory else 0)
+        ordered = sorted(case.stood_at, key=lambda each: not each.is_main)
+        return ordered, max(round((end - ordered[0].time) / SECOND, 3), 0.001)
     stacks = sorted(
         _probed(case), key=lambda each: (not _is_the_culprit(case, each), not each.is_main)
     )

@@ -6,7 +6,7 @@ import re
 from rankwatch.diagnosis.activity import activity_of
 from rankwatch.diagnosis.case import Case
 from rankwatch.diagnosis.memory.story import WEIGHTS
-from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.report import Checkpoint, Leftovers, Orphan
 from rankwatch.model.text import is_library, printable
 
@@ -71,7 +71,7 @@ def leftovers_of(job: JobEvidence) -> Leftovers | None:
     ended = {each.seat.first for each in job.with_role("rank") if each.seat and not each.alive}
     wrappers = {each.key for each in job.with_role("wrapper")}
     orphans = [
-        Orphan(each.key.pid, printable(each.process.comm), each.seat.values.rank)
+        _orphan(each, each.seat.values.rank)
         for each in job.with_role("worker")
         if each.alive and each.seat and each.seat.first in ended and not each.doomed_at
         if each.parent not in wrappers
@@ -79,3 +79,11 @@ def leftovers_of(job: JobEvidence) -> Leftovers | None:
         if "multiprocessing.resource_tracker" not in " ".join(each.command)
     ]
     return Leftovers(orphans, job.left_files) if orphans or job.left_files else None
+
+
+def _orphan(worker: Member, rank: int) -> Orphan:
+    orphan = Orphan(worker.key.pid, printable(worker.process.comm), rank)
+    if worker.gpu_sample:
+        gpus = worker.gpu_sample.gpus
+        orphan.gpu, orphan.gpu_memory = gpus[0].index, sum(each.own or 0 for each in gpus) or None
+    return orphan

@@ -6,6 +6,8 @@ from rankwatch.diagnosis.activity import activity_of
 from rankwatch.diagnosis.aftermath import core_of, leftovers_of, unfinished_checkpoint
 from rankwatch.diagnosis.case import Case
 from rankwatch.diagnosis.chain import Chain
+from rankwatch.diagnosis.gpu_state import gpus_of
+from rankwatch.diagnosis.hangs.counts import collectives_of
 from rankwatch.diagnosis.memory.figures import describe_memory
 from rankwatch.diagnosis.recurrence import find_recurrence
 from rankwatch.model.evidence import JobEvidence
@@ -74,6 +76,9 @@ def _job(job: JobEvidence, chain: Chain) -> Job:
         program=program_name(job.script_command or command) or "the job",
         started=timestamp(job.started),
         within=job.within,
+        stall=chain.stall if chain.stall and chain.stall.cause else None,
+        waiting=chain.stall if chain.stall and not chain.stall.cause else None,
+        gpu_note=job.gpu_note,
         warnings=job.warnings,
         unfinished_checkpoint=unfinished_checkpoint(chain.cases),
         leftovers=leftovers_of(job),
@@ -109,7 +114,7 @@ def _finding(case: Case, chain: Chain, in_full: bool) -> Finding:
         seconds = (case.time + offset - job.started) / SECOND
         step = activity.step.number if activity.step else None
         recurrence = find_recurrence(job, verdict.cause, seconds, step)
-    end = member.exit
+    end, collectives = member.exit, collectives_of(member.heartbeat, when)
     exit_signal = signal_name(case.exit_signal) if case.exit_signal else None
     sender = case.trigger.sender if case.trigger else None
     workers = [each for each in chain.family(case) if each.member.role == "worker"]
@@ -137,6 +142,9 @@ def _finding(case: Case, chain: Chain, in_full: bool) -> Finding:
         exception=PythonException(case.raised.type, case.raised.message) if case.raised else None,
         output=member.output.lines if member.output else None,
         core=core_of(case),
+        gpus=gpus_of(case, when),
+        collective=collectives[-1] if collectives else None,
+        communicators=collectives,
         **vars(activity),
         **vars(verdict),
     )

@@ -2,9 +2,10 @@
 
 from rankwatch.diagnosis.memory.story import Story
 from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.gpu_evidence import GpuIncident
 from rankwatch.model.process import ProcessKey, Signal, SignalSender
 from rankwatch.model.record import Record
-from rankwatch.model.remains import Traceback
+from rankwatch.model.remains import ThreadStack, Traceback
 from rankwatch.model.report import Cause, Confidence, Fault
 from rankwatch.model.text import printable, program_name, signal_name
 
@@ -36,6 +37,9 @@ class Case:
         self.verdict: Verdict | None = None
         self.story: Story | None = None  # of a kill for lack of memory
         self.left_by: Case | None = None  # a peer that hung up on it and exited with 0
+        self.gpu_incident: GpuIncident | None = None  # that began its end
+        self.stood_at: list[ThreadStack] = []  # its stacks while its job was stalled
+        self.ended_at: int | None = None  # `time`, before a hang took its place
 
     @property
     def key(self) -> ProcessKey:
@@ -90,6 +94,13 @@ class Case:
         if self.exit_signal:
             return f"died of {signal_name(self.exit_signal)}"
         return "ended" if self.exit_code is None else f"exited with status {self.exit_code}"
+
+    @property
+    def last_words(self) -> str:
+        """The exception that it raised, or else its last output."""
+        if self.raised:
+            return "\n".join([*self.raised.earlier, f"{self.raised.type}: {self.raised.message}"])
+        return "\n".join(self.member.output.lines) if self.member.output else ""
 
     def sent_by_itself(self, signal: Signal) -> bool:
         return signal.origin == "process" and sender_key(signal) == self.key

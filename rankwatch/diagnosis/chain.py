@@ -7,6 +7,9 @@ from rankwatch.diagnosis.case import Case, Verdict, sender_key
 from rankwatch.diagnosis.exceptions import explain_exception
 from rankwatch.diagnosis.exits import explain_overtaken_shutdown, explain_plain_end
 from rankwatch.diagnosis.faults import explain_fault
+from rankwatch.diagnosis.gpu_faults import explain_gpu_fault, find_gpu_faults
+from rankwatch.diagnosis.hangs.outcome import weigh_silence
+from rankwatch.diagnosis.hangs.timeouts import explain_timeout
 from rankwatch.diagnosis.incidents import explain_as_part_of, find_incidents
 from rankwatch.diagnosis.memory.kills import explain_oom_kill, explain_watchdog_kill
 from rankwatch.diagnosis.resources import explain_cpu_limit, explain_shortage
@@ -15,6 +18,7 @@ from rankwatch.diagnosis.stops import explain_restart, explain_stop, stopped_by
 from rankwatch.diagnosis.symptoms import PROMPTLY, find_symptoms
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.model.report import Stall
 from rankwatch.model.text import rank_list
 
 # One signal to a process group reaches a wrapper and its rank within this.
@@ -41,6 +45,7 @@ class Chain:
         self.cases += [
             each for each in everyone if each.member.role == "worker" and self._matters(each)
         ]
+        find_gpu_faults(self.cases)
         self.cases.sort(key=_order)
         self._weigh_unknown_exits()
         self._join_incidents()
@@ -49,6 +54,7 @@ class Chain:
             case.verdict = case.verdict or self._explain(case)
             if self._spreads(case):
                 self._first_failures.setdefault(case.attempt, case)
+        self.stall = self._weigh_silences()
         self.cases.sort(key=_order)
         self.root = self._choose_root()
         self._add_what_is_out_of_sight()
@@ -121,11 +127,26 @@ class Chain:
                 self._fatal_workers.add(case.key)
         self.cases.sort(key=_order)
 
+    def _weigh_silences(self) -> Stall | None:
+        """Returns that of the current attempt."""
+        stalls = {}
+        for attempt in self._job.silences:
+            own = self._first_failures.get(attempt)
+            launcher = self._first_failures.get(None) if attempt == self._job.attempt else None
+            first = min(filter(None, [own, launcher]), key=_order, default=None)
+            stalls[attempt] = weigh_silence(self._job, attempt, self.cases, first)
+        return stalls.get(self._job.attempt)
+
     def _explain(self, case: Case) -> Verdict:
         if (lead := self._leads.get(case.key)) and not lead.follows:
             case.follows = lead
             return explain_as_part_of(case, lead)
         origin = self._origin(case)
+        if verdict := explain_gpu_fault(case):
+            return verdict
+        if verdict := explain_timeout(case):
+            case.follows = origin
+            return verdict
         if origin and (verdict := self._explain_as_consequence(case, origin)):
             case.follows = origin
             return verdict

@@ -4,6 +4,7 @@ import re
 
 from rankwatch.diagnosis.activity import activity_of
 from rankwatch.diagnosis.case import Case, Verdict
+from rankwatch.diagnosis.gpu_state import rivals_for_memory
 from rankwatch.diagnosis.known_errors import CUDA_OOM, advice_on
 from rankwatch.diagnosis.raised import is_uncaught
 from rankwatch.model.remains import Traceback
@@ -67,13 +68,20 @@ def _cuda_oom(case: Case, raised: Traceback, verdict: Verdict) -> Verdict:
     found = {name: re.search(pattern, text) for name, pattern in _CUDA_FIGURES.items()}
     figures = [f"{each[each.lastindex or 0]} {name}" for name, each in found.items() if each]
     gpu = re.search(r"GPU (\d+)", text)
+    # PyTorch counts only the GPUs that are visible to it.
+    sampled = case.member.gpu_sample.gpus if case.member.gpu_sample else []
+    where = f"GPU {sampled[0].index}" if len(sampled) == 1 else gpu[0] if gpu else "its GPU"
     phase = activity_of(case).phase
-    return verdict.replace(
+    verdict = verdict.replace(
         cause="cuda_oom",
         confidence="inferred",
-        summary=f"{case.title} ran out of memory on {gpu[0] if gpu else 'its GPU'}"
+        summary=f"{case.title} ran out of memory on {where}"
         + (f": {', '.join(figures)}." if figures else "."),
         advice=[_CUDA_ADVICE.get(phase.name if phase else None, _CUDA_ADVICE[None])],
         basis=[f"It raised {printable(raised.type)}."],
         ruled_out=["Host memory: the allocation that failed was on the GPU."],
     )
+    if rivals := rivals_for_memory(case):
+        verdict.summary += f" {rivals[0]}"
+        verdict.advice.insert(0, rivals[1])
+    return verdict

@@ -8,6 +8,12 @@ LOST_CONNECTION = (
     r"|NCCL communicator was aborted|Broken pipe|[Ff]ailed to recv, got 0 bytes"
     r"|RendezvousConnectionError|Connection was likely closed"
 )
+TIMEOUT = (
+    r"collective operation timeout|due to a collective timeout|watchdog got stuck for"
+    r"|Timed out waiting \d+ms for|Application timeout caused pair closure|Socket Timeout"
+    r"|wait timeout after|Timed out after \d+ seconds waiting for clients|RendezvousTimeoutError"
+    r"|failed to pass monitoredBarrier|client socket has timed out"
+)
 # The same words come from a download or a pipe, so something must point to the process group.
 DISTRIBUTED = r"gloo|NCCL|nccl|c10d|TCPStore|Dist\w+Error|[/.]distributed[/.]"
 _ADVICE = [

@@ -2,6 +2,8 @@
 
 from typing import TypeAlias
 
+from rankwatch.model.gpu_evidence import GpuIncident, GpuSample
+from rankwatch.model.heartbeats import Heartbeat
 from rankwatch.model.memory import Surroundings, WorkersReading
 from rankwatch.model.process import (
     OomKill,
@@ -126,6 +128,37 @@ class TorchMapped(Record):
     key: ProcessKey
 
 
+class NcclMapped(Record):
+    key: ProcessKey
+
+
+class Beat(Record):
+    key: ProcessKey
+    heartbeat: Heartbeat
+
+
+class BeatingFast(Record):
+    """Its probes cost more than they may. The source deals with that itself."""
+
+    key: ProcessKey
+
+
+class CollectiveFailed(Record):
+    key: ProcessKey
+
+
+class GpusSampled(Record):
+    sample: GpuSample
+
+
+class GpusUnreadable(Record):
+    reason: str
+
+
+class GpuErred(Record):
+    incident: GpuIncident
+
+
 class GroupFormed(Record):
     key: ProcessKey
     rank: int
@@ -146,8 +179,13 @@ ProcessEvent: TypeAlias = (
     | Disconnected
     | PythonMapped
     | TorchMapped
+    | NcclMapped
+    | Beat
+    | BeatingFast
+    | CollectiveFailed
     | Exited
     | MemoryEvent
     | RemainsEvent
 )
-Event: TypeAlias = Forked | Executed | Noticed | GroupFormed | OomLogged | ProcessEvent
+GpuEvent: TypeAlias = GpusSampled | GpusUnreadable | GpuErred
+Event: TypeAlias = Forked | Executed | Noticed | GroupFormed | OomLogged | GpuEvent | ProcessEvent

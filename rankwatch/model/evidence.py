@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
+from rankwatch.model.gpu_evidence import GpuIncident, GpuSample
+from rankwatch.model.heartbeats import Heartbeat, Rhythm, Silence
 from rankwatch.model.history import CgroupSample, HostSample, RankSample
 from rankwatch.model.lookup import PastDeath
 from rankwatch.model.memory import Census, Surroundings, WorkersReading
@@ -97,6 +99,9 @@ class Member(Record):
     output: Output | None = None
     progress: Progress | None = None
     core: CoreDump | None = None
+    heartbeat: Heartbeat | None = None
+    gpu_sample: GpuSample | None = None  # the last in which it held a GPU, with only its own
+    gpu_incidents: list[GpuIncident] = []
     exit: ProcessExit | None = None
     clock_offset: int | None = None  # at its exit; the wall clock may have been stepped
 
@@ -158,6 +163,11 @@ class JobEvidence(Record):
     saved_at: int | None = None  # on the wall clock
     watcher_left: bool = False  # it was stopped in an orderly way
     next_boot: int | None = None  # on the wall clock, if the node restarted under the job
+    rhythm: Rhythm | None = None
+    silences: dict[int, Silence] = {}  # by attempt; one that has ended well is dropped
+    gpu_sample: GpuSample | None = None  # of the whole node
+    gpu_note: str | None = None
+    announced_stall: str | None = None
     announced: str | None = None  # the verdict last given as an event
     ended: bool = False
     discarded: bool = False
@@ -188,6 +198,13 @@ class JobEvidence(Record):
         return max((each.seat.attempt for each in self.members.values() if each.seat), default=0)
 
     @property
+    def current_ranks(self) -> list[Member]:
+        attempt = self.attempt
+        return [
+            each for each in self.with_role("rank") if each.seat and each.seat.attempt == attempt
+        ]
+
+    @property
     def ranks_are_dead(self) -> bool:
         return not any(member.alive for member in self.with_role("rank", "wrapper"))
 
@@ -205,6 +222,14 @@ class JobEvidence(Record):
     def awaits_launcher(self) -> bool:
         launcher = self.launcher_member
         return bool(launcher and launcher.alive and self.launcher_owns_job)
+
+    def may_beat(self, member: Member) -> bool:
+        """A Python that was merely found on the node gets no probes until it forms a group."""
+        is_rank = member.role == "rank" or member.is_step
+        return is_rank and (not self.discovered or member.joined_group)
+
+    def kernel_pid(self, member: Member) -> int | None:
+        return member.process.kernel_pid or (member.key.pid if self.node.sees_kernel_pids else None)
 
     def user_name(self, uid: int) -> str:
         return self.user_names.get(uid, str(uid))

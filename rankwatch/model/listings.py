@@ -1,7 +1,25 @@
-"""The rows of `rankwatch jobs`, `ps` and `events`."""
+"""The rows of `rankwatch jobs`, `ps`, `events` and `stacks`."""
 
 from rankwatch.model.record import Record
-from rankwatch.model.report import Cause, Job, MemoryWarning, Placement, Report
+from rankwatch.model.report import (
+    Cause,
+    Collective,
+    Frame,
+    Job,
+    MemoryWarning,
+    Phase,
+    Placement,
+    Report,
+    Stall,
+    Thread,
+)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import TypeVar
+
+    T = TypeVar("T")
 
 
 class JobRow(Job):
@@ -24,10 +42,15 @@ class RankRow(Record):
     cgroup: str | None
     placement: Placement
     command: str | None
+    collective: Collective | None = None
+    gpus: list[int] = []
+    gpu_memory: int | None = None
+    stalled: bool = False  # it holds up its job
+    waiting: bool = False  # for a rank that does, or that has good reason to be late
 
 
 class EventRow(Record):
-    kind: str  # "death" or "memory_warning"
+    kind: str  # "death", "memory_warning", "stall" or "stall_cleared"
     time: str
     job: str
     user: str
@@ -37,6 +60,35 @@ class EventRow(Record):
     cause: Cause | None = None
     warning: MemoryWarning | None = None
     id: int = 0  # rises with each event in a store
+    stall: Stall | None = None
+
+
+class StackGroup(Record):
+    """Ranks whose main threads are at the same lines."""
+
+    ranks: list[int]
+    pids: list[int]
+    stack: list[Frame]
+    phase: Phase | None
+    threads: list[Thread]  # of the first of them
+
+
+class JobStacks(Record):
+    job: str
+    user: str
+    program: str
+    time: str
+    groups: list[StackGroup]  # the smallest first
+    unread: list[int]  # the ranks that gave no stack
+
+
+def grouped(items: "Iterable[T]", stack_of: "Callable[[T], list[Frame]]") -> "list[list[T]]":
+    """Those with the same stack together, and the smallest group first."""
+    groups: dict[object, list[T]] = {}
+    for each in items:
+        lines = tuple((frame.file, frame.line, frame.function) for frame in stack_of(each))
+        groups.setdefault(lines, []).append(each)
+    return sorted(groups.values(), key=len)
 
 
 def job_row(report: Report) -> JobRow:
@@ -52,6 +104,7 @@ def job_row(report: Report) -> JobRow:
 def rank_rows(report: Report) -> list[RankRow]:
     """The launcher, then the ranks of the current attempt."""
     attempt = max((each.attempt or 0 for each in report.findings), default=0)
+    stall, held = report.job.stall, report.job.stall or report.job.waiting
     rows = [
         RankRow(
             job=report.job.id,
@@ -67,6 +120,11 @@ def rank_rows(report: Report) -> list[RankRow]:
             cgroup=each.memory.cgroup.path,
             placement=each.placement,
             command=each.command,
+            collective=each.collective,
+            gpus=[gpu.index for gpu in each.gpus if gpu.index is not None],
+            gpu_memory=sum(gpu.own or 0 for gpu in each.gpus) or None,
+            stalled=bool(stall and each.rank in stall.ranks),
+            waiting=bool(held and each.rank in held.waiting),
         )
         for each in report.findings
         if each.role == "launcher" or (each.role == "rank" and each.attempt == attempt)

@@ -1,49 +1,12 @@
 """The report: what `why --json`, `run --report` and the client return. See docs/report.md."""
 
+from rankwatch.model.causes import Cause as Cause
+from rankwatch.model.causes import Confidence as Confidence
+from rankwatch.model.causes import JobState as JobState
+from rankwatch.model.gpus import Gpu as Gpu
 from rankwatch.model.record import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Literal, TypeAlias
-
-    Confidence: TypeAlias = Literal["observed", "inferred", "unknown"]
-    JobState: TypeAlias = Literal["running", "completed", "failed", "unknown"]
-    Cause: TypeAlias = Literal[
-        "abort",
-        "arithmetic_fault",
-        "bus_error",
-        "completed",
-        "container_stop",
-        "cpu_limit",
-        "cuda_oom",
-        "disk_full",
-        "exit_status",
-        "hardware_memory",
-        "illegal_instruction",
-        "interrupted",
-        "killed_by_process",
-        "launcher_teardown",
-        "node_restart",
-        "oom_cgroup",
-        "oom_daemon",
-        "oom_host",
-        "oom_numa",
-        "parent_death",
-        "peer_lost",
-        "python_exception",
-        "resource_limit",
-        "running",
-        "scheduler",
-        "segfault",
-        "service_stop",
-        "shm_full",
-        "terminal_hangup",
-        "unknown",
-        "worker_lost",
-    ]
-else:
-    # Plain text at run time, so that a client can read the causes of a newer daemon.
-    Cause = Confidence = JobState = str
+from rankwatch.model.stalls import Collective as Collective
+from rankwatch.model.stalls import Stall as Stall
 
 SCHEMA = 1
 
@@ -128,25 +91,13 @@ class Orphan(Record):
     pid: int
     name: str
     rank: int | None
+    gpu: int | None = None
+    gpu_memory: int | None = None
 
 
 class Leftovers(Record):
     processes: list[Orphan] = []
     files: list[LeftFile] = []
-
-
-class Collective(Record):
-    op: str
-    count: int
-    time: str
-
-
-class Gpu(Record):
-    index: int
-
-
-class Stall(Record):
-    since: str
 
 
 class Holder(Record):
@@ -290,6 +241,7 @@ class Finding(Record):
     output: list[str] | None = None
     gpus: list[Gpu] = []
     collective: Collective | None = None
+    communicators: list[Collective] = []
     stack: list[Frame] = []
     stack_age: float | None = None
     threads: list[Thread] = []
@@ -318,6 +270,8 @@ class Job(Record):
     started: str | None
     within: str | None = None  # the job whose script started this one
     stall: Stall | None = None
+    waiting: Stall | None = None  # ranks wait for others, with good reason
+    gpu_note: str | None = None  # why GPU state is missing or old
     warnings: list[MemoryWarning] = []
     unfinished_checkpoint: Checkpoint | None = None
     leftovers: Leftovers | None = None

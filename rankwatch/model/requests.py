@@ -22,6 +22,13 @@ class ListEvents(Record):
     limit: int = 20
 
 
+class TakeStacks(Record):
+    """With neither field: of all the caller's running jobs."""
+
+    pid: int | None = None
+    job: str | None = None
+
+
 class WatchCommand(Record):
     """`pid` is a child of the caller that has not yet executed its command."""
 
@@ -58,6 +65,7 @@ OPERATIONS: dict[str, type[Record]] = {
     "jobs": ListJobs,
     "ranks": ListRanks,
     "events": ListEvents,
+    "stacks": TakeStacks,
     "watch": WatchCommand,
     "signal": SignalReceived,
     "finish": FinishCommand,

@@ -14,7 +14,7 @@ _SAYS_WHY_IN_OUTPUT = ("abort", "exit_status", "unknown")
 _DUMPS_CORE = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 
 
-def stack_rows(finding: Finding) -> list[str]:
+def stack_rows(finding: Finding, *label: str) -> list[str]:
     """The innermost frame, the user's own and the one that shows the phase; the rest folded."""
     stack, phase = finding.stack, finding.phase
     if not stack:
@@ -22,7 +22,7 @@ def stack_rows(finding: Finding) -> list[str]:
     own = [index for index, frame in enumerate(stack) if not is_library(frame.file)]
     own = [index for index in own if index - 1 not in own or stack[index - 1] != stack[index]]
     shown = sorted({0, *own[:_OWN_FRAMES], *own[-1:], phase.frame if phase else 0})
-    pieces = [f"{phase.name}:"] if phase else []
+    pieces = [*label, f"{phase.name}:"] if phase else [*label]
     for previous, index in zip([-1, *shown], shown, strict=False):
         joint = "" if previous < 0 else "< " if index == previous + 1 else "< ... < "
         pieces.append(clip(joint + _frame(stack[index]), _ROOM))
@@ -87,11 +87,23 @@ def leftover_rows(job: Job) -> list[str]:
         count = "1 worker" if len(orphans) == 1 else f"{len(orphans)} workers"
         pids = " ".join(str(each.pid) for each in orphans[:_ORPHANS])
         rows.append(f"{count} still running then: pid {pids}{' ...' * (len(orphans) > _ORPHANS)}")
+    rows += gpu_leftover_rows(job)
     if job.leftovers and (files := job.leftovers.files):
         more = f" and {len(files) - 1} more" if len(files) > 1 else ""
         total = size(sum(each.size for each in files))
         rows.append(f"{clip(files[0].path, 32)}{more} ({total}), made while it ran")
     return rows
+
+
+def gpu_leftover_rows(job: Job) -> list[str]:
+    holders = (
+        [each for each in job.leftovers.processes if each.gpu is not None] if job.leftovers else []
+    )
+    return [
+        f"{clip(each.name, 16)} (pid {each.pid}) still held "
+        f"{size(each.gpu_memory) if each.gpu_memory else 'memory'} on GPU {each.gpu}"
+        for each in holders[:_ORPHANS]
+    ]
 
 
 def _frame(frame: Frame) -> str:

@@ -1,18 +1,21 @@
 """A report as one screen: the answer, then the numbers, then what to change."""
 
-from rankwatch.model.report import Finding, Report, Sender
+from rankwatch.model.report import Finding, Report, Sender, Stall
 from rankwatch.model.text import duration, rank_list, seconds_between, sentence
 from rankwatch.render import times
 from rankwatch.render.activity import (
     core_rows,
     error_rows,
     fault_rows,
+    gpu_leftover_rows,
     leftover_rows,
     output_rows,
     stack_rows,
 )
+from rankwatch.render.gpus import gpu_rows
 from rankwatch.render.layout import WIDTH, clip, columns, wrap
 from rankwatch.render.memory import file_rows, memory_rows
+from rankwatch.render.stalls import group_rows, link_rows
 
 _INDENT = 11
 _MAX_LATER_EVENTS = 4
@@ -29,6 +32,10 @@ _FIRST_TO_GO = [
     ("Then", 0),
     ("Files", 0),
     ("Memory", 3),
+    ("Others", 2),
+    ("Links", 1),
+    ("GPU", 1),
+    ("Not", 0),
 ]
 _STOPPERS = {
     "service_stop": "systemd",
@@ -45,6 +52,12 @@ _NOT_ABOUT_MEMORY = (
     "cpu_limit",
     "illegal_instruction",
     "arithmetic_fault",
+    "collective_timeout",
+    "gpu_fault",
+    "hang_blocked",
+    "hang_mismatch",
+    "hang_straggler",
+    "hang_transport",
 )
 
 
@@ -52,13 +65,20 @@ def render_answer(report: Report) -> str:
     subject = report.finding(report.subject)
     main = _origin(report, subject)
     lines: list[str] = []
-    if subject and main is not subject:
+    stall = report.job.stall or report.job.waiting
+    if (
+        stall
+        and not report.root_cause
+        and (not subject or subject.cause in ("running", "completed"))
+    ):
+        lines += _standstill(report, stall)
+    elif subject and main is not subject:
         lines += wrap(subject.summary)
         if main:
             lines += ["It follows from this:" if subject.caused_by else "Its job failed:", ""]
     if main:
         lines += _explanation(report, main, used=len(lines))
-    elif not subject:
+    elif not subject and not lines:
         lines += _no_failure(report)
     for other in report.other_matches:
         started = times.brief(other.started)
@@ -69,7 +89,8 @@ def render_answer(report: Report) -> str:
 def _origin(report: Report, subject: Finding | None) -> Finding | None:
     """The finding that gets the full explanation."""
     root = report.finding(report.root_cause.id) if report.root_cause else None
-    if not subject or (root and subject.cause in ("running", "completed")):
+    is_held_up = report.job.stall or report.job.waiting
+    if not subject or ((root or is_held_up) and subject.cause in ("running", "completed")):
         return root
     while cause := report.finding(subject.caused_by):
         subject = cause
@@ -81,12 +102,16 @@ def _explanation(report: Report, finding: Finding, used: int) -> list[str]:
     if finding.cause == "interrupted":
         return lines
     lines += wrap(_when(report, finding))
+    stall = report.job.stall if report.root_cause and report.root_cause.id == finding.id else None
     sections = {
         "Sender": _sender_rows(finding.sender) if finding.cause == "killed_by_process" else [],
         "Error": error_rows(finding),
         "Fault": fault_rows(finding),
         "Memory": memory_rows(finding) if finding.cause not in _NOT_ABOUT_MEMORY else [],
         "Doing": stack_rows(finding),
+        "Others": group_rows(report, stall, without=finding) if stall else [],
+        "Links": link_rows(stall) if stall else [],
+        "GPU": gpu_rows(report.job, finding),
         "Files": file_rows(finding) if not report.job.unfinished_checkpoint else [],
         "Output": output_rows(finding),
         "Core": core_rows(finding, watched=report.tier == "libbpf"),
@@ -98,11 +123,39 @@ def _explanation(report: Report, finding: Finding, used: int) -> list[str]:
         "Not": finding.ruled_out,
         "Unknown": finding.missing,
     }
-    advice = ["", *wrap("Try: " + " ".join(finding.advice), rest="")] if finding.advice else []
+    return _fitted(lines, sections, finding.advice, used)
+
+
+def _standstill(report: Report, stall: Stall) -> list[str]:
+    job = report.job
+    ranks = [each for each in report.findings if each.role == "rank" and not each.exit]
+    lead = next((each for each in ranks if each.rank in stall.ranks), ranks[0] if ranks else None)
+    elapsed = duration(seconds_between(job.started or stall.since, stall.since))
+    standing = "Not a hang" if not stall.cause else "Stalled"
+    if not stall.cause and stall.missing:
+        standing = "Not known to be a hang"
+    when = (
+        f"For {duration(stall.seconds)} now, since {times.precise(stall.since)}, {elapsed} into "
+        f"{job.program}{_step(lead) if lead else ''}. {standing}; the job is still running."
+    )
+    sections = {
+        "Stacks": group_rows(report, stall),
+        "Links": link_rows(stall),
+        "GPU": gpu_rows(job, lead) if lead else [],
+        "Basis": stall.basis,
+        "Unknown": stall.missing,
+    }
+    return _fitted([*wrap(stall.summary), *wrap(when)], sections, stall.advice, used=0)
+
+
+def _fitted(
+    lines: list[str], sections: dict[str, list[str]], advice: list[str], used: int
+) -> list[str]:
+    last = ["", *wrap("Try: " + " ".join(advice), rest="")] if advice else []
     for label, kept in _FIRST_TO_GO:
-        if used + len(lines) + len(_table(sections)) + len(advice) > _SCREEN:
+        if label in sections and used + len(lines) + len(_table(sections)) + len(last) > _SCREEN:
             sections[label] = sections[label][:kept]
-    return lines + _table(sections) + advice
+    return lines + _table(sections) + last
 
 
 def _table(sections: dict[str, list[str]]) -> list[str]:
@@ -139,6 +192,10 @@ def _when(report: Report, finding: Finding) -> str:
         what = f"{finding.signal} at" if finding.signal and not finding.exception else "At"
         if finding.signal and finding.cause == "unknown" and finding.basis and not finding.sender:
             what = "At"
+        if finding.cause.startswith(("hang_", "gpu_")) or (
+            job.stall and job.stall.since == finding.time
+        ):
+            what = "At" if finding.cause == "gpu_fault" else "Stalled from"
         when = (
             f"{what} {times.precise(finding.time)}, {elapsed} into {job.program}{_step(finding)}."
         )
@@ -215,6 +272,10 @@ def _what_happened(finding: Finding, launcher: str | None) -> str:
         guess = " presumably" if finding.confidence == "inferred" else ""
         escalated = ", then SIGKILL" if signal == "SIGKILL" != finding.signal else ""
         return f"{stopper}{guess} stopped {{who}} with {finding.signal}{escalated}"
+    if finding.cause == "collective_timeout":
+        return f"{{who}} timed out and {end}"
+    if finding.cause == "interrupted":
+        return "{who} got Ctrl-C"
     if finding.cause == "peer_lost":
         return f"{{who}} lost a peer and {end}"
     if finding.cause in ("oom_host", "oom_cgroup", "oom_numa"):
@@ -237,6 +298,7 @@ def _no_failure(report: Report) -> list[str]:
     text = f"job {job.id} ({job.program}, started {times.brief(job.started)})"
     if state:
         warning = job.warnings[-1].summary if job.warnings and job.state == "running" else ""
-        return wrap(sentence(f"{text} {state}. No failure is on record. {warning}"))
+        lines = wrap(sentence(f"{text} {state}. No failure is on record. {warning}"))
+        return lines + _table({"Left": gpu_leftover_rows(job)})
     missing = next((each.missing[0] for each in report.findings if each.missing), "")
     return wrap(sentence(f"{text} has ended, but how is not known. Missing: {missing}"))

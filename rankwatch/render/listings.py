@@ -1,12 +1,15 @@
 """The tables of `rankwatch jobs`, `ps` and `events`."""
 
+import time
+
 from rankwatch.model.listings import EventRow, JobRow, RankRow
-from rankwatch.model.text import rank_list, size
+from rankwatch.model.text import duration, rank_list, seconds_between, size, timestamp
 from rankwatch.render import times
 from rankwatch.render.layout import table, wrap
 
 # Enough for `why --job`, which takes the start of an id.
 _SHOWN_ID = 8
+_LABELS = {"memory_warning": "Warning: ", "stall": "Stalled: "}
 
 
 def render_jobs(jobs: list[JobRow], width: int) -> str:
@@ -18,7 +21,7 @@ def render_jobs(jobs: list[JobRow], width: int) -> str:
             times.brief(job.started),
             job.user or "",
             str(job.world_size or "?"),
-            job.cause if job.cause and job.cause != "unknown" else job.state,
+            _outcome(job),
             _without_interpreter(job.command),
         ]
         for job in jobs
@@ -29,20 +32,26 @@ def render_jobs(jobs: list[JobRow], width: int) -> str:
 def render_ranks(ranks: list[RankRow], width: int) -> str:
     if not ranks:
         return "No jobs are running."
+    optional = {
+        name: column
+        for name, column in (("GPU", _gpu), ("LAST COLLECTIVE", _collective))
+        if any(map(column, ranks))
+    }
     rows = [
         [
             row.job[:_SHOWN_ID],
             row.user,
             row.role if row.rank is None else str(row.rank),
             str(row.pid),
-            row.cause,
+            "stalled" if row.stalled else "waiting" if row.waiting else row.cause,
             "?" if row.rss is None else size(row.rss),
             str(row.workers) if row.role == "rank" else "",
+            *(column(row) for column in optional.values()),
             _without_interpreter(row.command),
         ]
         for row in ranks
     ]
-    header = ["JOB", "USER", "RANK", "PID", "STATE", "RSS", "WORKERS", "COMMAND"]
+    header = ["JOB", "USER", "RANK", "PID", "STATE", "RSS", "WORKERS", *optional, "COMMAND"]
     staying: dict[tuple[str, str], list[int]] = {}
     for row in ranks:
         if row.rank is not None and row.placement.reason:
@@ -59,8 +68,27 @@ def render_events(events: list[EventRow]) -> str:
     lines = []
     for event in events:
         heading = f"{times.brief(event.time)}  {event.job[:_SHOWN_ID]}  "
-        lines += wrap(f"{'Warning: ' * (event.kind != 'death')}{event.summary}", heading)
+        lines += wrap(f"{_LABELS.get(event.kind, '')}{event.summary}", heading)
     return "\n".join(lines) or "No events are on record."
+
+
+def _outcome(job: JobRow) -> str:
+    if job.cause and job.cause != "unknown":
+        return job.cause
+    return "stalled" if job.stall and job.state == "running" else job.state
+
+
+def _gpu(row: RankRow) -> str:
+    memory = f": {size(row.gpu_memory)}" if row.gpu_memory else ""
+    return ",".join(map(str, row.gpus)) + memory
+
+
+def _collective(row: RankRow) -> str:
+    if not (last := row.collective):
+        return ""
+    age = duration(seconds_between(last.time, timestamp(time.time_ns())))
+    amount = f" {size(last.size)}" if last.size else ""
+    return f"#{last.count}{'' if last.exact else '+'} {last.op}{amount}, {age} ago"
 
 
 def _without_interpreter(command: str | None) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from rankwatch.model.events import Event, Progressed, Wrote
+from rankwatch.model.events import Beat, Event, Progressed, Wrote
 from rankwatch.model.process import ProcessKey
 from rankwatch.model.record import Record
 
@@ -17,6 +17,7 @@ class Interest(Record):
     variables: frozenset[str]  # the only ones that are kept
     rank_markers: frozenset[str]  # a process with one of these may be a rank
     whole_node: bool  # otherwise only the trees given to `watch`
+    hits_per_second: float = 500.0  # on one rank's collectives, in the long run
 
 
 class Insight(Protocol):
@@ -44,6 +45,17 @@ class Insight(Protocol):
 
     def probe_groups(self, key: ProcessKey) -> None:
         """So that it yields GroupFormed. Can block."""
+
+    def probe_collectives(self, key: ProcessKey, just_mapped: bool) -> None:
+        """In whatever NCCL and gloo it has mapped by now. Can block."""
+
+    def heartbeat(self, key: ProcessKey) -> Beat | None:
+        """Of a living process. That of a dead one comes with its exit."""
+
+    def watch_polls(
+        self, for_files: list[ProcessKey], for_nccl: list[ProcessKey], seconds: float
+    ) -> dict[ProcessKey, str]:
+        """The file that each keeps asking about; polls of NCCL go into its heartbeat. Blocks."""
 
 
 class Source(Protocol):

@@ -3,8 +3,10 @@
 The bytes are a job's, so every read is bounded. What makes no sense raises BadElf.
 """
 
+import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 _HEADER = struct.Struct("<6s10xH14xQQ8xH2xH2x")
@@ -22,6 +24,8 @@ _MAX_ENTRIES = 1024
 _MAX_NAME = 1024
 _MAX_SYMBOLS = 4 << 20
 _SYMBOLS_AT_ONCE = 1 << 14
+_MAX_STRINGS = 256 << 20
+_STRINGS_AT_ONCE = 1 << 18
 
 
 class BadElf(Exception):
@@ -83,23 +87,48 @@ class Elf:
 
     def function_at(self, address: int) -> bytes | None:
         """Only of a file. A symbol that merely precedes the address is another function's."""
-        sections = self._unpack(_SECTION, self._sections, self._section_count)
-        for kind in (_ALL_SYMBOLS, _EXPORTED_SYMBOLS):
-            table = next((each for each in sections if each[0] == kind), None)
-            if table and table[3] < len(sections):
-                name = self._name_covering(address, table[1], table[2] // _SYMBOL.size)
-                if name is not None:
-                    return self._read(_MAX_NAME, sections[table[3]][1] + name).partition(b"\0")[0]
+        for symbols, strings in self._symbol_tables(_ALL_SYMBOLS, _EXPORTED_SYMBOLS):
+            for name, info, _, start, length in self._symbols(symbols):
+                if start <= address < start + length and info & 0xF == _FUNCTION:
+                    return self._read(_MAX_NAME, strings.start + name).partition(b"\0")[0]
         return None
 
-    def _name_covering(self, address: int, table: int, count: int) -> int | None:
-        for first in range(0, min(count, _MAX_SYMBOLS), _SYMBOLS_AT_ONCE):
-            size = min(count - first, _SYMBOLS_AT_ONCE) * _SYMBOL.size
-            symbols = _SYMBOL.iter_unpack(self._exactly(size, table + first * _SYMBOL.size))
-            for name, info, _, start, length in symbols:
-                if start <= address < start + length and info & 0xF == _FUNCTION:
-                    return int(name)
-        return None
+    def functions_starting_with(self, prefixes: list[str]) -> dict[str, int]:
+        """Their offsets; only of a file. A prefix that ends in NUL is a whole name."""
+        for symbols, strings in self._symbol_tables(_EXPORTED_SYMBOLS, _ALL_SYMBOLS):
+            # If it imports them, the far larger table of all symbols will not define them either.
+            if names := dict(self._occurrences(prefixes, strings)):
+                return {
+                    names[name]: self._position(address)
+                    for name, info, section, address, _ in self._symbols(symbols)
+                    if name in names and section and info & 0xF == _FUNCTION
+                }
+        return {}
+
+    def _symbol_tables(self, *kinds: int) -> Iterator[tuple[range, range]]:
+        """Where each is in the file, and where its names are."""
+        sections = self._unpack(_SECTION, self._sections, self._section_count)
+        for kind in kinds:
+            table = next((each for each in sections if each[0] == kind), None)
+            if table and table[3] < len(sections):
+                _, start, size, _ = sections[table[3]]
+                count = min(table[2] // _SYMBOL.size, _MAX_SYMBOLS)
+                yield (
+                    range(table[1], table[1] + count * _SYMBOL.size),
+                    range(start, start + min(size, _MAX_STRINGS)),
+                )
+
+    def _symbols(self, table: range) -> Iterator[tuple[int, int, int, int, int]]:
+        at_once = _SYMBOLS_AT_ONCE * _SYMBOL.size
+        for start in table[::at_once]:
+            yield from _SYMBOL.iter_unpack(self._exactly(min(table.stop - start, at_once), start))
+
+    def _occurrences(self, texts: list[str], strings: range) -> Iterator[tuple[int, str]]:
+        pattern = re.compile("|".join(map(re.escape, texts)).encode())
+        for start in strings[::_STRINGS_AT_ONCE]:
+            chunk = self._exactly(min(strings.stop - start, _STRINGS_AT_ONCE + _MAX_NAME), start)
+            for match in islice(pattern.finditer(chunk), _MAX_ENTRIES):
+                yield start - strings.start + match.start(), match[0].decode()
 
     def _dynamic_tables(self) -> dict[int, int]:
         dynamic = next((each for each in self._segments if each.kind == _DYNAMIC), None)

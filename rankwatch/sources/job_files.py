@@ -9,13 +9,14 @@ import stat
 from typing import NamedTuple
 
 _MAX_MAPS = 4 << 20
-_FIRST_PAGE = re.compile(rb"^(\w+)-\w+ r... 0+ \S+ (\d+) +(/.*)$", re.M)
+_FIRST_PAGE = re.compile(rb"^(\w+)-(\w+) r... 0+ \S+ (\d+) +(/.*)$", re.M)
 # overlayfs can put the layer's number above these bits.
 _INODE_BITS = 0xFFFFFFFF
 
 
 class MappedObject(NamedTuple):
     address: int
+    end: int
     inode: int
     path: str
 
@@ -28,8 +29,8 @@ def mapped_objects(pid: int, name: re.Pattern[bytes]) -> list[MappedObject]:
     except OSError:
         return []
     return [
-        MappedObject(int(address, 16), int(inode), os.fsdecode(path))
-        for address, inode, path in found
+        MappedObject(int(address, 16), int(end, 16), int(inode), os.fsdecode(path))
+        for address, end, inode, path in found
         if name.match(os.path.basename(path))
     ]
 

@@ -1,4 +1,4 @@
-"""Reads OOM kills from the kernel log, which names the limit where no probe can."""
+"""Reads the kernel log for Xids, and for OOM kills, whose limit it names where no probe can."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import re
 from rankwatch.model.events import Event, OomLogged
 from rankwatch.model.process import OomLogEntry, OomScope
 from rankwatch.model.text import decode
+from rankwatch.sources.gpu.messages import parse_xid
 
 _SCOPES: dict[str, OomScope] = {
     "NONE": "host",
@@ -69,6 +70,9 @@ class KernelLog:
                 break
             if (message := kernel_message(record)) and (entry := self._parser.parse(message)):
                 events.append(OomLogged(entry))
+            # Only root can write to the log, and that is how a drill for a GPU fault is done.
+            elif b"NVRM" in record and (xid := parse_xid(_text_of(record))):
+                events.append(xid)
         return events
 
     def close(self) -> None:
@@ -77,8 +81,9 @@ class KernelLog:
 
 def kernel_message(record: bytes) -> str | None:
     """The text of a /dev/kmsg record, unless a process wrote it."""
-    header, _, text = record.partition(b";")
-    if int(header.partition(b",")[0]) >= _FIRST_USER_PRIORITY:
-        return None
-    line = text.partition(b"\n")[0]
+    return _text_of(record) if int(record.partition(b",")[0]) < _FIRST_USER_PRIORITY else None
+
+
+def _text_of(record: bytes) -> str:
+    line = record.partition(b";")[2].partition(b"\n")[0]
     return decode(_ESCAPE.sub(lambda match: bytes([int(match[1], 16)]), line))

@@ -42,6 +42,19 @@ class ProbeGroups(Record):
     key: ProcessKey
 
 
+class ProbeCollectives(Record):
+    """Answer with Beat events."""
+
+    key: ProcessKey
+    just_mapped: bool
+
+
+class LookAtRanks(Record):
+    """The job has begun to fail, perhaps by a timeout: record where its ranks stand."""
+
+    job: JobEvidence
+
+
 class ReadOutput(Record):
     """Answer with Wrote events."""
 
@@ -104,6 +117,8 @@ Request: TypeAlias = (
     | Describe
     | Inspect
     | ProbeGroups
+    | ProbeCollectives
+    | LookAtRanks
     | ReadOutput
     | NameFaults
     | ListLeftovers

@@ -1,8 +1,11 @@
 """Applies events to the evidence of live jobs, and decides when a job has ended."""
 
 import signal
+import time
 
 from rankwatch.model.events import (
+    Beat,
+    CollectiveFailed,
     Described,
     Disconnected,
     Event,
@@ -11,8 +14,12 @@ from rankwatch.model.events import (
     FilesMapped,
     FilesOpen,
     Forked,
+    GpuErred,
+    GpusSampled,
+    GpusUnreadable,
     GroupFormed,
     Measured,
+    NcclMapped,
     Noticed,
     OomKilled,
     OomLogged,
@@ -28,6 +35,7 @@ from rankwatch.model.evidence import JobEvidence, Member, Node
 from rankwatch.model.process import SECOND, OomLogEntry, Process, ProcessKey
 from rankwatch.model.watchdogs import memory_watchdog
 from rankwatch.tracking import steps
+from rankwatch.tracking.gpus import Gpus
 from rankwatch.tracking.late_ranks import may_form_unnamed_group
 from rankwatch.tracking.memory import record_memory
 from rankwatch.tracking.registry import Registry
@@ -35,9 +43,11 @@ from rankwatch.tracking.remains import record_remains, slurm_message
 from rankwatch.tracking.requests import (
     Inspect,
     ListLeftovers,
+    LookAtRanks,
     NameFaults,
     NameUser,
     Place,
+    ProbeCollectives,
     ProbeGroups,
     ReadOutput,
     Request,
@@ -57,6 +67,7 @@ LINGER = 2 * SECOND
 ONE_SHUTDOWN = 2 * SECOND
 MAX_PEERS = 64
 MAX_TENTATIVE = 64
+_FATAL = (signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL)
 
 
 class Tracker:
@@ -66,6 +77,7 @@ class Tracker:
         self._registry = Registry(node)
         self._roles = Roles(self._registry, top)
         self._relays = Relays(self._registry)
+        self._gpus = Gpus()
 
     @property
     def jobs(self) -> dict[str, JobEvidence]:
@@ -81,6 +93,19 @@ class Tracker:
                 self._roles.noticed(event.process)
             case GroupFormed():
                 self._roles.group_formed(event)
+                if (seated := self._registry.seated(event.key)) and seated[0].may_beat(seated[1]):
+                    self._registry.requests.append(ProbeCollectives(event.key, just_mapped=False))
+            case GpusSampled():
+                self._registry.requests += map(
+                    Save, self._gpus.sampled(self.jobs.values(), event.sample)
+                )
+            case GpuErred():
+                self._registry.requests += map(
+                    Save, self._gpus.erred(self.jobs.values(), event.incident)
+                )
+            case GpusUnreadable():
+                for job in self.jobs.values():
+                    job.gpu_note = job.gpu_note if job.tentative else event.reason
             case OomLogged():
                 self._attach_log_entry(event.entry)
             case _:
@@ -113,6 +138,8 @@ class Tracker:
         self.jobs[job.id] = job
         for member in list(job.members.values()):
             self._registry.add(job, member)
+            if member.heartbeat and member.alive:
+                member.heartbeat.blind_until = time.monotonic_ns()
         living = [each for each in job.with_role("rank") if each.alive]
         self._registry.requests += [*(Place(job, each) for each in living), Save(job)]
         return self._take_requests()
@@ -173,6 +200,15 @@ class Tracker:
             case TorchMapped():
                 job.frameworks = sorted({*job.frameworks, "torch"})
                 self._torch_is_loaded(job, member)
+                if job.launcher and job.may_beat(member):  # a job of one has no use for gloo
+                    self._registry.requests.append(ProbeCollectives(member.key, just_mapped=True))
+            case NcclMapped() if job.may_beat(member):
+                self._registry.requests.append(ProbeCollectives(member.key, just_mapped=True))
+            # What an earlier watcher had counted is kept until there is news.
+            case Beat() if member.alive and (event.heartbeat.used or not member.heartbeat):
+                member.heartbeat = event.heartbeat
+            case CollectiveFailed() if _is_first_to_fail(job, member) and not _is_struck(job):
+                self._registry.requests.append(LookAtRanks(job))
             case _ if isinstance(event, RemainsEvent) and member.alive:
                 record_remains(job, member, event)
             case Signalled():
@@ -213,6 +249,10 @@ class Tracker:
             # A rank that has raised can take long to exit, and another knows the step.
             living = [each.key for each in job.with_role("rank") if each.alive]
             self._registry.requests.append(ReadOutput(living[:MAX_PEERS]))
+            if job.silences or (
+                not _is_struck(job) and (member.heartbeat or "torch" in job.frameworks)
+            ):
+                self._registry.requests.append(LookAtRanks(job))
         if member.role == "worker" and member.is_step:
             self._roles.hand_over(job, steps.after_kill(job, member))
         elif member.role != "worker":
@@ -252,7 +292,7 @@ class Tracker:
             for member in job.members.values():
                 # A later holder of the pid would have died otherwise, or not at all.
                 killed = member.alive or (member.exit and member.exit.signal == signal.SIGKILL)
-                if killed and _kernel_pid(job, member) == entry.kernel_pid and not member.oom_log:
+                if killed and job.kernel_pid(member) == entry.kernel_pid and not member.oom_log:
                     member.oom_log = entry
                     self._registry.requests.append(TakeCensus(job))
                     self._registry.requests.append(Save(job))
@@ -290,5 +330,7 @@ def _is_first_to_fail(job: JobEvidence, rank: Member) -> bool:
     return not any(each.exit and each.exit.status for each in peers if each is not rank)
 
 
-def _kernel_pid(job: JobEvidence, member: Member) -> int | None:
-    return member.process.kernel_pid or (member.key.pid if job.node.sees_kernel_pids else None)
+def _is_struck(job: JobEvidence) -> bool:
+    """By a fatal signal, which no timeout sends except as abort()."""
+    signals = (each for rank in job.current_ranks for each in rank.signals)
+    return any(each.number in _FATAL and not each.handled for each in signals)

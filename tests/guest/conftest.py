@@ -5,6 +5,7 @@ import tempfile
 
 import pytest
 
+from support.gpus import build_fake_nvml, nccl_library
 from support.guest import EmulatorFault, Guest
 from support.guest_image import base_image, checkout_disk
 from support.requirements import unavailable
@@ -59,7 +60,8 @@ def disks(request, tmp_path_factory):
     if os.geteuid() != 0:
         unavailable("building the guest needs root")
     wheel = request.getfixturevalue("wheel")
-    return base_image(), checkout_disk(wheel, tmp_path_factory.mktemp("guest"))
+    folder = tmp_path_factory.mktemp("guest")
+    return base_image(), checkout_disk(wheel, folder, [nccl_library(), build_fake_nvml(folder)])
 
 
 @pytest.fixture(scope="session", params=KERNELS)

@@ -71,6 +71,14 @@ def raise_error():
     raise ValueError("the batch has 7 columns, not 8")
 
 
+def raise_cuda_error():
+    raise RuntimeError("CUDA error: unspecified launch failure")
+
+
+def run_out_of_gpu_memory():
+    raise RuntimeError("CUDA out of memory. Tried to allocate 1.50 GiB. GPU 0 has a total capacity")
+
+
 def log_and_go_on():
     try:
         raise_error()

@@ -60,12 +60,14 @@ def base_image():
     return folder
 
 
-def checkout_disk(wheel, folder):
+def checkout_disk(wheel, folder, libraries=()):
     """A disk for /opt/rankwatch: an environment with the wheel installed, and the test jobs."""
     tree = folder / "tree"
     _make_environment(tree, "/opt/rankwatch", [str(wheel)])
     shutil.copytree(CHECKOUT / "tests/jobs", tree / "jobs")
-    _make_filesystem(tree, folder / "checkout.img", "256M")
+    for each in libraries:
+        shutil.copy(each, tree)
+    _make_filesystem(tree, folder / "checkout.img", "768M")
     return folder / "checkout.img"
 
 

@@ -79,6 +79,13 @@ class Machine:
     def ask(self, *arguments, **options):
         return json.loads(self.run("rankwatch", *arguments, "--json", **options).stdout)
 
+    def await_report(self, pid, condition):
+        """For what the daemon finds by sampling."""
+        while True:
+            asked = self.run("rankwatch", "why", pid, "--json", check=False)
+            if asked.returncode == 0 and condition(report := json.loads(asked.stdout)):
+                return report
+
     def job(self, name):
         return ["python", f"{self.jobs}/{name}.py"]
 
@@ -150,6 +157,11 @@ class Host(Machine):
         while "listening on" not in daemon.read_line():
             pass
         return daemon
+
+    def configure(self, **settings):
+        file = self.folder / "config.toml"
+        file.write_text("".join(f"{key} = {json.dumps(each)}\n" for key, each in settings.items()))
+        self.environment["RANKWATCH_CONFIG"] = str(file)
 
     def await_ranks(self, count):
         """The procfs tier finds ranks by polling, and announces that nowhere."""

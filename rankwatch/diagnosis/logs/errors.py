@@ -3,7 +3,13 @@
 import re
 from typing import Literal
 
-from rankwatch.diagnosis.known_errors import CUDA_OOM, DISTRIBUTED, LOST_CONNECTION, advice_on
+from rankwatch.diagnosis.known_errors import (
+    CUDA_OOM,
+    DISTRIBUTED,
+    LOST_CONNECTION,
+    TIMEOUT,
+    advice_on,
+)
 from rankwatch.model.logs import Traceback
 from rankwatch.model.report import Cause
 
@@ -15,10 +21,6 @@ _RELAYED = re.compile(
     r"|RayActorError|WorkerCrashedError|EngineDeadError|ray\.exceptions\.OutOfMemoryError): "
     r"|^Exception: (?:-- )?[Pp]rocess \d+ terminated|^Exception: $"
     r"|CalledProcessError: Command '\['[^']*(?:python[\d.]*|torchrun|deepspeed|mpirun)'"
-)
-_TIMEOUT = re.compile(
-    r"collective operation timeout|Timed out waiting \d+ms for|Socket Timeout|wait timeout after"
-    r"|Timed out after \d+ seconds waiting for clients"
 )
 _LOST_PIPE = re.compile(r"ConnectionRe\w+Error|EOFError|BrokenPipeError")
 
@@ -69,7 +71,7 @@ def nature_of(traceback: Traceback) -> Nature:
 
 
 def nature_of_words(words: str) -> Nature:
-    if _TIMEOUT.search(words):
+    if re.search(TIMEOUT, words):
         return "timeout"
     return "lost_peer" if re.search(LOST_CONNECTION, words) else "own"
 

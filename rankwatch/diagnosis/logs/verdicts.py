@@ -166,8 +166,8 @@ def _timeout(failure: Failure, death: Death) -> Verdict:
     if death.fact("stuck") and not operation:
         what = "was stuck in a call to CUDA or NCCL"
     return Verdict(
-        "abort" if aborted else "unknown",
-        "inferred" if aborted else "unknown",
+        "collective_timeout",
+        "inferred",
         f"{title(failure, death)} {what}{', and aborted' if aborted else ''}.",
         advice=[
             "A rank that times out is usually a victim. Look for one that logged no timeout, and "

@@ -6,6 +6,8 @@ from itertools import takewhile
 from signal import SIGHUP, SIGKILL, SIGXCPU
 
 from rankwatch.model.events import (
+    BeatingFast,
+    CollectiveFailed,
     CoreDumped,
     Described,
     Disconnected,
@@ -16,6 +18,7 @@ from rankwatch.model.events import (
     Forked,
     GroupFormed,
     Measured,
+    NcclMapped,
     Noticed,
     OomKilled,
     PythonMapped,
@@ -111,6 +114,12 @@ def decode_record(record: bytes, variables: frozenset[str]) -> Iterator[Event]:
             yield PythonMapped(key)
         case layout.TORCH_MAPPED:
             yield TorchMapped(key)
+        case layout.NCCL_MAPPED:
+            yield NcclMapped(key)
+        case layout.BEATING_FAST:
+            yield BeatingFast(key)
+        case layout.COLLECTIVE_FAILED:
+            yield CollectiveFailed(key)
         case layout.GROUP_FORMED:
             group = layout.GroupEvent.from_buffer_copy(record)
             yield GroupFormed(key, group.rank, group.size)

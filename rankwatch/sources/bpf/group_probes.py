@@ -8,7 +8,7 @@ from functools import partial
 
 from rankwatch.model.process import ProcessKey
 from rankwatch.sources import proc
-from rankwatch.sources.bpf.libbpf import BpfObject
+from rankwatch.sources.bpf.libbpf import BpfObject, Link
 from rankwatch.sources.elf import BadElf, Elf
 from rankwatch.sources.job_files import mapped_objects, open_regular
 
@@ -26,7 +26,7 @@ class GroupProbes:
         self._probes = probes
         self._whole_node = whole_node
         self._lock = threading.Lock()
-        self._links: dict[object, int] = {}
+        self._links: dict[object, Link] = {}
         self.users: dict[ProcessKey, object] = {}
 
     def add(self, key: ProcessKey) -> None:

@@ -1,17 +1,21 @@
-"""The probes' view into processes: their output, their stacks and their process groups."""
+"""The probes' view into processes: their output, their stacks and their collectives."""
 
 import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_uint32
 
-from rankwatch.model.events import Exited, Progressed, Wrote
+from rankwatch.model.events import Beat, Exited, Progressed, Wrote
 from rankwatch.model.process import ProcessKey
 from rankwatch.sources import proc
+from rankwatch.sources.base import Interest
 from rankwatch.sources.bpf import layout
 from rankwatch.sources.bpf.group_probes import GroupProbes
-from rankwatch.sources.bpf.libbpf import BpfObject
+from rankwatch.sources.bpf.heartbeats import Heartbeats
+from rankwatch.sources.bpf.libbpf import BpfObject, Link
 from rankwatch.sources.bpf.outputs import Outputs
+from rankwatch.sources.bpf.polled_files import PolledFiles
 from rankwatch.sources.output import describe_output, find_progress
 from rankwatch.sources.python.interpreter import find_interpreter
 
@@ -21,14 +25,16 @@ _GLANCE = 2048
 
 
 class BpfInsight:
-    def __init__(self, probes: BpfObject, whole_node: bool) -> None:
+    def __init__(self, probes: BpfObject, interest: Interest) -> None:
         self._probes = probes
         self._outputs = Outputs(probes.map("outputs"))
         self._interpreters = probes.map("interpreters")
         self._watched = probes.map("watched")
-        self._groups = GroupProbes(probes, whole_node)
+        self._groups = GroupProbes(probes, interest.whole_node)
+        self.heartbeats = Heartbeats(probes, interest.hits_per_second)
+        self._polled_files = PolledFiles(probes)
         self._chores = ThreadPoolExecutor(1, "probes")
-        self._system_calls: int | None = None
+        self._system_calls: Link | None = None
         self._direct_map_sought = threading.Lock()
 
     def follow_system_calls(self, wanted: bool) -> None:
@@ -53,20 +59,22 @@ class BpfInsight:
         progress = find_progress(*self._outputs.tails(key, _GLANCE)) if for_progress else None
         return Progressed(key, progress) if progress else None
 
-    def last_words(self, event: Exited) -> list[Wrote]:
+    def last_words(self, event: Exited) -> list[Wrote | Beat]:
         wrote = self.output(event.key, _GLANCE if event.exit.status == 0 else layout.OUTPUT_SIZE)
+        beat = self.heartbeat(event.key)
         self.forget(event.key)
-        return [wrote] if wrote else []
+        return [each for each in (wrote, beat) if each]
 
     def forget(self, key: ProcessKey) -> None:
         self._outputs.forget(key)
+        self.heartbeats.remove(key)
         if self.reads_stacks_of(key):
             self._interpreters.delete(c_uint32(key.pid))
         if key in self._groups.users:
             self._chores.submit(self._groups.remove, key)
 
     def forget_dead_writers(self) -> None:
-        for key in {*self._outputs.writers(), *list(self._groups.users)}:
+        for key in {*self._outputs.writers(), *list(self._groups.users), *self.heartbeats}:
             if not proc.is_alive(key):
                 self.forget(key)
 
@@ -92,6 +100,20 @@ class BpfInsight:
 
     def probe_groups(self, key: ProcessKey) -> None:
         self._groups.add(key)
+
+    def probe_collectives(self, key: ProcessKey, just_mapped: bool) -> None:
+        self.heartbeats.add(key, just_mapped)
+
+    def heartbeat(self, key: ProcessKey) -> Beat | None:
+        found = self.heartbeats.read(key)
+        return Beat(key, found) if found else None
+
+    def watch_polls(
+        self, for_files: list[ProcessKey], for_nccl: list[ProcessKey], seconds: float
+    ) -> dict[ProcessKey, str]:
+        with self.heartbeats.noting_polls(for_nccl), self._polled_files.noting(for_files) as files:
+            time.sleep(seconds if for_files or for_nccl else 0)
+        return files
 
     def _has_passed_its_exit(self, key: ProcessKey) -> bool:
         """Then nothing would ever delete an entry that has just been made for it."""

@@ -9,12 +9,23 @@ VARIABLE_PREFIX_SIZE = 32
 OUTPUT_SIZE = 16384
 OUTPUT_PIECE = 1024
 OUTPUT_MARKS = 128
+MAX_CALL_SITES = 32
+MAX_COMMUNICATORS = 32
+RECENT_CALLS = 16
+UNKNOWN_SIZE = 0xFFFFFFFFFFFF
+PATH_SIZE = 1024
 
 (
     FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED, FILES_OPEN,
     NOTICED, DESCRIBED, CORE_DUMPED, STACK_TAKEN, REFUSED, TORCH_MAPPED, GROUP_FORMED,
-    PYTHON_MAPPED,
-) = range(16)  # fmt: skip
+    PYTHON_MAPPED, NCCL_MAPPED, BEATING_FAST, COLLECTIVE_FAILED,
+) = range(19)  # fmt: skip
+(
+    NCCL_CALL, NCCL_POLL, NCCL_INIT, NCCL_INIT_SCALABLE, NCCL_SPLIT,
+    GLOO_WORK, GLOO_TRANSFER, GLOO_FINISHED, GLOO_FAILED,
+) = range(9)  # fmt: skip
+OP_BROADCAST, OP_ALL_REDUCE, OP_REDUCE, OP_ALL_GATHER, OP_GATHER, OP_SCATTER = 0, 1, 3, 4, 7, 8
+OP_REDUCE_SCATTER, OP_ALL_TO_ALL, OP_SEND, OP_RECV = 9, 11, 12, 13
 
 
 class Settings(Structure):
@@ -121,6 +132,56 @@ class Output(Structure):
         ("marks", OutputMark * OUTPUT_MARKS),
         ("bytes", c_uint8 * (OUTPUT_SIZE + OUTPUT_PIECE)),
     ]
+
+
+class CallSite(Structure):
+    _fields_ = [
+        ("address", c_uint64),
+        *((name, c_uint8) for name in ("kind", "op", "communicator", "data")),
+    ]
+
+
+class CallSites(Structure):
+    _fields_ = [
+        ("start", c_uint64),
+        ("time_per_hit", c_uint64),
+        ("sites", CallSite * MAX_CALL_SITES),
+    ]
+
+
+class Communicator(Structure):
+    _fields_ = [
+        *((name, c_uint64) for name in ("address", "identity", "count", "transfers", "time")),
+        *((name, c_uint64) for name in ("work", "polled", "last")),
+        ("recent", c_uint64 * RECENT_CALLS),
+        ("rank", c_int32),
+        ("size", c_int32),
+        ("splits", c_uint32),
+        ("in_use", c_uint16),
+        ("is_gloo", c_uint16),
+    ]
+
+
+class Forming(Structure):
+    _fields_ = [
+        *((name, c_uint64) for name in ("result", "before", "identity")),
+        ("rank", c_int32),
+        ("size", c_int32),
+    ]
+
+
+class Heartbeat(Structure):
+    _fields_ = [
+        *((name, c_uint64) for name in ("paid_until", "alarmed", "failed", "reductions")),
+        ("hits", c_uint64 * MAX_CALL_SITES),
+        ("oldest", c_uint32),
+        ("forming", Forming),
+        ("communicators", Communicator * MAX_COMMUNICATORS),
+    ]
+
+
+class PolledPath(Structure):
+    _fields_ = [("size", c_int32), ("repeats", c_int32), ("path", c_char * PATH_SIZE)]
 
 
 class ForkEvent(Structure):

@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Iterator
 from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_uint64, c_void_p
 from functools import cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from rankwatch.sources.base import TierUnavailable
+from rankwatch.sources.bpf import batches
 
 _RecordCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 _SIGNATURES = {
@@ -19,6 +20,8 @@ _SIGNATURES = {
     "bpf_object__find_program_by_name": (c_void_p, c_void_p, c_char_p),
     "bpf_object__find_map_fd_by_name": (c_int, c_void_p, c_char_p),
     "bpf_program__set_autoload": (c_int, c_void_p, c_bool),
+    "bpf_program__set_expected_attach_type": (None, c_void_p, c_int),
+    "bpf_program__fd": (c_int, c_void_p),
     "bpf_program__attach": (c_void_p, c_void_p),
     "bpf_program__attach_uprobe": (c_void_p, c_void_p, c_bool, c_int, c_char_p, c_size_t),
     "bpf_map_get_next_key": (c_int, c_int, c_void_p, c_void_p),
@@ -114,16 +117,28 @@ class RingBuffer:
         return -1 if len(self._records) >= _MAX_RECORDS_AT_ONCE else 0
 
 
+class Link(NamedTuple):
+    handle: int
+    is_descriptor: bool = False
+
+
 class BpfObject:
     """Raises OSError when the kernel refuses something."""
 
-    def __init__(self, path: str, without: tuple[str, ...] = ()) -> None:
-        self._links: set[int] = set()
+    def __init__(
+        self, path: str, without: tuple[str, ...] = (), batched: tuple[str, ...] = ()
+    ) -> None:
+        self._links: set[Link] = set()
+        self._batches_work: bool | None = None
         self._object = _pointer(
             _library().bpf_object__open_file(os.fsencode(path), None), f"open {path}"
         )
         for name in without:
             _library().bpf_program__set_autoload(self._program(name), False)
+        for name in batched:
+            _library().bpf_program__set_expected_attach_type(
+                self._program(name), batches.ATTACH_TYPE
+            )
         if _library().bpf_object__load(self._object):
             error = ctypes.get_errno()
             self.close()
@@ -132,27 +147,51 @@ class BpfObject:
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
 
-    def attach(self, name: str) -> int:
+    def attach(self, name: str) -> Link:
         return self._keep(_library().bpf_program__attach(self._program(name)), name)
 
-    def attach_to_function(self, name: str, path: str, offset: int, pid: int) -> int:
+    def attach_to_function(self, name: str, path: str, offset: int, pid: int) -> Link:
         arguments = (self._program(name), False, pid, os.fsencode(path), offset)
         return self._keep(_library().bpf_program__attach_uprobe(*arguments), name)
 
-    def detach(self, link: int) -> None:
+    def attach_to_functions(
+        self, single: str, batched: str, path: str, offsets: list[int], pid: int
+    ) -> dict[Link, list[int]]:
+        """All or none, with either of two like programs. Each link comes with its offsets."""
+        program = _library().bpf_program__fd(self._program(batched))
+        if self._batches_work is None:
+            self._batches_work = batches.batches_work(program)
+        if self._batches_work:
+            link = Link(batches.attach_batch(program, path, offsets, pid), is_descriptor=True)
+            self._links.add(link)
+            return {link: offsets}
+        links: dict[Link, list[int]] = {}
+        try:
+            for offset in offsets:
+                links[self.attach_to_function(single, path, offset, pid)] = [offset]
+        except OSError:
+            for link in links:
+                self.detach(link)
+            raise
+        return links
+
+    def detach(self, link: Link) -> None:
         self._links.remove(link)
-        _library().bpf_link__destroy(link)
+        if link.is_descriptor:
+            os.close(link.handle)
+        else:
+            _library().bpf_link__destroy(link.handle)
 
     def map(self, name: str) -> Map:
         return Map(_library().bpf_object__find_map_fd_by_name(self._object, name.encode()))
 
     def close(self) -> None:
-        for link in self._links:
-            _library().bpf_link__destroy(link)
+        for link in list(self._links):
+            self.detach(link)
         _library().bpf_object__close(self._object)
 
-    def _keep(self, result: int | None, name: str) -> int:
-        link = _pointer(result, f"attach {name}")
+    def _keep(self, result: int | None, name: str) -> Link:
+        link = Link(_pointer(result, f"attach {name}"))
         self._links.add(link)
         return link
 

@@ -7,13 +7,14 @@ import resource
 import time
 from ctypes import c_uint32
 
-from rankwatch.model.events import Event, Exited
+from rankwatch.model.events import BeatingFast, Event, Exited
 from rankwatch.model.process import ProcessExit, ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.base import Interest, TierUnavailable
 from rankwatch.sources.bpf import layout
 from rankwatch.sources.bpf.decoding import decode_record
 from rankwatch.sources.bpf.group_probes import GROUP_PROBE
+from rankwatch.sources.bpf.heartbeats import COLLECTIVE_PROBES
 from rankwatch.sources.bpf.insight import BpfInsight
 from rankwatch.sources.bpf.libbpf import BpfObject, RingBuffer
 
@@ -45,7 +46,7 @@ class BpfSource:
         self._unwatchable = 0
         self._probes = _load()
         self._watched = self._probes.map("watched")
-        self.insight = BpfInsight(self._probes, interest.whole_node)
+        self.insight = BpfInsight(self._probes, interest)
         try:
             self._configure(interest)
             self._ring = RingBuffer(self._probes.map("events"))
@@ -67,6 +68,8 @@ class BpfSource:
                     events += self.insight.last_words(event)
                     if event.key in self._added:
                         self._remove(event.key)
+                elif isinstance(event, BeatingFast):
+                    self.insight.heartbeats.pause(event.key)
                 events.append(event)
         # Only once the ring is empty, since it may hold the real exit.
         if self._gone and not records:
@@ -134,7 +137,9 @@ def _load() -> BpfObject:
     function_entries = OPTIONAL_PROBES
     while True:
         try:
-            probes = BpfObject(PROBES, without=OPTIONAL_PROBES[len(function_entries) :])
+            probes = BpfObject(
+                PROBES, OPTIONAL_PROBES[len(function_entries) :], batched=COLLECTIVE_PROBES[1:]
+            )
         except OSError as error:
             if not function_entries:
                 break
@@ -146,7 +151,7 @@ def _load() -> BpfObject:
                 probes.attach(name)
         return probes
     try:
-        return BpfObject(PROBES, without=(*OPTIONAL_PROBES, GROUP_PROBE))
+        return BpfObject(PROBES, without=(*OPTIONAL_PROBES, GROUP_PROBE, *COLLECTIVE_PROBES))
     except OSError as error:
         if error.errno == errno.EPERM:
             reason = "it needs root" if os.geteuid() else "it needs CAP_BPF and CAP_PERFMON"

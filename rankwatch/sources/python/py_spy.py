@@ -39,7 +39,7 @@ def sample_stacks(key: ProcessKey) -> StacksSampled | None:
     # The oldest thread is listed last.
     for thread in reversed(threads[-_MAX_THREADS:]):
         frames = [
-            Frame(_text(each["filename"]), each["line"] or None, _text(each["name"]))
+            Frame(_text(each["filename"]), each["line"] or None, _function(each["name"]))
             for each in thread["frames"][:_MAX_FRAMES]
         ]
         number, name = thread["os_thread_id"], _text(thread["thread_name"] or "")
@@ -47,6 +47,11 @@ def sample_stacks(key: ProcessKey) -> StacksSampled | None:
         complete = len(frames) == len(thread["frames"])
         stacks.append(ThreadStack(started, number or 0, name, is_main, complete, frames))
     return StacksSampled(key, stacks) if any(each.frames for each in stacks) else None
+
+
+def _function(name: str) -> str:
+    """Without its class, as in a traceback."""
+    return _text(name.rpartition(".")[2])
 
 
 def _text(name: str) -> str:

@@ -1,0 +1,145 @@
+"""What a silence amounts to: a warning while the job lives, its root cause if it then fails."""
+
+from rankwatch.diagnosis.case import Case, Verdict
+from rankwatch.diagnosis.gpu_faults import explain_incident, standing_incident
+from rankwatch.diagnosis.hangs.standstill import Standstill, find_standstill
+from rankwatch.diagnosis.hangs.wording import Wording
+from rankwatch.diagnosis.symptoms import PROMPTLY
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.heartbeats import Silence
+from rankwatch.model.process import SECOND
+from rankwatch.model.report import Stall
+from rankwatch.model.text import duration, timestamp
+
+# How a job that hangs comes to its end. Any other cause is one in its own right.
+_STOPPED = (
+    "killed_by_process", "interrupted", "scheduler", "service_stop", "container_stop",
+    "terminal_hangup", "parent_death", "unknown",
+)  # fmt: skip
+_GAVE_UP = ("collective_timeout", "peer_lost", "abort", "exit_status")
+
+
+def weigh_silence(
+    job: JobEvidence, attempt: int, cases: list[Case], first: Case | None
+) -> Stall | None:
+    """`first` is the attempt's first failure. Where a hang led to that, the cases are changed."""
+    silence = job.silences[attempt]
+    ranks = [each for each in cases if each.member.role == "rank" and each.attempt == attempt]
+    if not first:
+        has_moved_on = (
+            job.rhythm and job.rhythm.last > (silence.frozen_at or silence.since) + SECOND
+        )
+        if job.ranks_are_dead or attempt != job.attempt or not silence.is_overdue or has_moved_on:
+            return None
+        standstill = find_standstill(ranks, silence)
+        return _live(job, standstill, silence) if standstill else None
+
+    assert first.verdict
+    timed_out = first.verdict.cause in _GAVE_UP and any(
+        each.verdict
+        and each.verdict.cause == "collective_timeout"
+        and (each.time or 0) - (first.time or 0) <= PROMPTLY
+        for each in ranks
+    )
+    if (first.time or 0) < silence.since or not (timed_out or silence.is_overdue):
+        return None
+    standstill = find_standstill(ranks, silence)
+    if not standstill:
+        return None
+    gave_up = first.verdict.cause in _GAVE_UP and any(
+        each.case is first for each in standstill.waiting
+    )
+    ended_a_hang = not standstill.excuse and (gave_up or first.verdict.cause in _STOPPED)
+    if not timed_out and not ended_a_hang:
+        return None
+    verdict, lead = _explain(standstill, silence, over=True)
+    stall = _stall(job, standstill, silence, verdict)
+    if standstill.kind != "elsewhere" or verdict.cause == "gpu_fault":
+        _make_root(lead, verdict, standstill, silence, first, cases)
+    elif timed_out:
+        first.verdict.advice, first.verdict.basis = verdict.advice, verdict.basis
+        first.verdict.missing = ["Which rank never arrived: it is on another node."]
+    else:
+        first.verdict.basis.append(verdict.summary)
+    return stall
+
+
+def _live(job: JobEvidence, standstill: Standstill, silence: Silence) -> Stall:
+    for each in [*standstill.culprits, *standstill.waiting]:
+        each.case.stood_at = each.view.stacks
+    verdict, _ = _explain(standstill, silence, over=False)
+    stall = _stall(job, standstill, silence, verdict)
+    return (
+        stall.replace(cause=None) if standstill.excuse and verdict.cause != "gpu_fault" else stall
+    )
+
+
+def _explain(standstill: Standstill, silence: Silence, over: bool) -> tuple[Verdict, Case]:
+    """Also the rank that stands for it."""
+    everyone = [*standstill.culprits, *standstill.waiting]
+    for each in everyone:
+        if incident := standing_incident(each.case, silence.frozen_at or silence.until):
+            standstill.culprits, standstill.waiting = (
+                [each],
+                [other for other in everyone if other is not each],
+            )
+            verdict = explain_incident(each.case, incident)
+            verdict.basis.append("The job has entered no collective since.")
+            return verdict, each.case
+    lead = (
+        standstill.culprits[0]
+        if standstill.culprits
+        else min(everyone, key=lambda each: each.case.time or 1 << 63)
+    )
+    return Wording(standstill, silence, over).verdict(), lead.case
+
+
+def _began(standstill: Standstill, silence: Silence) -> int:
+    """Before the first step, a job can be at work for long without a collective."""
+    if not silence.starting or standstill.excuse:
+        return silence.since
+    views = [each.view for each in standstill.culprits or standstill.waiting]
+    return max([silence.since, *(each.progressed for each in views if not each.progressing)])
+
+
+def _stall(job: JobEvidence, standstill: Standstill, silence: Silence, verdict: Verdict) -> Stall:
+    began = _began(standstill, silence)
+    return Stall(
+        since=timestamp(began + job.node.clock_offset),
+        seconds=round(((silence.frozen_at or silence.until) - began) / SECOND, 3),
+        cause=verdict.cause,
+        confidence=verdict.confidence,
+        summary=verdict.summary,
+        ranks=[each.rank for each in standstill.culprits],
+        waiting=[each.rank for each in standstill.waiting],
+        advice=verdict.advice,
+        basis=verdict.basis,
+        missing=verdict.missing,
+        links=silence.network.links if silence.network else [],
+    )
+
+
+def _make_root(
+    lead: Case,
+    verdict: Verdict,
+    standstill: Standstill,
+    silence: Silence,
+    first: Case,
+    cases: list[Case],
+) -> None:
+    assert first.verdict
+    began = min(_began(standstill, silence), (first.time or 0) - 1)
+    lasted = duration(((first.time or 0) - began) / SECOND)
+    if lead is first:
+        verdict.basis.append(f"After {lasted}: {first.verdict.summary}")
+    stopped = first.verdict.cause in _STOPPED and lead is not first
+    for each in cases:
+        if each is not lead and (each is first or (each.follows is first and not stopped)):
+            each.follows = lead
+    for position in [*standstill.culprits, *standstill.waiting]:
+        if position.case is lead or not position.case.raised:
+            position.case.stood_at = position.view.stacks
+    if lead.raised and standstill.culprits and standstill.kind != "mismatch":
+        lead.raised = None  # it woke up to find its peers gone
+    lead.ended_at = lead.time
+    lead.verdict, lead.follows, lead.failed, lead.time = verdict, None, True, began

@@ -1,0 +1,187 @@
+"""Where each rank of a silent job stands: in a collective, or holding one up."""
+
+import re
+from collections import Counter, defaultdict
+
+from rankwatch.diagnosis.activity import activity_of, phase_of
+from rankwatch.diagnosis.case import Case
+from rankwatch.diagnosis.hangs.timeouts import timed_out
+from rankwatch.model.heartbeats import Call, Communicator, Heartbeat, RankView, Silence, Wait
+from rankwatch.model.process import SECOND
+from rankwatch.model.report import Frame
+
+_COLLECTIVE_FUNCTION = re.compile(
+    r"_?(all_reduce|all_gather|all_to_all|reduce_scatter|reduce|broadcast|barrier|gather|scatter"
+    r"|send|recv)\w*|monitored_(barrier)"
+)
+_RENDEZVOUS_FUNCTIONS = (
+    "init_process_group", "_new_process_group_helper", "_store_based_barrier", "next_rendezvous",
+)  # fmt: skip
+_LOCK_FILE = re.compile(r"(^|[/._-])lock(file)?$|\.lck$", re.I)
+_LOCKING_CODE = re.compile(r"/(file_baton\.py|filelock/)")
+# A watchdog stops polling once it has timed out, a minute before it aborts.
+_POLL_HOLDS = 90 * SECOND
+
+
+class Position:
+    def __init__(self, case: Case, silence: Silence) -> None:
+        assert case.member.seat
+        self.case = case
+        self.rank = case.member.seat.values.rank
+        self.view = silence.views.get(case.key, RankView())
+        self.beat = self.view.heartbeat or case.member.heartbeat or Heartbeat([])
+        self.timed_out = timed_out(case)
+        self.has_left = case.exit_code == 0 and (case.time or 0) <= (
+            silence.frozen_at or silence.until
+        )
+        self.stack = self.view.main_stack or _stack_at_the_end(case, self.timed_out)
+        self.phase = phase.name if (phase := phase_of(self.stack)) else None
+        self.wait = self._wait()
+        self.in_rendezvous = any(
+            each.function in _RENDEZVOUS_FUNCTIONS and "torch/distributed/" in each.file
+            for each in self.stack
+        )
+        self.behind: Communicator | None = None  # a peer's, on which it lacks a call
+        self.ahead_of: set[int] = set()
+        self.communicator = next(
+            filter(lambda each: self._is_unfinished(each, silence), self.beat.used), None
+        )
+        # With no probes, a healthy rank can be caught in a collective at any time.
+        self.function = (
+            _collective_in(self.stack)
+            if self.beat.used or self.view.still or self.timed_out
+            else None
+        )
+        self.waits = bool(
+            self.communicator or self.function or self.in_rendezvous or self.timed_out
+        )
+        if self.has_left or self.is_stopped:
+            self.waits = False
+
+    @property
+    def is_stopped(self) -> bool:
+        return bool(self.wait and self.wait.kind == "stopped")
+
+    @property
+    def call(self) -> Call | None:
+        """The one that it waits in."""
+        if self.communicator:
+            return self.communicator.last
+        latest = self.beat.used[-1] if self.beat.used else None
+        named = latest and latest.last and self.function in (latest.last.op, None)
+        return (
+            latest.last
+            if latest and named and self.beat.is_current(latest) and not latest.finished
+            else None
+        )
+
+    @property
+    def op(self) -> str | None:
+        return self.call.op if self.call else self.function
+
+    @property
+    def is_known_to_be_outside(self) -> bool:
+        """Not being seen in a collective is not enough: a rank can wait for one anywhere."""
+        if self.behind or self.has_left or self.is_stopped:
+            return True
+        if any(each.library == "nccl" for each in self.beat.used):
+            return bool(self.view.polls_sought) or self.view.is_obstructed
+        if self.beat.used and all(map(self.beat.is_current, self.beat.used)):
+            return bool(self.stack) or not any(each.transfers for each in self.beat.used)
+        in_backward = any("torch/autograd/" in each.file for each in self.stack[:1])
+        return bool(self.stack) and not in_backward and not self.view.is_in_process_group
+
+    def _wait(self) -> Wait | None:
+        file = self.view.polled_file
+        locking = any(_LOCKING_CODE.search(each.file) for each in self.stack[:3])
+        if locking or (file and _LOCK_FILE.search(file)):
+            wait = self.view.wait
+            if not wait or wait.kind == "sleep":
+                return Wait("lock_file", file)
+        return self.view.wait
+
+    def _is_unfinished(self, communicator: Communicator, silence: Silence) -> bool:
+        if communicator.polled:
+            return communicator.polled > max(silence.since, silence.until - _POLL_HOLDS)
+        return communicator.finished is False and self.beat.is_current(communicator)
+
+
+Shared = list[tuple[Position, Communicator]]
+
+
+def find_positions(ranks: list[Case], silence: Silence) -> tuple[list[Position], list[Shared]]:
+    """Also the communicators whose counts can be compared between ranks."""
+    positions = sorted((Position(each, silence) for each in ranks), key=lambda each: each.rank)
+    shared = _pair_communicators(positions)
+    for members in shared:
+        most = max(members, key=lambda each: each[1].count)[1]
+        for position, own in members:
+            if own.count < most.count and not position.behind:
+                position.behind = most
+            late = {other.rank for other, theirs in members if theirs.count < own.count}
+            if late and not own.finished and not position.is_stopped and not position.has_left:
+                position.ahead_of |= late
+                position.waits, position.communicator = True, position.communicator or own
+    for members in shared:
+        _add_those_who_arrived(members)
+    return positions, shared
+
+
+def _add_those_who_arrived(members: Shared) -> None:
+    """NCCL shows no completion, but what one rank waits in cannot be over for another."""
+    awaited = {
+        own.count for position, own in members if position.waits and position.communicator is own
+    }
+    for position, own in members:
+        unknown = own.finished is None and not own.transfers and not position.view.is_obstructed
+        if own.count in awaited and unknown and not position.behind and not position.has_left:
+            position.waits, position.communicator = True, position.communicator or own
+
+
+def _pair_communicators(positions: list[Position]) -> list[Shared]:
+    shared: dict[object, Shared] = defaultdict(list)
+    for position in positions:
+        keys = [(_pairing(position, each), each) for each in position.beat.communicators]
+        repeats = Counter(key for key, _ in keys)
+        # Its calls on one that is listed as unused may have been counted under no name.
+        has_nameless = any(
+            each.library == "nccl" and not each.identity for each in position.beat.used
+        )
+        for key, each in keys:
+            if (
+                key
+                and repeats[key] == 1
+                and (each.last or not has_nameless)
+                and position.beat.is_exact(each)
+            ):
+                shared[key].append((position, each))
+    # gloo's numbers count sends and receives too.
+    if any(each.transfers for position in positions for each in position.beat.used):
+        shared.pop("gloo", None)
+    return [members for members in shared.values() if len(members) > 1]
+
+
+def _pairing(position: Position, communicator: Communicator) -> object:
+    """One without an identity is known only as a rank's sole communicator of its kind."""
+    seat = position.case.member.seat
+    if communicator.library == "nccl":
+        return communicator.identity or "nccl"
+    spans_the_job = seat and (communicator.rank, communicator.size) == (
+        position.rank,
+        seat.values.world_size,
+    )
+    return "gloo" if spans_the_job else None
+
+
+def _collective_in(stack: list[Frame]) -> str | None:
+    if not stack or not stack[0].file.endswith("torch/distributed/distributed_c10d.py"):
+        return None
+    match = _COLLECTIVE_FUNCTION.fullmatch(stack[0].function)
+    return match and (match[1] or match[2])
+
+
+def _stack_at_the_end(case: Case, has_timed_out: bool) -> list[Frame]:
+    """An exception that came later, on finding its peers gone, is not where it had been."""
+    if case.member.alive or (case.raised and not has_timed_out and case.member.heartbeat):
+        return []
+    return activity_of(case).stack

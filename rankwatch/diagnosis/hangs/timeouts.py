@@ -1,0 +1,43 @@
+"""Ranks that gave up waiting for the others."""
+
+import re
+from signal import SIGABRT
+
+from rankwatch.diagnosis.case import Case, Verdict
+from rankwatch.diagnosis.known_errors import DISTRIBUTED, TIMEOUT
+from rankwatch.model.text import duration
+
+_WATCHDOG_THREADS = ("pt_nccl_watchdg", "pt_nccl_heartbt")
+_LIMIT = re.compile(r"Timeout\(ms\)=(\d{1,12})|(?:waiting|after|in) (\d{1,12}) ?ms")
+
+
+def timed_out(case: Case) -> bool:
+    if case.raised:
+        text = case.last_words
+        where = " ".join(each.file for each in case.raised.frames[:3])
+        return bool(re.search(TIMEOUT, text) and re.search(DISTRIBUTED, f"{text} {where}"))
+    sent = case.trigger
+    if case.exit_signal != SIGABRT or (sent and not case.sent_by_itself(sent)):
+        return False
+    if re.search(TIMEOUT, case.last_words):
+        return True
+    # The watchdog aborts on a CUDA error too, and a long backtrace can push its reason out.
+    silence = case.job.silences.get(case.attempt or 0)
+    after_silence = silence and silence.is_overdue and "CUDA error" not in case.last_words
+    return bool(sent and sent.thread_name in _WATCHDOG_THREADS and after_silence)
+
+
+def explain_timeout(case: Case) -> Verdict | None:
+    if not timed_out(case):
+        return None
+    limit = _LIMIT.search(case.last_words)
+    after = f" after {duration(int(limit[1] or limit[2]) / 1000)}" if limit else ""
+    return Verdict(
+        "collective_timeout",
+        "inferred",
+        f"{case.title} timed out{after} waiting for other ranks.",
+        advice=["A rank that times out is usually a victim: look for one that logged no timeout."],
+        basis=["Its error is a timeout." if case.raised else "NCCL's watchdog aborted it."],
+        ruled_out=["A kill or an OOM kill of a rank on this node."],
+        missing=["Which rank never arrived, and why."],
+    )

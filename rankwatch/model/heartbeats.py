@@ -1,0 +1,146 @@
+"""What is recorded of a job's collectives, and of its ranks while there are none."""
+
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+
+from rankwatch.model.process import ProcessKey
+from rankwatch.model.record import Record
+from rankwatch.model.remains import ThreadStack
+from rankwatch.model.report import Frame
+from rankwatch.model.stalls import Link
+
+if TYPE_CHECKING:
+    # "input" is any wait that a healthy, idle program makes too.
+    WaitKind: TypeAlias = Literal[
+        "stopped", "full_pipe", "file_lock", "lock_file", "file", "kernel",
+        "pipe", "socket", "input", "lock", "sleep", "child", "other",
+    ]  # fmt: skip
+else:
+    WaitKind = str
+
+OBSTRUCTIONS = ("stopped", "full_pipe", "file_lock", "lock_file", "file", "kernel")
+
+
+class Call(NamedTuple):
+    number: int
+    op: str
+    size: int | None
+
+
+class Communicator(Record):
+    library: str
+    address: int
+    identity: str | None  # the same in all of its ranks
+    rank: int | None
+    size: int | None
+    count: int  # of collectives
+    transfers: int  # sends and receives, which differ between ranks by design
+    time: int
+    last: Call | None
+    recent: list[Call] = []
+    finished: bool | None = None  # its last collective; known only of gloo
+    polled: int | None = None  # when PyTorch's watchdog was last seen to wait for it
+
+
+class Heartbeat(Record):
+    communicators: list[Communicator]  # the latest to be used comes last
+    reductions: int = 0
+    hits: int = 0
+    from_the_start: bool = False  # the probes were put on as the library was loaded
+    blind_until: int | None = None  # they were off before this, since it beats very fast
+
+    @property
+    def used(self) -> list[Communicator]:
+        return [each for each in self.communicators if each.last]
+
+    def is_current(self, communicator: Communicator) -> bool:
+        """Whether its last call is known."""
+        return communicator.time >= (self.blind_until or 0)
+
+    def is_exact(self, communicator: Communicator) -> bool:
+        """gloo numbers its own calls; NCCL's have to be counted without a gap."""
+        if communicator.library == "gloo" and communicator.size:
+            return self.is_current(communicator)
+        return not self.blind_until and bool(communicator.identity or self.from_the_start)
+
+
+class Wait(Record):
+    """What a main thread sleeps on."""
+
+    kind: WaitKind
+    target: str | None = None
+    holder: int | None = None  # of a file lock
+
+
+class Look(Record):
+    """Counters that show whether a rank does anything. CPU times are nanoseconds."""
+
+    time: int
+    main_cpu: int
+    cpu: int  # of all its threads
+    workers_cpu: int
+    io: int  # bytes read and written by its main thread and its workers
+    rss: int
+    wait: Wait | None = None  # None while it runs
+
+
+class RankView(Record):
+    """A rank as it was during a silence. What compares two looks is None after only one."""
+
+    heartbeat: Heartbeat | None = None
+    look: Look | None = None
+    still: bool | None = None  # its main thread has not run at all
+    busy: bool | None = None  # some thread or worker of it uses a processor
+    working: bool | None = None  # its main thread or a worker computes, reads or writes
+    progressing: bool | None = None  # any of that, or it grows
+    progressed: int = 0  # when that was last so
+    stacks: list[ThreadStack] = []
+    cpu_at_stacks: int | None = None
+    polled_file: str | None = None
+    polls_sought: int | None = None  # when; only if it has a watchdog that would poll
+
+    @property
+    def wait(self) -> Wait | None:
+        return self.look.wait if self.look else None
+
+    @property
+    def is_obstructed(self) -> bool:
+        """It waits for something that an idle program would not."""
+        return bool(self.wait and self.wait.kind in OBSTRUCTIONS)
+
+    @property
+    def main_stack(self) -> list[Frame]:
+        return next((each.frames for each in self.stacks if each.is_main), [])
+
+    @property
+    def is_in_process_group(self) -> bool:
+        return any("torch/distributed/" in each.file for each in self.main_stack[:1])
+
+
+class Network(Record):
+    links: list[Link] = []
+    unanswered: list[str] = []  # peers that acknowledge nothing
+
+
+class Silence(Record):
+    """A time in which no rank of a job entered a collective."""
+
+    since: int
+    until: int  # when it was last looked at
+    patience: int  # how long is too long for this job
+    starting: bool  # the job had not begun to train
+    views: dict[ProcessKey, RankView] = {}
+    network: Network | None = None
+    frozen_at: int | None = None  # when a failure began; what happens after that is aftermath
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.until - self.since >= self.patience
+
+
+class Rhythm(Record):
+    attempt: int = 0
+    newest: ProcessKey | None = None  # the rank that started last, which was a sign of life
+    last: int = 0  # the latest sign of life
+    checked: int = 0  # when there was last seen to be none since
+    gaps: list[int] = []  # after recent ones
+    in_stride: bool = False  # its start-up is over

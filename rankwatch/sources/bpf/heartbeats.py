@@ -1,0 +1,243 @@
+"""Puts probes on the collectives of each rank, reads their counts, and keeps their cost bounded."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_uint32
+from functools import partial
+
+from rankwatch.model.heartbeats import Call, Communicator, Heartbeat
+from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.sources import proc
+from rankwatch.sources.bpf import layout
+from rankwatch.sources.bpf.call_sites import LIBRARIES, Function, functions_in
+from rankwatch.sources.bpf.libbpf import BpfObject, Link
+from rankwatch.sources.elf import BadElf, Elf
+from rankwatch.sources.job_files import MappedObject, mapped_objects, open_regular
+
+COLLECTIVE_PROBES = ("on_collective", "on_collective_in_batch")
+# By c10d::OpType.
+_OPERATIONS = [
+    "broadcast", "all_reduce", "all_reduce", "reduce", "all_gather", "all_gather", "all_gather",
+    "gather", "scatter", "reduce_scatter", "all_to_all", "all_to_all", "send", "recv", "recv",
+    "barrier", "reduce_scatter", "collective", "all_reduce", "reduce_scatter",
+]  # fmt: skip
+_FIRST_ALLOWANCE = 4 * SECOND
+_SHORTEST_PAUSE = 3 * SECOND
+_LARGEST_GROUP = 1 << 20
+_MAX_LIBRARIES = 4
+_MAX_KNOWN_FILES = 64
+
+
+class _Library:
+    def __init__(self, mapped: MappedObject, functions: dict[int, Function], first: int) -> None:
+        self.mapped = mapped
+        self.functions = functions
+        self.slots = {offset: first + index for index, offset in enumerate(functions)}
+        self.links: dict[Link, list[int]] = {}  # with the offsets that each covers
+
+    def offsets(self, polls: bool) -> list[int]:
+        """Of those that have no probe."""
+        probed = {offset for offsets in self.links.values() for offset in offsets}
+        return [
+            offset
+            for offset, function in self.functions.items()
+            if (function.kind == layout.NCCL_POLL) == polls and offset not in probed
+        ]
+
+
+class _Rank:
+    def __init__(self, start_stack: int, from_the_start: bool) -> None:
+        self.start_stack = start_stack  # differs after an exec
+        self.from_the_start = from_the_start
+        self.lock = threading.Lock()
+        self.libraries: list[_Library] = []
+        self.sites = layout.CallSites()
+        self.hits_at_resume = [0] * layout.MAX_CALL_SITES
+        self.paused = False
+        self.resumed: int | None = None
+
+
+class Heartbeats:
+    """Probes are per process, so that one rank's pause leaves the others' counts alone."""
+
+    def __init__(self, probes: BpfObject, hits_per_second: float) -> None:
+        self._probes = probes
+        self._sites, self._beats = probes.map("call_sites"), probes.map("heartbeats")
+        self._time_per_hit = int(SECOND / hits_per_second)
+        self._ranks: dict[ProcessKey, _Rank] = {}
+        self._files: dict[object, dict[int, Function]] = {}
+        self._adding = threading.Lock()
+        # Apart, so that clearing up after one job does not keep another slowed down.
+        self._pacing = ThreadPoolExecutor(4, "pacing")
+        self._clearing = ThreadPoolExecutor(1, "clearing")
+
+    def __iter__(self) -> Iterator[ProcessKey]:
+        return iter(list(self._ranks))
+
+    def add(self, key: ProcessKey, just_mapped: bool) -> None:
+        """Can block."""
+        with self._adding:
+            found = proc.stat(key.pid)
+            if not found or found.key != key:
+                return
+            if key in self._ranks and self._ranks[key].start_stack != found.start_stack:
+                self.remove(key)
+            rank = self._ranks.get(key) or _Rank(found.start_stack, just_mapped)
+            known = {each.mapped.inode for each in rank.libraries}
+            for mapped in mapped_objects(key.pid, LIBRARIES)[:_MAX_LIBRARIES]:
+                if mapped.inode not in known:
+                    known.add(mapped.inode)
+                    with contextlib.suppress(BadElf, OSError, OverflowError):
+                        self._add_library(key, rank, mapped, just_mapped)
+        if not proc.is_alive(key):
+            self.remove(key)
+
+    def remove(self, key: ProcessKey) -> None:
+        if rank := self._ranks.pop(key, None):
+            self._sites.delete(c_uint32(key.pid))
+            self._beats.delete(c_uint32(key.pid))
+            self._clearing.submit(self._detach, rank, lambda _: True)
+
+    def read(self, key: ProcessKey) -> Heartbeat | None:
+        rank, beat = self._ranks.get(key), layout.Heartbeat()
+        if not rank or not self._beats.lookup(c_uint32(key.pid), beat):
+            return None
+        now, paused = time.monotonic_ns(), rank.paused
+        if paused and now >= beat.paid_until + _SHORTEST_PAUSE and not rank.lock.locked():
+            self._pacing.submit(self._resume, key, rank, list(beat.hits))
+        communicators = [_communicator(each) for each in beat.communicators if each.in_use]
+        return Heartbeat(
+            communicators=sorted(communicators, key=lambda each: each.time),
+            reductions=beat.reductions,
+            hits=sum(beat.hits),
+            from_the_start=rank.from_the_start,
+            blind_until=now if paused else rank.resumed,
+        )
+
+    def pause(self, key: ProcessKey) -> None:
+        """Takes off the probes that were hit, until the rank has earned more hits."""
+        rank, beat = self._ranks.get(key), layout.Heartbeat()
+        if rank and self._beats.lookup(c_uint32(key.pid), beat):
+            hits = [now - then for now, then in zip(beat.hits, rank.hits_at_resume, strict=True)]
+            rank.paused = True
+            self._pacing.submit(self._detach, rank, lambda slots: sum(hits[at] for at in slots))
+
+    @contextlib.contextmanager
+    def noting_polls(self, keys: list[ProcessKey]) -> Iterator[None]:
+        """Only for a while, since a stuck rank polls for each piece of work that it has queued."""
+        links: list[Link] = []
+        for key in keys:
+            for library in list(rank.libraries) if (rank := self._ranks.get(key)) else ():
+                with contextlib.suppress(OSError):
+                    links += self._attach(key, library, library.offsets(polls=True))
+        try:
+            yield
+        finally:
+            for link in links:
+                self._clearing.submit(self._probes.detach, link)
+
+    def _add_library(
+        self, key: ProcessKey, rank: _Rank, mapped: MappedObject, just_mapped: bool
+    ) -> None:
+        with _opened(key, mapped) as file:
+            elf, status = Elf(partial(os.pread, file)), os.fstat(file)
+            version = (status.st_dev, status.st_ino, status.st_ctime_ns)
+            if len(self._files) > _MAX_KNOWN_FILES:
+                self._files.clear()
+            if version not in self._files:
+                self._files[version] = functions_in(elf, os.path.basename(mapped.path))
+            first = sum(len(each.functions) for each in rank.libraries)
+            library = _Library(mapped, self._files[version], first)
+            if not library.functions or first + len(library.functions) > layout.MAX_CALL_SITES:
+                return
+            for offset, function in library.functions.items():
+                address = mapped.address + elf.address_of(offset) - elf.address_of(0)
+                rank.sites.sites[library.slots[offset]] = layout.CallSite(address, *function)
+        rank.sites.start, rank.sites.time_per_hit = key.start, self._time_per_hit
+        if key not in self._ranks:
+            beat = layout.Heartbeat(paid_until=time.monotonic_ns() - _FIRST_ALLOWANCE)
+            if not self._beats.update(c_uint32(key.pid), beat):
+                return
+            self._ranks[key] = rank
+        self._sites.update(c_uint32(key.pid), rank.sites)
+        rank.from_the_start &= just_mapped
+        with rank.lock:
+            library.links = self._attach(key, library, library.offsets(polls=False))
+            rank.libraries.append(library)
+        if key not in self._ranks:  # it has ended meanwhile
+            self._detach(rank, lambda _: True)
+
+    def _attach(
+        self, key: ProcessKey, library: _Library, offsets: list[int]
+    ) -> dict[Link, list[int]]:
+        if not offsets:
+            return {}
+        with _opened(key, library.mapped) as file:
+            return self._probes.attach_to_functions(
+                *COLLECTIVE_PROBES, f"/proc/self/fd/{file}", offsets, key.pid
+            )
+
+    def _detach(self, rank: _Rank, urgency: Callable[[list[int]], int]) -> None:
+        """Those links for whose slots that is not 0, the most urgent first."""
+        with rank.lock:
+            links = [
+                (urgency([library.slots[each] for each in offsets]), link, library)
+                for library in rank.libraries
+                for link, offsets in library.links.items()
+            ]
+            for urgent, link, library in sorted(links, key=lambda each: -each[0]):
+                if urgent:
+                    del library.links[link]
+                    self._probes.detach(link)
+
+    def _resume(self, key: ProcessKey, rank: _Rank, hits: list[int]) -> None:
+        with rank.lock, contextlib.suppress(OSError):
+            if rank.paused and self._ranks.get(key) is rank:
+                for library in rank.libraries:
+                    library.links |= self._attach(key, library, library.offsets(polls=False))
+                rank.hits_at_resume, rank.resumed = hits, time.monotonic_ns()
+                rank.paused = False
+
+
+@contextlib.contextmanager
+def _opened(key: ProcessKey, mapped: MappedObject) -> Iterator[int]:
+    # The second still leads to a library that has been replaced, but needs CAP_SYS_ADMIN.
+    for path in (f"root{mapped.path}", f"map_files/{mapped.address:x}-{mapped.end:x}"):
+        if (file := open_regular(f"/proc/{key.pid}/{path}", mapped.inode)) is not None:
+            break
+    else:
+        raise FileNotFoundError
+    try:
+        yield file
+    finally:
+        os.close(file)
+
+
+def _communicator(entry: layout.Communicator) -> Communicator:
+    numbers = range(max(entry.count - layout.RECENT_CALLS, 0) + 1, entry.count + 1)
+    words = ((number, entry.recent[number % layout.RECENT_CALLS]) for number in numbers)
+    has_place = 0 <= entry.rank < entry.size <= _LARGEST_GROUP
+    return Communicator(
+        library="gloo" if entry.is_gloo else "nccl",
+        address=entry.address,
+        identity=f"{entry.identity:016x}" if entry.identity else None,
+        rank=entry.rank if has_place else None,
+        size=entry.size if has_place else None,
+        count=entry.count,
+        transfers=entry.transfers,
+        time=entry.time,
+        last=_call(entry.last, entry.count) if entry.count or entry.transfers else None,
+        recent=[_call(word, at) for at, word in words if word and word >> 48 & 0xFF == at & 0xFF],
+        finished=not entry.work if entry.is_gloo and entry.count else None,
+        polled=entry.polled or None,
+    )
+
+
+def _call(word: int, number: int) -> Call:
+    op, size = word >> 56, word & layout.UNKNOWN_SIZE
+    name = _OPERATIONS[op] if op < len(_OPERATIONS) else "collective"
+    return Call(number, name, None if size == layout.UNKNOWN_SIZE else size)

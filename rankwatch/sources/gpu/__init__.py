@@ -1,0 +1,1 @@
+"""GPU state from NVML, and Xids from the kernel log."""

@@ -1,0 +1,125 @@
+"""Notices that a job has fallen silent, by the measure of its own rhythm."""
+
+from signal import SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM
+
+from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.heartbeats import Heartbeat, Look, RankView, Rhythm, Silence
+from rankwatch.model.process import SECOND
+
+_MAX_GAPS = 64
+_TIMES_THE_USUAL_GAP = 3
+_REDUCTIONS_IN_TRAINING = 3
+_ALIKE_IN_A_LOOP = 8
+# A script may catch a failed collective and go on.
+_FAILURE_TAKES = 60 * SECOND
+_SHUTDOWN_TAKES = 10 * SECOND
+_MAX_SILENCES = 10
+_BUSY_SHARE = 0.05
+_NOTABLE_GROWTH = 1 << 20
+
+
+def follow(job: JobEvidence, now: int, floor: int) -> Silence | None:
+    """The silence that is worth looking into. It is recorded from half of the job's patience on."""
+    ranks = job.current_ranks
+    if not ranks or any(each.exit and each.exit.status for each in ranks):
+        return None
+    rhythm, silence = _keep_time(job, ranks, now), job.silences.get(job.attempt)
+    if silence and silence.frozen_at and now - silence.frozen_at < _FAILURE_TAKES:
+        return None
+    if silence and (silence.frozen_at or silence.since < rhythm.last):
+        del job.silences[job.attempt]
+    if now - rhythm.last < _patience(rhythm, floor) // 2 or _is_ending(job, ranks, now):
+        return None
+    return _silence(job, rhythm, floor)
+
+
+def freeze(job: JobEvidence, now: int, floor: int) -> Silence | None:
+    """Something has begun to fail. Returns the silence if the ranks have yet to be looked at."""
+    silence = job.silences.get(job.attempt)
+    if silence and silence.frozen_at:
+        return None
+    rhythm = _keep_time(job, job.current_ranks, now)
+    if silence and silence.since < rhythm.last:
+        del job.silences[job.attempt]
+    silence = _silence(job, rhythm, floor)
+    silence.frozen_at = now
+    return None if silence.is_overdue else silence
+
+
+def with_look(view: RankView, look: Look | None) -> RankView:
+    earlier = view.look
+    if not look or not earlier or look.time <= earlier.time:
+        return view.replace(look=look or earlier)
+
+    def busy(*times: str) -> bool:
+        spent = sum(abs(getattr(look, each) - getattr(earlier, each)) for each in times)
+        return bool(spent >= _BUSY_SHARE * (look.time - earlier.time))
+
+    moved = look.io != earlier.io or look.rss - earlier.rss >= _NOTABLE_GROWTH
+    progressing = moved or busy("cpu", "workers_cpu")
+    return view.replace(
+        look=look,
+        still=look.main_cpu == earlier.main_cpu,
+        busy=busy("cpu", "workers_cpu"),
+        working=look.io != earlier.io or busy("main_cpu", "workers_cpu"),
+        progressing=progressing,
+        progressed=look.time if progressing else view.progressed,
+    )
+
+
+def _keep_time(job: JobEvidence, ranks: list[Member], now: int) -> Rhythm:
+    if not job.rhythm or job.rhythm.attempt != job.attempt:
+        job.rhythm = Rhythm(job.attempt)
+    rhythm = job.rhythm
+    beats = [each.heartbeat for each in ranks if each.heartbeat]
+    newest = max((each.key for each in ranks), key=lambda key: key.start, default=None)
+    is_new = newest and newest != rhythm.newest
+    last = max(
+        rhythm.last,
+        job.node.start_of(newest) - job.node.clock_offset if newest and is_new else 0,
+        *(each.time for beat in beats for each in beat.used),
+        *(beat.blind_until or 0 for beat in beats),
+    )
+    rhythm.newest = newest
+    if last > rhythm.last:
+        if rhythm.in_stride:
+            rhythm.gaps = [*rhythm.gaps[1 - _MAX_GAPS :], max(rhythm.checked - rhythm.last, 0)]
+        rhythm.last = last
+    else:
+        rhythm.checked = now
+    rhythm.in_stride |= any(map(_is_in_stride, beats))
+    return rhythm
+
+
+def _is_in_stride(beat: Heartbeat) -> bool:
+    """Start-up has broadcasts, and a few barriers and gathers."""
+    loops = (
+        each.transfers >= _ALIKE_IN_A_LOOP
+        or sum(call.op != "broadcast" for call in each.recent) >= _ALIKE_IN_A_LOOP
+        for each in beat.used
+    )
+    return beat.reductions >= _REDUCTIONS_IN_TRAINING or any(loops)
+
+
+def _patience(rhythm: Rhythm, floor: int) -> int:
+    """A gap that has come only once is no rhythm."""
+    usual = sorted([0, 0, *rhythm.gaps])[-2]
+    return max(floor, _TIMES_THE_USUAL_GAP * usual)
+
+
+def _silence(job: JobEvidence, rhythm: Rhythm, floor: int) -> Silence:
+    if job.attempt not in job.silences:
+        job.silences[job.attempt] = Silence(
+            rhythm.last, rhythm.last, _patience(rhythm, floor), starting=not rhythm.in_stride
+        )
+        job.silences = dict(sorted(job.silences.items())[-_MAX_SILENCES:])
+    return job.silences[job.attempt]
+
+
+def _is_ending(job: JobEvidence, ranks: list[Member], now: int) -> bool:
+    return any(
+        sent.number in (SIGKILL, SIGTERM, SIGINT, SIGHUP, SIGQUIT)
+        and now - sent.time < _SHUTDOWN_TAKES
+        for each in (*ranks, *job.with_role("launcher"))
+        for sent in each.signals
+    )
