@@ -49,7 +49,8 @@ class Vigil:
         self._apply = apply
         self._judge = judge
         self._schedules: dict[str, _Schedule] = {}
-        self._searches: dict[ProcessKey, tuple[int, int]] = {}  # when next, and the pause before
+        # When to look for a rank's libraries next, and the pause after that; None once it beats.
+        self._searches: dict[ProcessKey, tuple[int, int] | None] = {}
 
     def probe(self, key: ProcessKey, just_mapped: bool) -> None:
         if self._insight:
@@ -93,23 +94,27 @@ class Vigil:
     def read_heartbeats(self, job: JobEvidence) -> None:
         if self._insight:
             living = [each.key for each in job.with_role("rank") if each.alive]
-            self._apply(list(filter(None, map(self._insight.heartbeat, living))))
+            beats = list(filter(None, map(self._insight.heartbeat, living)))
+            for each in beats:
+                if each.heartbeat.used:
+                    self._searches[each.key] = None
+            self._apply(beats)
 
     def _search_for_libraries(self, jobs: list[JobEvidence]) -> None:
         """For those whose loading the probes did not see."""
         now, earlier, self._searches = time.monotonic_ns(), self._searches, {}
-        for job in jobs if self._insight else ():
-            for rank in job.with_role("rank"):
-                if (
-                    rank.alive
-                    and job.may_beat(rank)
-                    and not (rank.heartbeat and rank.heartbeat.used)
-                ):
-                    due, pause = earlier.get(rank.key, (now + SECOND, SECOND))
-                    if now >= due:
-                        self.probe(rank.key, just_mapped=False)
-                        due, pause = now + pause, min(2 * pause, _LONGEST_BETWEEN_SEARCHES)
-                    self._searches[rank.key] = (due, pause)
+        ranks = (
+            rank.key
+            for job in jobs
+            for rank in job.with_role("rank")
+            if rank.alive and job.may_beat(rank)
+        )
+        for key in ranks if self._insight else ():
+            search = earlier.get(key, (now + SECOND, SECOND))
+            if search and now >= search[0]:
+                self.probe(key, just_mapped=False)
+                search = (now + search[1], min(2 * search[1], _LONGEST_BETWEEN_SEARCHES))
+            self._searches[key] = search
 
     async def _look_into(self, job: JobEvidence, schedule: _Schedule) -> None:
         silence, now = schedule.silence, time.monotonic_ns()

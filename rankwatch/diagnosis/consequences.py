@@ -1,8 +1,10 @@
 """Ends that follow from another: teardown by the launcher, a lost peer, a lost worker."""
 
+import re
 from signal import SIGKILL, SIGPIPE, SIGTERM
 
 from rankwatch.diagnosis.case import Case, Verdict, sender_key
+from rankwatch.diagnosis.known_errors import FROM_THE_GPU
 from rankwatch.diagnosis.raised import (
     are_alike,
     blames_a_child,
@@ -94,6 +96,8 @@ def explain_lost_peer(case: Case, origin: Case) -> Verdict | None:
 def _raised_for_lack_of(case: Case, peer: ProcessKey, origin: Case) -> bool:
     assert case.raised
     if is_lost_connection(case.raised):
+        return True
+    if origin.gpu_incident and re.search(FROM_THE_GPU, case.last_words):
         return True
     closed = case.member.disconnected_by.get(peer)
     same_bug = origin.raised and are_alike(origin.raised, case.raised)

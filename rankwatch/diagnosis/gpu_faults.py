@@ -3,7 +3,7 @@
 import re
 
 from rankwatch.diagnosis.case import Case, Verdict
-from rankwatch.diagnosis.known_errors import CUDA_OOM, advice_on
+from rankwatch.diagnosis.known_errors import CUDA_OOM, FROM_THE_GPU, advice_on
 from rankwatch.diagnosis.symptoms import PROMPTLY, ended_by_itself
 from rankwatch.model.gpu_evidence import GpuIncident
 from rankwatch.model.process import SECOND
@@ -14,7 +14,6 @@ _LAG = 5 * SECOND
 # Until a call notices: a timeout of a collective may have to pass first.
 _UNTIL_NOTICED = 1800 * SECOND
 _UNTIL_STOPPED = 60 * SECOND
-_FROM_THE_GPU = re.compile(r"CUDA|cuda|CUBLAS|CUDNN|cuDNN|NCCL|nccl|Accelerator|Triton Error")
 _HARDWARE_ERRORS = re.compile(r"CUDA error: uncorrectable (ECC|NVLink) error")
 _BLAME = {
     "hardware": "The hardware is to blame.",
@@ -96,7 +95,7 @@ def explain_incident(case: Case, incident: GpuIncident) -> Verdict:
 
 def _incident_behind(case: Case, first: Case) -> GpuIncident | None:
     began = first.time or 0
-    from_the_gpu = ended_by_itself(first) and _FROM_THE_GPU.search(first.last_words)
+    from_the_gpu = ended_by_itself(first) and re.search(FROM_THE_GPU, first.last_words)
     # Killing a process that uses a GPU can itself cause an Xid.
     incident = standing_incident(case, began + (_LAG if from_the_gpu else 0))
     window = _UNTIL_NOTICED if from_the_gpu else PROMPTLY if first.raised else _UNTIL_STOPPED

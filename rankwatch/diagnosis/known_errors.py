@@ -8,6 +8,7 @@ LOST_CONNECTION = (
     r"|NCCL communicator was aborted|Broken pipe|[Ff]ailed to recv, got 0 bytes"
     r"|RendezvousConnectionError|Connection was likely closed"
 )
+FROM_THE_GPU = r"CUDA|cuda|CUBLAS|CUDNN|cuDNN|NCCL|nccl|Accelerator|Triton Error"
 TIMEOUT = (
     r"collective operation timeout|due to a collective timeout|watchdog got stuck for"
     r"|Timed out waiting \d+ms for|Application timeout caused pair closure|Socket Timeout"

@@ -87,6 +87,10 @@ class Tracker:
         match event:
             case Forked():
                 self._roles.forked(event)
+            case Executed() if any(
+                each.key == self._registry.node.watcher for each in event.ancestors[:1]
+            ):
+                self._registry.requests.append(Unwatch(event.process.key))  # a helper of its own
             case Executed():
                 self._roles.executed(event)
             case Noticed():

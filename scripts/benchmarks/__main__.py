@@ -2,7 +2,7 @@ import os
 import platform
 import sys
 
-from benchmarks import cost, jobs, latency, logs
+from benchmarks import cost, heartbeats, jobs, latency, logs
 
 BENCHMARKS = {
     "probes": latency.probe_start_up,
@@ -11,6 +11,8 @@ BENCHMARKS = {
     "cost": cost.daemon_cost,
     "logs": logs.long_logs,
     "slowdown": jobs.slowdown,
+    "heartbeats": heartbeats.probe_cost,
+    "stall": heartbeats.time_to_flag,
     "catalogue": jobs.catalogue,
     "guest-catalogue": jobs.guest_catalogue,
 }

@@ -5,17 +5,21 @@ import pytest
 from support.reports import MIB, one_screen, rank, root_cause
 
 
+@pytest.fixture(scope="module")
+def put_back(guest):
+    yield
+    guest.shell("rm -rf /etc/rankwatch /usr/lib/libnvidia-ml.so.1; systemctl restart rankwatch")
+
+
 @pytest.fixture
-def folder(guest):
-    """For the daemon, a fake driver and little patience."""
+def folder(guest, put_back):
+    """Also gives the daemon a fake driver and little patience."""
     guest.shell(
+        "test ! -e /usr/lib/libnvidia-ml.so.1 || exit 0;"
         "mkdir -p /etc/rankwatch; echo 'stall_seconds = 3' > /etc/rankwatch/config.toml;"
         "cp /opt/rankwatch/libnvidia-ml.so.1 /usr/lib; systemctl restart rankwatch"
     )
-    yield guest.shell("mktemp -d", user="alice")
-    guest.shell(
-        "rm -rf /etc/rankwatch /usr/lib/libnvidia-ml.so.1 /run/fake-nvml; systemctl restart rankwatch"
-    )
+    return guest.shell("mktemp -d", user="alice")
 
 
 def log_xid(guest, text):
@@ -34,17 +38,14 @@ def test_stall_and_then_an_xid(guest, folder):
     pids = job.ready()
     give_gpus(guest, pids)
 
-    def tell(number, order):
-        guest.shell(f'echo "{order}" > {folder}/orders-{number}', user="alice")
+    def tell(order):
+        guest.shell(f'echo "{order}" | tee {folder}/orders-?', user="alice")
 
-    for number in pids:
-        tell(
-            number,
-            f"await_probes(); world = formed('id', 2, RANK); call('Reduce', world, {103 - 2 * number})",
-        )
-    tell(0, "watchdog([world])")
+    tell("await_probes(); world = formed('id', 2, RANK)")
+    job.expect("done", 2)
+    tell("call('Reduce', world, 103 - 2 * RANK); watchdog([world] * (RANK == 0))")
     report = guest.await_report(pids[0], lambda each: each["job"]["stall"])
-    assert [rank(report, each)["collective"]["count"] for each in pids] == [103, 101]
+    assert [rank(report, each)["collective"]["count"] for each in (0, 1)] == [103, 101]
     assert (report["job"]["stall"]["ranks"], rank(report, 1)["stack"][0]["function"]) == (
         [1],
         "<module>",
@@ -65,6 +66,8 @@ def test_stall_and_then_an_xid(guest, folder):
     root = root_cause(guest.ask("why", pids[0]), "gpu_fault", pids[1])
     assert [each["xid"] for each in root["gpus"][0]["errors"]] == [79]
     assert "GPU 1: it fell off the bus (Xid 79)" in one_screen(guest, user="alice")
+    guest.await_true("! pgrep -f 'gpu[.]nvml'")
+    assert not any("nvml" in each["command"] for each in guest.ask("jobs"))
 
 
 @pytest.mark.ci_kernel("6.1")

@@ -139,7 +139,7 @@ def train(steps):
     for _ in range(steps):
         model(torch.ones(2, 8)).sum().backward()
         dist.all_reduce(torch.ones(256))
-        time.sleep(0.02)
+        time.sleep(options.step_seconds)
 
 
 parser = argparse.ArgumentParser()
@@ -148,6 +148,7 @@ parser.add_argument("--ranks", type=int, nargs="+", default=[1], help="those tha
 parser.add_argument("--at", choices=["rendezvous", "start", "training"], default="training")
 parser.add_argument("--timeout", type=float, default=600)
 parser.add_argument("--seconds", type=float, default=4)
+parser.add_argument("--step-seconds", type=float, default=0.02)
 parser.add_argument("--then", type=int, default=10**6, help="steps")
 options = parser.parse_args()
 

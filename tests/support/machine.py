@@ -27,8 +27,8 @@ class Started:
 
     def __init__(self, machine, argv, **options):
         self._machine = machine
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        options = {"stdin": subprocess.DEVNULL, "stderr": self._errors, **options}
+        self.errors = tempfile.TemporaryFile()  # noqa: SIM115
+        options = {"stdin": subprocess.DEVNULL, "stderr": self.errors, **options}
         self.process = subprocess.Popen(argv, stdout=subprocess.PIPE, **options)
         self.pid = self.process.pid
         self.events = []
@@ -60,7 +60,7 @@ class Started:
 
     @property
     def stderr(self):
-        return os.pread(self._errors.fileno(), 1 << 24, 0).decode(errors="replace")
+        return os.pread(self.errors.fileno(), 1 << 24, 0).decode(errors="replace")
 
 
 class Machine:
@@ -73,8 +73,10 @@ class Machine:
     def run(self, *argv, check=True, **options):
         started = self.start(*argv, **options)
         output = started.process.communicate()[0].decode(errors="replace")
-        assert not check or started.wait() == 0, f"{argv}: {output}{started.stderr}"
-        return subprocess.CompletedProcess(argv, started.wait(), output, started.stderr)
+        errors = started.stderr
+        started.errors.close()
+        assert not check or started.wait() == 0, f"{argv}: {output}{errors}"
+        return subprocess.CompletedProcess(argv, started.wait(), output, errors)
 
     def ask(self, *arguments, **options):
         return json.loads(self.run("rankwatch", *arguments, "--json", **options).stdout)

@@ -43,7 +43,7 @@ def find_standstill(ranks: list[Case], silence: Silence) -> Standstill | None:
         return _held_up(suspects, waiting, silence)
     if all(each.in_rendezvous for each in waiting):
         return _rendezvous(waiting, outside, silence)
-    return _all_inside(waiting, outside, silence)
+    return _all_inside(waiting, outside, shared, silence)
 
 
 def _held_up(suspects: list[Position], waiting: list[Position], silence: Silence) -> Standstill:
@@ -125,7 +125,7 @@ def _rendezvous(
 
 
 def _all_inside(
-    waiting: list[Position], outside: list[Position], silence: Silence
+    waiting: list[Position], outside: list[Position], shared: list[Shared], silence: Silence
 ) -> Standstill | None:
     if any(
         one.rank in other.ahead_of and other.rank in one.ahead_of
@@ -139,14 +139,17 @@ def _all_inside(
         return Standstill("elsewhere", [], waiting, None if is_long else "elsewhere")
     if outside:
         return None
-    # One that is behind is stuck in a collective that the others have entered too.
-    in_step = not any(each.behind for each in waiting)
-    places = {
-        (each.op, each.in_rendezvous, _group_size(each))
-        for each in waiting
-        if each.op or each.in_rendezvous
-    }
-    if (in_step and len(places) > 1) or all(each.op == "recv" for each in waiting):
+    # Where the counts can be compared, they have shown that the calls match.
+    in_the_same = any(
+        all(
+            any(each is position and each.communicator is own for position, own in members)
+            for each in waiting
+        )
+        for members in shared
+    )
+    lines = {tuple(frame.line for frame in each.stack) for each in waiting if each.stack}
+    differ = len(lines) > 1 or len({each.op for each in waiting if each.op}) > 1
+    if (differ and not in_the_same) or all(each.op == "recv" for each in waiting):
         return _mismatch(waiting, {})
     return Standstill("transport", [], waiting)
 
@@ -178,10 +181,6 @@ def _mismatch(waiting: list[Position], calls: dict[int, Call]) -> Standstill:
     return Standstill(
         "mismatch", astray, [each for each in waiting if each not in astray], calls=calls
     )
-
-
-def _group_size(position: Position) -> int | None:
-    return position.communicator.size if position.communicator else None
 
 
 def _has_network_trouble(silence: Silence) -> bool:

@@ -74,7 +74,9 @@ class _Device:
         gpu = self.identity.replace()
         if memory := self._ask(nvml.nvmlDeviceGetMemoryInfo):
             gpu.total, gpu.used = memory.total, memory.used
-        processes = self._ask(nvml.nvmlDeviceGetComputeRunningProcesses) or []
+        processes = self._ask(nvml.nvmlDeviceGetComputeRunningProcesses)
+        if processes is None:  # before driver 510
+            processes = self._ask(nvml.nvmlDeviceGetComputeRunningProcesses_v2) or []
         processes += self._ask(nvml.nvmlDeviceGetMPSComputeRunningProcesses) or []
         processes.sort(key=lambda each: -(each.usedGpuMemory or 0))
         gpu.others = [
@@ -123,6 +125,8 @@ class _Device:
             return None
         try:
             return call(self.handle, *arguments)
+        except nvml.NVMLLibraryMismatchError:
+            return None
         except nvml.NVMLError as error:
             self._lost = error.value == nvml.NVML_ERROR_GPU_IS_LOST
             return None
