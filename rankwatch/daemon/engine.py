@@ -242,6 +242,12 @@ class Engine:
     def _judge_silence(self, job: JobEvidence) -> bool:
         report = diagnose(job)
         self._announcer.stall(job, report)
+        if (silence := job.silences.get(job.attempt)) and (stall := report.job.stall):
+            silence.stalled_by = [
+                each.pid
+                for each in report.findings
+                if each.pid and each.role == "rank" and each.rank in stall.ranks
+            ]
         held_up = bool(report.job.stall or report.job.waiting)
         if held_up or job.ended or not self.owns_node:
             self.archive.save(job)

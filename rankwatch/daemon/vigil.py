@@ -11,7 +11,8 @@ from rankwatch.model.heartbeats import Look, RankView, Silence
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.model.settings import Settings
 from rankwatch.sources.base import Insight
-from rankwatch.sources.looks import has_nccl_watchdog, look_at
+from rankwatch.sources.file_locks import holder_of
+from rankwatch.sources.looks import has_nccl_watchdog, look_at, those_at_work
 from rankwatch.sources.network import read_network
 from rankwatch.tracking import rhythm
 
@@ -123,7 +124,9 @@ class Vigil:
             max((now - silence.since) // 4, self._floor // 2),
             max(_LONGEST_BETWEEN_LOOKS, self._floor // 2),
         )
-        schedule.look = now + pause if overdue else silence.since + silence.patience
+        schedule.look = (
+            now + pause if overdue else max(silence.since + silence.patience, now + pause // 2)
+        )
         try:
             views = await self._look(job, silence)
             progressing = {key for key, view in views.items() if view.progressing}
@@ -178,6 +181,7 @@ class Vigil:
     ) -> None:
         communicates = "torch" in job.frameworks or any(each.heartbeat for each in _living(job))
         await self._listen_closely(job, views)
+        await self._background.start_slow(_find_lock_holders, views)
         self.read_heartbeats(job)
         if communicates or any(each.polled_file or each.is_obstructed for each in views.values()):
             await self._take_stacks(job, views)
@@ -230,6 +234,20 @@ class Vigil:
             silence.network = (
                 await self._background.start_slow(read_network, pids) or silence.network
             )
+
+
+def _find_lock_holders(views: dict[ProcessKey, RankView]) -> None:
+    for key, view in views.items():
+        polled = holder_of(view.polled_file, key.pid) if view.polled_file else None
+        view.lock_holder = (view.wait and view.wait.holder) or polled
+    # A rank that holds one may be spinning in a collective, which is no work.
+    outsiders = {each.lock_holder or 0 for each in views.values()} - {
+        0,
+        *(key.pid for key in views),
+    }
+    working = those_at_work(outsiders)
+    for view in views.values():
+        view.lock_holder_works = view.lock_holder in working
 
 
 def _living(job: JobEvidence) -> list[Member]:

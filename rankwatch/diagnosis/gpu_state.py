@@ -36,7 +36,7 @@ def rivals_for_memory(case: Case) -> tuple[str, str] | None:
     """Who else held much of the GPU that it ran out of, and what to do about that."""
     own, node = case.member.gpu_sample, case.job.gpu_sample
     if own:
-        gpu = max(own.gpus, key=lambda each: ((each.used or 0) / (each.total or 1), each.own or 0))
+        gpu = max(own.gpus, key=lambda each: each.own or 0)
     elif node and (
         full := [each for each in node.gpus if (each.used or 0) >= _NEARLY_FULL * (each.total or 1)]
     ):
@@ -51,7 +51,9 @@ def rivals_for_memory(case: Case) -> tuple[str, str] | None:
         return None
     named = ", ".join(f"{_name(each)} held {size(each.used or 0)}" for each in rivals[:2])
     which = f"GPU {gpu.index}" + ("" if own else ", which may be its GPU")
-    if rivals[0].rank is not None:
+    if any(each.key.pid == rivals[0].pid for each in case.job.seated(case.member.seat)):
+        advice = "That is its own worker: keep the GPU out of datasets and collate functions."
+    elif rivals[0].rank is not None:
         advice = (
             "Give each rank its own GPU: call torch.cuda.set_device(local_rank) first, and pass "
             "map_location to torch.load."

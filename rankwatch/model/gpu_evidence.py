@@ -16,9 +16,10 @@ class GpuIncident(Record):
     xid: int | None  # without one, NVML showed the GPU as lost, or a new uncorrectable error
     pid: int | None = None  # as the kernel log shows it
     lost: bool = False
+    fatal: bool = False  # the line says so; only those of newer NVLinks do
 
     @property
     def meaning(self) -> Meaning:
         if self.xid is None:
             return GPU_LOST if self.lost else ECC_ERROR
-        return meaning_of(self.xid)
+        return meaning_of(self.xid, self.fatal)

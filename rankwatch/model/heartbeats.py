@@ -7,6 +7,7 @@ from rankwatch.model.record import Record
 from rankwatch.model.remains import ThreadStack
 from rankwatch.model.report import Frame
 from rankwatch.model.stalls import Link
+from rankwatch.model.text import is_library
 
 if TYPE_CHECKING:
     # "input" is any wait that a healthy, idle program makes too.
@@ -45,6 +46,7 @@ class Heartbeat(Record):
     communicators: list[Communicator]  # the latest to be used comes last
     reductions: int = 0
     hits: int = 0
+    forming: bool = False  # its last call was to make an NCCL communicator
     from_the_start: bool = False  # the probes were put on as the library was loaded
     blind_until: int | None = None  # they were off before this, since it beats very fast
 
@@ -79,6 +81,7 @@ class Look(Record):
     cpu: int  # of all its threads
     workers_cpu: int
     io: int  # bytes read and written by its main thread and its workers
+    all_io: int  # by all its threads
     rss: int
     wait: Wait | None = None  # None while it runs
 
@@ -90,12 +93,14 @@ class RankView(Record):
     look: Look | None = None
     still: bool | None = None  # its main thread has not run at all
     busy: bool | None = None  # some thread or worker of it uses a processor
-    working: bool | None = None  # its main thread or a worker computes, reads or writes
-    progressing: bool | None = None  # any of that, or it grows
+    working: bool | None = None  # its main thread or a worker computes, or it moves much data
+    progressing: bool | None = None  # any of that, or it grows, reads or writes at all
     progressed: int = 0  # when that was last so
     stacks: list[ThreadStack] = []
     cpu_at_stacks: int | None = None
     polled_file: str | None = None
+    lock_holder: int | None = None  # of that file, or of the one that it waits for
+    lock_holder_works: bool = False
     polls_sought: int | None = None  # when; only if it has a watchdog that would poll
 
     @property
@@ -110,6 +115,16 @@ class RankView(Record):
     @property
     def main_stack(self) -> list[Frame]:
         return next((each.frames for each in self.stacks if each.is_main), [])
+
+    @property
+    def place(self) -> str:
+        """Which piece of work it is in: the user's innermost function, and the calls around it."""
+        stack = self.main_stack
+        own = next((at for at, each in enumerate(stack) if not is_library(each.file)), len(stack))
+        names = [each.function for each in stack[max(own - 3, 0) : own + 1]]
+        return " ".join(
+            [*names, *(f"{each.file}:{each.line}" for each in stack[own : own + 2][-1:])]
+        )
 
     @property
     def is_in_process_group(self) -> bool:
@@ -130,6 +145,7 @@ class Silence(Record):
     starting: bool  # the job had not begun to train
     views: dict[ProcessKey, RankView] = {}
     network: Network | None = None
+    stalled_by: list[int] = []  # the pids that it was announced for
     frozen_at: int | None = None  # when a failure began; what happens after that is aftermath
 
     @property
@@ -143,4 +159,6 @@ class Rhythm(Record):
     last: int = 0  # the latest sign of life
     checked: int = 0  # when there was last seen to be none since
     gaps: list[int] = []  # after recent ones
+    steady_since: int = 0
+    pauses: dict[str, int] = {}  # how long stalls that cleared had lasted, by their place
     in_stride: bool = False  # its start-up is over

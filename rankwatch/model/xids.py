@@ -25,6 +25,7 @@ _NVLINK = "Run it again on another node, and have an administrator check this GP
 
 GPU_LOST = Meaning("it fell off the bus", "hardware", _REBOOT)
 ECC_ERROR = Meaning("an uncorrectable error in its memory", "hardware", _REPLACE)
+_OF_VARYING_SEVERITY = range(144, 151)
 _MEANINGS = {
     8: Meaning("a channel stopped making progress", "unclear", _RESTART, True),
     13: Meaning("a kernel used a bad address or instruction", "program", _DEBUG, True),
@@ -49,14 +50,15 @@ _MEANINGS = {
     137: Meaning("an illegal access over NVLink", "program", _DEBUG, True),
     140: ECC_ERROR,
     143: Meaning("it failed to initialise", "hardware", _REPLACE),
-    **dict.fromkeys(range(144, 151), Meaning("an NVLink error", "hardware", _NVLINK)),
     154: Meaning("the driver changed what recovery it asks for", "none"),
     171: ECC_ERROR,
     172: ECC_ERROR,
 }
 
 
-def meaning_of(xid: int) -> Meaning:
+def meaning_of(xid: int, fatal: bool) -> Meaning:
+    if xid in _OF_VARYING_SEVERITY:
+        return Meaning("an NVLink error", "hardware", _NVLINK if fatal else None)
     return _MEANINGS.get(xid, Meaning("see NVIDIA's Xid catalogue", "unclear"))
 
 

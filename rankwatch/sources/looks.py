@@ -10,6 +10,7 @@ from rankwatch.model.process import CLOCK_TICK, ProcessKey
 from rankwatch.model.text import decode
 from rankwatch.sources import proc
 from rankwatch.sources.connections import connections_of
+from rankwatch.sources.file_locks import holder_awaited_by
 
 # The numbers on x86-64, and on arm64.
 _CALLS = {
@@ -45,9 +46,9 @@ _PLAIN: dict[str | None, WaitKind] = {
 }  # fmt: skip
 _STREAMS = {0: "its stdin", 1: "its stdout", 2: "its stderr"}
 _WATCHDOG_THREAD = b"pt_nccl_watchdg\n"
+_TICKS_OF_WORK = 4
 _MAX_PATH = 1024
 _MAX_THREADS = 1024
-_MAX_LOCK_TABLE = 1 << 20
 
 
 def look_at(key: ProcessKey, workers: list[ProcessKey]) -> Look | None:
@@ -63,9 +64,29 @@ def look_at(key: ProcessKey, workers: list[ProcessKey]) -> Look | None:
         cpu=_cpu(whole[11:13]),
         workers_cpu=_cpu(whole[13:15]) + sum(_cpu(_status(each)[11:15]) for each in others),
         io=sum(map(_bytes_moved, [main, *others])),
+        all_io=_bytes_moved(f"/proc/{key.pid}"),
         rss=int(whole[21]) * proc.PAGE,
         wait=_wait(key.pid, main, thread[0]),
     )
+
+
+def those_at_work(pids: set[int]) -> set[int]:
+    """Which of them compute, read or write within a second."""
+
+    def counters(pid: int) -> tuple[int, int]:
+        return _cpu(_status(f"/proc/{pid}")[11:15]), _bytes_moved(f"/proc/{pid}")
+
+    before = {pid: counters(pid) for pid in pids}
+    time.sleep(bool(pids))
+    changes = {
+        pid: [now - then for now, then in zip(counters(pid), before[pid], strict=True)]
+        for pid in pids
+    }
+    return {
+        pid
+        for pid, (cpu, moved) in changes.items()
+        if cpu > _TICKS_OF_WORK * CLOCK_TICK or moved > 0
+    }
 
 
 def has_nccl_watchdog(pid: int) -> bool:
@@ -128,7 +149,7 @@ def _in_call(pid: int, kind: str | None, first: int, second: int) -> Wait | None
         return None
     target = mask_path(_link(f"/proc/{pid}/fd/{first}"))
     if kind == "file_lock":
-        return Wait("file_lock", target, _lock_holder(pid))
+        return Wait("file_lock", target, holder_awaited_by(pid))
     if target.startswith("socket:") and first not in (1, 2):
         peers = (each.peer for each in connections_of(pid) if f"socket:[{each.inode}]" == target)
         return Wait("socket", next(peers, None))
@@ -154,15 +175,3 @@ def _path_at(pid: int, address: int) -> str | None:
             return path_in(pid, os.pread(memory.fileno(), _MAX_PATH, address).partition(b"\0")[0])
     except (OSError, OverflowError):
         return None
-
-
-def _lock_holder(waiter: int) -> int | None:
-    """/proc/locks lists a lock's waiters under its number, with an arrow."""
-    try:
-        with open("/proc/locks", "rb") as locks:
-            table = locks.read(_MAX_LOCK_TABLE)
-    except OSError:
-        return None
-    waits = re.search(rb"^(\d+): +-> +\w+ +\w+ +\w+ +%d " % waiter, table, re.M)
-    holds = waits and re.search(rb"^%b: +\w+ +\w+ +\w+ +(\d+) " % waits[1], table, re.M)
-    return (int(holds[1]) or None) if holds else None

@@ -15,8 +15,8 @@ from rankwatch.sources.connections import connections_of, open_files
 from rankwatch.sources.helper import helper_command
 
 DEADLINE = 10.0
-# Below this are web and storage servers, not ranks.
-_FIRST_UNPRIVILEGED_PORT = 1024
+# Below this are web, storage and tracking servers. Ranks listen on ports that the kernel picks.
+_FIRST_PORT_OF_RANKS = 10000
 _NETWORK_NAMESPACE = 0x40000000
 _ERROR_COUNTERS = ("symbol_error", "port_rcv_errors", "link_error_recovery")
 _MAX_PEERS = 16
@@ -45,7 +45,7 @@ def main(pids: list[int]) -> None:
             for each in connections_of(pid)
             if each.address != each.own_address
             and not ip_address(each.address).is_loopback
-            and each.port >= _FIRST_UNPRIVILEGED_PORT
+            and each.port >= _FIRST_PORT_OF_RANKS
         ]
         network.unanswered += [each.address for each in outward if each.unanswered]
         if outward and _enter_namespace_of(pid):

@@ -38,7 +38,7 @@ class Gpus:
     def erred(self, jobs: Collection[JobEvidence], incident: GpuIncident) -> list[JobEvidence]:
         if incident.pid:
             self._with_pid = [*self._with_pid[1 - _MAX_INCIDENTS :], incident]
-        elif any(_same(each, incident) for each in self._with_pid):
+        elif not incident.fatal and any(_same(each, incident) for each in self._with_pid):
             return []
         changed = []
         for job in jobs:
@@ -50,6 +50,7 @@ class Gpus:
                     rank.gpu_incidents = [*known[1 - _MAX_INCIDENTS :], incident]
                 elif concerned and earlier:
                     earlier.pid = earlier.pid or incident.pid
+                    earlier.fatal |= incident.fatal
                     continue
                 elif earlier and incident.pid and not earlier.pid:  # it proves to be another's
                     rank.gpu_incidents = [each for each in known if each is not earlier]

@@ -15,6 +15,11 @@ _FAILURE_TAKES = 60 * SECOND
 _SHUTDOWN_TAKES = 10 * SECOND
 _MAX_SILENCES = 10
 _BUSY_SHARE = 0.05
+# More than any log takes.
+_BYTES_PER_SECOND = 32 << 10
+_MAX_PAUSES = 16
+_STEADY_GAP = 5 * SECOND
+_STEADY_FOR = 10 * SECOND
 _NOTABLE_GROWTH = 1 << 20
 
 
@@ -27,7 +32,7 @@ def follow(job: JobEvidence, now: int, floor: int) -> Silence | None:
     if silence and silence.frozen_at and now - silence.frozen_at < _FAILURE_TAKES:
         return None
     if silence and (silence.frozen_at or silence.since < rhythm.last):
-        del job.silences[job.attempt]
+        _remember_pause(rhythm, job.silences.pop(job.attempt))
     if now - rhythm.last < _patience(rhythm, floor) // 2 or _is_ending(job, ranks, now):
         return None
     return _silence(job, rhythm, floor)
@@ -55,13 +60,15 @@ def with_look(view: RankView, look: Look | None) -> RankView:
         spent = sum(abs(getattr(look, each) - getattr(earlier, each)) for each in times)
         return bool(spent >= _BUSY_SHARE * (look.time - earlier.time))
 
-    moved = look.io != earlier.io or look.rss - earlier.rss >= _NOTABLE_GROWTH
-    progressing = moved or busy("cpu", "workers_cpu")
+    moved = max(abs(look.io - earlier.io), look.all_io - earlier.all_io)
+    moves_data = moved * SECOND >= _BYTES_PER_SECOND * (look.time - earlier.time)
+    stirs = look.io != earlier.io or look.rss - earlier.rss >= _NOTABLE_GROWTH
+    progressing = stirs or moves_data or busy("cpu", "workers_cpu")
     return view.replace(
         look=look,
         still=look.main_cpu == earlier.main_cpu,
         busy=busy("cpu", "workers_cpu"),
-        working=look.io != earlier.io or busy("main_cpu", "workers_cpu"),
+        working=moves_data or busy("main_cpu", "workers_cpu"),
         progressing=progressing,
         progressed=look.time if progressing else view.progressed,
     )
@@ -84,21 +91,32 @@ def _keep_time(job: JobEvidence, ranks: list[Member], now: int) -> Rhythm:
     if last > rhythm.last:
         if rhythm.in_stride:
             rhythm.gaps = [*rhythm.gaps[1 - _MAX_GAPS :], max(rhythm.checked - rhythm.last, 0)]
+        if last - rhythm.last > _STEADY_GAP:
+            rhythm.steady_since = last
         rhythm.last = last
     else:
         rhythm.checked = now
-    rhythm.in_stride |= any(map(_is_in_stride, beats))
+    is_steady = rhythm.last - rhythm.steady_since >= _STEADY_FOR
+    rhythm.in_stride |= any(_trains(each) or (is_steady and _loops(each)) for each in beats)
     return rhythm
 
 
-def _is_in_stride(beat: Heartbeat) -> bool:
-    """Start-up has broadcasts, and a few barriers and gathers."""
-    loops = (
-        each.transfers >= _ALIKE_IN_A_LOOP
-        or sum(call.op != "broadcast" for call in each.recent) >= _ALIKE_IN_A_LOOP
-        for each in beat.used
-    )
-    return beat.reductions >= _REDUCTIONS_IN_TRAINING or any(loops)
+def _trains(beat: Heartbeat) -> bool:
+    """Start-up has broadcasts, barriers and gathers."""
+    transfers = sum(each.transfers for each in beat.used)
+    return beat.reductions >= _REDUCTIONS_IN_TRAINING or transfers >= _ALIKE_IN_A_LOOP
+
+
+def _loops(beat: Heartbeat) -> bool:
+    latest = ([call.op for call in each.recent[-_ALIKE_IN_A_LOOP:]] for each in beat.used)
+    return any(len(ops) == _ALIKE_IN_A_LOOP and "broadcast" not in ops for ops in latest)
+
+
+def _remember_pause(rhythm: Rhythm, silence: Silence) -> None:
+    for key, view in silence.views.items():
+        if key.pid in silence.stalled_by and view.main_stack:
+            rhythm.pauses[view.place] = max(silence.until, rhythm.checked) - silence.since
+    rhythm.pauses = dict(list(rhythm.pauses.items())[-_MAX_PAUSES:])
 
 
 def _patience(rhythm: Rhythm, floor: int) -> int:

@@ -209,8 +209,9 @@ class Tracker:
             case NcclMapped() if job.may_beat(member):
                 self._registry.requests.append(ProbeCollectives(member.key, just_mapped=True))
             # What an earlier watcher had counted is kept until there is news.
-            case Beat() if member.alive and (event.heartbeat.used or not member.heartbeat):
-                member.heartbeat = event.heartbeat
+            case Beat() if member.alive:
+                if event.heartbeat.used or not (member.heartbeat and member.heartbeat.used):
+                    member.heartbeat = event.heartbeat
             case CollectiveFailed() if _is_first_to_fail(job, member) and not _is_struck(job):
                 self._registry.requests.append(LookAtRanks(job))
             case _ if isinstance(event, RemainsEvent) and member.alive:

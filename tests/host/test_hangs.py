@@ -1,6 +1,5 @@
 """Real hangs of real gloo, and what only looks like one."""
 
-import fcntl
 import os
 import signal
 
@@ -78,24 +77,55 @@ def test_blocked_rank_is_named_and_the_stall_clears(host):
 @pytest.mark.parametrize(
     ("action", "says"),
     [
-        ("take_file_lock", f"taken.lock, which pid {os.getpid()} holds"),
+        ("take_file_lock", "taken.lock, which pid"),
         ("fetch", "blocked waiting for its DataLoader's workers"),
         ("stop_itself", "is stopped by SIGSTOP from python"),
         pytest.param("sleep", "is sleeping", marks=pytest.mark.full),
         pytest.param("open_named_pipe", "waiting for data on /tmp/", marks=pytest.mark.full),
-        pytest.param("read_socket", "a connection to 127.0.0.1:", marks=pytest.mark.full),
     ],
     ids=lambda each: each.partition(" ")[0],
 )
 def test_what_a_rank_is_blocked_on(host, action, says):
-    with open(host.folder / "taken.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        _, pids = start(host, action)
-        # Starting a worker is work, and can make it a straggler at first.
-        host.await_report(
-            pids[0], lambda each: (each["job"]["stall"] or {}).get("cause") == "hang_blocked"
-        )
-        assert says in one_screen(host, pids[0])
+    host.start("flock", "--no-fork", "taken.lock", "sh", "-c", "echo; exec sleep 600").read_line()
+    _, pids = start(host, action)
+    # Starting a worker is work, and can make it a straggler at first.
+    host.await_report(
+        pids[0], lambda each: (each["job"]["stall"] or {}).get("cause") == "hang_blocked"
+    )
+    assert says in one_screen(host, pids[0])
+
+
+def test_first_rank_of_a_training_job_is_not_an_idle_server(host):
+    _, pids = start(host, "read_socket", "--ranks", 0, "--buffers")
+    assert await_stall(host, pids[0])["job"]["stall"]["ranks"] == [0]
+    text = one_screen(host)
+    assert "waiting on a connection to 127.0.0.1:" in text
+    assert "rank 1 waits in broadcast" in text
+
+
+def test_pause_that_has_cleared_once_is_no_alarm_the_next_time(host):
+    job, pids = start(host, "pause_twice")
+    host.await_report(pids[0], lambda report: (report["job"]["stall"] or {}).get("seconds", 0) > 2)
+    os.kill(pids[1], signal.SIGUSR1)
+    job.expect("paused")
+    assert (
+        "has been slow before" in await_stall(host, pids[0], "waiting")["job"]["waiting"]["summary"]
+    )
+    assert kinds_of_events(host) == ["stall", "stall_cleared"]
+
+
+def test_cache_lock_with_a_living_holder(host):
+    script = "while [ ! -e done ]; do echo > part; done; exec sleep 600"
+    holder = host.start("flock", "--no-fork", "taken.lock", "sh", "-c", f"echo; {script}")
+    holder.read_line()
+    _, pids = start(host, "await_download", "--at=start")
+    await_stall(host, pids[0], "waiting")
+    assert kinds_of_events(host) == []
+    (host.folder / "done").touch()
+    await_stall(host, pids[0])
+    text = one_screen(host)
+    assert f"taken.lock, which pid {holder.pid} holds" in text
+    assert " rm " not in text
 
 
 def test_straggler_becomes_the_root_cause_when_its_job_is_ended(host):
@@ -187,7 +217,7 @@ def test_timeout_before_any_stall_blames_the_rank_that_never_arrived(host, actio
     [
         (["save_checkpoint"], "for rank 1 (pid {1}), which is saving"),
         (["evaluate"], "which is evaluating"),
-        (["prepare_data", "--at=start"], "which is still starting up"),
+        (["download", "--at=start"], "which is still starting up"),
         (["serve", "--ranks", 0, 1], "in broadcast #16 for rank 0 (pid {0}), which is idle"),
     ],
     ids=lambda each: each[0],
@@ -239,7 +269,7 @@ def test_rendezvous_that_other_nodes_never_join(host):
     }
     pid = host.start(*host.job("hanging"), "sleep", env=variables).ready(1)[0]
     assert await_stall(host, pid)["job"]["stall"]["cause"] == "hang_blocked"
-    assert "one or more of ranks 1-3 of 4 never joined it" in one_screen(host)
+    assert "at least one of ranks 1-3 of 4 has not yet joined it" in one_screen(host)
 
 
 def test_stale_build_lock_is_named(host):

@@ -146,6 +146,31 @@ def test_fast_rank_is_probed_only_now_and_then_and_its_hang_is_still_found(host)
     stall = ranks.stall()
     assert (stall["cause"], stall["ranks"], stall["waiting"]) == ("hang_blocked", [1], [0])
 
+    ranks.tell("work.append(world); time.sleep(600)", 1)  # at another line than its peer
+    report = host.await_report(
+        ranks.pids[0], lambda each: not (each["job"]["stall"] or stall)["ranks"]
+    )
+    assert report["job"]["stall"]["cause"] == "hang_transport"
+    assert "#" not in report["job"]["stall"]["summary"]
+
+
+def test_rank_that_its_monitor_aborts_for_anothers_timeout_stays_the_cause(host):
+    ranks = Ranks(host, 2, env={"NO_TEARDOWN": "1"}, stall_seconds=600)
+    ranks.do("world = formed('id', 2, RANK); call('AllReduce', world, 9 + (RANK == 0))")
+    ranks.tell("aborting = True; watchdog([world])", 0)
+    host.await_report(ranks.pids[0], lambda each: each["root_cause"])
+    ranks.tell("os.write(2, b'Received a dump signal due to a collective timeout'); os.abort()", 1)
+    ranks.job.wait()
+    root_cause(host.ask("why", ranks.pids[0]), "hang_blocked", ranks.pids[1])
+
+
+def test_hang_at_the_first_collective_while_nccl_still_connects(host):
+    ranks = Ranks(host, 2)
+    barrier = "def barrier():\\n formed('id', 2, 0)\\n while True: pass\\nbarrier()"
+    ranks.tell(f'exec(compile("{barrier}", "/torch/distributed/distributed_c10d.py", "exec"))', 0)
+    ranks.tell("os.write(os.pipe()[1], bytes(1 << 20))", 1)
+    assert "while rank 0 waits in barrier" in ranks.stall()["summary"]
+
 
 def test_job_is_probed_again_after_the_daemon_restarts(host):
     ranks = Ranks(host, 2)

@@ -4,16 +4,20 @@ An action that can end does so on SIGUSR1, and training goes on.
 """
 
 import argparse
+import contextlib
 import fcntl
 import os
+import select
 import signal
 import socket
 import sys
+import threading
 import time
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from filelock import FileLock
 from progress import report
 from torch.utils.file_baton import FileBaton
 
@@ -100,7 +104,9 @@ def evaluate():
 
 def serve():
     if RANK == 0:
-        socket.create_server(("127.0.0.1", 0)).accept()
+        server = socket.create_server(("127.0.0.1", 0))
+        while not select.select([server], [], [], 0.3)[0]:
+            print("GET /health", file=sys.stderr)
     dist.broadcast(torch.ones(1), src=0)
 
 
@@ -115,11 +121,30 @@ def idle():
     time.sleep(options.seconds)
 
 
-def prepare_data():
-    while True:
-        with open("prepared", "a") as file:
-            file.write("x")
-        time.sleep(0.05)
+def download():
+    """In a thread, as the Hugging Face hub does."""
+
+    def write():
+        while True:
+            with open("downloaded", "wb") as file:
+                file.write(bytes(1 << 16))
+            time.sleep(0.05)
+
+    thread = threading.Thread(target=write)
+    thread.start()
+    thread.join()
+
+
+def pause_twice():
+    for _ in range(2):
+        with contextlib.suppress(Released):
+            sleep()
+        train(2)
+        report("paused")
+
+
+def await_download():
+    FileLock("taken.lock").acquire()
 
 
 def await_build():
@@ -149,6 +174,7 @@ parser.add_argument("--at", choices=["rendezvous", "start", "training"], default
 parser.add_argument("--timeout", type=float, default=600)
 parser.add_argument("--seconds", type=float, default=4)
 parser.add_argument("--step-seconds", type=float, default=0.02)
+parser.add_argument("--buffers", action="store_true", help="which DDP broadcasts at each step")
 parser.add_argument("--then", type=int, default=10**6, help="steps")
 options = parser.parse_args()
 
@@ -163,9 +189,12 @@ if "LISTENER" in os.environ and RANK == 0:  # the small launcher's
 os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
 dist.init_process_group("gloo")
 other_group = dist.new_group() if options.action == "use_another_group" else None
+for _ in range(10 if options.at == "start" else 0):
+    dist.barrier()
 if options.at == "start" and RANK in options.ranks:
     act()
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+layer = torch.nn.BatchNorm1d(8) if options.buffers else torch.nn.Linear(8, 8)
+model = torch.nn.parallel.DistributedDataParallel(layer)
 train(5)
 dist.group.WORLD.set_timeout(timedelta(seconds=options.timeout))
 report("training")

@@ -23,6 +23,12 @@ def test_forms_of_an_xid(line, xid, pid):
     assert (incident.pci, incident.xid, incident.pid) == ("0000:3b:00", xid, pid)
 
 
+def test_severity_of_a_newer_nvlink_error():
+    line = "NVRM: Xid (PCI:0000:3b:00): 145, RLW_SRC_TRACK {} XC0 i0 Link 03"
+    assert parse_xid(line.format("Fatal")).incident.meaning.action
+    assert not parse_xid(line.format("Nonfatal")).incident.meaning.action
+
+
 def test_other_lines_are_no_xid():
     assert not parse_xid("NVRM: GPU at PCI:0000:3b:00: GPU-1b2c")
     assert not parse_xid("audit: name=NVRM: Xid (PCI:0000:3b:00): 79, x")

@@ -77,7 +77,8 @@ def _live(job: JobEvidence, standstill: Standstill, silence: Silence) -> Stall:
 def _explain(standstill: Standstill, silence: Silence, over: bool) -> tuple[Verdict, Case]:
     """Also the rank that stands for it."""
     everyone = [*standstill.culprits, *standstill.waiting]
-    for each in everyone:
+    is_at_work = standstill.excuse and any(each.view.working for each in standstill.culprits)
+    for each in () if is_at_work else everyone:
         if incident := standing_incident(each.case, silence.frozen_at or silence.until):
             standstill.culprits, standstill.waiting = (
                 [each],

@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 
 from rankwatch.diagnosis.activity import activity_of, phase_of
 from rankwatch.diagnosis.case import Case
-from rankwatch.diagnosis.hangs.timeouts import timed_out
+from rankwatch.diagnosis.hangs.timeouts import waited_in_vain
+from rankwatch.diagnosis.symptoms import PROMPTLY
 from rankwatch.model.heartbeats import Call, Communicator, Heartbeat, RankView, Silence, Wait
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import Frame
@@ -13,6 +14,13 @@ from rankwatch.model.report import Frame
 _COLLECTIVE_FUNCTION = re.compile(
     r"_?(all_reduce|all_gather|all_to_all|reduce_scatter|reduce|broadcast|barrier|gather|scatter"
     r"|send|recv)\w*|monitored_(barrier)"
+)
+_SETTING_UP_DDP = {
+    "_verify_param_shape_across_processes": "all_gather",
+    "_sync_params_and_buffers": "broadcast",
+}
+_TRAINING_CODE = re.compile(
+    r"torch/(nn/parallel|autograd|distributed/(fsdp|pipelining))/|deepspeed/runtime/|megatron/"
 )
 _RENDEZVOUS_FUNCTIONS = (
     "init_process_group", "_new_process_group_helper", "_store_based_barrier", "next_rendezvous",
@@ -30,13 +38,20 @@ class Position:
         self.rank = case.member.seat.values.rank
         self.view = silence.views.get(case.key, RankView())
         self.beat = self.view.heartbeat or case.member.heartbeat or Heartbeat([])
-        self.timed_out = timed_out(case)
+        # One that times out much later has woken up meanwhile.
+        in_time = (case.time or 0) <= (silence.frozen_at or silence.until) + PROMPTLY
+        self.timed_out = in_time and waited_in_vain(case)
         self.has_left = case.exit_code == 0 and (case.time or 0) <= (
             silence.frozen_at or silence.until
         )
         self.stack = self.view.main_stack or _stack_at_the_end(case, self.timed_out)
         self.phase = phase.name if (phase := phase_of(self.stack)) else None
         self.wait = self._wait()
+        # One look shows nothing, and slow progress need not show between every two.
+        self.progressing = (
+            self.view.progressing is not False
+            or silence.until - self.view.progressed < silence.patience
+        )
         self.in_rendezvous = any(
             each.function in _RENDEZVOUS_FUNCTIONS and "torch/distributed/" in each.file
             for each in self.stack
@@ -49,7 +64,7 @@ class Position:
         # With no probes, a healthy rank can be caught in a collective at any time.
         self.function = (
             _collective_in(self.stack)
-            if self.beat.used or self.view.still or self.timed_out
+            if self.beat.used or self.beat.forming or self.view.still or self.timed_out
             else None
         )
         self.waits = bool(
@@ -61,6 +76,24 @@ class Position:
     @property
     def is_stopped(self) -> bool:
         return bool(self.wait and self.wait.kind == "stopped")
+
+    @property
+    def in_backward(self) -> bool:
+        """Autograd computes, and waits for collectives, in threads of its own."""
+        return any("torch/autograd/" in each.file for each in self.stack[:1])
+
+    @property
+    def uses_nccl(self) -> bool:
+        return self.beat.forming or any(each.library == "nccl" for each in self.beat.used)
+
+    @property
+    def shows_training(self) -> bool:
+        in_code = any(_TRAINING_CODE.search(each.file) for each in self.stack)
+        return bool(in_code or self.phase or self.case.member.progress)
+
+    @property
+    def is_proven_absent(self) -> bool:
+        return bool(self.behind or self.has_left or self.view.is_obstructed)
 
     @property
     def call(self) -> Call | None:
@@ -76,6 +109,10 @@ class Position:
         )
 
     @property
+    def has_exact_count(self) -> bool:
+        return bool(self.communicator and self.beat.is_exact(self.communicator))
+
+    @property
     def op(self) -> str | None:
         return self.call.op if self.call else self.function
 
@@ -88,8 +125,7 @@ class Position:
             return bool(self.view.polls_sought) or self.view.is_obstructed
         if self.beat.used and all(map(self.beat.is_current, self.beat.used)):
             return bool(self.stack) or not any(each.transfers for each in self.beat.used)
-        in_backward = any("torch/autograd/" in each.file for each in self.stack[:1])
-        return bool(self.stack) and not in_backward and not self.view.is_in_process_group
+        return bool(self.stack) and not self.in_backward and not self.view.is_in_process_group
 
     def _wait(self) -> Wait | None:
         file = self.view.polled_file
@@ -97,7 +133,8 @@ class Position:
         if locking or (file and _LOCK_FILE.search(file)):
             wait = self.view.wait
             if not wait or wait.kind == "sleep":
-                return Wait("lock_file", file)
+                holder = self.view.lock_holder
+                return Wait("file_lock" if holder else "lock_file", file, holder)
         return self.view.wait
 
     def _is_unfinished(self, communicator: Communicator, silence: Silence) -> bool:
@@ -174,6 +211,8 @@ def _pairing(position: Position, communicator: Communicator) -> object:
 
 
 def _collective_in(stack: list[Frame]) -> str | None:
+    if stack and stack[0].file.endswith("torch/distributed/utils.py"):
+        return _SETTING_UP_DDP.get(stack[0].function)
     if not stack or not stack[0].file.endswith("torch/distributed/distributed_c10d.py"):
         return None
     match = _COLLECTIVE_FUNCTION.fullmatch(stack[0].function)

@@ -10,6 +10,9 @@ from rankwatch.model.record import Record
 
 # How many times its patience a job may wait for what shows no progress, but has a good reason.
 LONG_PATIENCE = 15
+# Nodes seldom start at the same moment.
+_RENDEZVOUS_PATIENCE = 2
+_TIMES_THE_EARLIER_PAUSE = 3
 _GOOD_REASONS = ("saving", "evaluating")
 # How a server's first rank hands out requests.
 _HANDING_OUT = ("broadcast", "recv", "scatter")
@@ -21,7 +24,9 @@ class Standstill(Record):
     kind: str
     culprits: list[Position]
     waiting: list[Position]
-    excuse: str | None = None  # "saving", "evaluating", "starting", "idle" or "elsewhere"
+    excuse: str | None = (
+        None  # "saving", "evaluating", "starting", "usual", "lock", "idle", "elsewhere"
+    )
     calls: dict[int, Call] = {}  # of a mismatch, by rank, where they first differ
 
 
@@ -39,7 +44,9 @@ def find_standstill(ranks: list[Case], silence: Silence) -> Standstill | None:
     suspects = suspects or [each for each in outside if each.is_known_to_be_outside]
     if calls := _first_difference(shared):
         return _mismatch(waiting, calls)
-    if suspects and not _has_network_trouble(silence):
+    if suspects and (
+        any(each.is_proven_absent for each in suspects) or not _has_dead_link(silence)
+    ):
         return _held_up(suspects, waiting, silence)
     if all(each.in_rendezvous for each in waiting):
         return _rendezvous(waiting, outside, silence)
@@ -67,16 +74,15 @@ def _kind(position: Position) -> str:
         return "unseen"
     if position.is_stopped or (_awaits_lock(position) and not view.busy):
         return "blocked"
-    # Autograd computes in threads of its own.
-    in_backward = any("torch/autograd/" in each.file for each in position.stack[:1])
-    return "straggler" if not wait or view.working or (in_backward and view.busy) else "blocked"
+    works = not wait or view.working or (position.in_backward and view.busy)
+    return "straggler" if works else "blocked"
 
 
 def _excuse(position: Position, waiting: list[Position], silence: Silence) -> str | None:
     view = position.view
     if position.has_left or position.is_stopped:
         return None
-    progressing = view.busy if _awaits_lock(position) else view.progressing is not False
+    progressing = view.busy if _awaits_lock(position) else position.progressing
     recent = silence.until - max(view.progressed, silence.since) < LONG_PATIENCE * silence.patience
     # Where all evaluate together, they keep in step as they do in training.
     alone = position.phase == "saving" or all(each.phase != position.phase for each in waiting)
@@ -84,11 +90,21 @@ def _excuse(position: Position, waiting: list[Position], silence: Silence) -> st
         return position.phase
     if silence.starting and progressing:
         return "starting"
-    if _awaits_lock(position) and recent and not is_whole_job_here(position):
-        return "elsewhere"
-    serves = position.rank == 0 and not position.phase and waiting and position.wait
-    is_idle = serves and not _is_obstructed(position) and not view.working
-    return "idle" if is_idle and all(each.op in _HANDING_OUT for each in waiting) else None
+    rhythm = position.case.job.rhythm
+    usual = rhythm.pauses.get(view.place, 0) if rhythm and view.main_stack else 0
+    if silence.until - silence.since < _TIMES_THE_EARLIER_PAUSE * usual:
+        return "usual"
+    if _awaits_lock(position) and recent:
+        unseen_holder = not view.lock_holder and not is_whole_job_here(position)
+        return "lock" if view.lock_holder_works or unseen_holder else None
+    is_idle = position.rank == 0 and not _is_obstructed(position) and view.working is False
+    return "idle" if is_idle and not position.shows_training and _await_requests(waiting) else None
+
+
+def _await_requests(waiting: list[Position]) -> bool:
+    return bool(waiting) and all(
+        each.op in _HANDING_OUT and not each.shows_training for each in waiting
+    )
 
 
 def is_whole_job_here(position: Position) -> bool:
@@ -104,7 +120,7 @@ def _all_outside(positions: list[Position], silence: Silence) -> Standstill | No
     """Nobody waits in a collective, so only what no idle program waits for counts."""
     if any(each.view.busy or each.view.busy is None for each in positions):
         return None
-    if any(each.view.progressing and not _awaits_lock(each) for each in positions):
+    if any(each.progressing and not _awaits_lock(each) for each in positions):
         return None
     stuck = [
         each
@@ -119,9 +135,13 @@ def _all_outside(positions: list[Position], silence: Silence) -> Standstill | No
 def _rendezvous(
     waiting: list[Position], outside: list[Position], silence: Silence
 ) -> Standstill | None:
-    has_settled = not any(each.view.progressing is not False for each in waiting + outside)
+    has_settled = not any(each.progressing for each in waiting + outside)
     timed_out = any(each.timed_out for each in waiting)
-    return Standstill("rendezvous", [], waiting) if has_settled or timed_out else None
+    if not has_settled and not timed_out:
+        return None
+    is_early = silence.until - silence.since < _RENDEZVOUS_PATIENCE * silence.patience
+    awaits_nodes = not waiting[0].case.job.launcher or not is_whole_job_here(waiting[0])
+    return Standstill("rendezvous", [], waiting, "elsewhere" if is_early and awaits_nodes else None)
 
 
 def _all_inside(
@@ -134,10 +154,11 @@ def _all_inside(
         return _mismatch(waiting, {})
     if _has_network_trouble(silence):
         return Standstill("transport", [], waiting)
+    is_long = silence.until - silence.since >= LONG_PATIENCE * silence.patience
     if not is_whole_job_here(waiting[0]):
-        is_long = silence.until - silence.since >= LONG_PATIENCE * silence.patience
-        return Standstill("elsewhere", [], waiting, None if is_long else "elsewhere")
-    if outside:
+        is_stall = is_long and not _await_requests(waiting)
+        return Standstill("elsewhere", [], waiting, None if is_stall else "elsewhere")
+    if outside or (_may_be_slow(waiting, silence) and not is_long):
         return None
     # Where the counts can be compared, they have shown that the calls match.
     in_the_same = any(
@@ -149,9 +170,21 @@ def _all_inside(
     )
     lines = {tuple(frame.line for frame in each.stack) for each in waiting if each.stack}
     differ = len(lines) > 1 or len({each.op for each in waiting if each.op}) > 1
-    if (differ and not in_the_same) or all(each.op == "recv" for each in waiting):
+    # With NCCL a rank runs ahead, to wherever it next waits for its GPU.
+    are_in_their_calls = all(each.function or not each.uses_nccl for each in waiting)
+    if (differ and are_in_their_calls and not in_the_same) or all(
+        each.op == "recv" for each in waiting
+    ):
         return _mismatch(waiting, {})
     return Standstill("transport", [], waiting)
+
+
+def _may_be_slow(waiting: list[Position], silence: Silence) -> bool:
+    """gloo uses a processor only to move data. NCCL always does, and first has to connect."""
+    if any(each.timed_out for each in waiting):
+        return False
+    with_nccl = any(each.uses_nccl for each in waiting)
+    return any(each.view.busy for each in waiting) and (silence.starting or not with_nccl)
 
 
 def _first_difference(shared: list[Shared]) -> dict[int, Call]:
@@ -184,8 +217,11 @@ def _mismatch(waiting: list[Position], calls: dict[int, Call]) -> Standstill:
 
 
 def _has_network_trouble(silence: Silence) -> bool:
-    network = silence.network
-    return bool(network and (network.unanswered or not all(each.up for each in network.links)))
+    return bool(silence.network and silence.network.unanswered) or _has_dead_link(silence)
+
+
+def _has_dead_link(silence: Silence) -> bool:
+    return bool(silence.network and not all(each.up for each in silence.network.links))
 
 
 def _is_obstructed(position: Position) -> bool:

@@ -12,6 +12,7 @@ _EXCUSES = {
     "saving": "saving",
     "evaluating": "evaluating",
     "starting": "still starting up",
+    "usual": "at a place where it has been slow before",
     "idle": "idle",
 }
 _LONGER_TIMEOUT = "pass a longer timeout to init_process_group (Trainer: ddp_timeout)"
@@ -102,7 +103,7 @@ class Wording:
         for each in [*self._culprits, *self._waiting]:
             call = calls.get(each.rank) or each.call
             what = (
-                _name(call, with_size=True)
+                _name(call, each.rank in calls or each.has_exact_count, with_size=True)
                 if call
                 else "a rendezvous"
                 if each.in_rendezvous
@@ -152,21 +153,18 @@ class Wording:
                 f"What was sent to {each} was not acknowledged." for each in network.unanswered[:2]
             ]
             return Verdict("hang_transport", "inferred", f"{stuck}: {trouble}.", [advice], basis)
-        return Verdict(
-            "hang_transport",
-            "inferred",
-            f"{stuck}, which every rank has entered.",
-            [
-                "Check that they all pass the same group. Then suspect the way between them: "
-                "NCCL_DEBUG=INFO shows it, and NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1 tries "
-                "another."
-            ],
-            ["No link that they use is down."],
-            missing=["Whether a GPU hangs in a kernel before it, which looks the same."]
-            * any(
-                each.communicator and each.communicator.library == "nccl" for each in self._waiting
-            ),
+        missing = []
+        if any(each.uses_nccl for each in self._waiting):
+            missing.append("Whether a GPU hangs in an earlier kernel, which looks the same.")
+        if not all(each.has_exact_count for each in self._waiting):
+            missing.append("Whether their calls match: not all of them were counted.")
+        advice = (
+            "Check that they all pass the same group. Then suspect the way between them: "
+            "NCCL_DEBUG=INFO shows it, and NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1 tries another."
         )
+        summary = f"{stuck}, and no rank is missing."
+        basis = ["No link that they use is down."]
+        return Verdict("hang_transport", "inferred", summary, [advice], basis, missing=missing)
 
     def _rendezvous(self) -> Verdict:
         first = self._waiting[0]
@@ -188,8 +186,9 @@ class Wording:
         elif job.launcher:
             size_, here = seat.values.world_size, {each.rank for each in self._waiting}
             absent = [each for each in range(min(size_, 1 << 16)) if each not in here]
-            some = "" if len(absent) == 1 else "one or more of "
-            summary = f"{stuck}: {some}{rank_list(absent)} of {size_} never joined it."
+            verb = "never" if self._over else "has not yet"
+            some = "" if len(absent) == 1 else "at least one of "
+            summary = f"{stuck}: {some}{rank_list(absent)} of {size_} {verb} joined it."
         else:
             summary = f"{stuck}, which its peers have not joined."
         return Verdict("hang_blocked", "inferred", summary, [advice])
@@ -238,8 +237,7 @@ class Wording:
     def _where(self) -> str:
         first = max(self._waiting, key=lambda each: bool(each.call))
         if first.call:
-            is_exact = bool(first.communicator and first.beat.is_exact(first.communicator))
-            return f" in {_name(first.call, numbered=is_exact)}"
+            return f" in {_name(first.call, first.has_exact_count)}"
         return " in the rendezvous" if first.in_rendezvous else f" in {first.op or 'a collective'}"
 
     def _are(self, positions: list[Position]) -> str:
@@ -254,6 +252,6 @@ class Wording:
         return sentence(who) if capital and first.job.launcher else who
 
 
-def _name(call: Call, numbered: bool = True, with_size: bool = False) -> str:
+def _name(call: Call, numbered: bool, with_size: bool = False) -> str:
     number = f" #{call.number}" if numbered and call.op not in ("send", "recv") else ""
     return f"{call.op}{number}{f' of {size(call.size)}' if with_size and call.size else ''}"

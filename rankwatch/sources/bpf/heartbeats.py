@@ -114,6 +114,7 @@ class Heartbeats:
             communicators=sorted(communicators, key=lambda each: each.time),
             reductions=beat.reductions,
             hits=sum(beat.hits),
+            forming=bool(beat.forming.result),
             from_the_start=rank.from_the_start,
             blind_until=now if paused else rank.resumed,
         )

@@ -19,9 +19,8 @@ def parse_xid(message: str) -> GpuErred | None:
     if not match:
         return None
     pid = int(match["pid"] or 0) or None
-    return GpuErred(
-        GpuIncident(time.monotonic_ns(), pci_address(match["pci"]), int(match["xid"]), pid)
-    )
+    pci, fatal = pci_address(match["pci"]), " Fatal " in message
+    return GpuErred(GpuIncident(time.monotonic_ns(), pci, int(match["xid"]), pid, fatal=fatal))
 
 
 def parse_helper_line(line: bytes) -> GpusSampled | GpuErred | GpusUnreadable | None:
