@@ -3,6 +3,8 @@
 from rankwatch.model.text import printable
 
 WIDTH = 80
+# Of a table's last column.
+NARROWEST = 12
 
 
 def columns(text: str) -> int:
@@ -41,7 +43,7 @@ def table(header: list[str], rows: list[list[str]], width: int) -> str:
     """Only the last column is clipped."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(columns(row[index]) for row in cells) for index in range(len(header) - 1)]
-    room = max(width - sum(widths) - 2 * len(widths), 12)
+    room = max(width - sum(widths) - 2 * len(widths), NARROWEST)
     lines = []
     for row in cells:
         padded = [

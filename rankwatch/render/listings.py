@@ -1,14 +1,30 @@
 """The tables of `rankwatch jobs`, `ps` and `events`."""
 
 import time
+from collections.abc import Callable
 
 from rankwatch.model.listings import EventRow, JobRow, RankRow
 from rankwatch.model.text import duration, rank_list, seconds_between, size, timestamp
 from rankwatch.render import times
-from rankwatch.render.layout import table, wrap
+from rankwatch.render.layout import NARROWEST, columns, table, wrap
 
 # Enough for `why --job`, which takes the start of an id.
 _SHOWN_ID = 8
+_RANK_COLUMNS: dict[str, Callable[[RankRow], str]] = {
+    "JOB": lambda row: row.job[:_SHOWN_ID],
+    "USER": lambda row: row.user,
+    "RANK": lambda row: row.role if row.rank is None else str(row.rank),
+    "PID": lambda row: str(row.pid),
+    "STATE": lambda row: "stalled" if row.stalled else "waiting" if row.waiting else row.cause,
+    "RSS": lambda row: "?" if row.rss is None else size(row.rss),
+    "WORKERS": lambda row: str(row.workers) if row.role == "rank" else "",
+    "GPU": lambda row: _gpu(row),
+    "LAST COLLECTIVE": lambda row: _collective(row),
+    "COMMAND": lambda row: _without_interpreter(row.command),
+}
+_OPTIONAL = ("GPU", "LAST COLLECTIVE")
+# On a narrow terminal.
+_FIRST_TO_GO = ("COMMAND", "WORKERS", "USER", "RSS")
 _LABELS = {"memory_warning": "Warning: ", "stall": "Stalled: "}
 
 
@@ -32,26 +48,15 @@ def render_jobs(jobs: list[JobRow], width: int) -> str:
 def render_ranks(ranks: list[RankRow], width: int) -> str:
     if not ranks:
         return "No jobs are running."
-    optional = {
-        name: column
-        for name, column in (("GPU", _gpu), ("LAST COLLECTIVE", _collective))
-        if any(map(column, ranks))
-    }
-    rows = [
-        [
-            row.job[:_SHOWN_ID],
-            row.user,
-            row.role if row.rank is None else str(row.rank),
-            str(row.pid),
-            "stalled" if row.stalled else "waiting" if row.waiting else row.cause,
-            "?" if row.rss is None else size(row.rss),
-            str(row.workers) if row.role == "rank" else "",
-            *(column(row) for column in optional.values()),
-            _without_interpreter(row.command),
-        ]
-        for row in ranks
-    ]
-    header = ["JOB", "USER", "RANK", "PID", "STATE", "RSS", "WORKERS", *optional, "COMMAND"]
+    cells = {name: [column(row) for row in ranks] for name, column in _RANK_COLUMNS.items()}
+    cells = {name: each for name, each in cells.items() if any(each) or name not in _OPTIONAL}
+    for name in _FIRST_TO_GO:
+        widths = (
+            max(map(columns, [each, *cells[each]])) + 2 for each in cells if each != "COMMAND"
+        )
+        if sum(widths) + (NARROWEST if "COMMAND" in cells else -2) > width:
+            cells.pop(name, None)
+    header, rows = list(cells), [list(each) for each in zip(*cells.values(), strict=True)]
     staying: dict[tuple[str, str], list[int]] = {}
     for row in ranks:
         if row.rank is not None and row.placement.reason:

@@ -47,7 +47,9 @@ class Gpus:
                 earlier = next((each for each in known if _same(each, incident)), None)
                 concerned = self._concerns(job, rank, incident)
                 if concerned and not earlier:
-                    rank.gpu_incidents = [*known[1 - _MAX_INCIDENTS :], incident]
+                    known.append(incident)
+                    if len(known) > _MAX_INCIDENTS:  # harmless ones come in storms
+                        known.remove(min(known, key=lambda each: bool(each.meaning.action)))
                 elif concerned and earlier:
                     earlier.pid = earlier.pid or incident.pid
                     earlier.fatal |= incident.fatal

@@ -32,6 +32,7 @@ def give_gpus(guest, pids):
     guest.await_report(pids[0], lambda report: all(rank(report, each)["gpus"] for each in pids))
 
 
+@pytest.mark.ci_kernel("6.1")
 def test_stall_and_then_an_xid(guest, folder):
     command = guest.toy_job(program="nccl_calls")
     job = guest.start("env", "-C", folder, "NCCL_FOLDER=/opt/rankwatch", *command, user="alice")
@@ -81,7 +82,7 @@ def test_link_in_another_network_namespace(guest, folder):
     assert [(each["name"], each["up"]) for each in stall["links"]] == [("cable0", False)]
 
 
-@pytest.mark.ci_kernel("6.12")
+@pytest.mark.ci_kernel("6.1")
 def test_oom_kill_says_that_the_gpu_was_not_the_problem(guest, folder):
     job = guest.start(*guest.scope("with-gpus", "MemoryMax=120M"), *guest.toy_job("allocate"))
     pids = job.ready()

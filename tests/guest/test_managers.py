@@ -33,6 +33,7 @@ class TestSlurm:
         assert "Slurm keeps track" in rank(report, 1)["placement"]["reason"]
         assert f"job {number} was cancelled" in one_screen(guest, pids[1])
 
+    @pytest.mark.full
     def test_time_limit_of_a_batch_script(self, guest):
         command = shlex.join(map(str, guest.toy_job("--wait-to-be-stopped")))
         guest.shell("rm -f /var/tmp/batch.log; touch /var/tmp/batch.log")

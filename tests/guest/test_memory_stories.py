@@ -132,7 +132,7 @@ def test_load(guest, sharded):
 
 
 @pytest.mark.ci_kernel("6.1")
-@pytest.mark.parametrize("placed", [True, False])
+@pytest.mark.parametrize("placed", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_workers_growing_by_copy_on_write(guest, placed):
     limit = "MemoryMax=250M"
     wrapper = guest.limited_slice("copying", limit) if placed else guest.scope("copying", limit)

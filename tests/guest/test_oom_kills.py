@@ -71,7 +71,8 @@ def test_cgroup_kill_is_no_oom_kill(guest):
 
 @pytest.mark.ci_kernel("6.1")
 @pytest.mark.parametrize(
-    ("options", "confidence"), [([], "observed"), (["--without-kernel-log"], "inferred")]
+    ("options", "confidence"),
+    [([], "observed"), pytest.param(["--without-kernel-log"], "inferred", marks=pytest.mark.full)],
 )
 def test_limit_is_found_without_the_optional_probe(guest, options, confidence):
     guest.run("systemctl", "set-property", "--runtime", "team.slice", "MemoryMax=160M")

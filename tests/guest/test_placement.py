@@ -87,6 +87,15 @@ def alive(guest, *pids):
     return {int(line.split()[0]) for line in listed.splitlines() if "Z" not in line}
 
 
+@pytest.mark.parametrize(
+    "home",
+    [
+        pytest.param("session", marks=pytest.mark.ci_kernel("6.1")),
+        pytest.param("user scope", marks=pytest.mark.ci_kernel("6.12")),
+        pytest.param("service", marks=pytest.mark.full),
+    ],
+    indirect=True,
+)
 def test_tree_survives_reloads_and_is_then_put_back(guest, home):
     twice = ["bash", "-c", '"$@" & "$@"; wait; exec sleep 600', "bash"]
     job = home.start(*twice, *guest.toy_job("--worker", "optional", "--hold", 20))

@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+from rankwatch.model.listings import RankRow
+from rankwatch.render.listings import render_ranks
 from support.machine import free_port
 from support.reports import functions, launcher, one_screen, rank, root_cause
 
@@ -60,6 +62,9 @@ def test_blocked_rank_is_named_and_the_stall_clears(host):
     assert (listing.count("stalled"), listing.count("waiting")) == (1, 2)
     assert f"#{behind['count']} all_reduce 1 KiB" in listing
 
+    narrow = render_ranks([RankRow.from_dict(each) for each in host.ask("ps")], 80)
+    assert (max(map(len, narrow.splitlines())) <= 80, "all_reduce 1 KiB" in narrow) == (True, True)
+
     (stacks,) = host.ask("stacks")
     assert [each["ranks"] for each in stacks["groups"]] == [[1], [0, 2]]
     shown = host.run("rankwatch", "stacks", pids[2]).stdout
@@ -77,9 +82,9 @@ def test_blocked_rank_is_named_and_the_stall_clears(host):
 @pytest.mark.parametrize(
     ("action", "says"),
     [
-        ("take_file_lock", "taken.lock, which pid"),
+        pytest.param("take_file_lock", "taken.lock, which pid", marks=pytest.mark.full),
         ("fetch", "blocked waiting for its DataLoader's workers"),
-        ("stop_itself", "is stopped by SIGSTOP from python"),
+        pytest.param("stop_itself", "is stopped by SIGSTOP from python", marks=pytest.mark.full),
         pytest.param("sleep", "is sleeping", marks=pytest.mark.full),
         pytest.param("open_named_pipe", "waiting for data on /tmp/", marks=pytest.mark.full),
     ],
@@ -193,7 +198,10 @@ def test_transport_between_two_network_namespaces(host, number, says):
 
 @pytest.mark.parametrize(
     ("action", "cause", "torchrun"),
-    [("sleep", "hang_blocked", True), ("spin", "hang_straggler", False)],
+    [
+        ("sleep", "hang_blocked", True),
+        pytest.param("spin", "hang_straggler", False, marks=pytest.mark.full),
+    ],
 )
 def test_timeout_before_any_stall_blames_the_rank_that_never_arrived(host, action, cause, torchrun):
     launch = host.torchrun if torchrun else host.toy_job
@@ -216,7 +224,7 @@ def test_timeout_before_any_stall_blames_the_rank_that_never_arrived(host, actio
     ("options", "says"),
     [
         (["save_checkpoint"], "for rank 1 (pid {1}), which is saving"),
-        (["evaluate"], "which is evaluating"),
+        pytest.param(["evaluate"], "which is evaluating", marks=pytest.mark.full),
         (["download", "--at=start"], "which is still starting up"),
         (["serve", "--ranks", 0, 1], "in broadcast #16 for rank 0 (pid {0}), which is idle"),
     ],
@@ -260,6 +268,7 @@ def test_rank_that_never_joins_the_rendezvous(host):
     assert "while rank 0 waits in the rendezvous" in one_screen(host)
 
 
+@pytest.mark.full
 def test_rendezvous_that_other_nodes_never_join(host):
     variables = {
         "RANK": "0",

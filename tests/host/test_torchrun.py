@@ -47,6 +47,7 @@ def test_sigkill_from_a_sender_that_exits_at_once(host):
     assert len(host.ask("jobs")) == 1
 
 
+@pytest.mark.full
 def test_sigkill_by_pidfd(host):
     job, pids = start(host)
     signal.pidfd_send_signal(os.pidfd_open(pids[1]), signal.SIGKILL)
@@ -152,7 +153,11 @@ def test_healthy_job_that_handles_signals_and_kills_its_helpers(host):
 
 
 @pytest.mark.parametrize(
-    ("action", "cause"), [("segfault", "segfault"), ("leave_then_exit", "exit_status")]
+    ("action", "cause"),
+    [
+        ("segfault", "segfault"),
+        pytest.param("leave_then_exit", "exit_status", marks=pytest.mark.full),
+    ],
 )
 def test_peer_on_another_node(host, action, cause):
     port = free_port()
