@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 CHECKPOINT_INTERVAL = 120.0
 # Under `run` there is no socket, and questions are answered from the store.
 EMBEDDED_CHECKPOINT_INTERVAL = 5.0
+CHECKPOINT_INTERVAL_PER_PROCESS = 0.4
 ADOPTION_DEADLINE = 30.0
 # Until a job has ended, a verdict waits this long for evidence that could change it.
 VERDICT_DELAY = 3.0
@@ -87,9 +88,6 @@ class Engine:
         self._awaiting_verdict: dict[str, asyncio.TimerHandle] = {}
         self._new_rank = asyncio.Event()
         self._progress = asyncio.Event()
-        self._checkpoint_interval = (
-            CHECKPOINT_INTERVAL if whole_node or top else EMBEDDED_CHECKPOINT_INTERVAL
-        )
         self._lost = 0
         self._is_dozing = True
 
@@ -249,7 +247,7 @@ class Engine:
                 if each.pid and each.role == "rank" and each.rank in stall.ranks
             ]
         held_up = bool(report.job.stall or report.job.waiting)
-        if held_up or job.ended or not self.owns_node:
+        if held_up or job.ended:
             self.archive.save(job)
         return held_up
 
@@ -313,10 +311,17 @@ class Engine:
             except Exception:
                 log.exception("a round of sampling failed")
             self._progress.set()
-            if time.monotonic() - checkpoint > self._checkpoint_interval:
+            if time.monotonic() - checkpoint > self._checkpoint_interval():
                 checkpoint = time.monotonic()
                 for job in self.tracker.jobs.values():
                     self.archive.save(job)
+
+    def _checkpoint_interval(self) -> float:
+        if self._interest.whole_node or self.top:
+            return CHECKPOINT_INTERVAL
+        processes = sum(len(job.members) for job in self.tracker.jobs.values())
+        paced = max(EMBEDDED_CHECKPOINT_INTERVAL, CHECKPOINT_INTERVAL_PER_PROCESS * processes)
+        return min(paced, CHECKPOINT_INTERVAL)
 
     async def _sample(self) -> float:
         """Returns how soon to do it again."""

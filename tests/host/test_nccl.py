@@ -172,6 +172,22 @@ def test_hang_at_the_first_collective_while_nccl_still_connects(host):
     assert "while rank 0 waits in barrier" in ranks.stall()["summary"]
 
 
+def test_stall_and_stacks_under_run_without_a_daemon(host):
+    host.configure(stall_seconds=1, sample_seconds=0.2)
+    job = host.watch(*host.toy_job(program="nccl_calls"))
+    pids = job.ready()
+    for number in pids:
+        order = f"await_probes(); call('AllReduce', None, {7 - 2 * number})\n"
+        (host.folder / f"orders-{number}").write_text(order)
+    report = host.await_report(
+        pids[0], lambda each: (each["job"]["stall"] or {}).get("ranks") == [1]
+    )
+    assert rank(report, 1)["collective"]["count"] == 5
+    assert f"Rank 1 (pid {pids[1]}) is blocked" in one_screen(host)
+    assert host.ask("stacks", "--job", report["job"]["id"][:6])[0]["groups"][0]["ranks"] == [0, 1]
+    assert host.run("rankwatch", "stacks", 1, check=False).returncode == 1
+
+
 def test_job_is_probed_again_after_the_daemon_restarts(host):
     ranks = Ranks(host, 2)
     ranks.do("call('AllReduce', None, 5)")

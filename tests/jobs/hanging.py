@@ -5,6 +5,7 @@ An action that can end does so on SIGUSR1, and training goes on.
 
 import argparse
 import contextlib
+import ctypes
 import fcntl
 import os
 import select
@@ -67,6 +68,7 @@ class StuckDataset(torch.utils.data.Dataset):
         return 1
 
     def __getitem__(self, _):
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG, or it would outlive the test
         sleep()
 
 
