@@ -110,7 +110,7 @@ def test_first_rank_of_a_training_job_is_not_an_idle_server(host):
 
 def test_pause_that_has_cleared_once_is_no_alarm_the_next_time(host):
     job, pids = start(host, "pause_twice")
-    host.await_report(pids[0], lambda report: (report["job"]["stall"] or {}).get("seconds", 0) > 2)
+    host.await_report(pids[0], lambda report: (report["job"]["stall"] or {}).get("seconds", 0) > 3)
     os.kill(pids[1], signal.SIGUSR1)
     job.expect("paused")
     assert (
@@ -279,6 +279,19 @@ def test_rendezvous_that_other_nodes_never_join(host):
     pid = host.start(*host.job("hanging"), "sleep", env=variables).ready(1)[0]
     assert await_stall(host, pid)["job"]["stall"]["cause"] == "hang_blocked"
     assert "at least one of ranks 1-3 of 4 has not yet joined it" in one_screen(host)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("action", "says"), [("sleep", "was sleeping"), ("leave", "had already exited with status 0")]
+)
+def test_timeout_of_the_rendezvous(host, action, says):
+    command = host.torchrun(action, "--at=rendezvous", "--joining=2", program="hanging")
+    job = host.watch(*command, tier="libbpf", env={"RANKWATCH_CONFIG": os.devnull})
+    pids = job.ready()
+    report = host.report(job)
+    assert says in root_cause(report, "hang_blocked", pids[1])["summary"]
+    assert rank(report, 0)["cause"] == "collective_timeout"
 
 
 def test_stale_build_lock_is_named(host):

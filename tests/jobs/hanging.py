@@ -114,7 +114,8 @@ def serve():
 
 def replay_graphs():
     """The host makes no call into the library."""
-    for _ in range(int(options.seconds * 100)):
+    end = time.monotonic() + options.seconds
+    while time.monotonic() < end:
         torch.ones(100, 100) @ torch.ones(100, 100)
         time.sleep(0.01)
 
@@ -174,6 +175,7 @@ parser.add_argument("action")
 parser.add_argument("--ranks", type=int, nargs="+", default=[1], help="those that act")
 parser.add_argument("--at", choices=["rendezvous", "start", "training"], default="training")
 parser.add_argument("--timeout", type=float, default=600)
+parser.add_argument("--joining", type=float, default=600, help="its timeout")
 parser.add_argument("--seconds", type=float, default=4)
 parser.add_argument("--step-seconds", type=float, default=0.02)
 parser.add_argument("--buffers", action="store_true", help="which DDP broadcasts at each step")
@@ -189,7 +191,7 @@ if "LISTENER" in os.environ and RANK == 0:  # the small launcher's
         master_listen_fd=int(os.environ["LISTENER"]), multi_tenant=True,
     )  # fmt: skip
 os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
-dist.init_process_group("gloo")
+dist.init_process_group("gloo", timeout=timedelta(seconds=options.joining))
 other_group = dist.new_group() if options.action == "use_another_group" else None
 for _ in range(10 if options.at == "start" else 0):
     dist.barrier()

@@ -142,5 +142,5 @@ def _make_root(
             position.case.stood_at = position.view.stacks
     if lead.raised and standstill.culprits and standstill.kind != "mismatch":
         lead.raised = None  # it woke up to find its peers gone
-    lead.ended_at = lead.time
+    lead.ended_at = lead.time or first.time
     lead.verdict, lead.follows, lead.failed, lead.time = verdict, None, True, began

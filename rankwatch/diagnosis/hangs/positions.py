@@ -25,6 +25,7 @@ _TRAINING_CODE = re.compile(
 _RENDEZVOUS_FUNCTIONS = (
     "init_process_group", "_new_process_group_helper", "_store_based_barrier", "next_rendezvous",
 )  # fmt: skip
+_INERT = ("sleep", "pipe", "full_pipe", "lock_file", "file_lock")
 _LOCK_FILE = re.compile(r"(^|[/._-])lock(file)?$|\.lck$", re.I)
 _LOCKING_CODE = re.compile(r"/(file_baton\.py|filelock/)")
 # A watchdog stops polling once it has timed out, a minute before it aborts.
@@ -52,6 +53,9 @@ class Position:
             self.view.progressing is not False
             or silence.until - self.view.progressed < silence.patience
         )
+        # A timeout can come so early that the only progress on record is its start.
+        if silence.starting and not silence.is_overdue and self.wait and self.wait.kind in _INERT:
+            self.progressing, self.view = False, self.view.replace(working=False, busy=False)
         self.in_rendezvous = any(
             each.function in _RENDEZVOUS_FUNCTIONS and "torch/distributed/" in each.file
             for each in self.stack

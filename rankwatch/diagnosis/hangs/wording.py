@@ -85,7 +85,11 @@ class Wording:
             "hang_blocked" if joining else "hang_mismatch",
             "inferred",
             f"{self._who(self._culprits)} had already exited with status 0{self._meanwhile()}",
-            ["Make every rank run the same collectives, and the same number of steps."],
+            [
+                "Look at why it left before init_process_group."
+                if joining
+                else "Make every rank run the same collectives, and the same number of steps."
+            ],
         )
 
     def _unseen(self) -> Verdict:
