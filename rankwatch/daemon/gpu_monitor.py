@@ -29,7 +29,6 @@ class GpuMonitor:
         self._helper: subprocess.Popen[bytes] | None = None
         self._pending = b""
         self._answered = self._retry = 0.0
-        self._started = 0.0
         self._failure: str | None = None
 
     def on_beat(self, jobs: Collection[JobEvidence]) -> None:
@@ -38,13 +37,10 @@ class GpuMonitor:
         # One that is stuck in the driver survives SIGKILL, and a second would only join it.
         if self._helper and not self._is_listening and self._helper.poll() is not None:
             self._helper = None
-        if self._is_listening and (
-            not wanted or now - max(self._answered, self._started) > DEADLINE + self._interval
-        ):
+        if self._is_listening and (not wanted or now - self._answered > DEADLINE + self._interval):
             self._retry = now + _RETRY_AFTER_FAILURE * wanted
             self.stop()
         if not wanted:
-            self._answered = self._answered if self._helper else 0.0
             return
         if not self._helper and now >= self._retry and self._has_reason_to_try(jobs):
             self._start()
@@ -77,8 +73,7 @@ class GpuMonitor:
         return f"NVML has not answered for {duration(silent)}" if late else None
 
     def _start(self) -> None:
-        self._pending, self._started = b"", time.monotonic()
-        self._answered = self._answered or self._started
+        self._pending, self._answered = b"", time.monotonic()
         try:
             self._helper = subprocess.Popen(
                 helper_command("rankwatch.sources.gpu.nvml", self._interval),

@@ -22,6 +22,8 @@ class Gpus:
     def sampled(self, jobs: Collection[JobEvidence], sample: GpuSample) -> list[JobEvidence]:
         before = {each.pci: each for each in self._latest.gpus} if self._latest else {}
         self._latest, changed = sample, []
+        # The earlier sample can be from long before a job began, and so can what has changed.
+        witnesses = [job for job in jobs if job.gpu_sample]
         for job in jobs:
             job.gpu_note = None
             if not job.ranks_are_dead:
@@ -32,7 +34,8 @@ class Gpus:
         for gpu in sample.gpus:
             earlier = before.get(gpu.pci)
             if earlier and (gpu.lost > earlier.lost or _has_new_ecc_error(earlier, gpu)):
-                changed += self.erred(jobs, GpuIncident(sample.time, gpu.pci, None, lost=gpu.lost))
+                incident = GpuIncident(sample.time, gpu.pci, None, lost=gpu.lost)
+                changed += self.erred(witnesses, incident)
         return changed
 
     def erred(self, jobs: Collection[JobEvidence], incident: GpuIncident) -> list[JobEvidence]:

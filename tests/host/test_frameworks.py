@@ -125,7 +125,8 @@ def test_killed_data_worker(host):
     worker = job.expect("ready")[-1]["worker"]
     os.kill(worker, signal.SIGKILL)
     report = host.report(job)
-    assert functions(root_cause(report, "killed_by_process", worker))[0] == "__getitem__"
+    # It can still be inside the call that said it was ready.
+    assert "__getitem__" in functions(root_cause(report, "killed_by_process", worker))[:2]
     assert rank(report, 0)["cause"] == "worker_lost"
 
 
