@@ -189,23 +189,21 @@ class Vigil:
 
     async def _listen_closely(self, job: JobEvidence, views: dict[ProcessKey, RankView]) -> None:
         """For what a rank asks about again and again: a lock file, or unfinished NCCL work."""
+        if not self._insight:
+            return
         sleepers = [
             key
             for key, view in views.items()
             if not view.still and not view.busy and (not view.wait or view.wait.kind == "sleep")
         ]
         with_nccl = [
-            rank.key
-            for rank in _living(job)
-            if rank.heartbeat and any(each.library == "nccl" for each in rank.heartbeat.used)
+            rank.key for rank in _living(job) if rank.heartbeat and rank.heartbeat.has_called_nccl
         ]
-        if not self._insight:
-            return
-        began, start = time.monotonic_ns(), self._background.start_slow
+        start = self._background.start_slow
         polling = await start(lambda: [key for key in with_nccl if has_nccl_watchdog(key.pid)])
         files = await start(self._insight.watch_polls, sleepers, polling, _LISTENING)
         for key, view in views.items():
-            view.polled_file, view.polls_sought = files.get(key), began if key in polling else None
+            view.polled_file, view.polls_sought = files.get(key), key in polling
 
     async def _take_stacks(self, job: JobEvidence, views: dict[ProcessKey, RankView]) -> None:
         wanted = [

@@ -99,7 +99,7 @@ class Case:
     def last_words(self) -> str:
         """The exception that it raised, or else its last output."""
         if self.raised:
-            return "\n".join([*self.raised.earlier, f"{self.raised.type}: {self.raised.message}"])
+            return self.raised.text
         return "\n".join(self.member.output.lines) if self.member.output else ""
 
     def sent_by_itself(self, signal: Signal) -> bool:

@@ -50,30 +50,28 @@ def is_uncaught(printed: Traceback) -> bool:
 
 
 def could_follow_a_workers_death(printed: Traceback) -> bool:
-    return bool(_ABOUT_A_WORKER.search(all_text(printed)))
-
-
-def all_text(printed: Traceback) -> str:
-    return "\n".join([*printed.earlier, f"{printed.type}: {printed.message}"])
+    return bool(_ABOUT_A_WORKER.search(printed.text))
 
 
 def is_lost_connection(printed: Traceback) -> bool:
-    return bool(re.search(LOST_CONNECTION, all_text(printed)))
+    return bool(re.search(LOST_CONNECTION, printed.text))
 
 
 def is_lost_peer(printed: Traceback) -> bool:
+    return is_lost_connection(printed) and is_about_the_group(printed)
+
+
+def is_about_the_group(printed: Traceback) -> bool:
     where = " ".join(each.file for each in printed.frames[:3])
-    return is_lost_connection(printed) and bool(
-        re.search(DISTRIBUTED, f"{all_text(printed)} {where}")
-    )
+    return bool(re.search(DISTRIBUTED, f"{printed.text} {where}"))
 
 
 def blames_a_child(printed: Traceback) -> bool:
-    return bool(_CHILD_FAILED.search(all_text(printed)))
+    return bool(_CHILD_FAILED.search(printed.text))
 
 
 def workers_named(printed: Traceback) -> set[int]:
-    listed = " ".join(_WORKER_PIDS.findall(all_text(printed)))
+    listed = " ".join(_WORKER_PIDS.findall(printed.text))
     return {int(each[:9]) for each in re.findall(r"\d+", listed)}
 
 

@@ -3,7 +3,6 @@
 import re
 
 from rankwatch.diagnosis.case import Case, Verdict
-from rankwatch.diagnosis.raised import all_text
 from rankwatch.diagnosis.symptoms import INTERPRETER_SHUTDOWN, ended_by_itself
 from rankwatch.model.process import Place
 from rankwatch.model.remains import Refusal
@@ -44,7 +43,7 @@ def explain_shortage(case: Case) -> Verdict | None:
         return None
     output = case.member.output
     last_words = "\n".join(output.lines[-_LINES_AS_ERROR:]) if output else ""
-    error = all_text(case.raised) if case.raised else last_words
+    error = case.raised.text if case.raised else last_words
     if refusal := refusal_behind(case, error):
         verdict = _of_refusal(case, refusal)
         verdict.basis = ["The kernel refused one of its system calls for that, and it then failed."]

@@ -54,6 +54,10 @@ class Heartbeat(Record):
     def used(self) -> list[Communicator]:
         return [each for each in self.communicators if each.last]
 
+    @property
+    def has_called_nccl(self) -> bool:
+        return any(each.library == "nccl" for each in self.used)
+
     def is_current(self, communicator: Communicator) -> bool:
         """Whether its last call is known."""
         return communicator.time >= (self.blind_until or 0)
@@ -101,7 +105,7 @@ class RankView(Record):
     polled_file: str | None = None
     lock_holder: int | None = None  # of that file, or of the one that it waits for
     lock_holder_works: bool = False
-    polls_sought: int | None = None  # when; only if it has a watchdog that would poll
+    polls_sought: bool = False  # only if it has a watchdog that would poll
 
     @property
     def wait(self) -> Wait | None:
@@ -149,8 +153,18 @@ class Silence(Record):
     frozen_at: int | None = None  # when a failure began; what happens after that is aftermath
 
     @property
+    def end(self) -> int:
+        """The latest moment that is part of it."""
+        return self.frozen_at or self.until
+
+    @property
+    def lasted(self) -> int:
+        """By the last look."""
+        return self.until - self.since
+
+    @property
     def is_overdue(self) -> bool:
-        return self.until - self.since >= self.patience
+        return self.lasted >= self.patience
 
 
 class Rhythm(Record):

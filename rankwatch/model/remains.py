@@ -38,6 +38,10 @@ class Traceback(Record):
     from_the_top: bool | None = None
     ends_the_process: bool = False  # printed by a framework that exits next
 
+    @property
+    def text(self) -> str:
+        return "\n".join([*self.earlier, f"{self.type}: {self.message}"])
+
 
 class Progress(Record):
     time: int

@@ -79,7 +79,7 @@ def _explain(standstill: Standstill, silence: Silence, over: bool) -> tuple[Verd
     everyone = [*standstill.culprits, *standstill.waiting]
     is_at_work = standstill.excuse and any(each.view.working for each in standstill.culprits)
     for each in () if is_at_work else everyone:
-        if incident := standing_incident(each.case, silence.frozen_at or silence.until):
+        if incident := standing_incident(each.case, silence.end):
             standstill.culprits, standstill.waiting = (
                 [each],
                 [other for other in everyone if other is not each],
@@ -107,7 +107,7 @@ def _stall(job: JobEvidence, standstill: Standstill, silence: Silence, verdict: 
     began = _began(standstill, silence)
     return Stall(
         since=timestamp(began + job.node.clock_offset),
-        seconds=round(((silence.frozen_at or silence.until) - began) / SECOND, 3),
+        seconds=round((silence.end - began) / SECOND, 3),
         cause=verdict.cause,
         confidence=verdict.confidence,
         summary=verdict.summary,

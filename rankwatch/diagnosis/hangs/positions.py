@@ -40,11 +40,9 @@ class Position:
         self.view = silence.views.get(case.key, RankView())
         self.beat = self.view.heartbeat or case.member.heartbeat or Heartbeat([])
         # One that times out much later has woken up meanwhile.
-        in_time = (case.time or 0) <= (silence.frozen_at or silence.until) + PROMPTLY
+        in_time = (case.time or 0) <= silence.end + PROMPTLY
         self.timed_out = in_time and waited_in_vain(case)
-        self.has_left = case.exit_code == 0 and (case.time or 0) <= (
-            silence.frozen_at or silence.until
-        )
+        self.has_left = case.exit_code == 0 and (case.time or 0) <= silence.end
         self.stack = self.view.main_stack or _stack_at_the_end(case, self.timed_out)
         self.phase = phase.name if (phase := phase_of(self.stack)) else None
         self.wait = self._wait()
@@ -88,7 +86,7 @@ class Position:
 
     @property
     def uses_nccl(self) -> bool:
-        return self.beat.forming or any(each.library == "nccl" for each in self.beat.used)
+        return self.beat.forming or self.beat.has_called_nccl
 
     @property
     def shows_training(self) -> bool:
@@ -125,8 +123,8 @@ class Position:
         """Not being seen in a collective is not enough: a rank can wait for one anywhere."""
         if self.behind or self.has_left or self.is_stopped:
             return True
-        if any(each.library == "nccl" for each in self.beat.used):
-            return bool(self.view.polls_sought) or self.view.is_obstructed
+        if self.beat.has_called_nccl:
+            return self.view.polls_sought or self.view.is_obstructed
         if self.beat.used and all(map(self.beat.is_current, self.beat.used)):
             return bool(self.stack) or not any(each.transfers for each in self.beat.used)
         return bool(self.stack) and not self.in_backward and not self.view.is_in_process_group

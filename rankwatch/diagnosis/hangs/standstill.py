@@ -24,9 +24,8 @@ class Standstill(Record):
     kind: str
     culprits: list[Position]
     waiting: list[Position]
-    excuse: str | None = (
-        None  # "saving", "evaluating", "starting", "usual", "lock", "idle", "elsewhere"
-    )
+    # "saving", "evaluating", "starting", "usual", "lock", "idle" or "elsewhere"
+    excuse: str | None = None
     calls: dict[int, Call] = {}  # of a mismatch, by rank, where they first differ
 
 
@@ -92,7 +91,7 @@ def _excuse(position: Position, waiting: list[Position], silence: Silence) -> st
         return "starting"
     rhythm = position.case.job.rhythm
     usual = rhythm.pauses.get(view.place, 0) if rhythm and view.main_stack else 0
-    if silence.until - silence.since < _TIMES_THE_EARLIER_PAUSE * usual:
+    if silence.lasted < _TIMES_THE_EARLIER_PAUSE * usual:
         return "usual"
     if _awaits_lock(position) and recent:
         unseen_holder = not view.lock_holder and not is_whole_job_here(position)
@@ -139,7 +138,7 @@ def _rendezvous(
     timed_out = any(each.timed_out for each in waiting)
     if not has_settled and not timed_out:
         return None
-    is_early = silence.until - silence.since < _RENDEZVOUS_PATIENCE * silence.patience
+    is_early = silence.lasted < _RENDEZVOUS_PATIENCE * silence.patience
     awaits_nodes = not waiting[0].case.job.launcher or not is_whole_job_here(waiting[0])
     return Standstill("rendezvous", [], waiting, "elsewhere" if is_early and awaits_nodes else None)
 
@@ -154,7 +153,7 @@ def _all_inside(
         return _mismatch(waiting, {})
     if _has_network_trouble(silence):
         return Standstill("transport", [], waiting)
-    is_long = silence.until - silence.since >= LONG_PATIENCE * silence.patience
+    is_long = silence.lasted >= LONG_PATIENCE * silence.patience
     if not is_whole_job_here(waiting[0]):
         is_stall = is_long and not _await_requests(waiting)
         return Standstill("elsewhere", [], waiting, None if is_stall else "elsewhere")

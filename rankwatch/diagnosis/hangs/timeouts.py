@@ -4,7 +4,8 @@ import re
 from signal import SIGABRT
 
 from rankwatch.diagnosis.case import Case, Verdict
-from rankwatch.diagnosis.known_errors import DISTRIBUTED, TIMEOUT
+from rankwatch.diagnosis.known_errors import TIMEOUT
+from rankwatch.diagnosis.raised import is_about_the_group
 from rankwatch.model.text import duration
 
 _WATCHDOG_THREADS = ("pt_nccl_watchdg", "pt_nccl_heartbt")
@@ -13,9 +14,7 @@ _LIMIT = re.compile(r"Timeout\(ms\)=(\d{1,12})|(?:waiting|after|in) (\d{1,12}) ?
 
 def timed_out(case: Case) -> bool:
     if case.raised:
-        text = case.last_words
-        where = " ".join(each.file for each in case.raised.frames[:3])
-        return bool(re.search(TIMEOUT, text) and re.search(DISTRIBUTED, f"{text} {where}"))
+        return bool(re.search(TIMEOUT, case.raised.text)) and is_about_the_group(case.raised)
     sent = case.trigger
     if case.exit_signal != SIGABRT or (sent and not case.sent_by_itself(sent)):
         return False
