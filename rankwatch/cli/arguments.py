@@ -7,12 +7,11 @@ import argparse
 from rankwatch import __version__
 from rankwatch.model.errors import BadRequest
 from rankwatch.model.text import printable
+from rankwatch.model.tiers import TIERS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
-
-TIERS = ("libbpf", "procfs")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,6 +61,18 @@ def parse(argv: list[str]) -> argparse.Namespace:
             "--job", metavar="ID", type=printable, help="an id from `rankwatch jobs`, or its start"
         )
     subjects[why].add_argument("--log", metavar="FILE", help="the launcher's output; - for a pipe")
+    nodes = why.add_mutually_exclusive_group()
+    nodes.add_argument(
+        "--hosts",
+        metavar="NODESET",
+        nargs="?",
+        const="",
+        help="ask these nodes over ssh, as in 'gpu[01-64]'; alone, those of the Slurm allocation",
+    )
+    nodes.add_argument("--hostfile", metavar="FILE", help="ask the nodes that this file lists")
+    why.add_argument(
+        "--timeout", metavar="SECONDS", type=_positive, help="how long to wait for the nodes"
+    )
 
     ps = add("ps", "list the ranks of running jobs")
     jobs = add("jobs", "list recent jobs and how they ended")

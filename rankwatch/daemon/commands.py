@@ -14,7 +14,7 @@ from rankwatch.model.lookup import Caller
 from rankwatch.model.masking import mask_command
 from rankwatch.model.process import Process, ProcessKey, Signal, SignalSender
 from rankwatch.model.report import Report
-from rankwatch.model.requests import SignalReceived, WatchCommand
+from rankwatch.model.requests import OutputCopied, SignalReceived, WatchCommand, Watching
 from rankwatch.sources import proc
 
 # Ranks that got the same signal as their launcher die a moment after it.
@@ -48,7 +48,14 @@ class WatchedCommand:
         await engine.settle()
         return watched
 
-    async def record_signal(self, received: SignalReceived) -> None:
+    async def watching(self, warnings: list[str]) -> Watching:
+        return Watching(self._engine.node.tier or "", self.first_job, warnings)
+
+    async def take_note(self, note: SignalReceived | OutputCopied) -> None:
+        if isinstance(note, SignalReceived):
+            await self._record_signal(note)
+
+    async def _record_signal(self, received: SignalReceived) -> None:
         if self._engine.node.sees_signals or not 0 < received.number <= signal.SIGRTMAX:
             return
         sent = Signal(min(received.time, time.monotonic_ns()), received.number, "kernel", True)

@@ -19,10 +19,10 @@ from rankwatch.model.record import Record
 from rankwatch.model.requests import (
     FinishCommand,
     ListEvents,
+    OutputCopied,
     SignalReceived,
     TakeStacks,
     WatchCommand,
-    Watching,
     Why,
 )
 from rankwatch.sources import proc
@@ -98,9 +98,9 @@ class _Conversation:
     async def reply_to(self, body: bytes) -> bytes:
         try:
             request = protocol.decode_request(body)
-            if isinstance(request, SignalReceived):
+            if isinstance(request, SignalReceived | OutputCopied):
                 if self.command:
-                    await self.command.record_signal(request)
+                    await self.command.take_note(request)
                 return b""
             return protocol.encode_result(await self._answer(request))
         except RankwatchError as error:
@@ -120,7 +120,7 @@ class _Conversation:
             return await self._take_stacks(request)
         if isinstance(request, WatchCommand) and not self.command:
             self.command = await WatchedCommand.begin(self._engine, self._caller, request)
-            return Watching(self._engine.node.tier or "", self.command.first_job, self._warnings)
+            return await self.command.watching(self._warnings)
         if isinstance(request, FinishCommand) and self.command:
             return await self.command.finish()
         raise BadRequest("a connection takes one watch, and finish only after it")

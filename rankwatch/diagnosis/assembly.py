@@ -66,11 +66,12 @@ def _job(job: JobEvidence, chain: Chain) -> Job:
     elif not job.launcher:
         commands = [each.command for each in job.with_role("wrapper")] + commands
     command = next(filter(None, commands), [])
+    values = ranks[-1].seat.values if ranks and ranks[-1].seat else None
     return Job(
         id=job.id,
         state=_state(job, chain),
         launcher=job.launcher,
-        world_size=ranks[-1].seat.values.world_size if ranks and ranks[-1].seat else None,
+        world_size=values.world_size if values else None,
         user=job.user_name(job.uid),
         command=shlex.join(command) or None,
         program=program_name(job.script_command or command) or "the job",
@@ -82,6 +83,8 @@ def _job(job: JobEvidence, chain: Chain) -> Job:
         warnings=job.warnings,
         unfinished_checkpoint=unfinished_checkpoint(chain.cases),
         leftovers=leftovers_of(job),
+        rendezvous=(values and (values.rendezvous or "").strip(":")) or None,
+        slurm_job=job.slurm_job,
     )
 
 

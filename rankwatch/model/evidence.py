@@ -21,6 +21,7 @@ from rankwatch.model.process import (
 from rankwatch.model.record import Record
 from rankwatch.model.remains import CoreDump, Output, Progress, Refusal, ThreadStack
 from rankwatch.model.report import FileUse, LeftFile, MemoryWarning, Placement
+from rankwatch.model.tiers import WITH_PROBES
 
 if TYPE_CHECKING:
     # A wrapper started a rank's interpreter and waits for it.
@@ -46,7 +47,7 @@ class Node(Record):
 
     @property
     def sees_signals(self) -> bool:
-        return self.tier == "libbpf"
+        return self.tier in WITH_PROBES
 
     @property
     def sees_kernel_pids(self) -> bool:

@@ -275,6 +275,8 @@ class Job(Record):
     warnings: list[MemoryWarning] = []
     unfinished_checkpoint: Checkpoint | None = None
     leftovers: Leftovers | None = None
+    rendezvous: str | None = None  # where its ranks meet; the same on each of its nodes
+    slurm_job: str | None = None
 
 
 class OtherMatch(Record):

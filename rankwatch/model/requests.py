@@ -42,6 +42,14 @@ class Watching(Record):
     tier: str
     job: str  # the id that the command has until it turns out to be a launcher
     warnings: list[str] = []
+    # Where this is false, the caller may send OutputCopied.
+    sees_output: bool = True
+
+
+class OutputCopied(Record):
+    """The caller keeps a copy of its command's output in the memfd `descriptor`. No reply."""
+
+    descriptor: int
 
 
 class SignalReceived(Record):
@@ -68,5 +76,6 @@ OPERATIONS: dict[str, type[Record]] = {
     "stacks": TakeStacks,
     "watch": WatchCommand,
     "signal": SignalReceived,
+    "output": OutputCopied,
     "finish": FinishCommand,
 }

@@ -2,6 +2,7 @@
 
 from rankwatch.model.report import Finding, Report, Sender, Stall
 from rankwatch.model.text import duration, rank_list, seconds_between, sentence
+from rankwatch.model.tiers import WITH_PROBES
 from rankwatch.render import times
 from rankwatch.render.activity import (
     core_rows,
@@ -114,7 +115,7 @@ def _explanation(report: Report, finding: Finding, used: int) -> list[str]:
         "GPU": gpu_rows(report.job, finding),
         "Files": file_rows(finding) if not report.job.unfinished_checkpoint else [],
         "Output": output_rows(finding),
-        "Core": core_rows(finding, watched=report.tier == "libbpf"),
+        "Core": core_rows(finding, watched=report.tier in WITH_PROBES),
         "Again": [finding.recurrence.summary] if finding.recurrence else [],
         "Warned": _warnings(report, finding),
         "Then": _later_events(report, finding),

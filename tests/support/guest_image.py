@@ -19,7 +19,8 @@ PACKAGES = [
     "systemd", "systemd-sysv", "systemd-oomd", "dbus", "dbus-user-session", "libpam-systemd",
     "udev", "kmod", "procps", "python3", "libbpf1", "initramfs-tools", "openssh-server",
     "earlyoom", "numactl", "runc", "slurmd", "slurmctld", "slurm-client", "munge",
-    "linux-image-cloud-amd64", "linux-image-6.12-cloud-amd64",
+    "python3-bpfcc", "linux-headers-cloud-amd64", "linux-image-cloud-amd64",
+    "linux-image-6.12-cloud-amd64",
 ]  # fmt: skip
 TORCH = ["torch==2.13.0", "numpy", "transformers==5.27.1", "accelerate==1.16.0"]
 FILES = {

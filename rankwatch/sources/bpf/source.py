@@ -128,6 +128,12 @@ class BpfSource:
             kept.update(key, c_uint32(name in interest.rank_markers))
 
 
+def open_probes(tier: str, interest: Interest) -> BpfSource:
+    if tier != "libbpf":
+        raise TierUnavailable(f"there is no loader for {tier}")
+    return BpfSource(interest)
+
+
 def _load() -> BpfObject:
     if not os.path.exists("/sys/kernel/btf/vmlinux"):
         raise TierUnavailable("this kernel has no BTF (/sys/kernel/btf/vmlinux)")
