@@ -9,6 +9,7 @@ import pytest
 
 from rankwatch.sources.base import Interest, TierUnavailable
 from rankwatch.sources.bpf.source import BpfSource
+from rankwatch.sources.netlink import netlink_obstacle
 from support.machine import CHECKOUT, Host
 from support.requirements import unavailable
 
@@ -32,6 +33,12 @@ def ebpf():
         BpfSource(Interest(frozenset(), frozenset(), whole_node=False)).close()
     except TierUnavailable as error:
         unavailable(f"eBPF: {error}")
+
+
+@pytest.fixture(scope="session")
+def netlink():
+    if obstacle := netlink_obstacle():
+        pytest.skip(f"the guest has the netlink tier; here {obstacle}")
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ def main(argv: list[str] | None = None) -> int:
         if arguments.subcommand == "run":
             from rankwatch.cli.run import run
 
-            return run(arguments.command, arguments.report, arguments.tier)
+            return run(arguments.command, arguments.report, arguments.tier, arguments.direct_output)
         if arguments.subcommand == "daemon":
             from rankwatch.daemon.runtime import run_and_exit
             from rankwatch.daemon.service import serve

@@ -38,9 +38,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
     run = add(
         "run",
         "watch one command; exits as the command does",
-        usage="rankwatch run [--report FILE] [--tier TIER] -- COMMAND...",
+        usage="rankwatch run [OPTIONS] -- COMMAND...",
     )
     run.add_argument("--report", metavar="FILE", help="write the JSON report, also on success")
+    run.add_argument(
+        "--direct-output",
+        action="store_true",
+        help="without eBPF, put no copier into stderr; exceptions are then seen only in a file",
+    )
     run.add_argument("command", nargs=argparse.REMAINDER, help="the job's command line")
 
     daemon = add("daemon", "watch every job on this node")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,10 @@ class Archive:
         self._to_recall: set[str] = set()
         self._writing = asyncio.Lock()
         self._timer: asyncio.Task[None] | None = None
+
+    @property
+    def folder(self) -> str | None:
+        return os.path.dirname(self._store.path) if self._store else None
 
     @property
     def is_writing(self) -> bool:

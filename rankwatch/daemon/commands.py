@@ -10,18 +10,21 @@ from rankwatch.daemon.privacy import as_seen_by
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.errors import BadRequest, NotFound
 from rankwatch.model.events import Signalled
+from rankwatch.model.evidence import Node
 from rankwatch.model.lookup import Caller
 from rankwatch.model.masking import mask_command
 from rankwatch.model.process import Process, ProcessKey, Signal, SignalSender
 from rankwatch.model.report import Report
 from rankwatch.model.requests import OutputCopied, SignalReceived, WatchCommand, Watching
 from rankwatch.sources import proc
+from rankwatch.sources.streams.tails import Copy
 
 # Ranks that got the same signal as their launcher die a moment after it.
 STRAGGLER_WAIT = 0.5
 # Finding a symbol in a large library takes a while.
 LOOKUP_WAIT = 3.0
 SAVE_WAIT = 5.0
+_MAX_DESCRIPTOR = 1 << 31
 
 
 class WatchedCommand:
@@ -49,11 +52,26 @@ class WatchedCommand:
         return watched
 
     async def watching(self, warnings: list[str]) -> Watching:
-        return Watching(self._engine.node.tier or "", self.first_job, warnings)
+        node, listening = self._engine.node, self._engine.listening
+        if listening:
+            # So that it knows where the command writes, however soon that ends.
+            await self._read_output()
+            stacks = await self._engine.background.call(proc.may_read_memory, self._root.pid)
+            warnings = [*warnings, _what_is_unseen(node, bool(stacks))]
+        return Watching(node.tier or "", self.first_job, warnings, sees_output=not listening)
 
     async def take_note(self, note: SignalReceived | OutputCopied) -> None:
         if isinstance(note, SignalReceived):
             await self._record_signal(note)
+        elif 0 <= note.descriptor < _MAX_DESCRIPTOR:
+            caller = self._caller
+            self._engine.copies[self._root] = Copy(caller.pid, note.descriptor, caller.uid)
+
+    async def _read_output(self) -> None:
+        if listening := self._engine.listening:
+            jobs = self._engine.tracker.jobs_of_command(self._root)
+            live = [job for job in jobs if job.id in self._engine.tracker.jobs]
+            await asyncio.gather(*map(listening.read, live))
 
     async def _record_signal(self, received: SignalReceived) -> None:
         if self._engine.node.sees_signals or not 0 < received.number <= signal.SIGRTMAX:
@@ -81,6 +99,7 @@ class WatchedCommand:
         await engine.settle()
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(engine.until(all_ended), STRAGGLER_WAIT)
+        await self._read_output()
         await engine.background.finish_lookups(LOOKUP_WAIT)
         await asyncio.wait([engine.background.spawn(engine.archive.flush())], timeout=SAVE_WAIT)
         await engine.settle()
@@ -90,7 +109,13 @@ class WatchedCommand:
         return as_seen_by(self._caller, max(reports, key=_relevance))
 
     def close(self) -> None:
+        self._engine.copies.pop(self._root, None)
         self._engine.carry_out(self._engine.tracker.forget_command(self._root))
+
+
+def _what_is_unseen(node: Node, has_stacks: bool) -> str:
+    unseen = "signal senders" if has_stacks else "signal senders or stacks (ptrace is denied)"
+    return f"the {node.tier} tier cannot see {unseen}; see `rankwatch doctor`"
 
 
 def _relevance(report: Report) -> tuple[bool, str]:

@@ -13,6 +13,7 @@ from rankwatch.daemon.archive import Archive
 from rankwatch.daemon.background import LOOKUP_DEADLINE, READ_DEADLINE, Background
 from rankwatch.daemon.gpu_monitor import GpuMonitor
 from rankwatch.daemon.inspecting import Inspecting
+from rankwatch.daemon.listening import Listening
 from rankwatch.daemon.placing import Placing
 from rankwatch.daemon.sampling import DORMANT_INTERVAL, Sampling, is_dormant
 from rankwatch.daemon.stack_sampling import StackSampling
@@ -26,8 +27,11 @@ from rankwatch.sources import proc
 from rankwatch.sources.adoption import running_trees
 from rankwatch.sources.base import Interest
 from rankwatch.sources.kernel_log import KernelLog
+from rankwatch.sources.leases import take_lease
 from rankwatch.sources.node import follow_clock_steps, this_node
+from rankwatch.sources.streams.tails import Copy
 from rankwatch.sources.tiers import open_source
+from rankwatch.system import manager
 from rankwatch.tracking import requests
 from rankwatch.tracking.forecast import warn
 from rankwatch.tracking.headroom import FASTEST, ceilings, sampling_interval
@@ -37,7 +41,8 @@ from rankwatch.tracking.tracker import Tracker
 log = logging.getLogger(__name__)
 
 CHECKPOINT_INTERVAL = 120.0
-# Under `run` there is no socket, and questions are answered from the store.
+# A watcher that is no service can be killed with its job, and the store is then all there is.
+LAST_MOMENTS_INTERVAL = 0.5
 EMBEDDED_CHECKPOINT_INTERVAL = 5.0
 CHECKPOINT_INTERVAL_PER_PROCESS = 0.4
 ADOPTION_DEADLINE = 30.0
@@ -67,12 +72,17 @@ class Engine:
         self._source, reason = open_source(self._interest, tier)
         self._kernel_log = None
         with contextlib.suppress(OSError):
-            self._kernel_log = KernelLog()
+            self._kernel_log = KernelLog(with_oom_kills=tier != "procfs")
         self.node = this_node(self._source.tier, reason)
         self.tracker = Tracker(self.node, top)
         self.background = Background()
 
-        self.owns_node = self.node.is_service = whole_node and os.geteuid() == 0
+        # Root in a container owns no more than its jobs do.
+        is_contained = self.node.tier == "procfs" and not self.node.sees_kernel_pids
+        self.owns_node = whole_node and os.geteuid() == 0 and not is_contained
+        self.node.is_service = whole_node and manager.is_supervised()
+        if not top and not self.node.is_service and (folder := archive.folder):
+            self.node.lease = take_lease(folder)
         unplaced = None if settings.placement else "placement is off in the settings"
         self.placing = Placing(unplaced if self.owns_node else "only the node's daemon moves ranks")
         self._sampling = Sampling(self.background, self._apply_readings)
@@ -82,6 +92,10 @@ class Engine:
             insight, self.background, self.apply, archive.save, settings.system_calls
         )
         self.vigil = Vigil(insight, self.background, settings, self.apply, self._judge_silence)
+        self.copies: dict[ProcessKey, Copy] = {}  # by the command whose output they hold
+        self.listening = (
+            None if insight else Listening(self.background, self._copy_for, self._changed)
+        )
         self._gpus = GpuMonitor(settings, self._apply_readings)
         self._announcer = Announcer(archive, self.owns_node and settings.journal)
         self._user_names: dict[int, asyncio.Future[str]] = {}
@@ -90,6 +104,7 @@ class Engine:
         self._progress = asyncio.Event()
         self._lost = 0
         self._is_dozing = True
+        self._is_short_of_memory = False
 
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._source.fileno(), self.pump)
@@ -122,6 +137,8 @@ class Engine:
                         self._new_rank.set()
                 case requests.Inspect():
                     self.inspecting.inspect(request.job, request.member, request.embeds_python)
+                    if self.listening:
+                        self.listening.follow(request.job)
                 case requests.ProbeGroups():
                     self.inspecting.probe_groups(request.key)
                 case requests.ProbeCollectives():
@@ -222,6 +239,8 @@ class Engine:
     def _changed(self, job: JobEvidence) -> None:
         self.archive.save(job)
         self._progress.set()
+        if self.listening:
+            self.listening.on_change(job)
         if job.ended:
             self.placing.release(job.id)
         if not any(member.exit and member.exit.status != 0 for member in job.members.values()):
@@ -231,6 +250,12 @@ class Engine:
         if job.id not in self._awaiting_verdict:
             delay = LOOKUP_DEADLINE if job.ended else VERDICT_DELAY
             self._awaiting_verdict[job.id] = self._loop.call_later(delay, self._announce, job)
+
+    def _copy_for(self, job: JobEvidence) -> Copy | None:
+        for root, copy in self.copies.items():
+            if any(each is job for each in self.tracker.jobs_of_command(root)):
+                return copy
+        return None
 
     def _announce(self, job: JobEvidence) -> None:
         self._awaiting_verdict.pop(job.id).cancel()
@@ -306,8 +331,9 @@ class Engine:
                 interval = await self._sample()
                 await self._repair_losses()
                 self.carry_out(self.tracker.advance(time.monotonic_ns()))
-                for observer in (self.inspecting, self.vigil, self._gpus):
-                    observer.on_beat(self.tracker.jobs.values())
+                for observer in (self.inspecting, self.listening, self.vigil, self._gpus):
+                    if observer:
+                        observer.on_beat(self.tracker.jobs.values())
             except Exception:
                 log.exception("a round of sampling failed")
             self._progress.set()
@@ -317,8 +343,10 @@ class Engine:
                     self.archive.save(job)
 
     def _checkpoint_interval(self) -> float:
-        if self._interest.whole_node or self.top:
+        if self.node.is_service or self.top:
             return CHECKPOINT_INTERVAL
+        if self._is_short_of_memory:
+            return LAST_MOMENTS_INTERVAL
         processes = sum(len(job.members) for job in self.tracker.jobs.values())
         paced = max(EMBEDDED_CHECKPOINT_INTERVAL, CHECKPOINT_INTERVAL_PER_PROCESS * processes)
         return min(paced, CHECKPOINT_INTERVAL)
@@ -338,6 +366,7 @@ class Engine:
             if warning := warn(job, its_ceilings, 60 * self._settings.warning_minutes):
                 self._announcer.warning(job, warning)
         all_ceilings = [ceiling for _, its_ceilings in jobs for ceiling in its_ceilings]
+        self._is_short_of_memory = any(each.is_imminent for each in all_ceilings)
         interval = sampling_interval(all_ceilings, self._settings.sample_seconds)
         # Jobs that are ending wait for the next beat.
         return min(interval, 1) if any(not each for _, each in jobs) else interval

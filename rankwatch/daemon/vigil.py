@@ -1,6 +1,8 @@
 """Follows each job's heartbeats, and examines its ranks when there are none for too long."""
 
+import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
 from rankwatch.daemon.background import Background
@@ -12,9 +14,10 @@ from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.model.settings import Settings
 from rankwatch.sources.base import Insight
 from rankwatch.sources.file_locks import holder_of
-from rankwatch.sources.looks import has_nccl_watchdog, look_at, those_at_work
+from rankwatch.sources.looks import has_nccl_watchdog, look_at, main_cpu, those_at_work
 from rankwatch.sources.network import read_network
 from rankwatch.tracking import rhythm
+from rankwatch.tracking.pulse import Pulse
 
 # Long enough for several turns of PyTorch's watchdog, and of a loop that waits for a lock file.
 _LISTENING = 0.6
@@ -22,6 +25,7 @@ _LONGEST_BETWEEN_LOOKS = 30 * SECOND
 # Stacks cost some 30 ms a rank, and a server can be idle for weeks.
 _LONGEST_BETWEEN_EXAMINATIONS = 600 * SECOND
 _LONGEST_BETWEEN_SEARCHES = 60 * SECOND
+_FURTHER_SAMPLES = 3
 _WORTH_A_STACK = SECOND // 2
 
 
@@ -45,6 +49,7 @@ class Vigil:
         judge: Callable[[JobEvidence], bool],
     ) -> None:
         self._insight = insight if settings.heartbeats else None
+        self._pulses: defaultdict[str, Pulse] | None = None if insight else defaultdict(Pulse)
         self._background = background
         self._floor = int(settings.stall_seconds * SECOND)
         self._apply = apply
@@ -60,6 +65,8 @@ class Vigil:
     def on_beat(self, jobs: Collection[JobEvidence]) -> None:
         running = [job for job in jobs if not job.tentative and not job.ended]
         self._search_for_libraries(running)
+        if self._pulses:
+            self._pulses = defaultdict(Pulse, {job.id: self._pulses[job.id] for job in running})
         for job in running:
             silence = self.listen_to(job)
             if not silence:
@@ -77,6 +84,12 @@ class Vigil:
     def listen_to(self, job: JobEvidence) -> Silence | None:
         """Brings its heartbeats up to date."""
         self.read_heartbeats(job)
+        if self._pulses is not None:
+            pulse, cpu = (
+                self._pulses[job.id],
+                {each.key: main_cpu(each.key.pid) for each in _living(job)},
+            )
+            rhythm.take_pulse(job, pulse.take(job, cpu, time.monotonic_ns()), pulse.is_training)
         earlier = job.silences.get(job.attempt)
         silence = rhythm.follow(job, time.monotonic_ns(), self._floor)
         if earlier and earlier.is_overdue and earlier is not job.silences.get(job.attempt):
@@ -185,7 +198,22 @@ class Vigil:
         self.read_heartbeats(job)
         if communicates or any(each.polled_file or each.is_obstructed for each in views.values()):
             await self._take_stacks(job, views)
+            if self._pulses is not None:
+                await self._find_unmoved(views)
         await self._read_network(job, silence, views)
+
+    async def _find_unmoved(self, views: dict[ProcessKey, RankView]) -> None:
+        """A rank that waits for its GPU spins, and looks like one that computes."""
+        spinning = [key for key, view in views.items() if view.main_stack and not view.still]
+        for _ in range(_FURTHER_SAMPLES):
+            await asyncio.sleep(_LISTENING / _FURTHER_SAMPLES if spinning else 0)
+            spinning = [
+                key
+                for key, stacks in (await sample_all(self._background, spinning)).items()
+                if RankView(stacks=stacks).main_stack == views[key].main_stack
+            ]
+        for key, view in views.items():
+            view.unmoved = key in spinning
 
     async def _listen_closely(self, job: JobEvidence, views: dict[ProcessKey, RankView]) -> None:
         """For what a rank asks about again and again: a lock file, or unfinished NCCL work."""

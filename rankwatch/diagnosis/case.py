@@ -3,7 +3,7 @@
 from rankwatch.diagnosis.memory.story import Story
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.gpu_evidence import GpuIncident
-from rankwatch.model.process import ProcessKey, Signal, SignalSender
+from rankwatch.model.process import CountedKill, ProcessKey, Signal, SignalSender
 from rankwatch.model.record import Record
 from rankwatch.model.remains import ThreadStack, Traceback
 from rankwatch.model.report import Cause, Confidence, Fault
@@ -36,6 +36,7 @@ class Case:
         self.follows: Case | None = None
         self.verdict: Verdict | None = None
         self.story: Story | None = None  # of a kill for lack of memory
+        self.counted_kill: CountedKill | None = None  # that is taken for its own
         self.left_by: Case | None = None  # a peer that hung up on it and exited with 0
         self.gpu_incident: GpuIncident | None = None  # that began its end
         self.stood_at: list[ThreadStack] = []  # its stacks while its job was stalled
@@ -60,6 +61,14 @@ class Case:
     @property
     def status_unknown(self) -> bool:
         return bool(self.member.exit and self.member.exit.status is None)
+
+    @property
+    def may_have_ended_well(self) -> bool:
+        return self.status_unknown and not (self.raised or self.is_oom_victim)
+
+    @property
+    def is_oom_victim(self) -> bool:
+        return bool(self.member.oom_kill or self.member.oom_log or self.counted_kill)
 
     @property
     def program(self) -> str:

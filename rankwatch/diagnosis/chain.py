@@ -16,6 +16,8 @@ from rankwatch.diagnosis.resources import explain_cpu_limit, explain_shortage
 from rankwatch.diagnosis.sent_signals import explain_sent_signal
 from rankwatch.diagnosis.stops import explain_restart, explain_stop, stopped_by
 from rankwatch.diagnosis.symptoms import PROMPTLY, find_symptoms
+from rankwatch.diagnosis.unprobed.doubts import doubt_root
+from rankwatch.diagnosis.unprobed.vanishing import explain_vanishing
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.model.report import Stall
@@ -58,6 +60,8 @@ class Chain:
         self.cases.sort(key=_order)
         self.root = self._choose_root()
         self._add_what_is_out_of_sight()
+        if self.root and not job.node.sees_signals:
+            doubt_root(self.root, self.cases)
         # The workers of ranks that an incident ended would only repeat it.
         followed = {each.follows.key for each in self.cases if each.follows}
         repeats = self._leads.keys() - followed
@@ -93,7 +97,9 @@ class Chain:
                 case.verdict, case.failed = restart, True
                 first = next(each for each in self.cases if each.failed and each.status_unknown)
                 case.follows = None if first is case else first
-            elif not case.status_unknown or case is launcher:
+            elif vanished := explain_vanishing(case, self.cases):
+                case.verdict, case.failed = vanished, True
+            elif not case.status_unknown or case is launcher or case.failed:
                 continue
             elif launcher and launcher.exit_code == 0 and not launcher.member.process.is_shell:
                 case.verdict = Verdict(
@@ -227,7 +233,7 @@ class Chain:
             if each.attempt in current and not each.follows and self._spreads(each)
         ]
         # A rank whose status nobody saw may have exited with 0.
-        return min(failures, key=lambda each: each.status_unknown, default=None)
+        return min(failures, key=lambda each: each.may_have_ended_well, default=None)
 
     def _add_what_is_out_of_sight(self) -> None:
         root = self.root
@@ -251,13 +257,6 @@ class Chain:
             root.verdict.confidence = "inferred"
             root.verdict.missing.append(
                 "The ranks on other nodes, one of which may have failed first: ask there too."
-            )
-        others_failed = any(each.failed and each is not root for each, _ in seats)
-        if others_failed and not self._job.node.sees_signals:
-            root.verdict.confidence = "inferred"
-            root.verdict.missing.append(
-                "Which rank began to fail first. Without eBPF only the order of exits is seen, "
-                "and a rank that raises can exit after its peers: read every rank's output."
             )
 
 

@@ -49,6 +49,8 @@ def explain_plain_end(case: Case) -> Verdict:
         basis=_hang_up(case),
         ruled_out=["A kill or an OOM kill: it exited by itself."],
     )
+    if case.member.output and case.member.output.is_shared:
+        verdict.basis.append("Its output is mixed with that of other ranks.")
     if not case.member.output and case.job.node.sees_signals:
         verdict.missing = ["Why it exited: nothing was seen on its stdout or stderr."]
     if handled := _last_handled_request(case):
@@ -114,7 +116,7 @@ def _unseen_exit(case: Case) -> Verdict:
     elif case.job.node.sees_signals:
         missing = "Its exit status: it ended before the probes were told of it."
     else:
-        missing = "Its exit status: its parent collected it first. Run rankwatch as root."
+        missing = "Its exit status: its parent collected it first (see `rankwatch doctor`)."
     return Verdict(
         "unknown",
         "unknown",
@@ -142,21 +144,33 @@ def _unexplained_signal(case: Case, number: int) -> Verdict:
         verdict.missing.append("The signal's sender: the probes recorded none.")
     else:
         why = f" ({node.tier_reason})" if node.tier_reason else ""
-        verdict.missing.append(f"Who or what sent it: only eBPF sees that{why}.")
+        verdict.missing.append(
+            f"Who or what sent it: the {node.tier or 'procfs'} tier cannot see senders, "
+            f"only eBPF can{why}."
+        )
+        if case.member.exit and case.member.exit.is_hearsay:
+            verdict.basis.append("Its launcher says so.")
         if number == SIGKILL:
             _weigh_oom_counter(case, verdict)
-        verdict.advice.append(
-            "To see the sender next time, have `rankwatch daemon` running as root on this node."
-        )
+        verdict.advice.append("`rankwatch doctor` says what it takes to see the sender next time.")
     return verdict
 
 
 def _weigh_oom_counter(case: Case, verdict: Verdict) -> None:
-    kills = case.member.exit.node_oom_kills if case.member.exit else None
-    if kills == 0:
+    end = case.member.exit
+    kills = end.node_oom_kills if end else None
+    if end and 0 in (kills, end.cgroup_oom_kills):
         verdict.summary = f"{case.title} died of SIGKILL, but not from the kernel's OOM killer."
-        verdict.ruled_out.append(
-            "An OOM kill by the kernel: the node's count of them did not rise."
+        whose = "the node's" if kills == 0 else "its cgroup's"
+        verdict.ruled_out.append(f"An OOM kill by the kernel: {whose} count of them did not rise.")
+        verdict.advice.append(
+            "Some process sent it: a user, a scheduler, a container's runtime, or a memory "
+            "watchdog such as earlyoom. So does a hard limit on CPU time."
+        )
+    elif end and end.cgroup_oom_kills:
+        verdict.basis.append(
+            f"Its cgroup had {end.cgroup_oom_kills} OOM kill(s) while it ran, but none that "
+            "can be tied to it."
         )
     elif kills:
         verdict.basis.append(f"The node's count of OOM kills rose by {kills} while it ran.")

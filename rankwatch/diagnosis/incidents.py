@@ -32,7 +32,7 @@ def find_incidents(cases: list[Case]) -> list[tuple[Case, list[Case]]]:
 def explain_as_part_of(case: Case, lead: Case) -> Verdict:
     assert lead.verdict
     reason = ""
-    if case.member.oom_kill:
+    if case.is_oom_victim:
         reason = f", since memory.oom.group is set on {printable(_dying_group(case) or '')}"
     summary = f"{case.title} was ended together with {lead.short_name}{reason}."
     return Verdict(lead.verdict.cause, lead.verdict.confidence, summary)
@@ -42,7 +42,7 @@ def _incident_of(case: Case) -> object:
     sender = case.trigger and case.trigger.sender
     if sender and (stopped_by(case) or memory_watchdog(sender)):
         return sender_key(case.trigger)
-    return _dying_group(case) if case.member.oom_kill else None
+    return _dying_group(case) if case.is_oom_victim else None
 
 
 def _dying_group(case: Case) -> str | None:

@@ -1,6 +1,7 @@
 """Whether a traceback in a process's output is what ended it, and what its text gives away."""
 
 import re
+from signal import SIGTERM
 
 from rankwatch.diagnosis.case import Case, sender_key
 from rankwatch.diagnosis.known_errors import DISTRIBUTED, LOST_CONNECTION
@@ -40,6 +41,9 @@ def fatal_traceback(case: Case) -> Traceback | None:
         return printed if end.code == 1 and end.time - printed.time <= _GIVING_UP else None
     launcher = case.job.launcher_member
     stopped = launcher and sender_key(case.trigger) == launcher.key
+    if launcher and not case.job.node.sees_signals:
+        ended_well = launcher.exit and launcher.exit.code == 0
+        stopped = end.signal == SIGTERM or (end.status is None and not ended_well)
     followed = (end.code == 1 or stopped) and end.time - printed.time <= _SHUTDOWN
     return printed if followed and printed.from_the_top is not False else None
 

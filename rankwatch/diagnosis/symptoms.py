@@ -4,6 +4,8 @@ from signal import SIGABRT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM
 
 from rankwatch.diagnosis.case import Case, sender_key
 from rankwatch.diagnosis.raised import blames_a_child, fatal_traceback
+from rankwatch.diagnosis.unprobed.counted_kills import find_counted_kills
+from rankwatch.diagnosis.unprobed.order import order_without_probes
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import SECOND, ProcessKey, Signal
 
@@ -31,6 +33,9 @@ def find_symptoms(job: JobEvidence) -> dict[ProcessKey, Case]:
     _find_hang_ups(cases)
     if launcher:
         _find_launcher_giving_up(cases[launcher.key], ranks)
+    if not job.node.sees_signals:
+        find_counted_kills(list(cases.values()))
+        order_without_probes(job, list(cases.values()))
     return cases
 
 

@@ -19,7 +19,7 @@ from rankwatch.model.process import (
     Signal,
 )
 from rankwatch.model.record import Record
-from rankwatch.model.remains import CoreDump, Output, Progress, Refusal, ThreadStack
+from rankwatch.model.remains import CoreDump, Output, Progress, Refusal, ThreadStack, Traceback
 from rankwatch.model.report import FileUse, LeftFile, MemoryWarning, Placement
 from rankwatch.model.tiers import WITH_PROBES
 
@@ -44,6 +44,7 @@ class Node(Record):
     clock_offset: int  # the wall clock minus the monotonic one
     tier_reason: str | None = None  # why no better tier works
     is_service: bool = False  # the node's daemon, which is restarted if it dies
+    lease: int | None = None  # of a watcher that shares its job's fate; held while it lives
 
     @property
     def sees_signals(self) -> bool:
@@ -132,6 +133,12 @@ class SeatRecord(Record):
     refusals: list[Refusal] = []
 
 
+class WatcherKilled(Record):
+    """What was found afterwards of a job whose watcher had been killed."""
+
+    oom_kills: int | None  # in its cgroup since it was last seen; None if that is gone
+
+
 class JobEvidence(Record):
     id: str
     node: Node
@@ -170,6 +177,10 @@ class JobEvidence(Record):
     gpu_note: str | None = None
     announced_stall: str | None = None
     announced: str | None = None  # the verdict last given as an event
+    # Without probes: when it last wrote anything, and what nobody is known to have printed.
+    written_at: int | None = None
+    stray_tracebacks: list[Traceback] = []
+    watcher_killed: WatcherKilled | None = None
     ended: bool = False
     discarded: bool = False
 

@@ -102,6 +102,7 @@ class RankView(Record):
     progressed: int = 0  # when that was last so
     stacks: list[ThreadStack] = []
     cpu_at_stacks: int | None = None
+    unmoved: bool = False  # it runs, and several samples had the same stack; only without probes
     polled_file: str | None = None
     lock_holder: int | None = None  # of that file, or of the one that it waits for
     lock_holder_works: bool = False
@@ -176,3 +177,4 @@ class Rhythm(Record):
     steady_since: int = 0
     pauses: dict[str, int] = {}  # how long stalls that cleared had lasted, by their place
     in_stride: bool = False  # its start-up is over
+    pulse: int = 0  # without probes, the latest sign of life in its CPU use and output

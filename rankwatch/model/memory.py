@@ -21,6 +21,9 @@ class CgroupReading(Record):
     dirty: int | None = None
     pressure: float | None = None  # percent of the last 10 s in which some task waited for memory
     peak: int | None = None
+    # With the inode of its folder, which tells it from a later cgroup of the same name.
+    oom_kills: int | None = None
+    inode: int | None = None
 
     @property
     def held(self) -> int:

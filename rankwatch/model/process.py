@@ -151,6 +151,17 @@ class OomLogEntry(Record):
     limit: int | None = None
 
 
+class CountedKill(Record):
+    """A rise in a cgroup's count of OOM kills, which names no victim."""
+
+    time: int  # when it was seen
+    cgroup: str
+    kills: int
+    limit_cgroup: str | None  # whose limit had just been hit
+    limit: int | None
+    limit_is_certain: bool  # in cgroup v1 that may have led to no more than reclaim
+
+
 class ProcessExit(Record):
     time: int | None  # None when it ended while nothing was watching
     status: int | None  # as from wait(2)
@@ -158,6 +169,9 @@ class ProcessExit(Record):
     node_oom_kills: int | None = None  # on the whole node, while it was watched
     core_limit: int | None = None
     file_limit: int | None = None
+    cgroup_oom_kills: int | None = None  # in its own cgroup, while it was watched
+    counted_kill: CountedKill | None = None  # at which it was dying; so may others have been
+    is_hearsay: bool = False  # the status is from its launcher's output
 
     @property
     def signal(self) -> int | None:

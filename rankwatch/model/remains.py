@@ -55,6 +55,7 @@ class Output(Record):
     lines: list[str]
     traceback: Traceback | None = None  # the last, unless the script went on after it
     progress: Progress | None = None
+    is_shared: bool = False  # some of the lines may be other ranks'
 
 
 class Refusal(Record):

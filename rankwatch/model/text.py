@@ -102,6 +102,8 @@ def container_of(cgroup: str) -> str | None:
 def name_cgroup(cgroup: str) -> str:
     """As its owner knows it: a container, a pod, a Slurm job or a unit."""
     name = cgroup.rpartition("/")[2]
+    if not name:  # the true root has no limits, so this is that of a cgroup namespace
+        return "its container"
     if slurm := re.search(r"slurm[^/]*/(?:uid_\d+/)?job_(\d+)", cgroup):
         return f"Slurm job {slurm[1]}"
     is_unit = name.endswith((".service", ".scope", ".slice"))

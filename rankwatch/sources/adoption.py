@@ -37,11 +37,11 @@ def running_trees(interest: Interest, roots: set[ProcessKey]) -> list[Executed]:
         if wanted or interest.whole_node:
             variables = proc.variables(found.key.pid, interest.variables)
             wanted = wanted or not interest.rank_markers.isdisjoint(variables)
-            if (wanted or _runs_python(found)) and (event := as_executed(found, variables)):
+            if (wanted or runs_python(found)) and (event := as_executed(found, variables)):
                 events.append(event)
         waiting += [(child, wanted) for child in reversed(children[found.key.pid])]
     return events
 
 
-def _runs_python(found: proc.Stat) -> bool:
+def runs_python(found: proc.Stat) -> bool:
     return (proc.executable(found.key.pid) or "").rpartition("/")[2].startswith("python")

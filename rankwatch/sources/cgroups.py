@@ -66,9 +66,16 @@ class MemoryHierarchy:
 
     def oom_kills(self, path: str) -> int | None:
         """Since the cgroup was made."""
-        events = self._read(path, "memory.events" if self.unified else "memory.oom_control")
-        count = proc.field(b"\n" + (events or b""), b"oom_kill", b" ")
-        return int(count[0]) if count else None
+        file = "memory.events" if self.unified else "memory.oom_control"
+        return self._count(path, file, b"oom_kill")
+
+    def limit_hits(self, path: str) -> int | None:
+        """How often its own limit set off the OOM killer. v1 counts mere reclaim as well."""
+        if self.unified:
+            own = self._count(path, "memory.events.local", b"oom")
+            return self._count(path, "memory.events", b"oom") if own is None else own
+        counts = [self._number(path, f"memory.{each}") for each in ("failcnt", "memsw.failcnt")]
+        return None if counts[0] is None else sum(filter(None, counts))
 
     def read(self, path: str) -> CgroupReading:
         statistics = b"\n" + (self._read(path, "memory.stat") or b"")
@@ -93,6 +100,12 @@ class MemoryHierarchy:
             peak=self._number(path, names.peak),
         )
 
+    def inode(self, path: str) -> int | None:
+        try:
+            return os.stat(self._folder(path) or "").st_ino
+        except OSError:
+            return None
+
     def _folder(self, path: str) -> str | None:
         if not f"{path}/".startswith(f"{self._mount_root}/") or "/../" in f"{path}/":
             return None
@@ -101,6 +114,10 @@ class MemoryHierarchy:
     def _read(self, path: str, name: str) -> bytes | None:
         folder = self._folder(path)
         return proc.read_file(f"{folder}/{name}") if folder else None
+
+    def _count(self, path: str, file: str, name: bytes) -> int | None:
+        count = proc.field(b"\n" + (self._read(path, file) or b""), name, b" ")
+        return int(count[0]) if count else None
 
     def _number(self, path: str, name: str) -> int | None:
         content = (self._read(path, name) or b"").strip()

@@ -49,7 +49,8 @@ class OomLogParser:
 class KernelLog:
     """Raises OSError where the log is not readable."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_oom_kills: bool = True) -> None:
+        self._with_oom_kills = with_oom_kills
         self._descriptor = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         os.lseek(self._descriptor, 0, os.SEEK_END)
         self._parser = OomLogParser()
@@ -69,7 +70,7 @@ class KernelLog:
             if not record:
                 break
             if (message := kernel_message(record)) and (entry := self._parser.parse(message)):
-                events.append(OomLogged(entry))
+                events += [OomLogged(entry)] if self._with_oom_kills else []
             # Only root can write to the log, and that is how a drill for a GPU fault is done.
             elif b"NVRM" in record and (xid := parse_xid(_text_of(record))):
                 events.append(xid)
@@ -77,6 +78,14 @@ class KernelLog:
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+
+def can_read_kernel_log() -> bool:
+    try:
+        KernelLog().close()
+    except OSError:
+        return False
+    return True
 
 
 def kernel_message(record: bytes) -> str | None:

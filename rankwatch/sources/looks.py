@@ -56,11 +56,10 @@ def look_at(key: ProcessKey, workers: list[ProcessKey]) -> Look | None:
     whole, thread = _status(f"/proc/{key.pid}"), _status(main)
     if not whole or not thread or int(whole[19]) != key.start:
         return None
-    scheduled = (proc.read_file(f"{main}/schedstat") or b"0").split()[0]
     others = [f"/proc/{each.pid}" for each in workers]
     return Look(
         time=time.monotonic_ns(),
-        main_cpu=int(scheduled) or _cpu(thread[11:13]),
+        main_cpu=main_cpu(key.pid),
         cpu=_cpu(whole[11:13]),
         workers_cpu=_cpu(whole[13:15]) + sum(_cpu(_status(each)[11:15]) for each in others),
         io=sum(map(_bytes_moved, [main, *others])),
@@ -68,6 +67,13 @@ def look_at(key: ProcessKey, workers: list[ProcessKey]) -> Look | None:
         rss=int(whole[21]) * proc.PAGE,
         wait=_wait(key.pid, main, thread[0]),
     )
+
+
+def main_cpu(pid: int) -> int:
+    """The CPU time of its main thread. Where the kernel has schedstat, this never blocks."""
+    main = f"/proc/{pid}/task/{pid}"
+    scheduled = (proc.read_file(f"{main}/schedstat") or b"0").split()[0]
+    return int(scheduled) or _cpu(_status(main)[11:13])
 
 
 def those_at_work(pids: set[int]) -> set[int]:

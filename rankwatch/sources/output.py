@@ -43,8 +43,8 @@ class Tail(NamedTuple):
 
 
 def describe_output(stdout: Tail | None, stderr: Tail | None) -> Output:
-    errors = list(_lines(stderr)) if stderr else []
-    others = list(_lines(stdout)) if stdout else []
+    errors = list(lines_of(stderr)) if stderr else []
+    others = list(lines_of(stdout)) if stdout else []
     shown = [
         line
         for lines in (others, errors)
@@ -77,9 +77,9 @@ def _latest_step(tail: Tail) -> Progress | None:
     return None
 
 
-def _lines(tail: Tail) -> Iterator[Line]:
+def lines_of(tail: Tail, most: int = _MAX_LINES_READ) -> Iterator[Line]:
     """As a terminal would be left showing them."""
-    for line in list(_LINE.finditer(tail.data))[-_MAX_LINES_READ:]:
+    for line in list(_LINE.finditer(tail.data))[-most:]:
         # What follows a cut could be the rest of a secret, without the name that marks it.
         kept, gap, _ = line[0].partition(b"\0")
         shown = kept.rstrip(b"\r\n").rpartition(b"\r")[2]

@@ -16,6 +16,7 @@ MAX_ENVIRONMENT = 4 << 20
 MAX_ANCESTORS = 10
 MAX_VARIABLE = 127
 MAX_MOUNT_TABLE = 4 << 20
+CAP_NET_ADMIN = 12
 PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -27,6 +28,7 @@ class Stat(NamedTuple):
     exit_status: int
     layout: bytes  # where its arguments and environment lie; exec changes that
     start_stack: int
+    flags: int
 
 
 class Mount(NamedTuple):
@@ -68,6 +70,7 @@ def stat(pid: int) -> Stat | None:
         exit_status=int(fields[49]),
         layout=b" ".join(fields[45:49]),
         start_stack=int(fields[25]),
+        flags=int(fields[6]),
     )
 
 
@@ -220,6 +223,20 @@ def host_memory() -> HostReading:
 def node_oom_kills() -> int | None:
     count = field(read_file("/proc/vmstat") or b"", b"oom_kill", b" ")
     return int(count[0]) if count else None
+
+
+def has_capability(number: int) -> bool:
+    effective = field(read_file("/proc/self/status") or b"", b"CapEff")
+    return bool(effective and int(effective[0], 16) >> number & 1)
+
+
+def may_read_memory(pid: int) -> bool:
+    """It takes the same right as ptrace."""
+    try:
+        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def kernel_setting(name: str) -> str:

@@ -10,13 +10,15 @@ import struct
 import threading
 import time
 from collections import deque
+from signal import SIGKILL
 
 from rankwatch.model.events import Event, Exited
 from rankwatch.model.process import ProcessExit, ProcessKey
 from rankwatch.model.record import Record
 from rankwatch.sources import proc
-from rankwatch.sources.adoption import as_executed
+from rankwatch.sources.adoption import as_executed, runs_python
 from rankwatch.sources.base import Interest
+from rankwatch.sources.oom_counters import OomCounters
 
 # A new process is likely to exec soon, so it is looked at in every round for a while.
 YOUNG_SECONDS = 2.0
@@ -55,7 +57,10 @@ class ProcfsSource:
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._ready = select.epoll()
         self._ready.register(self._wake, select.EPOLLIN)
-        self._closed = threading.Event()
+        self._counters = OomCounters()
+        self._closed = False
+        self._nudge = threading.Event()
+        self._newest_pid: list[bytes] = []
         self._busy_until = 0.0
         # A thread, since reading a command line blocks while its process is stuck in the kernel.
         threading.Thread(target=self._poll_forever, name="procfs", daemon=True).start()
@@ -67,7 +72,7 @@ class ProcfsSource:
         with self._lock:
             for descriptor, _ in self._ready.poll(0):
                 if key := self._by_pidfd.get(descriptor):
-                    self._record_exit(key)
+                    self._on_exit(key)
             events = list(self._events)
             self._events.clear()
             if events:
@@ -90,7 +95,9 @@ class ProcfsSource:
                 self._emit(Exited(key, ProcessExit(time.monotonic_ns(), None)))
                 return
             self._watched[key] = _Watched(descendants, pidfd, proc.node_oom_kills())
+            self._counters.follow(key)
             self._busy_until = time.monotonic() + YOUNG_SECONDS
+            self._nudge.set()
             if pidfd is not None:
                 self._by_pidfd[pidfd] = key
                 self._ready.register(pidfd, select.EPOLLIN)
@@ -104,40 +111,51 @@ class ProcfsSource:
         return 0
 
     def close(self) -> None:
-        self._closed.set()
+        self._closed = True
 
     def _emit(self, event: Event) -> None:
         self._events.append(event)
         os.eventfd_write(self._wake, 1)
 
     def _forget(self, key: ProcessKey) -> None:
+        self._counters.forget(key)
         pidfd = self._watched.pop(key).pidfd
         if pidfd is not None:
             del self._by_pidfd[pidfd]
             os.close(pidfd)
 
+    def _on_exit(self, key: ProcessKey) -> None:
+        self._record_exit(key)
+
+    def _ending(self, key: ProcessKey) -> tuple[int, int | None]:
+        """Its time and its status."""
+        status, pidfd = _zombie_status(key), self._watched[key].pidfd
+        if status is None and pidfd is not None:
+            status = _reaped_status(pidfd)
+        return time.monotonic_ns(), status
+
     def _record_exit(self, key: ProcessKey) -> None:
-        watched = self._watched[key]
-        now = time.monotonic_ns()
-        status = _zombie_status(key)
-        if status is None and watched.pidfd is not None:
-            status = _reaped_status(watched.pidfd)
-        before, after = watched.oom_kills_before, proc.node_oom_kills()
-        oom_kills = None if before is None or after is None else after - before
+        end = ProcessExit(*self._ending(key))
+        if end.status is None or end.signal == SIGKILL:
+            before, after = self._watched[key].oom_kills_before, proc.node_oom_kills()
+            end.node_oom_kills = None if before is None or after is None else after - before
+            end.counted_kill, end.cgroup_oom_kills = self._counters.at_exit(key)
         self._forget(key)
-        self._emit(Exited(key, ProcessExit(now, status, node_oom_kills=oom_kills)))
+        self._emit(Exited(key, end))
 
     def _poll_forever(self) -> None:
         last_full_round = 0.0
-        newest_pid = None
-        while not self._closed.wait(self._interval()):
+        while not self._closed:
+            self._nudge.wait(self._interval())
+            self._nudge.clear()
             now = time.monotonic()
-            full = now - last_full_round > FULL_ROUND_INTERVAL
-            previous, newest_pid = newest_pid, (proc.read_file("/proc/loadavg") or b"").split()[-1:]
-            if full or newest_pid != previous:
-                self._notice_new_pids(now)
-            if full:
+            if full := now - last_full_round > FULL_ROUND_INTERVAL:
                 last_full_round = now
+            with self._lock:
+                for key in self._watched if full else ():
+                    self._counters.follow(key)
+                self._counters.read(full)
+            self._discover(now, full)
             due = [
                 seen.key.pid
                 for seen in self._seen.values()
@@ -150,30 +168,42 @@ class ProcfsSource:
     def _interval(self) -> float:
         return BUSY_INTERVAL if time.monotonic() < self._busy_until else QUIET_INTERVAL
 
+    def _discover(self, now: float, in_full: bool) -> None:
+        previous = self._newest_pid
+        self._newest_pid = (proc.read_file("/proc/loadavg") or b"").split()[-1:]
+        if in_full or self._newest_pid != previous:
+            self._notice_new_pids(now)
+
     def _notice_new_pids(self, now: float) -> None:
         current = set(proc.pids())
         for pid in self._seen.keys() - current:
             del self._seen[pid]
         new = [found for found in map(proc.stat, current - self._seen.keys()) if found]
         for found in sorted(new, key=lambda found: (found.key.start, found.key.pid)):
-            self._seen[found.key.pid] = _Seen(found.key, now)
+            self._notice(found, now)
+
+    def _notice(self, found: proc.Stat, now: float) -> _Seen:
+        seen = self._seen.get(found.key.pid)
+        if not seen or seen.key != found.key:
+            seen = self._seen[found.key.pid] = _Seen(found.key, now)
+        return seen
 
     def _look_at(self, pid: int, now: float) -> None:
         found = proc.stat(pid)
         if not found or found.exited:
             return
-        if found.key != self._seen[pid].key:
-            self._seen[pid] = _Seen(found.key, now)
-        seen = self._seen[pid]
+        seen = self._notice(found, now)
+        if found.layout == seen.layout:
+            return
         parent = self._seen.get(found.parent)
         followed = self._follows(found.key) or bool(parent and self._follows(parent.key))
-        if found.layout == seen.layout or not (followed or self._interest.whole_node):
+        if not (followed or self._interest.whole_node):
             return
         if followed:
             self.watch(found.key, descendants=True)
         variables = proc.variables(pid, self._interest.variables)
         wanted = followed or not self._interest.rank_markers.isdisjoint(variables)
-        event = as_executed(found, variables) if wanted else None
+        event = as_executed(found, variables) if wanted or runs_python(found) else None
         after = proc.stat(pid)
         # In the middle of an exec the layout is zero or changing; the next round gets it whole.
         if not after or after.layout != found.layout or found.layout.endswith(b" 0"):
@@ -183,7 +213,8 @@ class ProcfsSource:
             with self._lock:
                 if not followed or found.key in self._watched:
                     self._emit(event)
-                    self.watch(found.key, descendants=True)
+                    self.watch(found.key, descendants=wanted)
+                    self._counters.follow(found.key)
 
     def _follows(self, key: ProcessKey) -> bool:
         watched = self._watched.get(key)
@@ -193,7 +224,7 @@ class ProcfsSource:
         with self._lock:
             for key in [key for key, each in self._watched.items() if each.pidfd is None]:
                 if not proc.is_alive(key):
-                    self._record_exit(key)
+                    self._on_exit(key)
 
 
 def _zombie_status(key: ProcessKey) -> int | None:

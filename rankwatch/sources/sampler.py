@@ -39,6 +39,8 @@ class Sampler:
                 return Surroundings(now, host, None, [], unit)
             limited, dies_together = self._lineage(cgroups, path)
             limits = [each for each in map(read, limited) if each.limit is not None]
+            for each in limits:
+                each.oom_kills, each.inode = cgroups.oom_kills(each.path), cgroups.inode(each.path)
             return Surroundings(now, host, read(path), limits, unit, dies_together)
 
         events = []

@@ -24,6 +24,10 @@ def open_tier(tier: str, interest: Interest) -> Source:
         from rankwatch.sources.bpf.source import open_probes
 
         return open_probes(tier, interest)
+    if tier == "netlink":
+        from rankwatch.sources.netlink import NetlinkSource
+
+        return NetlinkSource(interest)
 
     from rankwatch.sources.procfs import ProcfsSource
 

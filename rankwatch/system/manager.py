@@ -10,6 +10,10 @@ JOURNAL_SOCKET = "/run/systemd/journal/socket"
 _MCL_CURRENT, _MCL_FUTURE, _MCL_ONFAULT = 1, 2, 4
 
 
+def is_supervised() -> bool:
+    return "NOTIFY_SOCKET" in os.environ
+
+
 def notify(state: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
         _send(state.encode(), "\0" + address[1:] if address.startswith("@") else address)

@@ -14,6 +14,7 @@ FASTEST = 0.1
 _YOUNG_SAMPLES = 20
 _SAMPLES_BEFORE_THE_LIMIT = 20
 _SOON = 120  # seconds
+_IMMINENT = 30
 
 
 class Ceiling(Record):
@@ -39,6 +40,10 @@ class Ceiling(Record):
     @property
     def is_approaching(self) -> bool:
         return self.seconds_left < _SOON
+
+    @property
+    def is_imminent(self) -> bool:
+        return self.seconds_left < _IMMINENT
 
     @property
     def is_low(self) -> bool:

@@ -51,6 +51,12 @@ def freeze(job: JobEvidence, now: int, floor: int) -> Silence | None:
     return None if silence.is_overdue else silence
 
 
+def take_pulse(job: JobEvidence, alive_at: int | None, is_training: bool) -> None:
+    rhythm = _rhythm_of(job)
+    rhythm.pulse = alive_at or rhythm.pulse
+    rhythm.in_stride |= is_training
+
+
 def with_look(view: RankView, look: Look | None) -> RankView:
     earlier = view.look
     if not look or not earlier or look.time <= earlier.time:
@@ -74,15 +80,20 @@ def with_look(view: RankView, look: Look | None) -> RankView:
     )
 
 
-def _keep_time(job: JobEvidence, ranks: list[Member], now: int) -> Rhythm:
+def _rhythm_of(job: JobEvidence) -> Rhythm:
     if not job.rhythm or job.rhythm.attempt != job.attempt:
         job.rhythm = Rhythm(job.attempt)
-    rhythm = job.rhythm
+    return job.rhythm
+
+
+def _keep_time(job: JobEvidence, ranks: list[Member], now: int) -> Rhythm:
+    rhythm = _rhythm_of(job)
     beats = [each.heartbeat for each in ranks if each.heartbeat]
     newest = max((each.key for each in ranks), key=lambda key: key.start, default=None)
     is_new = newest and newest != rhythm.newest
     last = max(
         rhythm.last,
+        rhythm.pulse,
         job.node.start_of(newest) - job.node.clock_offset if newest and is_new else 0,
         *(each.time for beat in beats for each in beat.used),
         *(beat.blind_until or 0 for beat in beats),

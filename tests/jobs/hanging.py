@@ -165,8 +165,11 @@ def act():
 
 def train(steps):
     for _ in range(steps):
-        model(torch.ones(2, 8)).sum().backward()
-        dist.all_reduce(torch.ones(256))
+        if options.asynchronous:
+            dist.all_reduce(torch.ones(256), async_op=True).wait()
+        else:
+            model(torch.ones(2, 8)).sum().backward()
+            dist.all_reduce(torch.ones(256))
         time.sleep(options.step_seconds)
 
 
@@ -179,6 +182,7 @@ parser.add_argument("--joining", type=float, default=600, help="its timeout")
 parser.add_argument("--seconds", type=float, default=4)
 parser.add_argument("--step-seconds", type=float, default=0.02)
 parser.add_argument("--buffers", action="store_true", help="which DDP broadcasts at each step")
+parser.add_argument("--asynchronous", action="store_true", help="no stack names a collective")
 parser.add_argument("--then", type=int, default=10**6, help="steps")
 options = parser.parse_args()
 

@@ -11,7 +11,9 @@ from rankwatch.model.report import Report
 from rankwatch.render.answer import render_answer
 
 
-def run(command: list[str], report_path: str | None, tier: str | None) -> int:
+def run(
+    command: list[str], report_path: str | None, tier: str | None, direct_output: bool = False
+) -> int:
     report_path = report_path and os.path.abspath(report_path)
     if report_path and (problem := _why_not_writable(report_path)):
         complain(f"the report cannot be written to {report_path}: {problem}")
@@ -19,13 +21,22 @@ def run(command: list[str], report_path: str | None, tier: str | None) -> int:
 
     child = Child(command)
     watcher = Watcher(child.pid, command, tier)
+    copying = None
+    if not watcher.sees_output and not direct_output:
+        from rankwatch.cli.run.copying import Copying
+
+        if copying := Copying.start(command):
+            watcher.output_is_copied(copying.ring)
     relay = Relay(child.pid, watcher.signal_received)
-    failure = child.release()
+    failure = child.release(copying.streams, copying.entrance) if copying else child.release()
     if failure:
         complain(f"cannot run {command[0]}: {failure}")
     # The child stays a zombie until the engine has read its status.
     status = relay.until_exit()
-    report = watcher.finish(status, time.monotonic_ns())
+    ended = time.monotonic_ns()
+    if copying:
+        copying.catch_up()
+    report = watcher.finish(status, ended)
     os.waitpid(child.pid, 0)
 
     if report_path:

@@ -6,6 +6,8 @@ import fcntl
 import os
 import resource
 import signal
+import socket
+from collections.abc import Sequence
 from typing import NoReturn
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
@@ -15,8 +17,8 @@ class Child:
     """Forked at once, and held before its exec so that the engine sees all of its life."""
 
     def __init__(self, command: list[str]) -> None:
-        gate, self._gate = _pipe()
-        self._failure, failure = _pipe()
+        gate, self._gate = _above_stderr([each.detach() for each in socket.socketpair()])
+        self._failure, failure = _above_stderr(os.pipe())
         # With SIGCHLD ignored, the kernel would discard the exit status.
         on_child_exit = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.pid = os.fork()
@@ -30,11 +32,14 @@ class Child:
         os.close(gate)
         os.close(failure)
 
-    def release(self) -> str | None:
-        """Returns why the command could not be executed."""
-        with contextlib.suppress(OSError):  # a signal has ended it already
-            os.write(self._gate, b"go")
-        os.close(self._gate)
+    def release(self, streams: Sequence[int] = (), replacement: int | None = None) -> str | None:
+        """Returns why the command could not be executed. `replacement` is handed over to it."""
+        passed = [] if replacement is None else [replacement]
+        # It fails if a signal has ended the child already.
+        with socket.socket(fileno=self._gate) as gate, contextlib.suppress(OSError):
+            socket.send_fds(gate, [bytes([0, *streams])], passed)
+        for each in passed:
+            os.close(each)
         with open(self._failure, "rb") as failure:
             return failure.read().decode() or None
 
@@ -58,9 +63,8 @@ def _forbid_core_dump() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (1 if most else 0, most))
 
 
-def _pipe() -> tuple[int, int]:
-    """Above 2, so that a closed stdin or stdout stays closed for the command."""
-    ends = os.pipe()
+def _above_stderr(ends: Sequence[int]) -> tuple[int, int]:
+    """So that a closed stdin or stdout stays closed for the command."""
     reading, writing = (fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3) for end in ends)
     for end in ends:
         os.close(end)
@@ -74,8 +78,13 @@ def _become(command: list[str], gate: int, failure: int) -> NoReturn:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     environment = _original_environment()
-    if not os.read(gate, 2):  # `run` was killed, as the command would have been
+    streams, replacements, _, _ = socket.recv_fds(socket.socket(fileno=gate), 3, 1)
+    if not streams:  # `run` was killed, as the command would have been
         os._exit(1)
+    for replacement in replacements:
+        for stream in streams[1:]:
+            os.dup2(replacement, stream)
+        os.close(replacement)
     try:
         _execute(command, environment)
     except OSError as error:

@@ -1,15 +1,21 @@
-"""The report that can be made from a command's exit status alone."""
+"""What `run` can do with its command's exit status alone."""
 
+import contextlib
 import os
 
+from rankwatch.daemon.recovery import abandoned_job
+from rankwatch.daemon.snapshot import snapshot
 from rankwatch.diagnosis import diagnose
+from rankwatch.model.errors import RankwatchError
 from rankwatch.model.evidence import JobEvidence, Member, Seat
 from rankwatch.model.identity import job_id
 from rankwatch.model.masking import mask_command
 from rankwatch.model.process import CLOCK_TICK, Process, ProcessExit, ProcessKey
 from rankwatch.model.report import Report
+from rankwatch.model.signature import command_signature
 from rankwatch.sources import proc
 from rankwatch.sources.node import this_node
+from rankwatch.store import Store, state_folder
 from rankwatch.tracking.launchers import JOB_OF_ONE
 
 
@@ -38,3 +44,21 @@ def report_from_status(
         ended=True,
     )
     return diagnose(job)
+
+
+def note_end_in_store(engine: int, pid: int, status: int, ended: int) -> None:
+    """Or a job that outlived its engine would look as if it had been killed with it."""
+    with (
+        contextlib.suppress(RankwatchError),
+        contextlib.closing(Store(state_folder(), create=True)) as store,
+    ):
+        for stored in store.unfinished(None):
+            job = abandoned_job(store, stored.report.job.id)
+            if not job or job.node.watcher.pid != engine:
+                continue
+            job.watcher_left, job.watcher_killed = True, None
+            for key, member in job.members.items():
+                if key.pid == pid:
+                    member.exit = ProcessExit(ended, status)
+            current = snapshot(job)
+            store.save(current, job.to_dict(), current.processes, command_signature(job))

@@ -14,7 +14,13 @@ from rankwatch.client.connection import Connection
 from rankwatch.client.protocol import socket_path
 from rankwatch.model.errors import RankwatchError, Unreachable
 from rankwatch.model.report import Report
-from rankwatch.model.requests import FinishCommand, SignalReceived, WatchCommand, Watching
+from rankwatch.model.requests import (
+    FinishCommand,
+    OutputCopied,
+    SignalReceived,
+    WatchCommand,
+    Watching,
+)
 from rankwatch.model.text import decode
 from rankwatch.store import state_folder
 
@@ -41,6 +47,7 @@ class Watcher:
         self._connection: Connection | None = None
         self._first_job: str | None = None
         self._problem: str | None = None
+        self.sees_output = True
         with contextlib.suppress(RankwatchError):
             if not tier:
                 self._begin(Connection.open(socket_path(), DAEMON_DEADLINE))
@@ -66,6 +73,11 @@ class Watcher:
         with contextlib.suppress(RankwatchError):
             self._connection.send(message)
 
+    def output_is_copied(self, ring: int) -> None:
+        if self._connection:
+            with contextlib.suppress(RankwatchError):
+                self._connection.send(OutputCopied(ring))
+
     def finish(self, status: int, ended: int) -> Report:
         if self._connection:
             try:
@@ -77,8 +89,10 @@ class Watcher:
                 self._problem = str(error).replace("the daemon", "its engine")
                 complain(f"lost sight of this job: {self._problem}")
 
-        from rankwatch.cli.run.unwatched import report_from_status
+        from rankwatch.cli.run.unwatched import note_end_in_store, report_from_status
 
+        if self._engine and self._connection:
+            note_end_in_store(self._engine.pid, self._pid, status, ended)
         return report_from_status(self._pid, self._command, status, ended, self._problem)
 
     def close(self, report: Report) -> None:
@@ -98,6 +112,7 @@ class Watcher:
             complain(warning)
         connection.set_timeout(SIGNAL_DEADLINE)
         self._connection, self._first_job = connection, watching.job
+        self.sees_output = watching.sees_output
 
     def _start_engine(self, tier: str | None) -> Connection:
         if not os.path.exists(f"/proc/{self._pid}/stat"):

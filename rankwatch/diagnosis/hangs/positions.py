@@ -66,7 +66,7 @@ class Position:
         # With no probes, a healthy rank can be caught in a collective at any time.
         self.function = (
             _collective_in(self.stack)
-            if self.beat.used or self.beat.forming or self.view.still or self.timed_out
+            if self.beat.used or self.beat.forming or self.stands_still or self.timed_out
             else None
         )
         self.waits = bool(
@@ -74,6 +74,14 @@ class Position:
         )
         if self.has_left or self.is_stopped:
             self.waits = False
+
+    @property
+    def stands_still(self) -> bool:
+        return bool(self.view.still or self.view.unmoved)
+
+    @property
+    def is_unprobed(self) -> bool:
+        return not self.case.job.node.sees_signals
 
     @property
     def is_stopped(self) -> bool:
@@ -127,6 +135,8 @@ class Position:
             return self.view.polls_sought or self.view.is_obstructed
         if self.beat.used and all(map(self.beat.is_current, self.beat.used)):
             return bool(self.stack) or not any(each.transfers for each in self.beat.used)
+        if self.is_unprobed and not self.stack:
+            return bool(self.view.look and not (self.wait and self.wait.kind in ("lock", "other")))
         return bool(self.stack) and not self.in_backward and not self.view.is_in_process_group
 
     def _wait(self) -> Wait | None:

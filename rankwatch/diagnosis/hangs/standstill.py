@@ -5,6 +5,7 @@ from itertools import permutations
 
 from rankwatch.diagnosis.case import Case
 from rankwatch.diagnosis.hangs.positions import Position, Shared, find_positions
+from rankwatch.diagnosis.hangs.presumption import presume_waiters
 from rankwatch.model.heartbeats import OBSTRUCTIONS, Call, Silence
 from rankwatch.model.record import Record
 
@@ -20,11 +21,12 @@ _SAME_SIZE_EVERYWHERE = ("all_reduce", "all_gather", "broadcast", "reduce", "red
 
 
 class Standstill(Record):
-    # "blocked", "straggler", "left", "unseen", "mismatch", "transport", "rendezvous", "elsewhere"
+    # "blocked", "straggler", "left", "unseen", "mismatch", "transport", "rendezvous", "elsewhere",
+    # "uncounted"
     kind: str
     culprits: list[Position]
     waiting: list[Position]
-    # "saving", "evaluating", "starting", "usual", "lock", "idle" or "elsewhere"
+    # "saving", "evaluating", "starting", "usual", "lock", "idle", "unread" or "elsewhere"
     excuse: str | None = None
     calls: dict[int, Call] = {}  # of a mismatch, by rank, where they first differ
 
@@ -34,6 +36,8 @@ def find_standstill(ranks: list[Case], silence: Silence) -> Standstill | None:
     present = [each for each in positions if not each.has_left]
     if not present or all(each.is_stopped for each in present):
         return None
+    if present[0].is_unprobed:
+        presume_waiters(positions, silence)
     waiting = [each for each in positions if each.waits]
     outside = [each for each in positions if not each.waits]
     if not waiting:
@@ -87,7 +91,14 @@ def _excuse(position: Position, waiting: list[Position], silence: Silence) -> st
     alone = position.phase == "saving" or all(each.phase != position.phase for each in waiting)
     if position.phase in _GOOD_REASONS and recent and (alone or progressing):
         return position.phase
-    if silence.starting and progressing:
+    # Start-up has broadcasts, barriers and gathers.
+    reduces = any(
+        each.is_unprobed and (each.in_backward or each.op == "all_reduce") for each in waiting
+    )
+    if position.is_unprobed and not position.stack and progressing:
+        # It may well be saving or evaluating.
+        return "unread" if silence.lasted < LONG_PATIENCE * silence.patience else None
+    if silence.starting and progressing and not reduces:
         return "starting"
     rhythm = position.case.job.rhythm
     usual = rhythm.pauses.get(view.place, 0) if rhythm and view.main_stack else 0
@@ -159,6 +170,10 @@ def _all_inside(
         return Standstill("elsewhere", [], waiting, None if is_stall else "elsewhere")
     if outside or (_may_be_slow(waiting, silence) and not is_long):
         return None
+    if waiting[0].is_unprobed:
+        named = {each.function for each in waiting}
+        differ = len(named) > 1 and None not in named
+        return _mismatch(waiting, {}) if differ else Standstill("uncounted", [], waiting)
     # Where the counts can be compared, they have shown that the calls match.
     in_the_same = any(
         all(

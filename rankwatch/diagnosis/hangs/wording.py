@@ -14,8 +14,10 @@ _EXCUSES = {
     "starting": "still starting up",
     "usual": "at a place where it has been slow before",
     "idle": "idle",
+    "unread": "at work on something that cannot be seen without its stack",
 }
 _LONGER_TIMEOUT = "pass a longer timeout to init_process_group (Trainer: ddp_timeout)"
+_NO_STACKS = "Its Python stack: `rankwatch doctor` says what it takes to read that."
 _ASK_ELSEWHERE = "Run `rankwatch why` on the job's other nodes."
 
 
@@ -38,10 +40,13 @@ class Wording:
             "transport": self._transport,
             "rendezvous": self._rendezvous,
             "elsewhere": self._elsewhere,
+            "uncounted": self._uncounted,
         }[standstill.kind]
         verdict = explain()
         if standstill.kind in ("blocked", "straggler", "unseen"):
             verdict.basis = self._basis()
+            if self._culprits[0].is_unprobed and not self._culprits[0].stack:
+                verdict.missing.append(_NO_STACKS)
         return verdict
 
     def _excused(self, doing: str) -> Verdict:
@@ -51,7 +56,8 @@ class Wording:
                 f"{waiting} {self._are(self._waiting)} waiting{self._where()} for {late}, which "
                 f"{self._are(self._culprits)} {doing}."
             )
-            return Verdict("running", "inferred", summary)
+            unread = self._standstill.excuse == "unread"
+            return Verdict("running", "inferred", summary, missing=[_NO_STACKS] * unread)
         advice = f"If that may take so long, {_LONGER_TIMEOUT}. Otherwise share it among the ranks."
         cause: Cause = "hang_blocked" if doing == "idle" else "hang_straggler"
         summary = f"{self._subject()} {doing}{self._meanwhile()}"
@@ -211,6 +217,20 @@ class Wording:
             missing=["Which rank has not arrived, and why."],
         )
 
+    def _uncounted(self) -> Verdict:
+        who = self._who(self._waiting, pid=False)
+        return Verdict(
+            "unknown",
+            "unknown",
+            f"{who} {self._are(self._waiting)} all stuck waiting for each other.",
+            [
+                "Compare their lines: every rank must call the same collectives in the same order "
+                "and size, which TORCH_DISTRIBUTED_DEBUG=DETAIL checks. Then suspect the network."
+            ],
+            ["No rank has moved or printed since."],
+            missing=["Whether their calls match: only eBPF counts collectives."],
+        )
+
     def _basis(self) -> list[str]:
         first = self._culprits[0]
         counts = [
@@ -224,6 +244,8 @@ class Wording:
             return [
                 f"It had entered {min(counts):,} collectives, and its peers {first.behind.count:,}."
             ]
+        if self._waiting and first.is_unprobed:
+            return ["Its peers stand still as in a collective, and no further step was printed."]
         if self._waiting:
             return ["Its peers have entered that call, and it has not."]
         return ["No rank computes, reads or writes."]

@@ -3,7 +3,7 @@
 from rankwatch.diagnosis.activity import activity_of
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.memory.advice import advise
-from rankwatch.diagnosis.memory.shortage import Shortage, find_shortage
+from rankwatch.diagnosis.memory.shortage import COUNTED, Shortage, counted_shortage, find_shortage
 from rankwatch.diagnosis.memory.story import Story, surroundings_of
 from rankwatch.model.text import name_cgroup, size
 from rankwatch.model.watchdogs import memory_watchdog
@@ -17,10 +17,14 @@ _CURRENT_SAMPLE_SECONDS = 10
 
 
 def explain_oom_kill(case: Case) -> Verdict | None:
+    killed = f"{case.title} was killed by the kernel"
     shortage = find_shortage(case.member)
+    if not shortage and case.counted_kill:
+        shortage = counted_shortage(case.counted_kill, surroundings_of(case.job, case.member))
+        if not shortage:
+            return _at_an_unseen_limit(killed)
     if not shortage:
         return None
-    killed = f"{case.title} was killed by the kernel"
     if case.member.oom_kill and case.member.oom_kill.forced:
         return Verdict(
             "unknown",
@@ -29,7 +33,11 @@ def explain_oom_kill(case: Case) -> Verdict | None:
             basis=["The OOM killer ran for SysRq-f, not for a failed allocation."],
             missing=["Who triggered SysRq-f; see the kernel log and any memory watchdog's."],
         )
-    story = case.story = _story(case, shortage)
+    return explain_shortage_of_memory(case, shortage, killed)
+
+
+def explain_shortage_of_memory(case: Case, shortage: Shortage, killed: str) -> Verdict:
+    story = case.story = memory_story(case, shortage)
     verdict = Verdict(
         "oom_host",
         "observed" if shortage.observed else "inferred",
@@ -82,7 +90,7 @@ def explain_watchdog_kill(case: Case) -> Verdict | None:
     if not watchdog.kills_for_nothing_else and (free_share is None or free_share > _RAY_THRESHOLD):
         return None
 
-    story = case.story = _story(case, shortage)
+    story = case.story = memory_story(case, shortage)
     advice = [f"If that much may be used, change {watchdog.setting}."]
     if free_share is None or free_share < _PLENTY:
         advice = [*advise(story), f"{watchdog.name}'s threshold is {watchdog.setting}."]
@@ -96,7 +104,22 @@ def explain_watchdog_kill(case: Case) -> Verdict | None:
     )
 
 
-def _story(case: Case, shortage: Shortage) -> Story:
+def _at_an_unseen_limit(killed: str) -> Verdict:
+    return Verdict(
+        "unknown",
+        "unknown",
+        f"{killed} for lack of memory, at a limit that cannot be seen from here.",
+        advice=[
+            "Use less memory, or find the limit: that of a pod or a slice around its cgroup, or a "
+            "NUMA binding. The host's kernel log names it."
+        ],
+        basis=[COUNTED],
+        ruled_out=["Its own cgroup's limit, which was not hit.", _NOT_THE_GPU],
+        missing=["Whose limit it was: the host still had room when it was last sampled."],
+    )
+
+
+def memory_story(case: Case, shortage: Shortage) -> Story:
     activity = activity_of(case)
     is_current = activity.phase and (activity.stack_age or 0) <= _CURRENT_SAMPLE_SECONDS
     phase = activity.phase.name if activity.phase and is_current else None

@@ -3,11 +3,15 @@
 from signal import SIGKILL
 
 from rankwatch.model.evidence import Member
-from rankwatch.model.process import OomKill, OomScope
+from rankwatch.model.memory import Surroundings
+from rankwatch.model.process import CountedKill, OomKill, OomScope
 from rankwatch.model.record import Record
 
 # A charge fails a few pages short of the limit, and other CPUs go on freeing meanwhile.
 _AT_THE_LIMIT = 0.98
+# By the last sample, which is a moment older.
+_NEARLY_FULL = 0.85
+COUNTED = "Its cgroup's count of OOM kills rose as it was killed."
 
 
 class Shortage(Record):
@@ -24,7 +28,8 @@ class Shortage(Record):
 
 def find_shortage(member: Member) -> Shortage | None:
     kill, logged = member.oom_kill, member.oom_log
-    if not (kill or logged) or not member.exit or member.exit.signal != SIGKILL:
+    end = member.exit
+    if not (kill or logged) or not end or not (end.signal == SIGKILL or end.status is None):
         return None
     kill = kill or OomKill(time=0)
     if kill.scope:
@@ -45,3 +50,16 @@ def find_shortage(member: Member) -> Shortage | None:
         return Shortage("cgroup", False, basis, *fullest)
     basis = "The OOM killer killed it while no cgroup was at its limit; a NUMA node may have been."
     return Shortage("host", False, basis)
+
+
+def counted_shortage(kill: CountedKill, around: Surroundings | None) -> Shortage | None:
+    """None if neither a visible limit nor the host's RAM accounts for it."""
+    host = around.host if around else None
+    host_is_full = bool(host and host.available < (1 - _NEARLY_FULL) * host.total)
+    reading = around.limit_at(kill.limit_cgroup) if around else None
+    is_full = bool(reading and kill.limit and reading.held >= _NEARLY_FULL * kill.limit)
+    if kill.limit_cgroup and (kill.limit_is_certain or is_full or not host_is_full):
+        return Shortage("cgroup", False, COUNTED, kill.limit, kill.limit_cgroup, kill.limit)
+    if host_is_full:
+        return Shortage("host", False, f"{COUNTED[:-1]}, with the host's RAM used up.")
+    return None

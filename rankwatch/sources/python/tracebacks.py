@@ -28,7 +28,9 @@ _IGNORED = re.compile(
 _QUOTES_ANOTHER = re.compile(r"terminated with the following error:$|^Original Traceback")
 _IN_A_WORKER = re.compile(r"Caught \w+ (in .*?)\.?$")
 _ABOUT_TO_EXIT = re.compile(r"^Error executing job with overrides|^Process \S+:$")
-_NOT_THE_MESSAGE = re.compile(r"\[[WEI]\d{3,4} |Exception ignored|Exception raised from ")
+_NOT_THE_MESSAGE = re.compile(
+    r"(^|\[)[WEI]\d{3,4} |^\[\d{4}-|Exception ignored|Exception raised from "
+)
 
 
 class Line(NamedTuple):
@@ -41,6 +43,7 @@ class Line(NamedTuple):
 class Printed(NamedTuple):
     traceback: Traceback
     end: int  # when its last line was written
+    size: int  # about how many bytes it took
 
 
 def find_tracebacks(lines: list[Line]) -> list[Printed]:
@@ -135,7 +138,8 @@ def _describe(
         message.append(text)
     text = mask_output("\n".join(message).strip()[: 2 * MAX_MESSAGE])[:MAX_MESSAGE]
     traceback = Traceback(lines[start].time, raised[1], text, frames[::-1], lines[last].script)
-    return Printed(traceback, lines[last].time)
+    size = sum(len(each.text.encode(errors="replace")) + 1 for each in lines[start : last + 1])
+    return Printed(traceback, lines[last].time, size)
 
 
 def _add_quoted(outer: Traceback, quoted: Traceback) -> None:

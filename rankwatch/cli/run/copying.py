@@ -1,0 +1,92 @@
+"""Puts a copier into the command's stderr, where that is the only way to read its exceptions."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import stat
+import subprocess
+import sys
+import termios
+
+from rankwatch.model.process import SHELLS
+from rankwatch.sources.streams import copier
+
+_STDOUT, _STDERR = 1, 2
+_CATCH_UP_DEADLINE = 10.0
+# Whatever ends the copier, the job must find its output still open. The shell's command line does
+# not say rankwatch, so that a kill by that pattern spares it.
+_SCRIPT = 'trap "" HUP INT QUIT TERM USR1 USR2 TTOU; "$PYTHON" -IS "$COPIER" "$@" || exec cat'
+
+
+class Copying:
+    """`streams` are the command's descriptors that are to be replaced with `entrance`."""
+
+    def __init__(self) -> None:
+        sink = os.fstat(_STDERR)
+        # Through one copier, so that the two keep their order.
+        self.streams = [each for each in (_STDOUT, _STDERR) if _leads_to(each, sink)]
+        source, self.entrance = _terminal_like(_STDERR) if os.isatty(_STDERR) else os.pipe()
+        try:
+            found = os.fstat(self.entrance)
+            name = copier.RING_NAME.format(found.st_dev, found.st_ino, sink.st_dev, sink.st_ino)
+            self.ring = os.memfd_create(name)
+            os.ftruncate(self.ring, copier.RING_SIZE)
+            self._requests, theirs = socket.socketpair()
+            with theirs:
+                passed = [self.ring, theirs.fileno()]
+                subprocess.Popen(
+                    ["/bin/sh", "-c", _SCRIPT, "sh", *map(str, passed)],
+                    stdin=source,
+                    stdout=_STDERR,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=passed,
+                    cwd="/",
+                    env=_loader_settings() | {"PYTHON": sys.executable, "COPIER": copier.__file__},
+                    start_new_session=True,
+                )
+        except OSError:
+            os.close(self.entrance)
+            raise
+        finally:
+            os.close(source)
+
+    @classmethod
+    def start(cls, command: list[str]) -> "Copying | None":
+        """None where the engine can read stderr itself, or nothing should stand in it."""
+        try:
+            is_a_file = stat.S_ISREG(os.fstat(_STDERR).st_mode)
+            options = [each for each in command[1:] if each.startswith("-")]
+            is_a_prompt = os.path.basename(command[0]) in SHELLS and options == command[1:]
+            return None if is_a_file or is_a_prompt or not os.get_inheritable(_STDERR) else cls()
+        except (OSError, termios.error):
+            return None
+
+    def catch_up(self) -> None:
+        """So that the verdict is made from all of the output, and printed after it."""
+        self._requests.settimeout(_CATCH_UP_DEADLINE)
+        with contextlib.suppress(OSError):
+            self._requests.send(b".", socket.MSG_NOSIGNAL)
+            self._requests.recv(1)
+
+
+def _leads_to(descriptor: int, sink: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), sink)
+    except OSError:
+        return False
+
+
+def _terminal_like(terminal: int) -> tuple[int, int]:
+    """The real one still turns newlines into line ends, so this one must not."""
+    master, slave = os.openpty()
+    settings = termios.tcgetattr(terminal)
+    settings[1] &= ~termios.OPOST
+    termios.tcsetattr(slave, termios.TCSANOW, settings)
+    fcntl.ioctl(slave, termios.TIOCSWINSZ, fcntl.ioctl(terminal, termios.TIOCGWINSZ, bytes(8)))
+    return master, slave
+
+
+def _loader_settings() -> dict[str, str]:
+    """A Python from a cluster's modules needs this to start."""
+    return {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}

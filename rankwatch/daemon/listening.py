@@ -1,0 +1,82 @@
+"""Reads each job's output in the tiers that have no probe on its writes."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+
+from rankwatch.daemon.background import READ_DEADLINE, Background
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.sources.streams.follower import Follower
+from rankwatch.sources.streams.tails import Copy
+from rankwatch.tracking.authorship import assign_output
+
+_JUST_STARTED = 5 * SECOND
+_MAX_JOBS = 256
+
+
+class Listening:
+    """`copy_for` names the copy that a job's `run` keeps of its output."""
+
+    def __init__(
+        self,
+        background: Background,
+        copy_for: Callable[[JobEvidence], Copy | None],
+        changed: Callable[[JobEvidence], None],
+    ) -> None:
+        self._background = background
+        self._copy_for = copy_for
+        self._changed = changed
+        self._followers: dict[str, Follower] = {}
+        self._read_after: dict[str, object] = {}
+
+    def follow(self, job: JobEvidence) -> Follower | None:
+        if job.is_candidate or job.discarded:
+            return None
+        if job.id not in self._followers and len(self._followers) < _MAX_JOBS:
+            self._followers[job.id] = Follower(
+                job.uid, time.time_ns() - job.started < _JUST_STARTED
+            )
+        if follower := self._followers.get(job.id):
+            follower.follow(_writers(job), self._copy_for(job))
+        return follower
+
+    def on_beat(self, jobs: Collection[JobEvidence]) -> None:
+        for job_id in self._followers.keys() - {job.id for job in jobs}:
+            self._followers.pop(job_id).close()
+            self._read_after.pop(job_id, None)
+        for job in jobs:
+            if not (follower := self.follow(job)):
+                continue
+            job.written_at = follower.written_at
+            if follower.progress and (ranks := [each for each in job.current_ranks if each.alive]):
+                ranks[0].progress = follower.progress
+            self.on_change(job)
+
+    def on_change(self, job: JobEvidence) -> None:
+        """Once a process has failed, every exit and every line can change who wrote what."""
+        follower = self._followers.get(job.id)
+        members = [*job.current_ranks, *job.with_role("launcher")]
+        if not follower or not any(each.exit and each.exit.status != 0 for each in members):
+            return
+        state = sum(not each.alive for each in members), follower.written_at
+        if self._read_after.get(job.id) != state:
+            self._read_after[job.id] = state
+            self._background.spawn(self.read(job), lookup=True)
+
+    async def read(self, job: JobEvidence) -> None:
+        if not (follower := self.follow(job)):
+            return
+        unknown = any(each.exit and each.exit.status is None for each in job.with_role("rank"))
+        reading = asyncio.wrap_future(follower.read(with_statuses=unknown))
+        if (await asyncio.wait([reading], timeout=READ_DEADLINE))[0]:
+            assign_output(job, *reading.result())
+            self._changed(job)
+
+
+def _writers(job: JobEvidence) -> frozenset[ProcessKey]:
+    """A launcher can be the user's own shell, and sudo runs as another user."""
+    launchers = [each for each in job.with_role("launcher") if not each.process.is_shell]
+    return frozenset(
+        each.key for each in (*job.current_ranks, *launchers) if job.uid in (0, each.process.uid)
+    )

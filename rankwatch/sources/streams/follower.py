@@ -1,0 +1,159 @@
+"""Follows where processes write, and how much each has written by when."""
+
+import contextlib
+import os
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+
+from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.model.remains import Progress
+from rankwatch.model.streams import Transcript, Writer
+from rankwatch.sources import proc
+from rankwatch.sources.output import Tail, find_progress
+from rankwatch.sources.streams.tails import (
+    MOST,
+    Copy,
+    Identity,
+    Stream,
+    destination,
+    open_copy,
+    open_file,
+)
+from rankwatch.sources.streams.transcribing import statuses_told, transcribe
+
+_GLANCE = 4096
+_READINGS = 128
+_POLL_INTERVAL = 0.05
+_ROUND = SECOND
+_MAX_STREAMS = 256
+
+Reading = tuple[list[Transcript], list[Writer]]
+
+
+class _Process:
+    def __init__(self, key: ProcessKey) -> None:
+        self.key = key
+        self.destinations: list[Identity | None] = [None, None]  # of stdout and stderr
+        self.readings = deque([(0, 0)], _READINGS)
+        # Kept open, since a zombie's can be read but no longer opened.
+        self.counters: int | None = None
+        with contextlib.suppress(OSError):
+            self.counters = os.open(f"/proc/{key.pid}/io", os.O_RDONLY)
+
+    def count(self) -> None:
+        now = time.monotonic_ns()
+        with contextlib.suppress(OSError):
+            counts = b"" if self.counters is None else os.pread(self.counters, 256, 0)
+            # Some sandboxes show nothing but zeros, and every Python has read something.
+            if (written := proc.field(counts, b"wchar")) and not counts.startswith(b"rchar: 0\n"):
+                reading = (now, int(written[0]))
+                if len(self.readings) > 1 and self.readings[-2][1] == reading[1]:
+                    self.readings.pop()
+                self.readings.append(reading)
+
+
+class Follower:
+    """Has a thread of its own, so that a mount that hangs holds up only one job's output."""
+
+    def __init__(self, uid: int, is_new: bool) -> None:
+        self.written_at: int | None = None
+        self.progress: Progress | None = None
+        self._uid, self._is_new = uid, is_new
+        self._wanted: tuple[frozenset[ProcessKey], Copy | None] = (frozenset(), None)
+        self._requests: deque[tuple[Future[Reading], bool]] = deque()
+        self._wake = threading.Event()
+        self._closed = False
+        self._processes: dict[ProcessKey, _Process] = {}
+        self._streams: dict[Identity, Stream] = {}
+        self._copied: dict[Identity | None, Identity] = {}  # into the copier, and out of it
+        threading.Thread(target=self._run, name="output", daemon=True).start()
+
+    def follow(self, keys: frozenset[ProcessKey], copy: Copy | None) -> None:
+        if (keys, copy) != self._wanted:
+            self._wanted = keys, copy
+            self._wake.set()
+
+    def read(self, with_statuses: bool) -> "Future[Reading]":
+        reading: Future[Reading] = Future()
+        self._requests.append((reading, with_statuses))
+        self._wake.set()
+        return reading
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _run(self) -> None:
+        followed, last_round, glanced = None, 0, 0
+        while not self._closed:
+            self._wake.wait(_POLL_INTERVAL if self._streams else _ROUND / SECOND)
+            self._wake.clear()
+            requests = [self._requests.popleft() for _ in range(len(self._requests))]
+            now, wanted = time.monotonic_ns(), self._wanted
+            # A process can redirect its output at any time.
+            if in_full := wanted != followed or now - last_round > _ROUND:
+                followed, last_round = wanted, now
+                self._find_streams(*wanted)
+            self._poll(always_count=in_full or bool(requests))
+            if in_full and (self.written_at or 0) > glanced:
+                glanced = now
+                self.progress = find_progress(*self._tails(_GLANCE).values()) or self.progress
+            if requests:
+                reading = self._read(any(with_statuses for _, with_statuses in requests))
+                for future, _ in requests:
+                    future.set_result(reading)
+        self._copied = {}
+        self._find_streams(frozenset(), None)
+
+    def _find_streams(self, keys: frozenset[ProcessKey], copy: Copy | None) -> None:
+        if copy and not self._copied and (stream := open_copy(copy)):
+            self._copied[stream.source] = stream.sink
+            self._streams[stream.sink] = stream
+        for key in self._processes.keys() - keys:
+            if (counters := self._processes.pop(key).counters) is not None:
+                os.close(counters)
+        for key in keys:
+            found = [destination(key.pid, number) for number in (1, 2)]
+            if not any(found) or not proc.is_alive(key):
+                continue
+            process = self._processes[key] = self._processes.get(key) or _Process(key)
+            process.destinations = [self._copied.get(each, each) for each in found]
+            for number, identity in enumerate(process.destinations, 1):
+                is_unread = identity and identity not in self._streams
+                if identity and is_unread and len(self._streams) < _MAX_STREAMS:
+                    file = open_file(key.pid, number, identity, self._uid, self._is_new)
+                    self._streams |= {identity: file} if file else {}
+        used = {each for process in self._processes.values() for each in process.destinations}
+        for identity in self._streams.keys() - used - set(self._copied.values()):
+            os.close(self._streams.pop(identity).descriptor)
+
+    def _poll(self, always_count: bool) -> None:
+        has_grown = False
+        for each in self._streams.values():
+            with contextlib.suppress(OSError):
+                has_grown |= each.has_grown()
+        if has_grown:
+            self.written_at = time.monotonic_ns()
+        for process in self._processes.values() if has_grown or always_count else ():
+            process.count()
+
+    def _tails(self, most: int) -> dict[Identity, Tail | None]:
+        tails = {}
+        for identity, stream in self._streams.items():
+            with contextlib.suppress(OSError):
+                tails[identity] = stream.tail(most)
+        return tails
+
+    def _read(self, with_statuses: bool) -> Reading:
+        transcripts = []
+        for identity, tail in self._tails(MOST).items():
+            transcript = transcribe(tail) if tail else Transcript(0)
+            told = statuses_told(tail) if tail and with_statuses else []
+            transcripts.append(transcript.replace(identity=identity, told=told))
+        for process in self._processes.values():
+            process.count()
+        return transcripts, [
+            Writer(each.key, each.destinations[0], each.destinations[1], list(each.readings))
+            for each in self._processes.values()
+        ]

@@ -1,0 +1,135 @@
+"""The end of an output stream, with the times at which its parts appeared. Can block."""
+
+import os
+import re
+import stat
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rankwatch.sources import proc
+from rankwatch.sources.job_files import open_regular
+from rankwatch.sources.output import Mark, Tail
+from rankwatch.sources.streams import copier
+
+MOST = 2 * copier.CHUNK
+_RING_NAME = re.compile("/memfd:" + copier.RING_NAME.format(*[r"(\d+)"] * 4))
+Identity = tuple[int, int]  # a device and an inode
+
+
+class Copy(NamedTuple):
+    """Where a `run` has the ring of its copier open."""
+
+    pid: int
+    descriptor: int
+    uid: int
+
+
+class FileStream:
+    """What was in the file before it was first seen is not the job's, unless that began it."""
+
+    def __init__(self, descriptor: int, start: int) -> None:
+        self.descriptor = descriptor
+        self._start = self._size = start
+        self._marks: deque[tuple[int, int]] = deque(maxlen=copier.MARKS)
+
+    def has_grown(self) -> bool:
+        size, before = os.fstat(self.descriptor).st_size, self._size
+        if size < before:  # it was rotated
+            self._start = before = 0
+            self._marks.clear()
+        if size > before:
+            self._marks.append((before, time.monotonic_ns()))
+        self._size = size
+        return size > before
+
+    def tail(self, most: int) -> Tail | None:
+        start = max(self._start, self._size - most)
+        data = os.pread(self.descriptor, self._size - start, start)
+        return _tail(data, start, list(self._marks), cut=start > self._start)
+
+
+class CopiedStream:
+    """The job's user can write anything to the ring, so it is only ever read, within bounds."""
+
+    def __init__(self, descriptor: int, source: Identity, sink: Identity) -> None:
+        self.descriptor, self.source, self.sink = descriptor, source, sink
+        self._written = 0
+
+    def has_grown(self) -> bool:
+        before, self._written = self._written, self._counts()[0]
+        return self._written != before
+
+    def tail(self, most: int) -> Tail | None:
+        written, made = self._counts()
+        ring = os.pread(self.descriptor, copier.RING_SIZE, 0).ljust(copier.RING_SIZE, b"\0")
+        # Whatever has been written meanwhile took the place of the oldest bytes.
+        intact = copier.DATA_SIZE - copier.CHUNK - (self._counts()[0] - written)
+        size = max(min(written, most, intact), 0)
+        split = copier.DATA_START + written % copier.DATA_SIZE
+        data = (ring[split:] + ring[copier.DATA_START : split])[copier.DATA_SIZE - size :]
+        marks = [
+            copier.PAIR.unpack_from(ring, copier.PAIR.size * (1 + number % copier.MARKS))
+            for number in range(max(made - copier.MARKS // 2, 0), made)
+        ]
+        return _tail(data, written - size, marks, cut=written > size)
+
+    def _counts(self) -> tuple[int, ...]:
+        size = copier.PAIR.size
+        return copier.PAIR.unpack(os.pread(self.descriptor, size, 0).ljust(size, b"\0"))
+
+
+Stream = FileStream | CopiedStream
+
+
+def destination(pid: int, number: int) -> Identity | None:
+    try:
+        status = os.stat(f"/proc/{pid}/fd/{number}")
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def open_file(pid: int, number: int, identity: Identity, uid: int, new: bool) -> FileStream | None:
+    """With `new` the job has just started, and so has the file unless it is appended to."""
+    info = b"\n" + (proc.read_file(f"/proc/{pid}/fdinfo/{number}") or b"")
+    flags = int(next(iter(proc.field(info, b"flags")), b"0"), 8)
+    descriptor = _open_own(pid, number, uid) if flags & os.O_ACCMODE else None
+    if descriptor is None:
+        return None
+    status = os.fstat(descriptor)
+    if (status.st_dev, status.st_ino) != identity:
+        os.close(descriptor)
+        return None
+    return FileStream(descriptor, 0 if new and not flags & os.O_APPEND else status.st_size)
+
+
+def open_copy(copy: Copy) -> CopiedStream | None:
+    descriptor = _open_own(*copy)
+    if descriptor is None:
+        return None
+    if not (name := _RING_NAME.match(os.readlink(f"/proc/self/fd/{descriptor}"))):
+        os.close(descriptor)
+        return None
+    numbers = [int(each) for each in name.groups()]
+    return CopiedStream(descriptor, (numbers[0], numbers[1]), (numbers[2], numbers[3]))
+
+
+def _open_own(pid: int, number: int, uid: int) -> int | None:
+    """Root reads for a user only what is that user's."""
+    descriptor = open_regular(f"/proc/{pid}/fd/{number}")
+    if descriptor is None:
+        return None
+    status = os.fstat(descriptor)
+    is_own = status.st_uid == uid and status.st_mode & stat.S_IRUSR
+    if is_own or uid == os.geteuid():
+        return descriptor
+    os.close(descriptor)
+    return None
+
+
+def _tail(data: bytes, start: int, marks: Sequence[tuple[int, ...]], cut: bool) -> Tail | None:
+    now = time.monotonic_ns()
+    known = [Mark(position - start, min(at, now), "unknown") for position, at in marks]
+    return Tail(data, known, cut) if data and known else None

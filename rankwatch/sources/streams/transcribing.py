@@ -1,0 +1,56 @@
+"""Reads a stream that several processes may have written to."""
+
+import re
+import time
+from collections import defaultdict
+
+from rankwatch.model.masking import mask_output
+from rankwatch.model.process import SECOND
+from rankwatch.model.streams import Printout, StreamLine, Told, Transcript
+from rankwatch.model.text import decode
+from rankwatch.sources.output import MAX_LINE, MAX_LINES, Tail, find_progress, lines_of
+from rankwatch.sources.python.tracebacks import Line, find_tracebacks
+
+# PyTorch puts the rank before each line of a traceback or a log, and `srun --label` the task.
+_LABEL = re.compile(r"(?: *\d{1,6}: )?(?:\[default\d{1,6}\]:)?(?:\[rank(\d{1,6})\]: ?)?")
+_MAX_LINES_READ = 3000
+_MAX_UNLABELLED = 200
+# Later output than this is no farewell: the script had caught the exception and went on.
+_FAREWELL = SECOND // 10
+
+
+def transcribe(tail: Tail) -> Transcript:
+    by_rank: dict[int | None, list[Line]] = defaultdict(list)
+    for line in lines_of(tail, _MAX_LINES_READ):
+        label = _LABEL.match(line.text)
+        assert label
+        by_rank[int(label[1]) if label[1] else None].append(
+            line._replace(text=line.text[label.end() :])
+        )
+    transcript = Transcript(tail.mark_at(0).time if tail.cut else 0, progress=find_progress(tail))
+    for rank, lines in by_rank.items():
+        kept = [each for each in lines if each.text]
+        transcript.lines += [
+            StreamLine(each.time, rank, mask_output(each.text[: 2 * MAX_LINE])[:MAX_LINE])
+            for each in kept[-(_MAX_UNLABELLED if rank is None else MAX_LINES) :]
+        ]
+        for printed in find_tracebacks(lines):
+            later = (each.time for each in kept if each.time - printed.end > _FAREWELL)
+            transcript.printouts.append(
+                Printout(printed.traceback, rank, printed.size, next(later, None))
+            )
+    transcript.lines.sort(key=lambda each: each.time)
+    transcript.printouts.sort(key=lambda each: each.traceback.time)
+    return transcript
+
+
+def statuses_told(tail: Tail) -> list[Told]:
+    """How a launcher says that its ranks ended."""
+    # Imported late: its patterns take a while to compile, and most kernels keep the statuses.
+    from rankwatch.sources.logs.clues import find_clues
+
+    return [
+        Told(clue.pid, clue.signal or 0 if clue.code is None else clue.code % 256 << 8)
+        for clue in find_clues(decode(tail.data), time.time())
+        if clue.pid and clue.kind in ("failed", "blamed", "ended") and (clue.code or clue.signal)
+    ]

@@ -1,0 +1,80 @@
+"""Stalls as the procfs tier infers them: from stacks, CPU use and silent output."""
+
+import os
+import signal
+
+import pytest
+
+from support.reports import functions, one_screen, rank, root_cause
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def host(host):
+    host.configure(stall_seconds=1.5, sample_seconds=0.2)
+    host.start_daemon("--tier", "procfs")
+    return host
+
+
+def start(host, *options):
+    job = host.start(*host.toy_job(*options, program="hanging"))
+    pids = job.ready()
+    job.expect("acting")
+    return job, pids
+
+
+def await_stall(host, pid, key="stall"):
+    return host.await_report(pid, lambda report: report["job"][key])["job"][key]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["fill_pipe", "--asynchronous"], "hang_blocked"),
+        (["spin"], "hang_straggler"),
+        pytest.param(["sleep"], "hang_blocked", marks=pytest.mark.full),
+        pytest.param(["stop_itself"], "hang_blocked", marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_rank_that_holds_up_the_job(host, options, cause):
+    _, pids = start(host, *options)
+    stall = await_stall(host, pids[0])
+    assert (stall["cause"], stall["confidence"]) == (cause, "inferred")
+    assert (stall["ranks"], stall["waiting"]) == ([1], [0])
+    assert f"{options[0]} (hanging.py:" in one_screen(host)
+    os.kill(pids[1], signal.SIGCONT)
+    os.kill(pids[1], signal.SIGUSR1)
+    host.await_report(pids[0], lambda report: not report["job"]["stall"])
+
+
+@pytest.mark.full
+def test_kind_of_hang_is_left_open_where_all_ranks_wait(host):
+    _, pids = start(host, "extra_barrier")
+    assert await_stall(host, pids[0])["cause"] == "unknown"
+    assert "extra_barrier (hanging.py:" in one_screen(host)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("action", ["save_checkpoint", "evaluate"])
+def test_waiting_with_good_reason_is_no_alarm(host, action):
+    _, pids = start(host, action)
+    assert await_stall(host, pids[0], "waiting")["ranks"] == [1]
+    assert host.ask("events") == []
+
+
+@pytest.mark.full
+def test_slow_and_silent_job_is_no_alarm(host):
+    options = ["idle", "--ranks", 0, 1, "--step-seconds=1", "--then=5"]
+    assert host.start(*host.toy_job(*options, program="hanging")).wait() == 0
+    assert host.ask("events") == []
+
+
+@pytest.mark.full
+def test_timeout_blames_the_rank_that_never_arrived(host):
+    job = host.watch(*host.torchrun("sleep", "--timeout=6", program="hanging"))
+    pids = job.ready()
+    report = host.report(job)
+    assert functions(root_cause(report, "hang_blocked", pids[1]))[0] == "sleep"
+    assert rank(report, 0)["cause"] == "collective_timeout"
