@@ -1,11 +1,13 @@
-"""One blocking connection to a daemon."""
+"""One blocking connection to a daemon, and the parts of it that asyncio's shares."""
 
 from __future__ import annotations
 
 import socket
 
 from rankwatch.client import protocol
-from rankwatch.model.errors import BadRequest, Unreachable
+from rankwatch.client.finding import connect
+from rankwatch.model.errors import BadRequest, LostDaemon, Unreachable
+from rankwatch.model.errors import NoDaemon as NoDaemon
 from rankwatch.model.record import Malformed, Record, from_plain
 
 TYPE_CHECKING = False
@@ -14,9 +16,7 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
-
-class NoDaemon(Unreachable):
-    """Nothing listens on the socket."""
+LARGEST_READ = 1 << 20
 
 
 class Connection:
@@ -26,35 +26,17 @@ class Connection:
 
     @classmethod
     def open(cls, path: str, timeout: float) -> Connection:
-        connection = cls(socket.socket(socket.AF_UNIX), timeout)
-        try:
-            connection._channel.connect(path)
-        except OSError as error:
-            connection.close()
-            if isinstance(error, FileNotFoundError | ConnectionRefusedError):
-                raise NoDaemon(f"no daemon is listening on {path}") from None
-            raise Unreachable(f"cannot connect to {path}: {error.strerror or error}") from None
-        return connection
+        return cls(connect(path), timeout)
 
     def ask(self, request: Record, result_type: type[T]) -> T:
         self.send(request)
         return self.receive(result_type)
 
     def send(self, request: Record) -> None:
-        try:
-            self._channel.sendall(protocol.encode_request(request), socket.MSG_NOSIGNAL)
-        except OSError as error:
-            raise Unreachable(f"lost the daemon: {error.strerror or error}") from None
+        send(self._channel, request)
 
     def receive(self, result_type: type[T]) -> T:
-        try:
-            size = protocol.body_size(self._read(protocol.HEADER_SIZE), protocol.MAX_REPLY)
-        except BadRequest:
-            raise Unreachable("what answers on the socket is not a rankwatch daemon") from None
-        try:
-            return from_plain(result_type, protocol.decode_reply(self._read(size)))
-        except Malformed as error:
-            raise Unreachable(f"the daemon's reply cannot be read: {error}") from None
+        return result_of(self._read(reply_size(self._read(protocol.HEADER_SIZE))), result_type)
 
     def set_timeout(self, timeout: float) -> None:
         self._channel.settimeout(timeout)
@@ -66,12 +48,42 @@ class Connection:
         received = bytearray()
         try:
             while len(received) < size:
-                if not (chunk := self._channel.recv(min(size - len(received), 1 << 20))):
-                    raise Unreachable("the daemon closed the connection")
+                if not (chunk := self._channel.recv(min(size - len(received), LARGEST_READ))):
+                    raise lost(None)
                 received += chunk
         except TimeoutError:
-            seconds = self._channel.gettimeout()
-            raise Unreachable(f"the daemon did not answer within {seconds:g} s") from None
+            raise too_slow(self._channel.gettimeout() or 0) from None
         except OSError as error:
-            raise Unreachable(f"lost the daemon: {error.strerror}") from None
+            raise lost(error) from None
         return bytes(received)
+
+
+def send(channel: socket.socket, request: Record) -> None:
+    try:
+        channel.sendall(protocol.encode_request(request), socket.MSG_NOSIGNAL)
+    except OSError as error:
+        raise lost(error) from None
+
+
+def reply_size(header: bytes) -> int:
+    try:
+        return protocol.body_size(header, protocol.MAX_REPLY)
+    except BadRequest:
+        raise Unreachable("what answers on the socket is not a rankwatch daemon") from None
+
+
+def result_of(body: bytes, result_type: type[T]) -> T:
+    try:
+        return from_plain(result_type, protocol.decode_reply(body))
+    except Malformed as error:
+        raise Unreachable(f"the daemon's reply cannot be read: {error}") from None
+
+
+def lost(error: OSError | None) -> LostDaemon:
+    if not error:
+        return LostDaemon("the daemon closed the connection")
+    return LostDaemon(f"lost the daemon: {error.strerror or error}")
+
+
+def too_slow(seconds: float) -> Unreachable:
+    return Unreachable(f"the daemon did not answer within {seconds:g} s")

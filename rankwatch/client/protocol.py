@@ -30,9 +30,13 @@ def body_size(header: bytes, limit: int) -> int:
 def encode_request(request: Record) -> bytes:
     operation = next(name for name, kind in OPERATIONS.items() if kind is type(request))
     try:
-        return _frame({"version": VERSION, "op": operation, **request.to_dict()})
+        message = _frame({"version": VERSION, "op": operation, **request.to_dict()})
     except (OverflowError, UnicodeError) as error:
         raise BadRequest(f"cannot send that request: {error}") from None
+    except TypeError:
+        raise BadRequest(f"{operation} takes plain numbers and text: {request!r:.200}") from None
+    body_size(message[:HEADER_SIZE], MAX_REQUEST)
+    return message
 
 
 def decode_request(body: bytes) -> Record:

@@ -1,7 +1,8 @@
-"""Turns verdicts, stalls and warnings into events, for the store and the journal."""
+"""Turns verdicts, stalls and warnings into events, for the feed, the journal and subscribers."""
 
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from rankwatch.daemon.archive import Archive
 from rankwatch.model.evidence import JobEvidence
@@ -9,6 +10,8 @@ from rankwatch.model.listings import EventRow
 from rankwatch.model.report import MemoryWarning, Report
 from rankwatch.model.text import timestamp
 from rankwatch.system.manager import write_to_journal
+
+log = logging.getLogger(__name__)
 
 # Fixed, so that `journalctl MESSAGE_ID=...` keeps finding them.
 VERDICT_ID = "6c1f0b7e52d94a3c8e0d5a9b47f2c310"
@@ -21,6 +24,11 @@ class Announcer:
     def __init__(self, archive: Archive, to_journal: bool) -> None:
         self._archive = archive
         self._to_journal = to_journal
+        self._subscribers: list[Callable[[int, EventRow], None]] = []
+
+    def subscribe(self, callback: Callable[[int, EventRow], None]) -> None:
+        """It gets the uid of the job and each new event, on the event loop: it must not block."""
+        self._subscribers.append(callback)
 
     def verdict(self, job: JobEvidence, report: Report) -> None:
         """Once for each root cause; again only if later evidence changes it."""
@@ -30,6 +38,9 @@ class Announcer:
         job.announced = verdict
         when, user = root.time or report.job.started or "", report.job.user or ""
         event = EventRow("death", when, job.id, user, root.summary, root.rank, root.pid, root.cause)
+        event.retry_can_help, event.avoid_node = report.retry_can_help, report.avoid_node
+        if self._archive.feed.repeats_a_death(event):  # a daemon crashed before it saved the job
+            return
         sender = root.sender
         details = {
             "CONFIDENCE": root.confidence,
@@ -83,6 +94,8 @@ class Announcer:
                 next(pids, None),
                 stall.cause,
                 stall=stall,
+                retry_can_help=report.retry_can_help,
+                avoid_node=report.avoid_node,
             )
             details = {
                 "CONFIDENCE": stall.confidence,
@@ -103,7 +116,14 @@ class Announcer:
         priority: int,
         details: Mapping[str, object],
     ) -> None:
-        self._archive.add_event(job.uid, event)
+        event.host, event.launcher_pid = job.node.host, _launcher_pid(job)
+        event.rank_pids = [each.key.pid for each in job.current_ranks if each.alive]
+        event = self._archive.add_event(job, event)
+        for subscriber in self._subscribers:
+            try:
+                subscriber(job.uid, event)
+            except Exception:
+                log.exception("a subscriber failed on a %s event", event.kind)
         if not self._to_journal:
             return
         fields = {
@@ -119,3 +139,11 @@ class Announcer:
                 **{f"RANKWATCH_{name}": value for name, value in fields.items()},
             }
         )
+
+
+def _launcher_pid(job: JobEvidence) -> int | None:
+    """People signal this pid, so it must be neither free for reuse nor their own shell."""
+    launcher = job.launcher_member
+    if launcher and launcher.alive and (job.launcher_owns_job or not launcher.process.is_shell):
+        return launcher.key.pid
+    return None

@@ -4,10 +4,11 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
+from rankwatch.daemon.feed import Feed
 from rankwatch.daemon.snapshot import snapshot
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.evidence import JobEvidence
@@ -28,7 +29,9 @@ class Archive:
     def __init__(self, store: Store | None) -> None:
         self.unsaved: dict[str, JobEvidence] = {}
         self.problem: str | None = None
+        self.feed = Feed(store)
         self._store = store
+        self._events_written: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "store")
         self._changed: dict[str, None] = {}  # in order, so that a run is saved before the next
         self._to_recall: set[str] = set()
@@ -55,9 +58,16 @@ class Archive:
         if self._store:
             self._thread.submit(self._store.delete, job.id)
 
-    def add_event(self, uid: int, event: EventRow) -> None:
+    def add_event(self, job: JobEvidence, event: EventRow) -> EventRow:
+        """Returns it with its cursor."""
+        event = self.feed.add(job, event)
         if self._store:
-            self._thread.submit(self._store.add_event, uid, event)
+            # At once, so that a question to the store finds it. The timer is for another try.
+            last = self._events_written
+            if not last or last.running() or last.done():
+                self._events_written = self._thread.submit(self._write_events)
+            self._timer = self._timer or asyncio.create_task(self._save_soon())
+        return event
 
     def recall(self, job: JobEvidence) -> None:
         """The job's earlier deaths are looked up before it is next saved."""
@@ -66,6 +76,7 @@ class Archive:
 
     async def flush(self) -> None:
         async with self._writing:
+            await self._flush_events()
             for job_id in list(self._changed):
                 if job_id in self._changed:
                     await self._write(self.unsaved[job_id])
@@ -82,11 +93,33 @@ class Archive:
 
     async def _save_soon(self) -> None:
         try:
-            while self._changed:
+            while self._changed or self.feed.unsaved():
                 await asyncio.sleep(RETRY_DELAY if self.problem else SAVE_DELAY)
                 await self.flush()
         finally:
             self._timer = None
+
+    async def _flush_events(self) -> None:
+        if not self._store or not self.feed.unsaved():
+            return
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._thread, self._write_events)
+        except Unreachable as error:
+            self._note_problem(error)
+        else:
+            self.problem = None
+
+    def _write_events(self) -> None:
+        """In the store's thread."""
+        if self._store and (entries := self.feed.unsaved()):
+            self._store.add_events(entries)
+            for entry in entries:
+                entry.saved = True
+
+    def _note_problem(self, error: Unreachable) -> None:
+        if str(error) != self.problem:
+            log.warning("%s; answering from memory until that changes", error)
+        self.problem = str(error)
 
     async def _write(self, job: JobEvidence) -> None:
         assert self._store
@@ -104,9 +137,7 @@ class Archive:
                     self._store.save, current, job.to_dict(), current.processes, signature
                 )
         except Unreachable as error:
-            if str(error) != self.problem:
-                log.warning("%s; answering from memory until that changes", error)
-            self.problem = str(error)
+            self._note_problem(error)
             if job.id in self.unsaved:
                 self._changed[job.id] = None
             return

@@ -1,21 +1,25 @@
 """The engine of a `rankwatch run` that found no daemon.
 
 It is a process of its own, so that its crash cannot touch the job, and it talks to `run` over the
-socket protocol as a daemon would.
+socket protocol as a daemon would. Clients inside the job reach it on a socket of its own.
 """
 
 import asyncio
+import os
 import signal
 import socket
 from typing import NoReturn
 
 from rankwatch.client import protocol
+from rankwatch.client.finding import engine_address, peer_of
 from rankwatch.daemon.archive import Archive
 from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.runtime import run_and_exit
 from rankwatch.daemon.server import Server
 from rankwatch.model.errors import BadRequest, Unreachable
+from rankwatch.model.lookup import Caller
 from rankwatch.model.settings import Settings
+from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.config import read_settings
 from rankwatch.store import Store
@@ -48,6 +52,8 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
         channel.recv(protocol.MAX_REQUEST)
         channel.sendall(protocol.encode_error(Unreachable(f"eBPF is unavailable: {error}")))
         return
+    # Held in a name, since uvloop closes a server that is collected.
+    clients = await _serve_clients(engine, peer_of(channel)[0])
     await Server(engine, warnings).serve(*await asyncio.open_unix_connection(sock=channel))
 
     # Ranks can outlive `run`, and are watched to their end.
@@ -58,4 +64,25 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, lingering.cancel)
     await asyncio.wait([lingering])
+    if clients:
+        clients.close()
     await engine.stop()
+
+
+async def _serve_clients(engine: Engine, run_pid: int) -> asyncio.Server | None:
+    """None where that is not possible; the job is watched all the same."""
+    run = proc.stat(run_pid)
+    if not run:
+        return None
+
+    def admits(caller: Caller) -> bool:
+        # An abstract socket has no permissions. The job itself may have changed its user.
+        return caller.uid in (0, os.geteuid()) or proc.descends_from(proc.stat(caller.pid), run.key)
+
+    try:
+        listening = socket.socket(socket.AF_UNIX)
+        listening.bind(engine_address(*run.key))
+        server = Server(engine, admits=admits)
+        return await asyncio.start_unix_server(server.serve, sock=listening, backlog=1024)
+    except OSError:
+        return None

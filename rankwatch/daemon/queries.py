@@ -5,13 +5,12 @@ from collections.abc import Iterable
 from rankwatch.daemon.privacy import as_seen_by
 from rankwatch.model.errors import BadRequest, NotFound
 from rankwatch.model.listings import EventRow, JobRow, RankRow, job_row, rank_rows
-from rankwatch.model.lookup import Caller, PidEntry
+from rankwatch.model.lookup import MAX_PID, Caller, PidEntry
 from rankwatch.model.report import OtherMatch, Report
 from rankwatch.model.requests import ListEvents, ListJobs, ListRanks, Why
 from rankwatch.model.text import printable
 from rankwatch.store import Store, StoredJob
 
-MAX_PID = 1 << 22
 MAX_ROWS = 1000
 MAX_OTHER_MATCHES = 5
 MIN_ID_PREFIX = 4

@@ -2,24 +2,31 @@
 
 import asyncio
 import logging
-import socket
-import struct
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from rankwatch.client import protocol
+from rankwatch.client.finding import peer_of
+from rankwatch.daemon.callers import while_connected
 from rankwatch.daemon.commands import WatchedCommand
 from rankwatch.daemon.engine import Engine
+from rankwatch.daemon.following import next_events
 from rankwatch.daemon.live_stacks import jobs_asked_for, stacks_of
 from rankwatch.daemon.queries import Queries, Query, Snapshot
+from rankwatch.daemon.registering import register
+from rankwatch.daemon.settling import await_verdict
 from rankwatch.daemon.snapshot import snapshot
 from rankwatch.model.errors import BadRequest, NotFound, RankwatchError, Unreachable
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.lookup import Caller
 from rankwatch.model.record import Record
 from rankwatch.model.requests import (
+    MAX_WAIT,
     FinishCommand,
+    FollowEvents,
     ListEvents,
     OutputCopied,
+    RegisterRank,
     SignalReceived,
     TakeStacks,
     WatchCommand,
@@ -35,27 +42,33 @@ STORE_DEADLINE = 5.0
 # When memory already has the answer, the store could only add to it; a write waits for the disk.
 SHORT_STORE_DEADLINE = 0.25
 BUSY_STORE_DEADLINE = 0.01
-_CREDENTIALS = struct.Struct("iII")
 
 
 class Server:
-    def __init__(self, engine: Engine, warnings: list[str] | None = None) -> None:
-        self._engine = engine
-        self._warnings = warnings or []
+    """With `admits` it is a side door: only for those callers, and not for `run`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        warnings: list[str] | None = None,
+        admits: Callable[[Caller], bool] | None = None,
+    ) -> None:
+        self.engine = engine
+        self.warnings = warnings or []
+        self.admits = admits
+        # A user's costly requests take turns.
+        self.stack_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.scan_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._connections: Counter[int] = Counter()
-        self._stack_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        credentials = writer.get_extra_info("socket").getsockopt(
-            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
-        )
-        pid, uid, _ = _CREDENTIALS.unpack(credentials)
-        conversation = _Conversation(
-            self._engine,
-            Caller(uid, pid, proc.pid_namespace(pid)),
-            self._warnings,
-            self._stack_turns[uid],
-        )
+        channel = writer.get_extra_info("socket")
+        pid, uid = peer_of(channel)
+        caller = Caller(uid, pid, proc.pid_namespace(pid))
+        if self.admits and not self.admits(caller):
+            writer.close()
+            return
+        conversation = _Conversation(self, caller, channel.fileno())
         self._connections[uid] += 1
         try:
             if self._connections[uid] > MAX_CONNECTIONS_OF_A_USER:
@@ -86,14 +99,12 @@ async def _read_message(reader: asyncio.StreamReader, patient: bool) -> bytes:
 
 
 class _Conversation:
-    def __init__(
-        self, engine: Engine, caller: Caller, warnings: list[str], stack_turn: asyncio.Lock
-    ) -> None:
-        self._stack_turn = stack_turn
+    def __init__(self, server: Server, caller: Caller, descriptor: int) -> None:
         self.command: WatchedCommand | None = None
-        self._engine = engine
+        self._server = server
+        self._engine = server.engine
         self._caller = caller
-        self._warnings = warnings
+        self._descriptor = descriptor
 
     async def reply_to(self, body: bytes) -> bytes:
         try:
@@ -105,6 +116,8 @@ class _Conversation:
             return protocol.encode_result(await self._answer(request))
         except RankwatchError as error:
             return protocol.encode_error(error)
+        except ConnectionError:  # the caller has gone
+            raise
         except Exception:
             log.exception("cannot answer uid %d", self._caller.uid)
             return protocol.encode_error(RankwatchError("the daemon failed; its log says how"))
@@ -114,13 +127,25 @@ class _Conversation:
             self.command.close()
 
     async def _answer(self, request: Record) -> object:
+        engine, caller = self._engine, self._caller
+        if isinstance(request, Why | FollowEvents) and not 0 <= request.wait <= MAX_WAIT:
+            raise BadRequest(f"wait must be from 0 to {MAX_WAIT:g} seconds, not {request.wait:g}")
+        if isinstance(request, Why) and request.wait:
+            await while_connected(self._descriptor, await_verdict(engine, caller, request))
         if isinstance(request, Query):
             return await self._query(request)
+        if isinstance(request, FollowEvents):
+            return await while_connected(self._descriptor, next_events(engine, caller, request))
+        if isinstance(request, RegisterRank):
+            async with self._server.scan_turns[caller.uid]:
+                return await register(engine, caller, request)
         if isinstance(request, TakeStacks):
             return await self._take_stacks(request)
+        if isinstance(request, WatchCommand) and self._server.admits:
+            raise BadRequest("the engine of a `rankwatch run` watches no further command")
         if isinstance(request, WatchCommand) and not self.command:
             self.command = await WatchedCommand.begin(self._engine, self._caller, request)
-            return await self.command.watching(self._warnings)
+            return await self.command.watching(self._server.warnings)
         if isinstance(request, FinishCommand) and self.command:
             return await self.command.finish()
         raise BadRequest("a connection takes one watch, and finish only after it")
@@ -128,7 +153,7 @@ class _Conversation:
     async def _take_stacks(self, request: TakeStacks) -> object:
         """A user's requests take turns, since each runs a program for every rank."""
         engine = self._engine
-        async with self._stack_turn:
+        async with self._server.stack_turns[self._caller.uid]:
             await engine.settle()
             jobs = jobs_asked_for(request, self._caller, engine.tracker.jobs.values())
             return [await stacks_of(engine.background, job) for job in jobs]

@@ -10,8 +10,10 @@ from rankwatch.diagnosis.gpu_state import gpus_of
 from rankwatch.diagnosis.hangs.counts import collectives_of
 from rankwatch.diagnosis.memory.figures import describe_memory
 from rankwatch.diagnosis.recurrence import find_recurrence
+from rankwatch.diagnosis.retrying import with_retry_advice
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.identity import finding_id
+from rankwatch.model.lookup import REGISTERED
 from rankwatch.model.process import SECOND, SignalSender
 from rankwatch.model.report import (
     SCHEMA,
@@ -42,7 +44,7 @@ def diagnose(job: JobEvidence) -> Report:
     ranks = [case for case in chain.cases if case.member.role == "rank"]
     in_full = [chain.root, *(own_causes or ranks[:1])[:_FINDINGS_IN_FULL]]
     findings = [_finding(case, chain, case in in_full) for case in chain.cases]
-    return Report(
+    report = Report(
         schema=SCHEMA,
         tier=job.node.tier,
         final=job.ended,
@@ -51,6 +53,7 @@ def diagnose(job: JobEvidence) -> Report:
         root_cause=findings[chain.cases.index(chain.root)] if chain.root else None,
         findings=findings,
     )
+    return with_retry_advice(report)
 
 
 def _job(job: JobEvidence, chain: Chain) -> Job:
@@ -85,6 +88,7 @@ def _job(job: JobEvidence, chain: Chain) -> Job:
         leftovers=leftovers_of(job),
         rendezvous=(values and (values.rendezvous or "").strip(":")) or None,
         slurm_job=job.slurm_job,
+        name=values.rendezvous if values and job.launcher == REGISTERED else None,
     )
 
 

@@ -25,3 +25,11 @@ class Unreachable(RankwatchError):
 
     code = "unreachable"
     exit_status = 3
+
+
+class NoDaemon(Unreachable):
+    """Nothing listens on the socket, and the caller is not under `rankwatch run` either."""
+
+
+class LostDaemon(Unreachable):
+    """It went away in the middle of a call, as it does when it is restarted."""

@@ -50,7 +50,7 @@ class RankRow(Record):
 
 
 class EventRow(Record):
-    kind: str  # "death", "memory_warning", "stall" or "stall_cleared"
+    kind: str  # "death", "memory_warning", "stall", "stall_cleared" or, in a stream, "gap"
     time: str
     job: str
     user: str
@@ -59,8 +59,21 @@ class EventRow(Record):
     pid: int | None = None
     cause: Cause | None = None
     warning: MemoryWarning | None = None
-    id: int = 0  # rises with each event in a store
+    id: int = 0  # rises with each event in a store; 0 in a stream
     stall: Stall | None = None
+    cursor: str = ""  # a stream that is given it goes on with the next event
+    host: str | None = None
+    launcher_pid: int | None = None  # None if it is dead, or a shell that has other things to do
+    rank_pids: list[int] = []  # of those that were alive
+    retry_can_help: bool | None = None
+    avoid_node: bool | None = None
+
+
+class EventPage(Record):
+    """The reply to FollowEvents."""
+
+    events: list[EventRow]
+    cursor: str  # also lies behind the events that were filtered out
 
 
 class StackGroup(Record):

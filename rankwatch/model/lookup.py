@@ -3,6 +3,10 @@
 from rankwatch.model.record import Record
 from rankwatch.model.report import Cause
 
+MAX_PID = 1 << 22
+# The `launcher` of a job whose ranks were named through the socket.
+REGISTERED = "registered"
+
 
 class Caller(Record):
     uid: int

@@ -277,6 +277,7 @@ class Job(Record):
     leftovers: Leftovers | None = None
     rendezvous: str | None = None  # where its ranks meet; the same on each of its nodes
     slurm_job: str | None = None
+    name: str | None = None  # as its launcher registered it
 
 
 class OtherMatch(Record):
@@ -296,6 +297,10 @@ class Report(Record):
     root_cause: Finding | None
     findings: list[Finding]
     other_matches: list[OtherMatch] = []
+    retry_can_help: bool | None = None  # with nothing changed but, perhaps, the node
+    retry_reason: str | None = None
+    avoid_node: bool | None = None  # that of the root cause
+    avoid_node_reason: str | None = None
 
     def finding(self, finding_id: str | None) -> Finding | None:
         return next((each for each in self.findings if each.id == finding_id), None)

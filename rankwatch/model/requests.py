@@ -2,12 +2,15 @@
 
 from rankwatch.model.record import Record
 
+MAX_WAIT = 3600.0
+
 
 class Why(Record):
-    """With neither field: the caller's latest failure."""
+    """With neither a pid nor a job: the caller's latest failure."""
 
     pid: int | None = None
     job: str | None = None
+    wait: float = 0.0  # seconds; the reply comes earlier only once the verdict has settled
 
 
 class ListJobs(Record):
@@ -20,6 +23,33 @@ class ListRanks(Record):
 
 class ListEvents(Record):
     limit: int = 20
+
+
+class FollowEvents(Record):
+    """With neither `after` nor `since`: from now."""
+
+    after: str | None = None  # a cursor
+    since: int | None = None  # on the wall clock; for a caller that has no cursor yet
+    job: str | None = None
+    pid: int | None = None
+    wait: float = 0.0  # seconds, for the first event
+
+
+class RegisterRank(Record):
+    """`pid` descends from the caller, which is its launcher."""
+
+    pid: int
+    rank: int
+    world_size: int
+    local_rank: int | None = None
+    name: str | None = None
+    attempt: int | None = None
+
+
+class Registered(Record):
+    """The reply to RegisterRank."""
+
+    job: str
 
 
 class TakeStacks(Record):
@@ -73,6 +103,8 @@ OPERATIONS: dict[str, type[Record]] = {
     "jobs": ListJobs,
     "ranks": ListRanks,
     "events": ListEvents,
+    "follow": FollowEvents,
+    "register": RegisterRank,
     "stacks": TakeStacks,
     "watch": WatchCommand,
     "signal": SignalReceived,

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import msgpack
 
 from rankwatch.model.errors import Unreachable
+from rankwatch.model.feed import FeedEntry, Position
 from rankwatch.model.listings import EventRow
 from rankwatch.model.lookup import PastDeath, PidEntry
 from rankwatch.model.record import Record
@@ -93,18 +94,30 @@ class Store:
                 map(vars, processes),
             )
 
-    def add_event(self, uid: int, event: EventRow) -> None:
-        with self._reporting("write"):
-            self._database.execute(
-                "INSERT INTO events (uid, event) VALUES (?, ?)", (uid, _pack(event.to_dict()))
+    def add_events(self, entries: list[FeedEntry]) -> None:
+        rows = (
+            (each.uid, _pack(each.event.to_dict()), *each.position, each.pids) for each in entries
+        )
+        with self._reporting("write"), self._database as database:
+            database.execute("BEGIN IMMEDIATE")
+            database.executemany(
+                "INSERT INTO events (uid, event, epoch, moment, pids) VALUES (?,?,?,?,?)", rows
             )
 
     def events(self, uid: int | None, limit: int) -> list[EventRow]:
         """The latest, oldest first."""
-        query = f"SELECT id, event FROM events WHERE {_of(uid)} ORDER BY id DESC LIMIT :limit"
-        with self._reporting("read"):
-            rows = self._database.execute(query, {"uid": uid, "limit": limit}).fetchall()
-            return [EventRow.from_dict(_unpack(event)).replace(id=id) for id, event in rows[::-1]]
+        found = self._events(f"{_of(uid)} ORDER BY id DESC", limit, uid=uid)
+        return [entry.event.replace(id=id) for id, entry in found[::-1]]
+
+    def end_of_feed(self, limit: int) -> list[FeedEntry]:
+        """Oldest first."""
+        found = self._events("1 ORDER BY epoch DESC, moment DESC", limit)
+        return [entry for _, entry in found[::-1]]
+
+    def feed_after(self, position: Position, uid: int | None, limit: int) -> list[FeedEntry]:
+        selection = f"(epoch, moment) > (:epoch, :moment) AND {_of(uid)} ORDER BY epoch, moment"
+        start = {"epoch": position.epoch, "moment": position.moment}
+        return [entry for _, entry in self._events(selection, limit, uid=uid, **start)]
 
     def deaths(self, signature: str, other_than: str) -> list[PastDeath]:
         """Of the same command, oldest first."""
@@ -166,6 +179,17 @@ class Store:
         with self._reporting("read"):
             rows = self._database.execute(query, {"uid": uid, **values}).fetchall()
             return [StoredJob(owner, Report.from_dict(_unpack(report))) for owner, report in rows]
+
+    def _events(self, selection: str, limit: int, **values: object) -> list[tuple[int, FeedEntry]]:
+        query = f"SELECT id, uid, event, epoch, moment, pids FROM events WHERE {selection} LIMIT :n"
+        found = []
+        with self._reporting("read"):
+            rows = self._database.execute(query, {"n": limit, **values}).fetchall()
+            for id, uid, packed, epoch, moment, pids in rows:
+                position = Position(epoch, moment)
+                event = EventRow.from_dict(_unpack(packed)).replace(cursor=position.cursor)
+                found.append((id, FeedEntry(position, uid, event, pids, saved=True)))
+        return found
 
     @contextmanager
     def _reporting(self, action: str) -> Iterator[None]:

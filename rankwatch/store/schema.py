@@ -44,6 +44,13 @@ MIGRATIONS = [
         )""",
         "CREATE INDEX events_by_user ON events (uid, id)",
     ],
+    [
+        "ALTER TABLE events ADD COLUMN epoch INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE events ADD COLUMN moment INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE events ADD COLUMN pids BLOB NOT NULL DEFAULT x''",
+        "UPDATE events SET moment = id",
+        "CREATE INDEX events_in_order ON events (epoch, moment)",
+    ],
 ]
 VERSION = len(MIGRATIONS)
 

@@ -25,7 +25,7 @@ class Grouping:
             for job in jobs:
                 has_room = supervises(values.launcher) or completes(job, values)
                 if has_room and candidate.key in job.launcher_candidates:
-                    self._set_launcher(job, candidate)
+                    self.set_launcher(job, candidate)
                     return job
         if not candidates:
             for job in jobs:
@@ -36,7 +36,7 @@ class Grouping:
         job = self._registry.found_job(values.launcher, founder, rank.uid)
         job.launcher_candidates = [each.key for each in candidates]
         if candidates:
-            self._set_launcher(job, candidates[0])
+            self.set_launcher(job, candidates[0])
         return job
 
     def launcher_candidates(self, event: Executed, values: RankValues) -> list[Process]:
@@ -58,7 +58,7 @@ class Grouping:
             below = ancestor
         return candidates
 
-    def _set_launcher(self, job: JobEvidence, process: Process) -> None:
+    def set_launcher(self, job: JobEvidence, process: Process) -> None:
         if process.key in job.members:
             return
         if previous := job.launcher_member:

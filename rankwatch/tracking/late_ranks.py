@@ -4,6 +4,7 @@ import re
 
 from rankwatch.model.events import GroupFormed
 from rankwatch.model.evidence import JobEvidence, Member, RankValues
+from rankwatch.model.lookup import REGISTERED
 from rankwatch.model.process import Process
 from rankwatch.tracking.launchers import first_rank_launches, launcher_by_sign, supervises
 from rankwatch.tracking.registry import Registry
@@ -11,7 +12,7 @@ from rankwatch.tracking.registry import Registry
 
 def may_form_unnamed_group(job: JobEvidence, member: Member) -> bool:
     """Nothing is put into the code of a rank that a launcher has already numbered."""
-    if not member.seat or supervises(job.launcher):
+    if not member.seat or supervises(job.launcher) or job.launcher == REGISTERED:
         return False
     return not any(each.joined_group for each in job.seated(member.seat))
 

@@ -2,6 +2,7 @@
 
 from rankwatch.model.events import Executed, Forked, GroupFormed
 from rankwatch.model.evidence import JobEvidence, Member, RankValues, Seat
+from rankwatch.model.lookup import REGISTERED
 from rankwatch.model.process import Process, ProcessKey
 from rankwatch.tracking import late_ranks, steps
 from rankwatch.tracking.discovery import add_candidate, starts_other_work
@@ -18,6 +19,7 @@ from rankwatch.tracking.requests import Inspect, ProbeGroups, Save, Unwatch
 from rankwatch.tracking.seating import Seating
 
 MAX_DEAD_WORKERS = 32
+MAX_OUTER_VALUES = 16
 
 
 class Roles:
@@ -84,6 +86,10 @@ class Roles:
         newcomer = Member(event.process, "worker", None, event.command, parent)
         seat = inherited[1].seat if inherited else None
         found = rank_values(event)
+        if seat and seat.values.launcher == REGISTERED and seat.first == key:
+            # Its launcher's word counts, also for the workers that inherit these variables.
+            seat.outer += [each for each in found if each not in seat.outer]
+            del seat.outer[:-MAX_OUTER_VALUES]
         if values := next((each for each in found if not _was_inherited(each, seat)), None):
             if own or not memberships:
                 self._seat_by_variables(event, newcomer, values, found)
@@ -194,6 +200,8 @@ def _was_inherited(values: RankValues, seat: Seat | None) -> bool:
     """A script may set RANK or the rendezvous variables for itself, so those do not count."""
     if not seat:
         return False
+    if seat.values.launcher == REGISTERED and values in seat.outer:
+        return True
     for known in (seat.values, *seat.outer):
         same_size = known.world_size == values.world_size
         if known.launcher == values.launcher and first_rank_launches(known.launcher):

@@ -20,7 +20,7 @@ MAX_ATTEMPTS = 10
 class Seating:
     def __init__(self, registry: Registry, top: ProcessKey | None) -> None:
         self._registry = registry
-        self._grouping = Grouping(registry, top)
+        self.grouping = Grouping(registry, top)
 
     def confirm(self, job: JobEvidence, now: int = 0) -> None:
         """Once it is a real job, its launcher is no longer a rank or worker of another."""
@@ -60,9 +60,11 @@ class Seating:
         values: RankValues,
         outer: list[RankValues],
         late: bool = False,
+        job: JobEvidence | None = None,
     ) -> JobEvidence:
+        """Without `job`, the one that its values and its ancestors point to."""
         process = event.process
-        candidates = self._grouping.launcher_candidates(event, values)
+        candidates = self.grouping.launcher_candidates(event, values)
         command = self._enclosing_command(event)
         if previous := self._registry.seated(process.key):
             self.unseat(*previous)
@@ -70,9 +72,8 @@ class Seating:
         above = event.ancestors if first_rank_launches(values.launcher) else candidates
         parent = self._registry.seated(above[0].key) if above else None
         if parent and parent[0].launcher == values.launcher and completes(parent[0], values):
-            job = parent[0]  # a rank that also launches
-        else:
-            job = self._grouping.job_for(process, values, candidates)
+            job = job or parent[0]  # a rank that also launches
+        job = job or self.grouping.job_for(process, values, candidates)
         if not job.seats:
             self._note_where_it_started(job, event, values)
             job.tentative &= not late

@@ -33,11 +33,13 @@ from rankwatch.model.events import (
 )
 from rankwatch.model.evidence import JobEvidence, Member, Node
 from rankwatch.model.process import SECOND, OomLogEntry, Process, ProcessKey
+from rankwatch.model.requests import RegisterRank
 from rankwatch.model.watchdogs import memory_watchdog
 from rankwatch.tracking import steps
 from rankwatch.tracking.gpus import Gpus
 from rankwatch.tracking.late_ranks import may_form_unnamed_group
 from rankwatch.tracking.memory import record_memory
+from rankwatch.tracking.registration import register_rank
 from rankwatch.tracking.registry import Registry
 from rankwatch.tracking.remains import record_remains, slurm_message
 from rankwatch.tracking.requests import (
@@ -157,6 +159,12 @@ class Tracker:
             *map(Save, self._registry.commands[root.key].jobs),
         ]
         return self._take_requests()
+
+    def register(
+        self, launcher: Process, tree: list[Executed], asked: RegisterRank
+    ) -> tuple[JobEvidence, list[Request]]:
+        job = register_rank(self._registry, self._roles, launcher, tree, asked)
+        return job, self._take_requests()
 
     def follows(self, key: ProcessKey) -> bool:
         """Whether the process's children belong to a job."""

@@ -21,6 +21,12 @@ from rankwatch.sources.bpf.source import BpfSource
 BpfSource(Interest(frozenset({"RANK"}), frozenset({"RANK"}), whole_node=False))
 print(time.perf_counter() - start)
 """
+IMPORT_CLIENT = """
+import time
+start = time.perf_counter()
+import rankwatch
+print(1000 * (time.perf_counter() - start))
+"""
 
 
 def probe_start_up() -> Iterator[Result]:
@@ -50,6 +56,8 @@ def death_to_answer() -> Iterator[Result]:
 
 def command_start_up() -> Iterator[Result]:
     compileall.compile_dir(os.path.dirname(rankwatch.__file__), quiet=1)  # as pip does
+    imports = [subprocess.check_output([sys.executable, "-c", IMPORT_CLIENT]) for _ in range(31)]
+    yield Result("`import rankwatch`, median", statistics.median(map(float, imports)), "ms", 30)
     with daemon():
         victim = start_rank(IDLE_RANK, 0, 1, 0)
         victim.kill()

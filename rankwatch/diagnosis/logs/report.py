@@ -11,6 +11,7 @@ from rankwatch.diagnosis.logs.kernel import KernelAccount
 from rankwatch.diagnosis.logs.kills import find_oom_kill
 from rankwatch.diagnosis.logs.naming import short_name
 from rankwatch.diagnosis.logs.verdicts import explain_other, explain_root
+from rankwatch.diagnosis.retrying import with_retry_advice
 from rankwatch.model.identity import digest
 from rankwatch.model.logs import Traces, quotation
 from rankwatch.model.process import SECOND
@@ -59,7 +60,7 @@ def report_from_log(failure: Failure, traces: Traces) -> Report:
         program=failure.program or "the job",
         started=None,
     )
-    return Report(SCHEMA, None, True, job, first.id, first, findings)
+    return with_retry_advice(Report(SCHEMA, None, True, job, first.id, first, findings))
 
 
 def _root_finding(failure: Failure, traces: Traces, finding_id: str) -> Finding:

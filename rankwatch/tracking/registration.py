@@ -1,0 +1,127 @@
+"""Ranks that their launcher names. Its word replaces whatever they had been taken for."""
+
+from rankwatch.model.errors import BadRequest
+from rankwatch.model.events import Executed
+from rankwatch.model.evidence import JobEvidence, Member, RankValues
+from rankwatch.model.lookup import REGISTERED
+from rankwatch.model.process import Process
+from rankwatch.model.requests import RegisterRank
+from rankwatch.tracking.grouping import attempt_for, completes
+from rankwatch.tracking.launchers import SLURM_JOB, frameworks, rank_values, supervises
+from rankwatch.tracking.registry import Registry
+from rankwatch.tracking.requests import Adopt, Describe
+from rankwatch.tracking.roles import Roles
+
+MAX_RANKS = 1024  # of one attempt, on this node
+MAX_JOBS_OF_A_USER = 256
+
+
+def register_rank(
+    registry: Registry, roles: Roles, launcher: Process, tree: list[Executed], asked: RegisterRank
+) -> JobEvidence:
+    """`tree` is the rank and then its descendants. A request that is refused changes nothing."""
+    event, key = tree[0], tree[0].process.key
+    values = RankValues(
+        REGISTERED, asked.rank, asked.world_size, asked.local_rank, asked.attempt or 0, asked.name
+    )
+    job = _job_of(registry, launcher, asked.name)
+    known = registry.seated(key) or registry.candidacy(key)
+    seat = known[1].seat if known else None
+    if job and key in job.members and seat and (seat.first, seat.values) == (key, values):
+        return job  # said again, as after a reply that was lost
+    _check_process(registry, event, asked.pid)
+    if job:
+        _check_room(job, values)
+    else:
+        job = _found_job(registry, roles, launcher, event.process)
+    # A launcher that counts attempts may start another at any time.
+    job.launcher_owns_job |= asked.attempt is not None
+
+    rank, outer = Member(event.process, "rank", None, event.command), rank_values(event)
+    history = []
+    if known:
+        old, rank = known
+        job.frameworks = sorted({*job.frameworks, *old.frameworks})
+        history = old.record_of(rank).history if rank.role == "rank" else []
+    rank.parent = event.ancestors[0].key if event.ancestors else None
+    descendants = _free_descendants(registry, roles, tree)
+    roles.seating.withdraw(key)
+    roles.seating.seat(event, rank, values, outer, late=True, job=job)
+    job.seats[key].history = history
+    job.frameworks = sorted(frameworks(event.variables).union(job.frameworks))
+    job.slurm_job = event.variables.get(SLURM_JOB, job.slurm_job)
+    for each in descendants:
+        roles.executed(each)
+    registry.requests += [Adopt(key), Describe(key)]
+    return job
+
+
+def _job_of(registry: Registry, launcher: Process, name: str | None) -> JobEvidence | None:
+    for job, member in registry.memberships(launcher.key):
+        if job.launcher == REGISTERED and member.role == "launcher" and not job.ended:
+            names = (each.seat.values.rendezvous for each in job.current_ranks if each.seat)
+            if name in names:
+                return job
+    return None
+
+
+def _found_job(registry: Registry, roles: Roles, launcher: Process, rank: Process) -> JobEvidence:
+    own = [job for job in registry.jobs.values() if job.uid == rank.uid and not job.ended]
+    if sum(job.launcher == REGISTERED for job in own) >= MAX_JOBS_OF_A_USER:
+        raise BadRequest(f"you already have {MAX_JOBS_OF_A_USER} registered jobs running")
+    job = registry.found_job(REGISTERED, rank, rank.uid)
+    job.launcher_candidates = [launcher.key]
+    roles.seating.grouping.set_launcher(job, launcher)
+    return job
+
+
+def _check_process(registry: Registry, event: Executed, pid: int) -> None:
+    key = event.process.key
+    if key in registry.commands:
+        raise BadRequest(f"pid {pid} is the command of a `rankwatch run`")
+    for job, member in registry.memberships(key):
+        if not member.alive:
+            raise BadRequest(f"pid {pid} has already exited")
+        if _is_spoken_for(job, member):
+            role = f"rank {member.seat.values.rank}" if member.seat else "the launcher"
+            raise BadRequest(f"pid {pid} is already {role} of job {job.id} ({job.launcher})")
+
+
+def _is_spoken_for(job: JobEvidence, member: Member) -> bool:
+    return member.role != "worker" and (job.launcher == REGISTERED or supervises(job.launcher))
+
+
+def _check_room(job: JobEvidence, values: RankValues) -> None:
+    ranks = [(each, each.seat.values) for each in job.current_ranks if each.seat]
+    counted = ranks[0][1]
+    if values.restarts < counted.restarts:
+        raise BadRequest(f"job {job.id} is already at attempt {counted.restarts}")
+    if attempt_for(job, values) == job.attempt and len(ranks) >= MAX_RANKS:
+        raise BadRequest(f"job {job.id} already has {MAX_RANKS} ranks on this node")
+    if completes(job, values) or values.restarts > counted.restarts:
+        return
+    # Otherwise it would begin the next attempt, which it may only in place of what has ended.
+    advice = "give another attempt or name"
+    for member, other in ranks:
+        if member.alive and other.rank == values.rank:
+            pid = member.process.ns_pid
+            raise BadRequest(f"rank {other.rank} of job {job.id} is running as pid {pid}; {advice}")
+    if values.world_size != counted.world_size and not job.ranks_are_dead:
+        raise BadRequest(f"job {job.id} has a world size of {counted.world_size}; {advice}")
+
+
+def _free_descendants(registry: Registry, roles: Roles, tree: list[Executed]) -> list[Executed]:
+    """Takes them out of their jobs, and returns them. Trees that are jobs of their own stay."""
+    keys, free = {tree[0].process.key}, []
+    for each in tree[1:]:
+        key = each.process.key
+        stays = key in registry.commands or key == registry.node.watcher
+        stays |= any(_is_spoken_for(*pair) for pair in registry.memberships(key))
+        if not stays and each.ancestors and each.ancestors[0].key in keys:
+            keys.add(key)
+            free.append(each)
+    for each in reversed(free):
+        roles.seating.withdraw(each.process.key)
+        if seated := registry.seated(each.process.key):
+            roles.seating.unseat(*seated)
+    return free
