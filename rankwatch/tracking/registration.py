@@ -1,6 +1,6 @@
 """Ranks that their launcher names. Its word replaces whatever they had been taken for."""
 
-from rankwatch.model.errors import BadRequest
+from rankwatch.model.errors import BadRequest, NotFound
 from rankwatch.model.events import Executed
 from rankwatch.model.evidence import JobEvidence, Member, RankValues
 from rankwatch.model.lookup import REGISTERED
@@ -81,7 +81,7 @@ def _check_process(registry: Registry, event: Executed, pid: int) -> None:
         raise BadRequest(f"pid {pid} is the command of a `rankwatch run`")
     for job, member in registry.memberships(key):
         if not member.alive:
-            raise BadRequest(f"pid {pid} has already exited")
+            raise NotFound(f"pid {pid} has already exited")
         if _is_spoken_for(job, member):
             role = f"rank {member.seat.values.rank}" if member.seat else "the launcher"
             raise BadRequest(f"pid {pid} is already {role} of job {job.id} ({job.launcher})")

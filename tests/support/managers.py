@@ -23,9 +23,9 @@ PartitionName=all Nodes=guest Default=YES
 CONTAINER = "c0ffee42" * 8
 
 
-def start_slurm(guest):
+def start_slurm(guest, more_settings=""):
     guest.shell(
-        f"printf %s {shlex.quote(SLURM)} > /etc/slurm/slurm.conf;"
+        f"printf %s {shlex.quote(SLURM + more_settings)} > /etc/slurm/slurm.conf;"
         r"printf 'ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n' > /etc/slurm/cgroup.conf;"
         "systemctl start munge slurmctld slurmd"
     )
