@@ -22,13 +22,15 @@ def process_meant(caller: Caller, pid: int) -> Process | None:
     return next((each for each in map(_described, neighbours) if each and each.ns_pid == pid), None)
 
 
-async def while_connected(descriptor: int, waiting: Coroutine[Any, Any, T]) -> T:
+async def while_connected(writer: asyncio.StreamWriter, waiting: Coroutine[Any, Any, T]) -> T:
     """Gives up when the caller does, whose connections would otherwise count against its user."""
     loop, task = asyncio.get_running_loop(), asyncio.create_task(waiting)
     try:
+        if writer.is_closing():  # its descriptor may be another's by now
+            raise ConnectionResetError
         with select.epoll() as hang_up:
             # A caller that has only closed its writing half still wants the answer.
-            hang_up.register(descriptor, select.EPOLLHUP)
+            hang_up.register(writer.get_extra_info("socket").fileno(), select.EPOLLHUP)
             loop.add_reader(hang_up.fileno(), task.cancel)
             try:
                 await asyncio.wait([task])

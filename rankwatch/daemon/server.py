@@ -62,13 +62,12 @@ class Server:
         self._connections: Counter[int] = Counter()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        channel = writer.get_extra_info("socket")
-        pid, uid = peer_of(channel)
+        pid, uid = peer_of(writer.get_extra_info("socket"))
         caller = Caller(uid, pid, proc.pid_namespace(pid))
         if self.admits and not self.admits(caller):
             writer.close()
             return
-        conversation = _Conversation(self, caller, channel.fileno())
+        conversation = _Conversation(self, caller, writer)
         self._connections[uid] += 1
         try:
             if self._connections[uid] > MAX_CONNECTIONS_OF_A_USER:
@@ -99,12 +98,12 @@ async def _read_message(reader: asyncio.StreamReader, patient: bool) -> bytes:
 
 
 class _Conversation:
-    def __init__(self, server: Server, caller: Caller, descriptor: int) -> None:
+    def __init__(self, server: Server, caller: Caller, writer: asyncio.StreamWriter) -> None:
         self.command: WatchedCommand | None = None
         self._server = server
         self._engine = server.engine
         self._caller = caller
-        self._descriptor = descriptor
+        self._writer = writer
 
     async def reply_to(self, body: bytes) -> bytes:
         try:
@@ -131,11 +130,11 @@ class _Conversation:
         if isinstance(request, Why | FollowEvents) and not 0 <= request.wait <= MAX_WAIT:
             raise BadRequest(f"wait must be from 0 to {MAX_WAIT:g} seconds, not {request.wait:g}")
         if isinstance(request, Why) and request.wait:
-            await while_connected(self._descriptor, await_verdict(engine, caller, request))
+            await while_connected(self._writer, await_verdict(engine, caller, request))
         if isinstance(request, Query):
             return await self._query(request)
         if isinstance(request, FollowEvents):
-            return await while_connected(self._descriptor, next_events(engine, caller, request))
+            return await while_connected(self._writer, next_events(engine, caller, request))
         if isinstance(request, RegisterRank):
             async with self._server.scan_turns[caller.uid]:
                 return await register(engine, caller, request)

@@ -219,9 +219,8 @@ def _of_kill(report: Report, root: Finding) -> Outlook:
         return Outlook(_FROM_OUTSIDE, _NODE_UNKNOWN)
     if sender.comm == "timeout":
         return Outlook(Answer(None, "Only if it resumes from a checkpoint."), _NOT_THE_NODE)
-    here = [each for each in report.findings if each.host == root.host]
-    ranks = {each.pid for each in here if each.role != "launcher"}
-    if sender.pid in {each.pid for each in here} or ranks & {each.pid for each in sender.ancestors}:
+    own = {each.pid for each in report.findings if each.host == root.host}
+    if sender.pid in own or root.summary.endswith("a part of the job itself."):
         return Outlook(Answer(None, "It depends on why the job itself sent that."), _NODE_UNKNOWN)
     if root.recurrence:
         return Outlook(Answer(None, root.recurrence.summary), _NODE_UNKNOWN)

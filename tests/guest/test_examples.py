@@ -9,7 +9,7 @@ import pytest
 from support.machine import CHECKOUT
 from support.managers import start_slurm, stop_slurm
 
-pytestmark = pytest.mark.ci_kernel("6.1")
+pytestmark = pytest.mark.full
 
 
 def copy_example(guest, name):
@@ -39,7 +39,6 @@ def run_and_kill(guest, before_the_kill=lambda pids: None):
     return pids, own, guest.shell("sinfo -h -o %T")
 
 
-@pytest.mark.full
 @pytest.mark.usefixtures("slurm_with_epilog")
 def test_epilog_logs_the_verdict_and_drains_only_a_faulty_node(guest):
     pids, (verdict,), state = run_and_kill(guest)
@@ -66,8 +65,7 @@ def test_checkpoint_is_saved_on_the_warning_with_no_daemon_and_no_root(guest):
         *("rankwatch", "run", "--", "python", script),
         check=False,
     )
-    print(job.stdout, job.stderr)
-    assert job.returncode == os.EX_TEMPFAIL
+    assert job.returncode == os.EX_TEMPFAIL, job.stderr
     assert "rankwatch: At this rate the job reaches the 140 MiB limit" in job.stderr
     step = json.loads(guest.shell(f"cat {folder}/checkpoint.json"))["step"]
     assert f"saved step {step};" in job.stdout

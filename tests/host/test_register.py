@@ -154,3 +154,13 @@ def test_launcher_in_a_pid_namespace_uses_its_own_pids(host):
     assert [each["ns_pid"] for each in rows] == inner
     os.kill(rows[1]["pid"], signal.SIGKILL)
     assert job.expect("asked")[-1]["cause"] == "killed_by_process"
+
+
+@pytest.mark.usefixtures("ebpf")
+def test_kill_by_a_helper_of_the_launcher_promises_nothing_of_a_retry(host):
+    host.start_daemon()
+    client, victim = rankwatch.Client(host.socket), host.start("sleep", 600).pid
+    client.register(victim, 0, 1)
+    host.run("kill", "-9", victim)
+    report = client.why(victim, wait=True)
+    assert (report.root_cause.sender.comm, report.retry_can_help) == ("kill", None)
