@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 CHECKPOINT_INTERVAL = 120.0
 # A watcher that is no service can be killed with its job, and the store is then all there is.
 LAST_MOMENTS_INTERVAL = 0.5
+# Under `run`, questions from outside the job are answered from the store.
 EMBEDDED_CHECKPOINT_INTERVAL = 5.0
 CHECKPOINT_INTERVAL_PER_PROCESS = 0.4
 ADOPTION_DEADLINE = 30.0

@@ -5,6 +5,7 @@ from datetime import datetime
 from rankwatch.diagnosis.logs.blame import Failure
 from rankwatch.diagnosis.logs.clock import CLOCK_SKEW, falls_within, same_host
 from rankwatch.diagnosis.logs.death import Death
+from rankwatch.diagnosis.retrying import with_retry_advice
 from rankwatch.model.logs import Stamp, Traceback
 from rankwatch.model.report import Finding, Job, Report
 from rankwatch.model.text import signal_name
@@ -177,10 +178,11 @@ def _completed_by(record: Report, finding: Finding, logged: Finding) -> Report:
     )
     better = finding.replace(**{name: getattr(logged, name) for name in fields}, missing=[])
     root = record.root_cause
-    return record.replace(
+    completed = record.replace(
         root_cause=better if root and root.id == finding.id else root,
         findings=[better if each is finding else each for each in record.findings],
     )
+    return with_retry_advice(completed)
 
 
 def _seconds(time: str) -> float:
