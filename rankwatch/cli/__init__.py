@@ -14,7 +14,13 @@ def main(argv: list[str] | None = None) -> int:
         if arguments.subcommand == "run":
             from rankwatch.cli.run import run
 
-            return run(arguments.command, arguments.report, arguments.tier, arguments.direct_output)
+            return run(
+                arguments.command,
+                arguments.report,
+                arguments.tier,
+                arguments.direct_output,
+                arguments.on_event,
+            )
         if arguments.subcommand == "daemon":
             from rankwatch.daemon.runtime import run_and_exit
             from rankwatch.daemon.service import serve
@@ -24,6 +30,11 @@ def main(argv: list[str] | None = None) -> int:
             from rankwatch.cli.installing import install, uninstall
 
             return install() if arguments.subcommand == "install" else uninstall()
+        if arguments.subcommand == "doctor":
+            from rankwatch.cli.doctor import doctor
+
+            doctor(arguments.json)
+            return 0
 
         from rankwatch.cli.reading import read
 

@@ -42,6 +42,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
     run.add_argument("--report", metavar="FILE", help="write the JSON report, also on success")
     run.add_argument(
+        "--on-event",
+        metavar="COMMAND",
+        help="a shell command that gets each death, warning and stall as JSON on its input",
+    )
+    run.add_argument(
         "--direct-output",
         action="store_true",
         help="without eBPF, put no copier into stderr; exceptions are then seen only in a file",
@@ -84,7 +89,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     events = add("events", "list recent deaths, stalls and memory warnings")
     for lister in (jobs, events):
         lister.add_argument("--limit", metavar="N", type=_positive, default=20, help="default: 20")
-    for reader in (why, stacks, ps, jobs, events):
+    doctor = add("doctor", "say what can be seen here, and how to see more")
+    for reader in (why, stacks, ps, jobs, events, doctor):
         reader.add_argument("--json", action="store_true", help="print JSON")
 
     add("install", "write the systemd unit")

@@ -10,11 +10,13 @@ from typing import TypeVar
 
 from rankwatch.client import connection, plans, protocol
 from rankwatch.client.finding import Finder
+from rankwatch.model.checkup import DaemonStatus
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.listings import EventRow, JobRow, JobStacks, RankRow
 from rankwatch.model.record import Record
 from rankwatch.model.report import Report
 from rankwatch.model.requests import (
+    AskStatus,
     ListEvents,
     ListJobs,
     ListRanks,
@@ -63,6 +65,10 @@ class AsyncClient:
 
     async def stacks(self, pid: int | None = None, *, job: str | None = None) -> list[JobStacks]:
         return await self._ask(TakeStacks(pid, job), list[JobStacks])
+
+    async def status(self) -> DaemonStatus:
+        """The daemon's release, tier and health."""
+        return await self._ask(AskStatus(), DaemonStatus)
 
     async def register(
         self,

@@ -8,11 +8,13 @@ import time
 from rankwatch.client import plans
 from rankwatch.client.connection import Connection
 from rankwatch.client.finding import Finder
+from rankwatch.model.checkup import DaemonStatus
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.listings import EventRow, JobRow, JobStacks, RankRow
 from rankwatch.model.record import Record
 from rankwatch.model.report import Report
 from rankwatch.model.requests import (
+    AskStatus,
     ListEvents,
     ListJobs,
     ListRanks,
@@ -80,6 +82,10 @@ class Client:
     def stacks(self, pid: int | None = None, *, job: str | None = None) -> list[JobStacks]:
         """Where the ranks of a running job are; with neither, of all the caller's jobs."""
         return self._ask(TakeStacks(pid, job), list[JobStacks])
+
+    def status(self) -> DaemonStatus:
+        """The daemon's release, tier and health."""
+        return self._ask(AskStatus(), DaemonStatus)
 
     def register(
         self,

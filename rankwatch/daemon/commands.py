@@ -103,6 +103,7 @@ class WatchedCommand:
         await engine.background.finish_lookups(LOOKUP_WAIT)
         await asyncio.wait([engine.background.spawn(engine.archive.flush())], timeout=SAVE_WAIT)
         await engine.settle()
+        engine.announce_verdicts(only=engine.tracker.jobs_of_command(self._root))
         reports = [diagnose(job) for job in engine.tracker.jobs_of_command(self._root)]
         if not reports:
             raise NotFound("nothing was recorded of the command")

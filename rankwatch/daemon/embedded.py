@@ -50,7 +50,9 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
         engine = Engine(Archive(store), settings, whole_node=False, top=None, tier=tier)
     except TierUnavailable as error:
         channel.recv(protocol.MAX_REQUEST)
-        channel.sendall(protocol.encode_error(Unreachable(f"eBPF is unavailable: {error}")))
+        channel.sendall(
+            protocol.encode_error(Unreachable(f"the {tier} tier is unavailable: {error}"))
+        )
         return
     # Held in a name, since uvloop closes a server that is collected.
     clients = await _serve_clients(engine, peer_of(channel)[0])

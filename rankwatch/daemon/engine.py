@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from rankwatch import __version__
 from rankwatch.daemon.announcing import Announcer
 from rankwatch.daemon.archive import Archive
 from rankwatch.daemon.background import LOOKUP_DEADLINE, READ_DEADLINE, Background
@@ -19,6 +20,7 @@ from rankwatch.daemon.sampling import DORMANT_INTERVAL, Sampling, is_dormant
 from rankwatch.daemon.stack_sampling import StackSampling
 from rankwatch.daemon.vigil import Vigil
 from rankwatch.diagnosis import diagnose
+from rankwatch.model.checkup import DaemonStatus
 from rankwatch.model.events import Described, Event
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import ProcessKey
@@ -98,7 +100,7 @@ class Engine:
             None if insight else Listening(self.background, self._copy_for, self._changed)
         )
         self._gpus = GpuMonitor(settings, self._apply_readings)
-        self._announcer = Announcer(archive, self.owns_node and settings.journal)
+        self.announcer = Announcer(archive, self.owns_node and settings.journal)
         self._user_names: dict[int, asyncio.Future[str]] = {}
         self._awaiting_verdict: dict[str, asyncio.TimerHandle] = {}
         self._new_rank = asyncio.Event()
@@ -175,6 +177,12 @@ class Engine:
                     self.placing.release(request.job.id)
                     self._progress.set()
 
+    def status(self) -> DaemonStatus:
+        node, lost = self.node, self._source.lost()
+        return DaemonStatus(
+            __version__, node.tier or "", node.tier_reason, lost, self.archive.problem
+        )
+
     async def settle(self) -> None:
         """Takes in everything that has happened so far."""
         for _ in range(MAX_READS_TO_SETTLE):
@@ -209,11 +217,13 @@ class Engine:
                 if proc.is_alive(event.process.key):
                     self.apply([event])
 
-    def announce_verdicts(self, only_ended: bool = False) -> None:
+    def announce_verdicts(
+        self, only_ended: bool = False, only: list[JobEvidence] | None = None
+    ) -> None:
         """Those that would otherwise wait a little longer."""
-        for job_id in self._awaiting_verdict.keys() & self.tracker.jobs.keys():
-            if self.tracker.jobs[job_id].ended or not only_ended:
-                self._announce(self.tracker.jobs[job_id])
+        for job in list(self.tracker.jobs.values()) if only is None else only:
+            if job.id in self._awaiting_verdict and (job.ended or not only_ended):
+                self._announce(job)
 
     async def stop(self) -> None:
         await self.settle()
@@ -253,19 +263,16 @@ class Engine:
             self._awaiting_verdict[job.id] = self._loop.call_later(delay, self._announce, job)
 
     def _copy_for(self, job: JobEvidence) -> Copy | None:
-        for root, copy in self.copies.items():
-            if any(each is job for each in self.tracker.jobs_of_command(root)):
-                return copy
-        return None
+        return self.copies.get(job.run_root.key) if job.run_root else None
 
     def _announce(self, job: JobEvidence) -> None:
         self._awaiting_verdict.pop(job.id).cancel()
         if not job.discarded and not job.tentative:
-            self._announcer.verdict(job, diagnose(job))
+            self.announcer.verdict(job, diagnose(job))
 
     def _judge_silence(self, job: JobEvidence) -> bool:
         report = diagnose(job)
-        self._announcer.stall(job, report)
+        self.announcer.stall(job, report)
         if (silence := job.silences.get(job.attempt)) and (stall := report.job.stall):
             silence.stalled_by = [
                 each.pid
@@ -365,7 +372,7 @@ class Engine:
             self.placing.release_if_stuck(job)
         for job, its_ceilings in jobs if self._settings.memory_warnings else []:
             if warning := warn(job, its_ceilings, 60 * self._settings.warning_minutes):
-                self._announcer.warning(job, warning)
+                self.announcer.warning(job, warning)
         all_ceilings = [ceiling for _, its_ceilings in jobs for ceiling in its_ceilings]
         self._is_short_of_memory = any(each.is_imminent for each in all_ceilings)
         interval = sampling_interval(all_ceilings, self._settings.sample_seconds)

@@ -88,8 +88,9 @@ def has_pid(entry: FeedEntry, pid: int, namespace: int | None) -> bool:
 def _pids_of(job: JobEvidence) -> bytes:
     workers = list(job.with_role("worker"))[-_MAX_WORKERS:]
     views = set()
-    for member in [*job.with_role("launcher", "rank", "wrapper"), *workers]:
-        views.add((job.node.pid_namespace, member.key.pid))
-        if member.process.pid_namespace and member.process.ns_pid:
-            views.add((member.process.pid_namespace, member.process.ns_pid))
+    members = [*job.with_role("launcher", "rank", "wrapper"), *workers]
+    for process in filter(None, [job.run_root, *(each.process for each in members)]):
+        views.add((job.node.pid_namespace, process.key.pid))
+        if process.pid_namespace and process.ns_pid:
+            views.add((process.pid_namespace, process.ns_pid))
     return b"".join(_PID.pack(*view) for view in views)

@@ -22,6 +22,7 @@ from rankwatch.model.lookup import Caller
 from rankwatch.model.record import Record
 from rankwatch.model.requests import (
     MAX_WAIT,
+    AskStatus,
     FinishCommand,
     FollowEvents,
     ListEvents,
@@ -138,6 +139,8 @@ class _Conversation:
         if isinstance(request, RegisterRank):
             async with self._server.scan_turns[caller.uid]:
                 return await register(engine, caller, request)
+        if isinstance(request, AskStatus):
+            return engine.status()
         if isinstance(request, TakeStacks):
             return await self._take_stacks(request)
         if isinstance(request, WatchCommand) and self._server.admits:

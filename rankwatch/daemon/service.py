@@ -9,6 +9,7 @@ from rankwatch.client.protocol import socket_path
 from rankwatch.daemon.archive import Archive
 from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.listener import Listener
+from rankwatch.daemon.paging import check_author, pass_events_on
 from rankwatch.daemon.recovery import abandoned_job
 from rankwatch.daemon.server import Server
 from rankwatch.model.errors import BadRequest, NotFound, Unreachable
@@ -16,15 +17,20 @@ from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
-from rankwatch.sources.config import read_settings
+from rankwatch.sources.config import read_settings, settings_path
 from rankwatch.store import Store, state_folder
 from rankwatch.system import manager
 
 log = logging.getLogger(__name__)
 
+_LAST_EVENTS_DEADLINE = 5.0
+_WITHOUT_PROBES = "signal senders cannot be seen without eBPF"
+
 
 async def serve(under: int | None, tier: str | None) -> None:
     settings = read_settings()
+    if settings.on_event:
+        check_author(settings_path())
     top = _existing(under) if under else None
     listener = Listener(socket_path())
     store = Store(state_folder(), create=True)
@@ -37,6 +43,7 @@ async def serve(under: int | None, tier: str | None) -> None:
     except TierUnavailable as error:
         raise BadRequest(f"the {tier} tier is unavailable: {error}") from None
 
+    hook = pass_events_on(engine, settings.on_event) if settings.on_event else None
     for job in abandoned:
         if job.ended:
             engine.archive.save(job)
@@ -55,7 +62,8 @@ async def serve(under: int | None, tier: str | None) -> None:
         Server(engine).serve, sock=listener.bind(), backlog=1024
     )
     if reason := engine.node.tier_reason:
-        log.warning("senders and OOM kills cannot be seen without eBPF: %s", reason)
+        what = "the probes were compiled by bcc" if engine.node.sees_signals else _WITHOUT_PROBES
+        log.warning("%s: %s", what, reason)
     scope = f"what descends from pid {under}" if top else "this node"
     log.info("watching %s (tier %s), listening on %s", scope, engine.node.tier, listener.path)
     manager.notify("READY=1")
@@ -67,6 +75,8 @@ async def serve(under: int | None, tier: str | None) -> None:
     server.close()
     listener.remove()
     await engine.stop()
+    if hook:
+        hook.finish(_LAST_EVENTS_DEADLINE)
 
 
 def _existing(pid: int) -> ProcessKey:

@@ -151,6 +151,7 @@ class JobEvidence(Record):
     # The ancestors that could yet turn out to have started the other ranks too.
     launcher_candidates: list[ProcessKey] = []
     within: str | None = None  # the job in which one of its ancestors has a seat
+    run_root: Process | None = None  # the command of the `rankwatch run` that it is part of
     # Not saved, since it may be a mere helper that inherited rank variables.
     tentative: bool = False
     inside_interpreter: bool = False  # started by Python code that has a seat in another job

@@ -52,6 +52,10 @@ class Registered(Record):
     job: str
 
 
+class AskStatus(Record):
+    pass
+
+
 class TakeStacks(Record):
     """With neither field: of all the caller's running jobs."""
 
@@ -105,6 +109,7 @@ OPERATIONS: dict[str, type[Record]] = {
     "events": ListEvents,
     "follow": FollowEvents,
     "register": RegisterRank,
+    "status": AskStatus,
     "stacks": TakeStacks,
     "watch": WatchCommand,
     "signal": SignalReceived,

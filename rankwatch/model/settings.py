@@ -15,6 +15,7 @@ class Settings(Record):
     sample_seconds: float = 2.0
     stall_seconds: float = 20.0
     probe_hits_per_second: float = 500.0
+    on_event: str = ""
 
 
 RANGES = {

@@ -8,7 +8,7 @@ from rankwatch.model.record import Record
 
 
 class TierUnavailable(Exception):
-    """The message says why, and completes 'eBPF is unavailable: ...'."""
+    """The message says why, and completes 'the tier is unavailable: ...'."""
 
 
 class Interest(Record):

@@ -12,14 +12,17 @@ DEFAULT_PATH = "/etc/rankwatch/config.toml"
 _MAX_SIZE = 1 << 20
 
 
+def settings_path() -> str:
+    return os.environ.get("RANKWATCH_CONFIG") or DEFAULT_PATH
+
+
 def read_settings() -> Settings:
-    configured = os.environ.get("RANKWATCH_CONFIG")
-    path = configured or DEFAULT_PATH
+    path = settings_path()
     try:
         with open(path, "rb") as file:
             content = file.read(_MAX_SIZE)
     except OSError as error:
-        if isinstance(error, FileNotFoundError) and not configured:
+        if isinstance(error, FileNotFoundError) and not os.environ.get("RANKWATCH_CONFIG"):
             return Settings()
         raise BadRequest(f"cannot read the settings in {path}: {error.strerror}") from None
     return parse_settings(content, path)
@@ -32,7 +35,7 @@ def parse_settings(content: bytes, path: str) -> Settings:
         import tomli as tomllib
 
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Keys and values are ASCII, so bytes of another encoding can only be in comments.
+    # Bytes of another encoding do no harm in a comment, and are refused in a command.
     lines = re.split(r"\r\n|\r|\n", content.decode("utf-16" if wide else "utf-8-sig", "replace"))
     try:
         values = tomllib.loads("\n".join(lines))
@@ -76,11 +79,13 @@ def _value_problem(key: str, value: object) -> str | None:
             isinstance(value, int | float) and not isinstance(value, bool) and low <= value <= high
         )
     else:
-        valid = isinstance(value, bool)
+        valid = type(value) is type(defaults[key]) and not re.search("[\0\ufffd]", str(value))
     return None if valid else f"{key} cannot be {value!r:.60}; {_how_to_write(key)}"
 
 
 def _how_to_write(key: str) -> str:
+    if isinstance(getattr(Settings(), key), str):
+        return f"write a command in quotes, as in {key} = '/usr/local/bin/page-me'"
     if key not in RANGES:
         return f"write {key} = true or {key} = false"
     low, high = RANGES[key]

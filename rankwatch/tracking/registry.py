@@ -12,7 +12,12 @@ class Command(Record):
 
     root: ProcessKey
     relay: ProcessKey  # the `run` process
+    process: Process
     jobs: list[JobEvidence] = []
+
+    def add(self, job: JobEvidence) -> None:
+        self.jobs.append(job)
+        job.run_root = self.process
 
 
 class Registry:

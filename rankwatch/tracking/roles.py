@@ -29,7 +29,7 @@ class Roles:
 
     def begin_command(self, root: Process, relay: ProcessKey, arguments: list[str]) -> None:
         """A command is a job of one until it turns out to be a launcher."""
-        command = self._registry.commands[root.key] = Command(root.key, relay)
+        command = self._registry.commands[root.key] = Command(root.key, relay, root)
         self.seating.withdraw(root.key)
         inherited = self._registry.seated(relay)
         if inherited and not inherited[0].discovered:
@@ -44,7 +44,7 @@ class Roles:
             self.seating.add_rank(
                 job, Member(root, "rank", Seat(JOB_OF_ONE, 0, root.key), arguments)
             )
-        command.jobs.append(job)
+        command.add(job)
 
     def forked(self, event: Forked) -> None:
         if self._registry.memberships(event.process.key):

@@ -79,7 +79,7 @@ class Seating:
             job.tentative &= not late
         job.launcher_owns_job |= supervises(values.launcher)
         if command and self._registry.command_of(job) is None:
-            command.jobs.append(job)
+            command.add(job)
 
         seat = Seat(values, attempt_for(job, values), process.key, outer, late)
         self.add_rank(job, rank.replace(role="rank", seat=seat, is_step=False))

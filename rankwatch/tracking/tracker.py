@@ -256,6 +256,8 @@ class Tracker:
 
     def _after_exit(self, job: JobEvidence, member: Member) -> None:
         assert member.exit
+        if member.exit.counted_kill:
+            self._registry.requests.append(TakeCensus(job))
         if member.exit.signal and any(each.trap for each in member.signals):
             self._registry.requests.append(NameFaults(job, member))
         if member.role == "rank" and member.exit.status and _is_first_to_fail(job, member):

@@ -72,7 +72,7 @@ def test_job_runs_even_if_it_cannot_be_watched(host):
         "rankwatch", "run", "--tier", "libbpf", "--", "echo", "ran",
     )  # fmt: skip
     assert (result.stdout, result.stderr.count("\n")) == ("ran\n", 1)
-    assert "runs all the same: eBPF is unavailable: it needs CAP_BPF" in result.stderr
+    assert "runs all the same: the libbpf tier is unavailable: it needs CAP_BPF" in result.stderr
 
 
 FAILING = "import sys; print('step 7/9'); print('out', flush=True); {}['the key']"
@@ -239,8 +239,8 @@ def test_watcher_that_is_killed_with_its_job_has_saved_enough(host):
 
 
 def test_job_that_outlives_its_engine_is_not_called_a_failure(host):
-    job = host.watch(*host.toy_job("finish_early", "--wait-to-be-stopped", ranks=1), tier="procfs")
-    pid = job.ready(1)[0]
+    job = host.watch(*host.job("rank"), "finish_early", tier="procfs")
+    pid = job.ready(1)[-1]
     host.await_report(pid, lambda report: report["findings"])
     (engine,) = [each for each in descendants(host, job.pid) if "embedded" in command_of(each)]
     os.kill(engine, signal.SIGKILL)

@@ -15,6 +15,7 @@ NUMA_NODES = 2
 PROCESSORS = {"6.1": "Nehalem", "6.12": "Nehalem,+la57"}
 # How long a kernel that has begun to crash gets to say why.
 LAST_WORDS = 3
+KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet mitigations=off no_timer_check"
 CRASH = r"Oops: |int3: |Kernel panic"
 
 
@@ -30,6 +31,7 @@ class Guest(Machine):
 
     def __init__(self, base, checkout_disk, kernel, folder):
         self.kernel = kernel
+        self.kernel_options = ""
         self._base, self._checkout_disk, self._folder = base, checkout_disk, Path(folder)
         self._logins = {}
         self._qemu = None
@@ -72,7 +74,7 @@ class Guest(Machine):
                 "-nodefaults", "-display", "none", "-serial", "stdio",
                 "-kernel", next(base.glob(f"vmlinuz-{kernel}.*")),
                 "-initrd", next(base.glob(f"initrd.img-{kernel}.*")),
-                "-append", "root=/dev/vda rw console=ttyS0 quiet mitigations=off no_timer_check",
+                "-append", f"{KERNEL_OPTIONS} {self.kernel_options}",
                 "-drive", f"file={base}/root.img,format=raw,if=virtio,snapshot=on",
                 "-drive", f"file={self._checkout_disk},format=raw,if=virtio,readonly=on",
                 "-nic", f"user,model=virtio,restrict=on,hostfwd=tcp:127.0.0.1:{self._port}-:22",

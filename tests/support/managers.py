@@ -21,6 +21,7 @@ NodeName=guest CPUs=2 RealMemory=1800
 PartitionName=all Nodes=guest Default=YES
 """
 CONTAINER = "c0ffee42" * 8
+VOLUME = "/var/tmp/volume"
 
 
 def start_slurm(guest, more_settings=""):
@@ -36,26 +37,39 @@ def stop_slurm(guest):
     guest.shell("scancel --user root; systemctl stop slurmd slurmctld munge")
 
 
-def in_container(guest, *command):
-    """The command that runs it, on the guest's own files."""
+def in_container(guest, *command, uid=0, resources=None):
+    """The command that runs it, on the guest's own files and with no capability."""
     mounts = [{"destination": "/proc", "type": "proc"}, {"destination": "/dev", "type": "tmpfs"}]
     mounts += [
         {"destination": each, "source": each, "options": ["rbind", "ro"]}
         for each in ("/usr", "/opt", "/etc", "/lib", "/lib64", "/bin")
     ]
-    environment = ["PATH=/opt/rankwatch/bin:/opt/torch/bin:/usr/bin", "GLOO_SOCKET_IFNAME=lo"]
+    mounts += [
+        {"destination": "/sys/fs/cgroup", "type": "cgroup", "source": "cgroup", "options": ["ro"]},
+        {"destination": VOLUME, "source": VOLUME, "options": ["bind"]},
+    ]
+    environment = [f"RANKWATCH_STATE_DIR={VOLUME}/state-{uid}", f"RANKWATCH_SOCKET={VOLUME}/socket"]
+    environment += ["PATH=/opt/rankwatch/bin:/opt/torch/bin:/usr/bin", "GLOO_SOCKET_IFNAME=lo"]
     config = {
         "ociVersion": "1.0.2",
         "root": {"path": "root"},
-        "process": {"args": list(map(str, command)), "cwd": "/", "env": environment},
+        "process": {
+            "args": list(map(str, command)),
+            "cwd": "/",
+            "env": environment,
+            "user": {"uid": uid, "gid": uid},
+            "noNewPrivileges": True,
+        },
         "mounts": mounts,
         "linux": {
             "cgroupsPath": f"/machine/{CONTAINER}",
+            "resources": resources or {},
             "namespaces": [{"type": each} for each in ("pid", "mount", "ipc", "cgroup")],
         },
     }
     bundle = "/var/tmp/bundle"
     guest.shell(
-        f"mkdir -p {bundle}/root/tmp; echo {shlex.quote(json.dumps(config))} > {bundle}/config.json"
+        f"mkdir -p -m 1777 {VOLUME} {bundle}/root/tmp;"
+        f"echo {shlex.quote(json.dumps(config))} > {bundle}/config.json"
     )
     return ["runc", "run", "--bundle", bundle, CONTAINER]

@@ -5,14 +5,20 @@ import time
 
 from rankwatch.cli.output import as_json, complain, tell
 from rankwatch.cli.run.child import Child, exit_like
+from rankwatch.cli.run.on_event import EventForwarder
 from rankwatch.cli.run.relay import Relay
 from rankwatch.cli.run.watcher import Watcher
+from rankwatch.model.errors import RankwatchError
 from rankwatch.model.report import Report
 from rankwatch.render.answer import render_answer
 
 
 def run(
-    command: list[str], report_path: str | None, tier: str | None, direct_output: bool = False
+    command: list[str],
+    report_path: str | None,
+    tier: str | None,
+    direct_output: bool = False,
+    on_event: str | None = None,
 ) -> int:
     report_path = report_path and os.path.abspath(report_path)
     if report_path and (problem := _why_not_writable(report_path)):
@@ -28,6 +34,7 @@ def run(
         if copying := Copying.start(command):
             watcher.output_is_copied(copying.ring)
     relay = Relay(child.pid, watcher.signal_received)
+    forwarder = _forward_events(on_event, watcher, child.pid) if on_event else None
     failure = child.release(copying.streams, copying.entrance) if copying else child.release()
     if failure:
         complain(f"cannot run {command[0]}: {failure}")
@@ -45,8 +52,18 @@ def run(
     # A script may tolerate a failing step, but a kill that `| tee` hides is still news.
     if root and not failure and (status or root.cause != "exit_status"):
         tell(_verdict(report))
+    if forwarder:
+        forwarder.finish()
     watcher.close(report)
     return exit_like(status)
+
+
+def _forward_events(command: str, watcher: Watcher, pid: int) -> EventForwarder | None:
+    try:
+        return EventForwarder(command, watcher.client(), pid)
+    except RankwatchError as error:
+        complain(f"--on-event will get no events: {error}")
+        return None
 
 
 def _verdict(report: Report) -> str:

@@ -11,6 +11,7 @@ import time
 from rankwatch.cli.output import complain
 from rankwatch.client import Client
 from rankwatch.client.connection import Connection
+from rankwatch.client.finding import engine_address
 from rankwatch.client.protocol import socket_path
 from rankwatch.model.errors import RankwatchError, Unreachable
 from rankwatch.model.report import Report
@@ -22,6 +23,7 @@ from rankwatch.model.requests import (
     Watching,
 )
 from rankwatch.model.text import decode
+from rankwatch.sources import proc
 from rankwatch.store import state_folder
 
 DAEMON_DEADLINE = 5.0
@@ -59,6 +61,11 @@ class Watcher:
             complain(f"cannot watch this job, which runs all the same: {self._problem}")
             if self._engine:
                 self._engine.kill()
+
+    def client(self) -> Client:
+        """For a further connection to the same engine."""
+        own = proc.stat(os.getpid())
+        return Client(engine_address(*own.key) if self._engine and own else socket_path())
 
     def signal_received(self, info: signal.struct_siginfo) -> None:
         if not self._connection or info.si_signo not in _REPORTED_SIGNALS:

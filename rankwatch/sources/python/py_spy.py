@@ -22,7 +22,7 @@ _MAX_NAME = 400
 
 
 def sample_stacks(key: ProcessKey) -> StacksSampled | None:
-    program, status = _program(), proc.read_file(f"/proc/{key.pid}/status")
+    program, status = find_py_spy(), proc.read_file(f"/proc/{key.pid}/status")
     if not program or not status:
         return None
     started = time.monotonic_ns()
@@ -59,7 +59,7 @@ def _text(name: str) -> str:
 
 
 @cache
-def _program() -> str | None:
+def find_py_spy() -> str | None:
     """Only from this installation: root must not run what PATH happens to find."""
     schemes = (sysconfig.get_default_scheme(), *(["posix_user"] if os.geteuid() else []))
     folders = [sysconfig.get_path("scripts", scheme) for scheme in schemes]

@@ -1,0 +1,30 @@
+"""`rankwatch doctor`."""
+
+import sys
+
+from rankwatch.cli.output import as_json, show
+from rankwatch.client import Client, NoDaemon
+from rankwatch.model.checkup import Checkup, DaemonStatus, Piece
+from rankwatch.model.errors import RankwatchError
+from rankwatch.model.tiers import TIERS
+from rankwatch.render.checkup import render_checkup
+from rankwatch.sources.checkup import check_cluster_shell, check_evidence
+
+
+def doctor(json: bool) -> None:
+    daemon, trouble = _ask_daemon()
+    # What a daemon in a lower tier lacks, this user is likely to lack too.
+    tier, pieces = ("", []) if daemon and daemon.tier == TIERS[0] else check_evidence()
+    pieces.append(check_cluster_shell())
+    checkup = Checkup(daemon.tier if daemon else tier, daemon, [*trouble, *pieces])
+    show(as_json(checkup) if json else render_checkup(checkup), sys.stdout)
+
+
+def _ask_daemon() -> tuple[DaemonStatus | None, list[Piece]]:
+    try:
+        return Client().status(), []
+    except NoDaemon:
+        return None, []
+    except RankwatchError as error:
+        adds = "every job on the node, with no wrapper"
+        return None, [Piece("daemon", False, adds, str(error), "sudo systemctl restart rankwatch")]

@@ -1,0 +1,25 @@
+"""What `rankwatch doctor` finds."""
+
+from rankwatch.model.record import Record
+
+
+class Piece(Record):
+    name: str
+    present: bool
+    adds: str
+    problem: str | None = None
+    command: str | None = None  # that adds it
+
+
+class DaemonStatus(Record):
+    version: str
+    tier: str
+    tier_reason: str | None  # why the best tier does not work
+    lost_events: int
+    store_problem: str | None
+
+
+class Checkup(Record):
+    tier: str  # that `rankwatch run` gets here, from the daemon if there is one
+    daemon: DaemonStatus | None
+    pieces: list[Piece]

@@ -1,0 +1,98 @@
+"""Hands events to a command of the user's, one at a time and without holding anything up."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import threading
+from collections.abc import Callable
+
+from rankwatch.model.listings import EventRow
+
+DEADLINE = 60
+MAX_WAITING = 256
+UNIT_PREFIX = "rankwatch-hook-"
+
+
+class Hook:
+    """With `in_own_unit` it runs outside the service's sandbox, which has no network."""
+
+    def __init__(
+        self, command: str, complain: Callable[[str], None], in_own_unit: bool = False
+    ) -> None:
+        self._command, self._complain, self._in_own_unit = command, complain, in_own_unit
+        self._waiting: queue.Queue[EventRow | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._work, name="hook", daemon=True)
+        self._thread.start()
+
+    def submit(self, event: EventRow) -> None:
+        if self._waiting.qsize() < MAX_WAITING:
+            self._waiting.put(event)
+        else:
+            self._complain(f"the on-event command is {MAX_WAITING} events behind; one is left out")
+
+    def finish(self, deadline: float = DEADLINE + 1) -> None:
+        self._waiting.put(None)
+        self._thread.join(deadline)
+
+    def _work(self) -> None:
+        # A command inherits the blocked signals of the thread that starts it.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        while event := self._waiting.get():
+            try:
+                problem = self._run(event, blocked)
+            except OSError as error:
+                problem = f"cannot be started: {error.strerror}"
+            if problem:
+                self._complain(f"the on-event command for a {event.kind} event {problem}")
+
+    def _run(self, event: EventRow, blocked: set[int | signal.Signals]) -> str | None:
+        variables = _variables(event)
+        command = ["/bin/sh", "-c", self._command]
+        if self._in_own_unit:
+            command = _in_a_unit(variables | {"RANKWATCH_COMMAND": self._command})
+        # From a file, so that a command that does not read its input blocks nothing.
+        with os.fdopen(os.memfd_create("event"), "w+") as given:
+            print(json.dumps(event.to_dict()), file=given, flush=True)
+            given.seek(0)
+            process = subprocess.Popen(
+                command,
+                stdin=given,
+                stdout=2,  # stdout is the job's
+                env=os.environ | variables,
+                start_new_session=True,
+                preexec_fn=_unblock_signals if blocked else None,
+            )
+        try:
+            status = process.wait(DEADLINE)
+        except subprocess.TimeoutExpired:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            return f"was ended after {DEADLINE} s"
+        return f"ended with status {status}" if status else None
+
+
+def _variables(event: EventRow) -> dict[str, str]:
+    """Only numbers and rankwatch's own words, so that a shell can use them unquoted."""
+    pids = [event.launcher_pid] if event.launcher_pid else event.rank_pids
+    values = {"EVENT": event.kind, "JOB": event.job, "CAUSE": event.cause or ""}
+    values["PIDS"] = " ".join(map(str, pids))
+    return {f"RANKWATCH_{name}": value for name, value in values.items()}
+
+
+def _in_a_unit(variables: dict[str, str]) -> list[str]:
+    return [
+        "systemd-run", "--quiet", "--wait", "--pipe", "--collect",
+        f"--unit={UNIT_PREFIX}{os.urandom(6).hex()}",
+        f"--property=RuntimeMaxSec={DEADLINE}",
+        *(f"--setenv={name}={value}" for name, value in variables.items()),
+        # By way of a variable, since systemd would expand those in the command itself.
+        "/bin/sh", "-c", 'eval "$RANKWATCH_COMMAND"',
+    ]  # fmt: skip
+
+
+def _unblock_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
