@@ -50,10 +50,13 @@ def test_rank_that_holds_up_the_job(host, options, cause):
 
 
 @pytest.mark.full
-def test_kind_of_hang_is_left_open_where_all_ranks_wait(host):
-    _, pids = start(host, "extra_barrier")
-    assert await_stall(host, pids[0])["cause"] == "unknown"
-    assert "extra_barrier (hanging.py:" in one_screen(host)
+@pytest.mark.parametrize(
+    ("action", "cause"), [("extra_barrier", "hang_mismatch"), ("use_another_group", "unknown")]
+)
+def test_all_ranks_wait(host, action, cause):
+    _, pids = start(host, action)
+    assert await_stall(host, pids[0])["cause"] == cause
+    assert f"{action} (hanging.py:" in one_screen(host)
 
 
 @pytest.mark.full
