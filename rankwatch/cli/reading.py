@@ -8,7 +8,7 @@ from argparse import Namespace
 
 from rankwatch.cli.output import as_json, show
 from rankwatch.client import Client, NoDaemon
-from rankwatch.model.errors import NotFound, Unreachable
+from rankwatch.model.errors import BadRequest, NotFound, Unreachable
 from rankwatch.model.report import Report
 from rankwatch.model.requests import TakeStacks, Why
 
@@ -23,25 +23,28 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 _STACKS_DEADLINE = 60.0
+# What `why --hosts` is given on a node that another asks. No host can be called that.
+REPLYING = ":reply"
 
 
 def read(arguments: Namespace) -> None:
+    if arguments.subcommand == "why" and arguments.hosts == REPLYING:
+        from rankwatch.cli.hosts.replying import reply_to_the_asker
+
+        reply_to_the_asker()
+        return
+
     if arguments.subcommand == "why":
         from rankwatch.render.answer import render_answer
 
-        if arguments.log is None:
-            report = _why(Why(arguments.pid, arguments.job))
-        else:
-            from rankwatch.cli.logs import explain_log
-
-            report = explain_log(arguments.log, _own_store)
+        report = _explain(arguments)
         show(as_json(report) if arguments.json else render_answer(report), sys.stdout)
         return
 
     if arguments.subcommand == "stacks":
         from rankwatch.render.stalls import render_stacks
 
-        stacks = _stacks(TakeStacks(arguments.pid, arguments.job))
+        stacks = ask_stacks(TakeStacks(arguments.pid, arguments.job), _STACKS_DEADLINE)
         show(as_json(stacks) if arguments.json else render_stacks(stacks), sys.stdout)
         return
 
@@ -58,37 +61,52 @@ def read(arguments: Namespace) -> None:
         show(as_json(ranks) if arguments.json else render_ranks(ranks, _width()), sys.stdout)
 
 
+def _explain(arguments: Namespace) -> Report:
+    if arguments.hosts is not None or arguments.hostfile is not None:
+        from rankwatch.cli.hosts import why_across_nodes
+
+        return why_across_nodes(arguments)
+    if arguments.timeout:
+        raise BadRequest("--timeout is the wait for other nodes; give --hosts or --hostfile too")
+    if arguments.log is None:
+        return ask_why(Why(arguments.pid, arguments.job))
+
+    from rankwatch.cli.logs import explain_log
+
+    return explain_log(arguments.log, own_store)
+
+
 def _list(ask: Callable[[Client | Queries], T]) -> T:
     try:
         return ask(Client())
     except NoDaemon as absent:
-        return ask(_own_store(absent))
+        return ask(own_store(absent))
 
 
-def _why(query: Why) -> Report:
+def ask_why(query: Why) -> Report:
     try:
         return Client().why(query.pid, job=query.job)
     except NoDaemon as absent:
-        return _own_store(absent).why(query)
+        return own_store(absent).why(query)
     except NotFound as unknown:
         # The job may have run before the daemon was there.
         try:
-            return _own_store(unknown).why(query)
+            return own_store(unknown).why(query)
         except Unreachable:
             raise unknown from None
 
 
-def _stacks(query: TakeStacks) -> list[JobStacks]:
+def ask_stacks(query: TakeStacks, deadline: float) -> list[JobStacks]:
     try:
-        return Client(timeout=_STACKS_DEADLINE).stacks(query.pid, job=query.job)
+        return Client(timeout=deadline).stacks(query.pid, job=query.job)
     except NoDaemon as absent:
         from rankwatch.daemon.live_stacks import take_without_daemon
 
-        own = _own_store(absent)
+        own = own_store(absent)
         return take_without_daemon(query, own.caller, own.unfinished_evidence())
 
 
-def _own_store(reason: Exception) -> Queries:
+def own_store(reason: Exception) -> Queries:
     from rankwatch.daemon.queries import Queries
     from rankwatch.model.lookup import Caller
     from rankwatch.store import Store, state_folder

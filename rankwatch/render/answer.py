@@ -1,7 +1,7 @@
 """A report as one screen: the answer, then the numbers, then what to change."""
 
-from rankwatch.model.report import Finding, Report, Sender, Stall
-from rankwatch.model.text import duration, rank_list, seconds_between, sentence
+from rankwatch.model.report import Finding, OtherMatch, Report, Sender, Stall
+from rankwatch.model.text import duration, seconds_between, sentence
 from rankwatch.model.tiers import WITH_PROBES
 from rankwatch.render import times
 from rankwatch.render.activity import (
@@ -14,16 +14,17 @@ from rankwatch.render.activity import (
     stack_rows,
 )
 from rankwatch.render.gpus import gpu_rows
+from rankwatch.render.later_events import later_events, spans_nodes
 from rankwatch.render.layout import WIDTH, clip, columns, wrap
 from rankwatch.render.memory import file_rows, memory_rows
 from rankwatch.render.stalls import group_rows, link_rows
 
 _INDENT = 11
-_MAX_LATER_EVENTS = 4
 _SCREEN = 24
 # How many rows of each section stay, where the answer would not fit on the screen.
 _FIRST_TO_GO = [
     ("Warned", 0),
+    ("Clocks", 0),
     ("Then", 1),
     ("Files", 1),
     ("Not", 1),
@@ -37,13 +38,25 @@ _FIRST_TO_GO = [
     ("Links", 1),
     ("GPU", 1),
     ("Not", 0),
+    ("Also", 0),
 ]
-_STOPPERS = {
-    "service_stop": "systemd",
-    "oom_daemon": "the watchdog",
-    "scheduler": "Slurm",
-    "container_stop": "the container's end",
-}
+# The same, to make room for the nodes.
+_NEXT_TO_GO = [
+    ("Again", 0),
+    ("Core", 0),
+    ("Left", 1),
+    ("Others", 0),
+    ("Stacks", 4),
+    ("Doing", 2),
+    ("GPU", 0),
+    ("Basis", 0),
+    ("Unknown", 1),
+    ("Memory", 2),
+    ("Nodes", 4),
+    ("Output", 1),
+    ("Left", 0),
+    ("Nodes", 2),
+]
 _NOT_ABOUT_MEMORY = (
     "python_exception",
     "cuda_oom",
@@ -66,25 +79,36 @@ def render_answer(report: Report) -> str:
     subject = report.finding(report.subject)
     main = _origin(report, subject)
     lines: list[str] = []
+    last = [line for other in report.other_matches for line in _other_match(other)]
     stall = report.job.stall or report.job.waiting
     if (
         stall
         and not report.root_cause
         and (not subject or subject.cause in ("running", "completed"))
     ):
-        lines += _standstill(report, stall)
+        lines += _standstill(report, stall, used=len(last))
     elif subject and main is not subject:
         lines += wrap(subject.summary)
         if main:
             lines += ["It follows from this:" if subject.caused_by else "Its job failed:", ""]
     if main:
-        lines += _explanation(report, main, used=len(lines))
+        lines += _explanation(report, main, used=len(lines) + len(last))
     elif not subject and not lines:
         lines += _no_failure(report)
-    for other in report.other_matches:
-        started = times.brief(other.started)
-        lines += wrap(f"That pid also matches job {other.job}, started {started} (--job shows it).")
-    return "\n".join(lines)
+    return "\n".join(lines + last)
+
+
+def _other_match(other: OtherMatch) -> list[str]:
+    started = times.brief(other.started)
+    return wrap(f"That pid also matches job {other.job}, started {started} (--job shows it).")
+
+
+def _node_sections(report: Report) -> dict[str, list[str]]:
+    if not spans_nodes(report):
+        return {}
+    from rankwatch.render.nodes import node_sections
+
+    return node_sections(report)
 
 
 def _origin(report: Report, subject: Finding | None) -> Finding | None:
@@ -93,15 +117,17 @@ def _origin(report: Report, subject: Finding | None) -> Finding | None:
     is_held_up = report.job.stall or report.job.waiting
     if not subject or ((root or is_held_up) and subject.cause in ("running", "completed")):
         return root
-    while cause := report.finding(subject.caused_by):
+    seen = {subject.id}
+    while (cause := report.finding(subject.caused_by)) and cause.id not in seen:
         subject = cause
+        seen.add(cause.id)
     return subject
 
 
 def _explanation(report: Report, finding: Finding, used: int) -> list[str]:
     lines = wrap(finding.summary)
     if finding.cause == "interrupted":
-        return lines
+        return lines + _table(_node_sections(report))
     lines += wrap(_when(report, finding))
     stall = report.job.stall if report.root_cause and report.root_cause.id == finding.id else None
     sections = {
@@ -118,8 +144,9 @@ def _explanation(report: Report, finding: Finding, used: int) -> list[str]:
         "Core": core_rows(finding, watched=report.tier in WITH_PROBES),
         "Again": [finding.recurrence.summary] if finding.recurrence else [],
         "Warned": _warnings(report, finding),
-        "Then": _later_events(report, finding),
+        "Then": later_events(report, finding),
         "Left": leftover_rows(report.job),
+        **_node_sections(report),
         "Basis": finding.basis if _basis_adds_something(finding) else [],
         "Not": finding.ruled_out,
         "Unknown": finding.missing,
@@ -127,7 +154,7 @@ def _explanation(report: Report, finding: Finding, used: int) -> list[str]:
     return _fitted(lines, sections, finding.advice, used)
 
 
-def _standstill(report: Report, stall: Stall) -> list[str]:
+def _standstill(report: Report, stall: Stall, used: int) -> list[str]:
     job = report.job
     ranks = [each for each in report.findings if each.role == "rank" and not each.exit]
     lead = next((each for each in ranks if each.rank in stall.ranks), ranks[0] if ranks else None)
@@ -143,17 +170,18 @@ def _standstill(report: Report, stall: Stall) -> list[str]:
         "Stacks": group_rows(report, stall),
         "Links": link_rows(stall),
         "GPU": gpu_rows(job, lead) if lead else [],
+        **_node_sections(report),
         "Basis": stall.basis,
         "Unknown": stall.missing,
     }
-    return _fitted([*wrap(stall.summary), *wrap(when)], sections, stall.advice, used=0)
+    return _fitted([*wrap(stall.summary), *wrap(when)], sections, stall.advice, used)
 
 
 def _fitted(
     lines: list[str], sections: dict[str, list[str]], advice: list[str], used: int
 ) -> list[str]:
     last = ["", *wrap("Try: " + " ".join(advice), rest="")] if advice else []
-    for label, kept in _FIRST_TO_GO:
+    for label, kept in _FIRST_TO_GO + (_NEXT_TO_GO if "Nodes" in sections else []):
         if label in sections and used + len(lines) + len(_table(sections)) + len(last) > _SCREEN:
             sections[label] = sections[label][:kept]
     return lines + _table(sections) + last
@@ -164,7 +192,9 @@ def _table(sections: dict[str, list[str]]) -> list[str]:
     for label, rows in sections.items():
         for index, row in enumerate(rows):
             heading = f"  {label if index == 0 else ''}".ljust(_INDENT)
-            lines += wrap(row, heading, " " * (_INDENT + 2 * (label in ("Memory", "Then"))))
+            lines += wrap(
+                row, heading, " " * (_INDENT + 2 * (label in ("Memory", "Then", "Nodes")))
+            )
     return lines
 
 
@@ -209,10 +239,15 @@ def _when(report: Report, finding: Finding) -> str:
     if root and root.id == finding.id:
         return f"{when} Root cause{inferred}."
     if root:
-        return f"{when} The root cause is {root.name} (pid {root.pid})."
+        return f"{when} The root cause is {root.name}{_whereabouts(report, root)}."
     if finding.cause in ("running", "completed", "unknown"):
         return when
     return f"{when} The job {'completed all the same' if job.state == 'completed' else 'went on'}."
+
+
+def _whereabouts(report: Report, finding: Finding) -> str:
+    node = f" on {finding.host}" if spans_nodes(report) and finding.host else ""
+    return f" (pid {finding.pid}{node})" if finding.pid or not spans_nodes(report) else node
 
 
 def _step(finding: Finding) -> str:
@@ -236,63 +271,6 @@ def _sender_rows(sender: Sender | None) -> list[str]:
     return rows
 
 
-def _later_events(report: Report, first: Finding) -> list[str]:
-    """What else ended, with ranks that ended alike on one row."""
-    launcher = next((each.name for each in report.findings if each.role == "launcher"), None)
-    launcher = launcher or {"lightning": "Lightning", "srun": "Slurm"}.get(
-        report.job.launcher or ""
-    )
-    groups: dict[tuple[str, str], list[Finding]] = {}
-    for each in report.findings[report.findings.index(first) + 1 :]:
-        same_attempt = None in (each.attempt, first.attempt) or each.attempt == first.attempt
-        if each.exit and each.time and first.time and same_attempt and each.cause != "completed":
-            kind = each.role if each.role == "rank" else each.id
-            groups.setdefault((kind, _what_happened(each, launcher)), []).append(each)
-
-    rows = []
-    for (kind, what), group in groups.items():
-        delay = duration(seconds_between(first.time or "", group[0].time or ""))
-        ranks = [each.rank for each in group if each.rank is not None]
-        who = rank_list(ranks) if kind == "rank" and len(group) > 1 else group[0].name
-        rows.append(f"{'+' + delay:<8} {what.format(who=who)}")
-    if len(rows) > _MAX_LATER_EVENTS:
-        rows[_MAX_LATER_EVENTS - 1 :] = [
-            f"and {len(rows) - _MAX_LATER_EVENTS + 1} more; see --json"
-        ]
-    return rows
-
-
-def _what_happened(finding: Finding, launcher: str | None) -> str:
-    assert finding.exit
-    code, signal = finding.exit.code, finding.exit.signal
-    end = (
-        f"died of {signal}" if signal else "ended" if code is None else f"exited with status {code}"
-    )
-    if finding.cause == "launcher_teardown":
-        stopper = (launcher or "its wrapper").replace("{", "{{").replace("}", "}}")
-        guess = " presumably" if finding.confidence == "inferred" else ""
-        escalated = ", then SIGKILL" if signal == "SIGKILL" != finding.signal else ""
-        return f"{stopper}{guess} stopped {{who}} with {finding.signal}{escalated}"
-    if finding.cause == "collective_timeout":
-        return f"{{who}} timed out and {end}"
-    if finding.cause == "interrupted":
-        return "{who} got Ctrl-C"
-    if finding.cause == "peer_lost":
-        return f"{{who}} lost a peer and {end}"
-    if finding.cause in ("oom_host", "oom_cgroup", "oom_numa"):
-        return "the OOM killer ended {who}"
-    if finding.cause in _STOPPERS and finding.sender:
-        return f"{_STOPPERS[finding.cause]} stopped {{who}}"
-    if finding.cause in ("python_exception", "worker_lost") and finding.exception:
-        kind = clip(finding.exception.type.rpartition(".")[2], 30)
-        return "{who} raised " + kind.replace("{", "{{").replace("}", "}}")
-    if finding.cause == "killed_by_process" and finding.sender:
-        return f"pid {finding.sender.pid or '?'} sent {{who}} {finding.signal}"
-    if finding.cause in ("exit_status", "unknown", "worker_lost"):
-        return f"{{who}} {end}"
-    return f"{{who}} {end} ({finding.cause})"
-
-
 def _no_failure(report: Report) -> list[str]:
     job = report.job
     state = {"running": "is running", "completed": "completed"}.get(job.state)
@@ -300,6 +278,7 @@ def _no_failure(report: Report) -> list[str]:
     if state:
         warning = job.warnings[-1].summary if job.warnings and job.state == "running" else ""
         lines = wrap(sentence(f"{text} {state}. No failure is on record. {warning}"))
-        return lines + _table({"Left": gpu_leftover_rows(job)})
-    missing = next((each.missing[0] for each in report.findings if each.missing), "")
-    return wrap(sentence(f"{text} has ended, but how is not known. Missing: {missing}"))
+        return lines + _table({"Left": gpu_leftover_rows(job), **_node_sections(report)})
+    missing = next((f" Missing: {each.missing[0]}" for each in report.findings if each.missing), "")
+    lines = wrap(sentence(f"{text} has ended, but how is not known.{missing}"))
+    return lines + _table(_node_sections(report))

@@ -17,14 +17,19 @@ _FRAMES = 12
 
 def group_rows(report: Report, stall: Stall, without: Finding | None = None) -> list[str]:
     """Ranks with the same stack together, and those that hold the job up first."""
-    attempt = max((each.attempt or 0 for each in report.findings), default=0)
+    # Each node counts its own attempts.
+    attempts: dict[str | None, int] = {}
+    for each in report.findings:
+        attempts[each.host] = max(attempts.get(each.host, 0), each.attempt or 0)
     ranks = [
         each
         for each in report.findings
-        if each.role == "rank" and each.attempt == attempt and each.stack and each is not without
+        if each.role == "rank" and each.attempt == attempts[each.host]
+        if each.stack and each is not without
     ]
     groups = grouped(ranks, lambda each: each.stack)
-    groups.sort(key=lambda group: all(each.rank not in stall.ranks for each in group))
+    culprits = set(stall.ranks)
+    groups.sort(key=lambda group: all(each.rank not in culprits for each in group))
     rows = []
     for group in groups[:_GROUPS]:
         who = clip(rank_list([each.rank or 0 for each in group]), 30)

@@ -1,0 +1,74 @@
+"""`why --hosts`: asks the nodes which job is meant, and then for the rest of that job."""
+
+from argparse import Namespace
+
+from rankwatch.cli.hosts.names import nodes_to_ask
+from rankwatch.diagnosis.nodes import find_job, gather_job, merge
+from rankwatch.model.errors import BadRequest, NotFound, RankwatchError, Unreachable
+from rankwatch.model.nodes import NO_RECORDS, NO_SUCH_JOB, Heard, MergedReport, NodeState, Question
+from rankwatch.render.nodes import describe_states
+
+DEFAULT_TIMEOUT = 20
+_LONGEST_TIMEOUT = 86400
+
+
+def why_across_nodes(arguments: Namespace) -> MergedReport:
+    if arguments.log is not None:
+        raise BadRequest(
+            "--log does not go with --hosts or --hostfile; give the log alone, or ask the nodes "
+            "about a pid that it names"
+        )
+    try:
+        from rankwatch.cli.hosts.ssh import ask
+    except ModuleNotFoundError as error:
+        if not (error.name or "").startswith("ClusterShell"):
+            raise
+        raise BadRequest(
+            "asking other nodes takes ClusterShell, on this node only: pip install ClusterShell "
+            "(it is rankwatch's extra 'hosts')"
+        ) from None
+    names = nodes_to_ask(arguments.hosts, arguments.hostfile)
+    timeout = min(arguments.timeout or DEFAULT_TIMEOUT, _LONGEST_TIMEOUT)
+
+    heard = ask(names, Question(arguments.pid, arguments.job), timeout)
+    if arguments.job is not None:
+        _check_that_one_job_is_meant(arguments.job, heard)
+    match = find_job(heard)
+    if not match:
+        raise _nothing_found(arguments, heard)
+    if match.missing:
+        speakers = {each.name: each.reply.host for each in heard if each.reply}
+        question = Question(like=match.anchor.job, heard=sorted(set(speakers.values())))
+        with_records = [each.name for each in heard if each.reply and not each.state]
+        again = {each.name: each for each in ask(with_records, question, timeout)}
+        known = {each.node for each in match.shares}
+        # A node that has given its part is not missed if it fails to give it again.
+        heard = [
+            later if (later := again.get(each.name)) and (later.reply or each.name not in known)
+            else each
+            for each in heard
+        ]  # fmt: skip
+        match = gather_job(match, heard)
+    return merge(match, heard)
+
+
+def _check_that_one_job_is_meant(prefix: str, heard: list[Heard]) -> None:
+    replies = [each.reply for each in heard if each.reply]
+    ids = {part.job.id for each in replies for part in each.parts}
+    if len(ids) > 1 or any(each.error == BadRequest.code for each in replies):
+        raise BadRequest(f"several job ids begin with {prefix}; give more of the id")
+
+
+def _nothing_found(arguments: Namespace, heard: list[Heard]) -> RankwatchError:
+    states = [NodeState(each.name, each.state or NO_SUCH_JOB, each.reason) for each in heard]
+    told = "; ".join(describe_states(states))
+    if not any(each.state in (NO_SUCH_JOB, NO_RECORDS) for each in states):
+        return Unreachable(f"no node could be asked. {told}")
+    if all(each.state != NO_SUCH_JOB for each in states):
+        return Unreachable(f"no node that answered has any records. {told}")
+    subject = "a failure or stall of yours"
+    if arguments.pid is not None:
+        subject = f"pid {arguments.pid}"
+    elif arguments.job is not None:
+        subject = f"job '{arguments.job[:64]}'"
+    return NotFound(f"no node has a record of {subject}. {told}")

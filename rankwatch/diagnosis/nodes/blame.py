@@ -1,0 +1,141 @@
+"""Sorts the nodes' own root causes into those that can have begun a failure and those that follow.
+
+Causality comes first. Clocks only decide between causes, and say so when they cannot.
+"""
+
+import re
+from typing import Literal
+
+from rankwatch.diagnosis.known_errors import DISTRIBUTED, LOST_CONNECTION
+from rankwatch.diagnosis.nodes.share import Share
+from rankwatch.model.nodes import Brief
+from rankwatch.model.process import SHELLS
+from rankwatch.model.tiers import WITH_PROBES
+
+# fault: nothing on another node causes it. stop: someone ended it, perhaps to clean up.
+# exit: it gave up, perhaps for lack of a peer. hang: it held the others up.
+# lost: it lacked a peer. teardown: its launcher or Slurm ended it, for a reason elsewhere.
+Kind = Literal["fault", "stop", "exit", "hang", "lost", "teardown"]
+
+_STOPS = (
+    "killed_by_process", "interrupted", "scheduler", "service_stop", "container_stop",
+    "terminal_hangup", "parent_death",
+)  # fmt: skip
+_SLURM_LOST_A_NODE = "lost one of its nodes"
+_SLURM_LOST_A_TASK = "had a task fail"
+_LOST_THE_RENDEZVOUS = re.compile(r"Rendezvous(Closed|Connection|Timeout)Error|DistNetworkError")
+# A stop or an exit this long after trouble elsewhere is the cleaning up, whatever the clocks do.
+_MUCH_LATER = 10.0
+# Without probes a symptom is an exit, which a rank that raises can reach long after its peers.
+_SLOW_EXIT = 60.0
+
+
+class Blame:
+    """`held_since` is when a rank began to hold the job up, if one did."""
+
+    def __init__(self, shares: list[Share], held_since: float | None) -> None:
+        failed = [each for each in shares if each.root]
+        slurm_said_why = any(
+            _root(each).cause == "scheduler" and not _root(each).lacks_evidence for each in failed
+        )
+        self.kinds = {each: _kind(each, slurm_said_why) for each in failed}
+        lost = (each for each in failed if self.kinds[each] == "lost")
+        self.first_loss = min(lost, key=_time, default=None)
+
+        self.causes = [each for each in failed if self.kinds[each] in ("fault", "stop", "exit")]
+        signs = [_time(self.first_loss) + self.first_loss.uncertainty] if self.first_loss else []
+        signs += [held_since] if held_since else []
+        if signs:
+            self.causes = [
+                each
+                for each in self.causes
+                if self.kinds[each] == "fault" or not _is_much_later(each, min(signs))
+            ]
+        self.causes.sort(key=_time)
+        self.first = self._first()
+
+    def is_its_own(self, share: Share) -> bool:
+        """Whether it would have ended like that without the first cause."""
+        kind = self.kinds[share]
+        return kind == "fault" or (share in self._rivals and kind != "exit")
+
+    def rivals(self) -> list[Share]:
+        """The causes that may have come before the first, for all that the clocks tell."""
+        return [each for each in self.causes if each in self._rivals]
+
+    def _first(self) -> Share | None:
+        self._rivals: set[Share] = set()
+        if not self.causes:
+            return None
+        earliest = self.causes[0]
+        level = [each for each in self.causes if not self._surely_follows(each, earliest)]
+        first = min(level, key=lambda each: (self.kinds[each] == "exit", _time(each)))
+        self._rivals = {
+            each
+            for each in level
+            if each is not first and (self.kinds[each] != "exit" or self.kinds[first] == "exit")
+        }
+        return first
+
+    def _surely_follows(self, share: Share, earlier: Share) -> bool:
+        if share.trouble is None or earlier.trouble is None:
+            return False
+        slack = share.uncertainty + earlier.uncertainty
+        if self.kinds[earlier] == "exit" and share.part.tier not in WITH_PROBES:
+            slack += _SLOW_EXIT
+        return share.trouble - earlier.trouble > slack
+
+
+def is_stopped_by_its_launcher(share: Share, brief: Brief) -> bool:
+    sender = brief.sender
+    if brief.cause != "killed_by_process" or not sender or sender.comm in SHELLS:
+        return False
+    launchers = (each for each in share.part.briefs if each.role == "launcher")
+    return any(each.pid == sender.pid and each is not brief for each in launchers)
+
+
+def _kind(share: Share, slurm_said_why: bool) -> Kind:
+    root = _root(share)
+    raised = f"{root.exception.type}: {root.exception.message}" if root.exception else ""
+    if share.job.stall and share.job.stall.since == root.time and root.cause != "gpu_fault":
+        return "hang" if share.job.stall.ranks else "lost"
+    if root.cause.startswith("hang_"):
+        return "hang" if share.job.stall and share.job.stall.ranks else "lost"
+    if root.cause == "peer_lost":
+        # With nothing missing, the peer was a rank on the same node that had finished early.
+        return "lost" if root.lacks_evidence else "fault"
+    if root.cause == "collective_timeout" or _SLURM_LOST_A_NODE in root.summary:
+        return "lost"
+    if root.cause == "python_exception" and (
+        (root.role == "launcher" and _LOST_THE_RENDEZVOUS.search(raised))
+        or (re.search(LOST_CONNECTION, raised) and re.search(DISTRIBUTED, raised))
+    ):
+        return "lost"
+    if root.cause == "launcher_teardown" or is_stopped_by_its_launcher(share, root):
+        return "teardown"
+    if root.cause == "scheduler" and (
+        _SLURM_LOST_A_TASK in root.summary or (root.lacks_evidence and slurm_said_why)
+    ):
+        return "teardown"
+    if root.cause in _STOPS:
+        return "stop"
+    if root.cause == "unknown" and root.signal == "SIGKILL":
+        return "stop"
+    if root.cause == "unknown" and root.signal not in (None, "SIGTERM", "SIGABRT"):
+        return "fault"
+    return "exit" if root.cause in ("exit_status", "abort", "unknown") else "fault"
+
+
+def _is_much_later(share: Share, sign: float) -> bool:
+    slack = _MUCH_LATER if share.part.tier in WITH_PROBES else _SLOW_EXIT
+    return share.trouble is not None and share.trouble - share.uncertainty - sign > slack
+
+
+def _root(share: Share) -> Brief:
+    assert share.root
+    return share.root
+
+
+def _time(share: Share) -> float:
+    """What has no time, such as a restart of the node, comes last."""
+    return float("inf") if share.trouble is None else share.trouble

@@ -1,0 +1,106 @@
+"""Decides which job is meant, and which of the nodes' parts are parts of it."""
+
+from rankwatch.diagnosis.nodes.share import Share, shares_in, short_name
+from rankwatch.model.nodes import Heard
+from rankwatch.model.report import Job
+
+# Without a rendezvous to go by, as under mpirun, one launcher starts all nodes within this.
+_STARTED_TOGETHER = 60.0
+_THIS_NODE = ("localhost", "127.0.0.1", "127.0.1.1", "0.0.0.0", "::1", "[::1]", "::")
+
+
+class Match:
+    """`anchor` is the part that was asked about; `others` are answers about other jobs."""
+
+    def __init__(self, anchor: Share, shares: list[Share], others: list[Share]) -> None:
+        self.anchor, self.shares, self.others = anchor, shares, others
+        seen = {rank for each in shares if not each.is_stale for rank in each.numbers}
+        self.missing = [each for each in range(anchor.job.world_size or 0) if each not in seen]
+
+
+def find_job(heard: list[Heard]) -> Match | None:
+    """The latest of the jobs that the nodes answered with. Root's own come before others'."""
+    shares = shares_in(heard)
+    users = {each.reply.user for each in heard if each.reply}
+
+    def recency(share: Share) -> tuple[bool, float]:
+        by_pid = bool(share.part.subject)
+        return share.job.user in users, share.started if by_pid else share.trouble or share.started
+
+    anchor = max(shares, key=recency, default=None)
+    return _gather(anchor, shares, shares) if anchor else None
+
+
+def gather_job(first: Match, heard: list[Heard]) -> Match:
+    """With the parts that the nodes gave when they were asked for the rest of that job."""
+    earlier = {each.job.id: each for each in (*first.shares, *first.others)}
+    shares = dict(earlier)
+    for share in shares_in(heard):
+        known = earlier.get(share.job.id)
+        if not known or not known.part.subject:
+            shares[share.job.id] = share
+    return _gather(shares[first.anchor.job.id], list(shares.values()), list(earlier.values()))
+
+
+def could_be_one_job(one: Job, other: Job) -> bool:
+    """By what does not depend on a clock."""
+    if (one.user, one.world_size, one.program) != (other.user, other.world_size, other.program):
+        return False
+    if one.slurm_job and other.slurm_job and one.slurm_job != other.slurm_job:
+        return False
+    if not one.rendezvous or not other.rendezvous:
+        return True
+    return one.rendezvous.rpartition(":")[2] == other.rendezvous.rpartition(":")[2]
+
+
+def _gather(anchor: Share, shares: list[Share], answers: list[Share]) -> Match:
+    alike = [each for each in shares if each is not anchor and _belongs(each, anchor)]
+    latest = max(
+        ((each.attempt, each.restarted or 0) for each in (anchor, *alike) if _got_going(each)),
+        default=(0, 0),
+    )
+    alike = [each for each in alike if not _was_left_behind(each, *latest)]
+    chosen, taken = [anchor], set(anchor.numbers)
+    for share in sorted(alike, key=lambda each: abs(each.started - anchor.started)):
+        if share.numbers and taken.isdisjoint(share.numbers):
+            chosen.append(share)
+            taken.update(share.numbers)
+    chosen.sort(key=lambda each: min(each.numbers, default=0))
+    ids = {each.job.id for each in chosen}
+    return Match(anchor, chosen, [each for each in answers if each.job.id not in ids])
+
+
+def _belongs(share: Share, anchor: Share) -> bool:
+    if not anchor.numbers or not could_be_one_job(share.job, anchor.job):
+        return False
+    slack = share.uncertainty + anchor.uncertainty
+    # A part that had already failed when the other began is of an earlier run.
+    if share.started > anchor.ended + slack or anchor.started > share.ended + slack:
+        return False
+    if share.job.rendezvous and anchor.job.rendezvous:
+        return _meets_at(share, anchor) or _meets_at(anchor, share)
+    return abs(share.started - anchor.started) <= _STARTED_TOGETHER + slack
+
+
+def _meets_at(share: Share, other: Share) -> bool:
+    """The first node may know itself by another name than its peers do, such as localhost."""
+    address = _address(share)
+    if address == _address(other):
+        # Two nodes that each meet at themselves do not meet.
+        return address not in _THIS_NODE or share.part.host == other.part.host
+    names = {short_name(each) for each in (other.node, other.part.host, *other.part.addresses)}
+    return 0 in other.numbers and address in names
+
+
+def _address(share: Share) -> str:
+    return short_name((share.job.rendezvous or "").rpartition(":")[0])
+
+
+def _got_going(share: Share) -> bool:
+    """Whether its last attempt formed a group, which takes every node that is still in the job."""
+    return bool(share.attempt) and share.has_communicated
+
+
+def _was_left_behind(share: Share, attempt: int, restarted: float) -> bool:
+    """An elastic job went on without it."""
+    return share.attempt < attempt and bool(share.root) and share.ended < restarted

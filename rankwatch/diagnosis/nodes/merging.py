@@ -1,0 +1,303 @@
+"""Makes one report, with one root cause, of the parts of a job."""
+
+from rankwatch.diagnosis.nodes.absence import (
+    blame_silence,
+    describe_missing,
+    find_suspects,
+    node_states,
+)
+from rankwatch.diagnosis.nodes.blame import Blame, is_stopped_by_its_launcher
+from rankwatch.diagnosis.nodes.holdups import Holdup, find_holdup
+from rankwatch.diagnosis.nodes.matching import Match
+from rankwatch.diagnosis.nodes.parts import (
+    corrected,
+    corrected_job,
+    finding_in_brief,
+    finding_in_full,
+    seconds_of,
+)
+from rankwatch.diagnosis.nodes.share import Share, name_ranks, with_node
+from rankwatch.model.folding import some_nodes
+from rankwatch.model.nodes import Brief, Heard, MergedReport
+from rankwatch.model.report import SCHEMA, Finding, Job, JobState, OtherMatch, Stall
+from rankwatch.model.text import duration, sentence
+
+_OTHER_MATCHES = 2
+# From closing its connections to the exit of a rank that has finished.
+_SHUTDOWN = 60.0
+# What a node says for lack of the others' findings.
+_OUT_OF_SIGHT = "on other nodes"
+
+
+def merge(match: Match, heard: list[Heard]) -> MergedReport:
+    return _Merge(match, heard).report()
+
+
+class _Merge:
+    def __init__(self, match: Match, heard: list[Heard]) -> None:
+        self._match, self._shares = match, match.shares
+        self._states = node_states(heard, match)
+        self._findings = {
+            brief.id: finding_in_brief(share.part, brief, share.ahead)
+            for share in self._shares
+            for brief in share.part.briefs
+        }
+        self._explained: set[str] = set()
+        self._home = match.anchor  # the part that the answer is about
+        self._stall: Stall | None = None
+        self._root: Finding | None = None
+        self._explain_subject()
+
+        if len(self._shares) == 1 and not match.missing:
+            self._keep_its_own_answer()
+            return
+        over = any(each.root for each in self._shares)
+        holdup = find_holdup(self._shares, whole=not match.missing, over=over)
+        if over:
+            self._explain_failure(holdup)
+        elif holdup:
+            self._explain_standstill(holdup)
+
+    def report(self) -> MergedReport:
+        root, anchor = self._root, self._match.anchor
+        if root:
+            self._findings[root.id] = root
+        # A consequence comes after its cause, whatever the clocks say.
+        earliest = (root and root.time) or ""
+
+        def order(finding: Finding) -> tuple[bool, str, bool, int]:
+            time = finding.time or ""
+            time = max(time, earliest) if finding.caused_by else time
+            return not time and finding is not root, time, finding is not root, finding.rank or 0
+
+        return MergedReport(
+            schema=SCHEMA,
+            tier=self._home.part.tier,
+            final=all(each.part.final for each in self._shares),
+            job=self._job(),
+            subject=anchor.part.subject,
+            root_cause=root,
+            findings=sorted(self._findings.values(), key=order),
+            other_matches=self._other_matches(),
+            nodes=self._states,
+            missing_ranks=self._match.missing,
+        )
+
+    def _in_full(self, share: Share, brief: Brief) -> Finding:
+        if brief.id not in self._explained:
+            self._explained.add(brief.id)
+            finding = finding_in_full(share.part, brief, share.ahead)
+            finding.summary = with_node(finding.summary, finding.pid, share.node)
+            self._findings[brief.id] = finding
+        return self._findings[brief.id]
+
+    def _explain_subject(self) -> None:
+        anchor = self._match.anchor
+        briefs = {each.id: each for each in anchor.part.briefs}
+        brief = briefs.get(anchor.part.subject or "")
+        while brief and brief.id not in self._explained:
+            self._in_full(anchor, brief)
+            brief = briefs.get(brief.caused_by or "")
+
+    def _keep_its_own_answer(self) -> None:
+        home = self._home
+        self._root = self._in_full(home, home.root) if home.root else None
+        if stall := home.standstill:
+            lead = next((each.pid for each in home.ranks if each.rank in stall.ranks), None)
+            self._stall = stall.replace(
+                since=corrected(stall.since, home.ahead),
+                summary=with_node(stall.summary, lead, home.node),
+            )
+
+    def _explain_standstill(self, holdup: Holdup) -> None:
+        self._home, stall = holdup.share, holdup.stall
+        self._in_full(holdup.share, holdup.lead)
+        if not stall.ranks and (silence := self._blame_silence(holdup, holdup.share)):
+            told = ("confidence", "summary", "advice", "basis", "missing")
+            stall = stall.replace(**{name: getattr(silence, name) for name in told})
+            stall.cause, stall.ranks = "hang_transport", self._match.missing
+        elif self._match.missing and not stall.ranks:
+            what, advice = describe_missing(self._match, self._states)
+            stall = stall.replace(missing=[what], advice=stall.advice or [advice])
+        self._stall = stall
+
+    def _explain_failure(self, holdup: Holdup | None) -> None:
+        culprit = holdup if holdup and holdup.stall.ranks else None
+        blame = Blame(self._shares, seconds_of(culprit.stall.since) if culprit else None)
+        if blame.first:
+            root = self._own_cause(blame)
+        elif culprit:
+            root = self._hang(culprit)
+        else:
+            witness = blame.first_loss or (holdup and holdup.share) or next(iter(blame.kinds))
+            self._home = witness
+            lacked_a_peer = blame.first_loss or holdup
+            root = (
+                (lacked_a_peer and self._blame_silence(holdup, witness))
+                or (holdup and holdup.stall.cause not in (None, "unknown") and self._hang(holdup))
+                or self._first_sign(blame)
+            )
+        self._root = root
+        for share in blame.kinds:
+            assert share.root
+            if share.root.id != root.id and (share is self._home or not blame.is_its_own(share)):
+                self._follow(share, share.root, root)
+        if self._match.missing and root.pid:
+            what, advice = describe_missing(self._match, self._states)
+            if blame.first or culprit:
+                root.missing.append(what)
+            else:
+                root.missing, root.advice = [what], [advice]
+
+    def _own_cause(self, blame: Blame) -> Finding:
+        first = blame.first
+        assert first and first.root
+        self._home, root = first, self._in_full(first, first.root)
+        root.missing = [each for each in root.missing if _OUT_OF_SIGHT not in each]
+        if first.job.stall:
+            self._stall = first.job.stall.replace(
+                since=corrected(first.job.stall.since, first.ahead)
+            )
+        rivals = blame.rivals()
+        if unlike := [each for each in rivals if not _are_alike(each.root, first.root)]:
+            rival = unlike[0]
+            assert rival.root
+            margin = duration(first.uncertainty + rival.uncertainty)
+            reason = f"the clocks cannot tell within {margin}"
+            if None in (rival.trouble, first.trouble):
+                reason = "its time is not known"
+            elif abs((rival.trouble or 0) - (first.trouble or 0)) > (
+                first.uncertainty + rival.uncertainty
+            ):
+                reason = "without eBPF only exits are seen"
+            more = f" And {len(unlike) - 1:,} more; see --json." if unlike[1:] else ""
+            other = self._in_full(rival, rival.root).summary
+            root.missing.insert(0, f"Whether this came first ({reason}): {other}{more}")
+            _lower_confidence(root)
+        elif rivals:
+            nodes = some_nodes(each.node for each in rivals)
+            root.missing.insert(
+                0, f"Which node was first: {nodes} had the same at about that time."
+            )
+        loss = blame.first_loss
+        lead = (first.trouble or 0) - (loss.trouble or 0) if loss and loss.trouble else 0
+        if loss and loss.root and lead > _SHUTDOWN + first.uncertainty + loss.uncertainty:
+            who = f"{loss.root.name} on {loss.node}"
+            root.missing.append(f"Why {who} lacked a peer {duration(lead)} before this.")
+            _lower_confidence(root)
+        return root
+
+    def _hang(self, holdup: Holdup) -> Finding:
+        self._home, stall = holdup.share, holdup.stall
+        root = self._in_full(holdup.share, holdup.lead)
+        was_known = holdup.lead is holdup.share.root and holdup.share.job.stall
+        if was_known:
+            stall.basis = [*root.basis, *(each for each in stall.basis if each not in root.basis)]
+        elif root.exception:  # it woke up to find its peers gone
+            root.exception, root.stack, root.phase = None, [], None
+        self._stall = stall = stall.replace(cause=stall.cause or "unknown")
+        told = ("cause", "confidence", "summary", "advice", "basis", "missing")
+        root = root.replace(**{name: getattr(stall, name) for name in told})
+        return root.replace(time=stall.since, caused_by=None, ruled_out=[], missing=[*root.missing])
+
+    def _blame_silence(self, holdup: Holdup | None, witness: Share) -> Finding | None:
+        is_cut_off_itself = holdup and not all(each.up for each in holdup.stall.links)
+        suspects = [] if is_cut_off_itself else find_suspects(self._match, self._states)
+        if not suspects:
+            return None
+        for each in suspects:
+            each.suspect = True
+        waiting = set(holdup.stall.waiting) if holdup else set()
+        ranks = [(share, each) for share in self._shares for each in share.ranks]
+        lost = [each for each in ranks if each[1].cause in ("peer_lost", "collective_timeout")]
+        if waiters := [each for each in ranks if each[1].rank in waiting and not each[1].exit]:
+            how = f"{sentence(name_ranks(waiters))} still wait{'s' * (len(waiters) == 1)}"
+        else:
+            how = f"{sentence(name_ranks(lost)) if lost else witness.node} lost a peer"
+        silence = blame_silence(self._match, suspects, witness, how)
+        sign = (witness.standstill and witness.standstill.since) or (
+            witness.root and witness.root.time
+        )
+        silence.time = corrected(sign, witness.ahead) if sign else None
+        return silence
+
+    def _first_sign(self, blame: Blame) -> Finding:
+        """Every node points at another."""
+        first = blame.first_loss or min(blame.kinds, key=lambda each: each.trouble or 0)
+        assert first.root
+        self._home, root = first, self._in_full(first, first.root)
+        if self._match.missing:
+            return root
+        gone = [
+            (share, each)
+            for share in self._shares
+            for each in share.ranks
+            if each.cause == "completed" and each.exit and each.exit.time and share is not first
+            if share.when(each.exit.time) <= (first.trouble or 0) + _SHUTDOWN
+        ]
+        if gone and root.cause == "peer_lost":
+            title = f"{sentence(root.name)} (pid {root.pid} on {first.node})"
+            root.summary = f"{title} failed after {name_ranks(gone)} had finished and left."
+            root.advice = ["Check that all ranks run the same number of steps and collectives."]
+            root.basis = ["It lost a connection, and no node has a failure of its own."]
+            root.missing = []
+        elif blame.first_loss:
+            root.advice = [
+                "Suspect the network between the nodes, or a rank that was late. Read the "
+                "error in this rank's output for the peer's address."
+            ]
+            root.basis = ["Every rank is accounted for, and no node has a failure of its own."]
+            root.missing = ["Why it lost its peer."]
+        return root
+
+    def _follow(self, share: Share, brief: Brief, root: Finding) -> None:
+        finding = self._findings[brief.id]
+        finding.caused_by = root.id
+        origin = f"{root.name} on {self._home.node}" if root.pid else root.name
+        if finding.cause == "peer_lost":
+            finding.summary = finding.summary.replace("a peer on another node", origin)
+            finding.advice, finding.missing = [], []
+        for each in share.part.briefs:
+            if each.id != root.id and is_stopped_by_its_launcher(share, each):
+                stopped = self._findings[each.id]
+                stopped.cause, stopped.advice = "launcher_teardown", []
+                stopped.caused_by = root.id
+
+    def _job(self) -> Job:
+        job, stall = corrected_job(self._home.job, self._home.ahead), self._stall
+        states = {each.job.state for each in self._shares}
+        state: JobState = "completed"
+        if self._root:
+            state = "failed"
+        elif "running" in states:
+            state = "running"
+        elif states != {"completed"} or self._match.missing:
+            state = "unknown"
+        checkpoints = (each.job.unfinished_checkpoint for each in (self._home, *self._shares))
+        return job.replace(
+            state=state,
+            stall=stall if stall and stall.cause else None,
+            waiting=stall if stall and not stall.cause else None,
+            unfinished_checkpoint=next(filter(None, checkpoints), None),
+        )
+
+    def _other_matches(self) -> list[OtherMatch]:
+        anchor = self._match.anchor
+        elsewhere = [
+            OtherMatch(share.job.id, brief.pid or 0, share.job.started)
+            for share in sorted(self._match.others, key=lambda each: -each.started)
+            for brief in share.part.briefs
+            if brief.id == share.part.subject
+        ]
+        return [*elsewhere, *anchor.part.other_matches][:_OTHER_MATCHES]
+
+
+def _are_alike(one: Brief | None, other: Brief) -> bool:
+    assert one
+    raised = [each.exception and each.exception.type for each in (one, other)]
+    return one.cause == other.cause and raised[0] == raised[1] and one.cause != "exit_status"
+
+
+def _lower_confidence(finding: Finding) -> None:
+    if finding.confidence == "observed":
+        finding.confidence = "inferred"
