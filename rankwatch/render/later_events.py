@@ -72,6 +72,9 @@ def _what_happened(finding: Finding, launcher: str | None, many: bool) -> str:
         guess = " presumably" if finding.confidence == "inferred" else ""
         escalated = ", then SIGKILL" if signal == "SIGKILL" != finding.signal else ""
         return f"{stopper}{guess} stopped {{who}} with {finding.signal}{escalated}"
+    # How they then ended would only split the row.
+    if many and finding.cause in ("collective_timeout", "peer_lost"):
+        return "{who} lost a peer" if finding.cause == "peer_lost" else "{who} timed out"
     if finding.cause == "collective_timeout":
         return f"{{who}} timed out and {end}"
     if finding.cause == "interrupted":

@@ -88,7 +88,7 @@ def _clock_rows(report: MergedReport) -> list[str]:
     worst = max(off, key=lambda each: abs(each.clock_offset or 0))
     offset = worst.clock_offset or 0
     how = f"{duration(abs(offset))} {'ahead' if offset > 0 else 'behind'}"
-    more = f", and {len(off) - 1:,} more are off" if off[1:] else ""
+    more = f" (the worst of {len(off):,})" if off[1:] else ""
     return [f"{worst.name} is {how}{more}; times are corrected"]
 
 

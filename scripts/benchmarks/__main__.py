@@ -2,7 +2,7 @@ import os
 import platform
 import sys
 
-from benchmarks import cost, heartbeats, jobs, latency, logs
+from benchmarks import cost, heartbeats, jobs, latency, logs, merge
 
 BENCHMARKS = {
     "probes": latency.probe_start_up,
@@ -10,6 +10,7 @@ BENCHMARKS = {
     "why": latency.command_start_up,
     "cost": cost.daemon_cost,
     "logs": logs.long_logs,
+    "merge": merge.many_nodes,
     "slowdown": jobs.slowdown,
     "heartbeats": heartbeats.probe_cost,
     "stall": heartbeats.time_to_flag,

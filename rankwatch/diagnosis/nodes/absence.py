@@ -17,7 +17,7 @@ def node_states(heard: list[Heard], match: Match) -> list[NodeState]:
         state = states.setdefault(share.node, NodeState(share.node, IN_JOB))
         state.host = share.part.host
         state.jobs.append(share.job.id)
-        state.ranks += share.numbers
+        state.ranks = sorted(state.ranks + share.numbers)
         if state.state == NO_SUCH_JOB:
             state.state, state.reason = IN_JOB, None
     for share in match.others:

@@ -31,7 +31,7 @@ _SLOW_EXIT = 60.0
 
 
 class Blame:
-    """`held_since` is when a rank began to hold the job up, if one did."""
+    """`held_since` is when a hang began, if a node has seen its culprit for itself."""
 
     def __init__(self, shares: list[Share], held_since: float | None) -> None:
         failed = [each for each in shares if each.root]
@@ -39,18 +39,17 @@ class Blame:
             _root(each).cause == "scheduler" and not _root(each).lacks_evidence for each in failed
         )
         self.kinds = {each: _kind(each, slurm_said_why) for each in failed}
-        lost = (each for each in failed if self.kinds[each] == "lost")
+        lost = [each for each in failed if self.kinds[each] == "lost"]
         self.first_loss = min(lost, key=_time, default=None)
+        self.lost_at = min(filter(None, map(_gave_up, lost)), default=None)
 
-        self.causes = [each for each in failed if self.kinds[each] in ("fault", "stop", "exit")]
-        signs = [_time(self.first_loss) + self.first_loss.uncertainty] if self.first_loss else []
-        signs += [held_since] if held_since else []
-        if signs:
-            self.causes = [
-                each
-                for each in self.causes
-                if self.kinds[each] == "fault" or not _is_much_later(each, min(signs))
-            ]
+        sign = min(filter(None, [self.lost_at, held_since]), default=None)
+        self.causes = [
+            each
+            for each in failed
+            if self.kinds[each] == "fault"
+            or (self.kinds[each] in ("stop", "exit") and not _is_cleaning_up(each, sign))
+        ]
         self.causes.sort(key=_time)
         self.first = self._first()
 
@@ -126,7 +125,19 @@ def _kind(share: Share, slurm_said_why: bool) -> Kind:
     return "exit" if root.cause in ("exit_status", "abort", "unknown") else "fault"
 
 
-def _is_much_later(share: Share, sign: float) -> bool:
+def _gave_up(share: Share) -> float | None:
+    """At the latest. A wait begins while the peer is alive and well, so its start does not do."""
+    root = _root(share)
+    only_waited = share.job.stall and share.job.stall.since == root.time
+    time = (root.exit.time if root.exit else None) if only_waited else root.time
+    return share.when(time) + share.uncertainty if time else None
+
+
+def _is_cleaning_up(share: Share, sign: float | None) -> bool:
+    if share.job.stall:  # it was known to wait in vain when it was stopped
+        return True
+    if sign is None:
+        return False
     slack = _MUCH_LATER if share.part.tier in WITH_PROBES else _SLOW_EXIT
     return share.trouble is not None and share.trouble - share.uncertainty - sign > slack
 

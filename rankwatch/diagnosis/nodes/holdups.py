@@ -167,7 +167,7 @@ def _state(rank: Brief, over: bool) -> tuple[Cause, str, str]:
 def _is_excused(lead: Brief, awaited: Collective, shares: list[Share]) -> bool:
     if any(each.job.stall for each in shares):
         return False
-    is_starting = lead.busy is not False and awaited.count <= _STARTING
+    is_starting = awaited.count <= _STARTING
     is_serving = lead.rank == 0 and awaited.op in _HANDING_OUT
     has_reason = bool(lead.phase and lead.phase.name in _GOOD_REASONS)
     return is_starting or is_serving or has_reason or lead.busy is None

@@ -123,7 +123,10 @@ class _Merge:
 
     def _explain_failure(self, holdup: Holdup | None) -> None:
         culprit = holdup if holdup and holdup.stall.ranks else None
-        blame = Blame(self._shares, seconds_of(culprit.stall.since) if culprit else None)
+        # A rank that is merely behind may be so because it was killed.
+        seen = culprit.share.job.stall if culprit else None
+        since = seconds_of(culprit.stall.since) if culprit and seen and seen.ranks else None
+        blame = Blame(self._shares, since)
         if blame.first:
             root = self._own_cause(blame)
         elif culprit:
@@ -179,11 +182,9 @@ class _Merge:
             root.missing.insert(
                 0, f"Which node was first: {nodes} had the same at about that time."
             )
-        loss = blame.first_loss
-        lead = (first.trouble or 0) - (loss.trouble or 0) if loss and loss.trouble else 0
-        if loss and loss.root and lead > _SHUTDOWN + first.uncertainty + loss.uncertainty:
-            who = f"{loss.root.name} on {loss.node}"
-            root.missing.append(f"Why {who} lacked a peer {duration(lead)} before this.")
+        lead = first.trouble - blame.lost_at if first.trouble and blame.lost_at else 0
+        if lead > _SHUTDOWN + first.uncertainty:
+            root.missing.append(f"Why another node lacked a peer {duration(lead)} before this.")
             _lower_confidence(root)
         return root
 
