@@ -1,5 +1,6 @@
 """`why --hosts` for a large job, from the bytes of the replies to the text of the answer."""
 
+import gc
 import os
 import signal
 import socket
@@ -38,6 +39,7 @@ def many_nodes() -> Iterator[Result]:
 
 def _time_to_answer(replies: list[bytes]) -> float:
     start = time.perf_counter()
+    gc.disable()  # as the command does
     heard = []
     for node, reply in enumerate(replies):
         exchange, now = Exchange(_name(node), b""), time.time_ns()
@@ -48,7 +50,9 @@ def _time_to_answer(replies: list[bytes]) -> float:
         heard.append(exchange.outcome(0, 0))
     match = find_job(heard)
     assert match
-    answer = render_answer(merge(match, heard))
+    report = merge(match, heard)
+    gc.enable()
+    answer = render_answer(report)
     seconds = time.perf_counter() - start
     assert "segmentation fault" in answer and f"ranks 0-{NODES * RANKS - 1}" in answer, answer
     assert len(answer.splitlines()) <= 24, answer

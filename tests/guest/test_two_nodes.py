@@ -1,5 +1,9 @@
 """The story "save": a rank on the second of two nodes is killed as the checkpoint is written."""
 
+import shutil
+from pathlib import Path
+
+import ClusterShell
 import pytest
 
 from support.cluster import Cluster
@@ -7,9 +11,15 @@ from support.reports import MIB, assert_follows_root, one_screen, rank, root_cau
 
 
 @pytest.fixture
-def cluster(guest):
+def cluster(guest, tmp_path):
+    """Only the node that asks has ClusterShell."""
     folder = guest.shell("mktemp -d -p /var/tmp")
-    return Cluster(guest, f"{folder}/cluster", "/usr/sbin/sshd", ["gpu01", "gpu02"])
+    packages = Path(ClusterShell.__file__).parents[1]
+    with open(shutil.make_archive(tmp_path / "extra", "tar", packages, "ClusterShell")) as archive:
+        guest.run("tar", "-xC", folder, stdin=archive)
+    cluster = Cluster(guest, f"{folder}/cluster", "/usr/sbin/sshd", ["gpu01", "gpu02"])
+    cluster.environment = {"PYTHONPATH": folder}
+    return cluster
 
 
 def limited(guest, name, mebibytes):
@@ -29,7 +39,6 @@ def check_answer(cluster, job, mebibytes):
     assert "while saving final-checkpoint.pt" in text
 
 
-@pytest.mark.ci_kernel("6.12")
 @pytest.mark.full
 def test_save_across_nodes(guest, cluster):
     job = cluster.launch("save", program="hungry", gpu02=limited(guest, "second", 300))

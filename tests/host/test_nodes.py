@@ -104,6 +104,12 @@ def test_later_failure_on_one_node_is_another_job(nodes):
     root_cause(report, "segfault", first)
     assert_follows_root(report, rank(report, 0))
 
+    # An unknown host key brings no prompt, and a node needs no ssh to ask itself.
+    asking = f"rm {cluster.folder}/.ssh/known_hosts; rankwatch why --hosts gpu01,gpu02"
+    text = cluster.on("gpu01", "sh", "-c", asking).process.communicate()[0].decode()
+    assert "gpu02: ssh failed (Host key verification failed)" in text
+    assert text.startswith(f"Rank 0 (pid {later} on gpu01) raised")
+
 
 def test_silent_node_is_the_suspect_only_if_its_ranks_are_missing(nodes):
     cluster = nodes(3)

@@ -31,7 +31,7 @@ class Cluster(Machine):
 
     def __init__(self, machine, folder, sshd, names):
         self._machine, self.folder, self.jobs = machine, folder, machine.jobs
-        self.names = names
+        self.names, self.environment = names, {}
         command = ["unshare", "--net", "--mount", *machine.job("cluster"), folder, sshd, *names]
         started = machine.start(*command).expect("cluster")[-1]
         self.switch, self.sshd = started["pid"], started["sshd"]
@@ -39,8 +39,9 @@ class Cluster(Machine):
         for name in names:
             self.set_up(name)
 
-    def start(self, *argv, **options):
-        return self._machine.start("nsenter", "-t", self.switch, "-n", "-m", *argv, **options)
+    def start(self, *argv, env=None, **options):
+        entering = ["nsenter", "-t", self.switch, "-n", "-m"]
+        return self._machine.start(*entering, *argv, env=self.environment | (env or {}), **options)
 
     def write(self, name, text):
         self._machine.run("sh", "-c", 'printf %s "$1" > "$0"', f"{self.folder}/{name}", text)

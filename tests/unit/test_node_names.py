@@ -69,6 +69,12 @@ def test_bad_usage(capsys, arguments, says):
     assert says in capsys.readouterr().err
 
 
+def test_without_ssh(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert main(["why", "--hosts", "gpu01.invalid"]) == 3
+    assert "takes ssh, which is not on the PATH" in capsys.readouterr().err
+
+
 def test_without_clustershell():
     hide = "import sys; sys.modules['ClusterShell'] = None; import rankwatch.__main__"
     command = [sys.executable, "-c", hide, "why", "--hosts", "gpu01"]

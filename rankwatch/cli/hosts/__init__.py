@@ -1,6 +1,8 @@
 """`why --hosts`: asks the nodes which job is meant, and then for the rest of that job."""
 
+import gc
 from argparse import Namespace
+from collections.abc import Callable
 
 from rankwatch.cli.hosts.names import nodes_to_ask
 from rankwatch.diagnosis.nodes import find_job, gather_job, merge
@@ -30,6 +32,20 @@ def why_across_nodes(arguments: Namespace) -> MergedReport:
     names = nodes_to_ask(arguments.hosts, arguments.hostfile)
     timeout = min(arguments.timeout or DEFAULT_TIMEOUT, _LONGEST_TIMEOUT)
 
+    # Searching the records of thousands of nodes for cycles would take a third of the merge.
+    gc.disable()
+    try:
+        return _ask_and_merge(ask, names, arguments, timeout)
+    finally:
+        gc.enable()
+
+
+def _ask_and_merge(
+    ask: Callable[[list[str], Question, int], list[Heard]],
+    names: list[str],
+    arguments: Namespace,
+    timeout: int,
+) -> MergedReport:
     heard = ask(names, Question(arguments.pid, arguments.job), timeout)
     if arguments.job is not None:
         _check_that_one_job_is_meant(arguments.job, heard)

@@ -45,7 +45,13 @@ def line(kind: bytes, content: bytes = b"") -> bytes:
 
 
 def encode(message: Question | Reply) -> bytes:
-    return json.dumps(message.to_dict(), separators=(",", ":")).encode()
+    plain = message.to_dict()
+    for part in plain.get("parts", ()):  # what is left out is null, and costs nothing to read
+        part["briefs"] = [
+            {key: value for key, value in each.items() if value is not None}
+            for each in part["briefs"]
+        ]
+    return json.dumps(plain, separators=(",", ":")).encode()
 
 
 class Exchange:

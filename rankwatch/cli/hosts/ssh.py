@@ -28,6 +28,8 @@ _NO_PROMPTS = {"SSH_ASKPASS_REQUIRE": "force", "SSH_ASKPASS": "false"}
 
 def ask(names: list[str], question: Question, timeout: int) -> list[Heard]:
     """Each node has `timeout` seconds from when its turn comes."""
+    if not shutil.which("ssh") and not all(map(_is_this_node, names)):
+        raise Unreachable("asking other nodes takes ssh, which is not on the PATH")
     encoded = encode(question)
     exchanges = {name: Exchange(name, encoded) for name in names}
     statuses: dict[str, int] = {}
@@ -47,8 +49,13 @@ def ask(names: list[str], question: Question, timeout: int) -> list[Heard]:
     try:
         task.resume()
     except OSError as error:
-        raise Unreachable(f"cannot run {error.filename or 'ssh'}: {error.strerror}") from None
+        raise Unreachable(f"cannot run ssh: {error.strerror}") from None
     return [each.outcome(statuses.get(name), timeout) for name, each in exchanges.items()]
+
+
+def _is_this_node(name: str) -> bool:
+    own = os.uname().nodename
+    return name in (own, own.partition(".")[0])
 
 
 def _script() -> str:
@@ -71,8 +78,7 @@ class _Client(SshClient):  # type: ignore[misc]
 
     def _build_cmd(self) -> tuple[list[str], dict[str, str]]:
         shell = ["sh", "-c", self.command]
-        this_node = os.uname().nodename
-        if self.key in (this_node, this_node.partition(".")[0]):
+        if _is_this_node(self.key):
             return shell, {}
         *ssh, node, _ = super()._build_cmd()[0]
         # Through sh, since the login shell may be csh or fish.

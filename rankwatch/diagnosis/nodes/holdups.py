@@ -29,7 +29,7 @@ def find_holdup(shares: list[Share], whole: bool, over: bool) -> Holdup | None:
     standing = sorted((each for each in shares if each.standstill), key=_who_knows_best)
     first = standing[0] if standing else None
     local = first and first.standstill
-    if first and local and local.ranks and (local.cause or not over):
+    if first and first.ranks and local and local.ranks and (local.cause or not over):
         return _held_up_on(first, standing, waiting, over)
     if holdup := _late_ranks(shares, waiting, over):
         return holdup
@@ -74,7 +74,7 @@ def _held_up_on(share: Share, standing: list[Share], waiting: list[Placed], over
     """That node has seen for itself which of its ranks it is."""
     stall = _on_our_clock(share, waiting)
     culprits = [each for each in share.ranks if each.rank in stall.ranks]
-    lead = share.root if share.root in culprits else next(iter(culprits or share.part.briefs))
+    lead = share.root if share.root in culprits else (culprits or share.ranks)[0]
     assert lead
     stall.summary = with_node(stall.summary, lead.pid, share.node)
     if others := [each for each in waiting if each[0] is not share]:

@@ -88,6 +88,8 @@ class _Merge:
             self._explained.add(brief.id)
             finding = finding_in_full(share.part, brief, share.ahead)
             finding.summary = with_node(finding.summary, finding.pid, share.node)
+            for sentences in (finding.advice, finding.ruled_out):
+                sentences[:] = [each.replace("this node", share.node) for each in sentences]
             self._findings[brief.id] = finding
         return self._findings[brief.id]
 
