@@ -43,9 +43,14 @@ def later_events(report: Report, first: Finding) -> list[str]:
             kind = each.role if each.role == "rank" or many else each.id
             groups.setdefault((kind, _what_happened(each, launcher, many)), []).append(each)
 
+    def when(key: tuple[str, str]) -> str:
+        """The last of many launchers, so that none seems to end before its ranks."""
+        return groups[key][-1 if key[0] == "launcher" else 0].time or ""
+
     rows = []
-    for (kind, what), group in list(groups.items())[:_MAX_LATER_EVENTS]:
-        delay = duration(seconds_between(first.time or "", group[0].time or ""))
+    for kind, what in (sorted(groups, key=when) if many else list(groups))[:_MAX_LATER_EVENTS]:
+        group = groups[kind, what]
+        delay = duration(seconds_between(first.time or "", when((kind, what))))
         rows.append(f"{'+' + delay:<8} {what.replace('{who}', _who(report, kind, group))}")
     if len(groups) > _MAX_LATER_EVENTS:
         rows[-1] = f"and {len(groups) - _MAX_LATER_EVENTS + 1} more; see --json"
