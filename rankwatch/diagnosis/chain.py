@@ -256,7 +256,8 @@ class Chain:
         if seats and len(seats) < seats[0][1].values.world_size:
             root.verdict.confidence = "inferred"
             root.verdict.missing.append(
-                "The ranks on other nodes, one of which may have failed first: ask there too."
+                "The ranks on other nodes, one of which may have failed first: try "
+                "`rankwatch why --hosts`."
             )
 
 

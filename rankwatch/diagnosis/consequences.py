@@ -139,7 +139,7 @@ def explain_peer_lost_elsewhere(case: Case) -> Verdict | None:
         "peer_lost",
         "inferred",
         f"{case.title} failed after a peer on another node went away.",
-        advice=["The cause is most likely not here: run `rankwatch why` on the job's other nodes."],
+        advice=["The cause is most likely not here: ask all nodes with `rankwatch why --hosts`."],
         basis=["No rank here had failed when a connection to it was closed from outside."],
         missing=["Which rank that was, and why it ended."],
     )

@@ -5,11 +5,13 @@ these answers unattended, so each is None unless the evidence decides it.
 """
 
 import re
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from rankwatch.diagnosis.known_errors import FROM_THE_GPU, LOST_CONNECTION, TIMEOUT
 from rankwatch.model.report import Finding, Report, Stall
 from rankwatch.model.text import printable, size
+
+R = TypeVar("R", bound=Report)
 
 
 class Answer(NamedTuple):
@@ -107,7 +109,7 @@ _BAD_GPU = r"CUDA error: uncorrectable (ECC|NVLink) error"
 _TELLING_SHARE = 0.25
 
 
-def with_retry_advice(report: Report) -> Report:
+def with_retry_advice(report: R) -> R:
     """For its root cause or else its stall. To be called again whenever those are changed."""
     if outlook := _outlook(report):
         retry, avoid = outlook

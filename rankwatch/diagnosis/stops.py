@@ -22,7 +22,7 @@ _SLURM_REASONS = {
     ),
     "NODE FAILURE": ("lost one of its nodes", "sinfo -R says which node failed, and why."),
     "JOB REQUEUE": ("was requeued", "It will start again; have it resume from a checkpoint."),
-    "TASK FAILURE": ("had a task fail", "Ask `rankwatch why` on the job's other nodes."),
+    "TASK FAILURE": ("had a task fail", "Ask all of its nodes with `rankwatch why --hosts`."),
 }
 _NOT_THE_JOB = "An OOM kill by the kernel, or a fault of its own."
 

@@ -18,7 +18,7 @@ _EXCUSES = {
 }
 _LONGER_TIMEOUT = "pass a longer timeout to init_process_group (Trainer: ddp_timeout)"
 _NO_STACKS = "Its Python stack: `rankwatch doctor` says what it takes to read that."
-_ASK_ELSEWHERE = "Run `rankwatch why` on the job's other nodes."
+_ASK_ELSEWHERE = "Ask all of the job's nodes with `rankwatch why --hosts`."
 
 
 class Wording:

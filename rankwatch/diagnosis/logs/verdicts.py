@@ -79,7 +79,7 @@ def explain_own_end(failure: Failure, death: Death) -> Verdict:
             "peer_lost",
             "inferred",
             f"{who} failed because another rank went away.",
-            advice=["Read the other nodes' output, and give that to this command."],
+            advice=["Give this command the other nodes' output, or try `rankwatch why --hosts`."],
             basis=["Its error is a lost connection to a peer."],
             missing=["Which rank went first, and why: this log does not say."],
         )

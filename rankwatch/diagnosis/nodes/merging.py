@@ -17,6 +17,7 @@ from rankwatch.diagnosis.nodes.parts import (
     seconds_of,
 )
 from rankwatch.diagnosis.nodes.share import Share, name_ranks, with_node
+from rankwatch.diagnosis.retrying import with_retry_advice
 from rankwatch.model.folding import some_nodes
 from rankwatch.model.nodes import Brief, Heard, MergedReport
 from rankwatch.model.report import SCHEMA, Finding, Job, JobState, OtherMatch, Stall
@@ -70,7 +71,7 @@ class _Merge:
             time = max(time, earliest) if finding.caused_by else time
             return not time and finding is not root, time, finding is not root, finding.rank or 0
 
-        return MergedReport(
+        merged = MergedReport(
             schema=SCHEMA,
             tier=self._home.part.tier,
             final=all(each.part.final for each in self._shares),
@@ -82,6 +83,10 @@ class _Merge:
             nodes=self._states,
             missing_ranks=self._match.missing,
         )
+        merged = with_retry_advice(merged)
+        if len(suspects := [each.name for each in self._states if each.suspect]) == 1:
+            merged.avoid_node, merged.avoid_node_reason = True, f"{suspects[0]} does not answer."
+        return merged
 
     def _in_full(self, share: Share, brief: Brief) -> Finding:
         if brief.id not in self._explained:
