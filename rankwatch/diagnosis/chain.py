@@ -190,6 +190,8 @@ class Chain:
             return explain_stop(case, origin)
         if how == "parent_death" and sender_key(case.trigger) == origin.key:
             return explain_sent_signal(case)
+        if case.may_have_ended_well and case.member.exit and case.member.exit.time and promptly:
+            return explain_plain_end(case)
         if case is self._launcher:
             return consequences.explain_launcher_exit(case, origin)
         return consequences.explain_teardown(

@@ -84,7 +84,8 @@ def _limit(memory: Memory, with_cache: bool = False) -> tuple[str, str] | None:
             "limit",
             f"{used}{size(memory.limit)}, {size(memory.limit_page_cache)} of it page cache",
         )
-    return "limit", f"{used}{size(memory.limit)} in {memory.limit_cgroup}"
+    where = "its container" if memory.limit_cgroup == "/" else memory.limit_cgroup
+    return "limit", f"{used}{size(memory.limit)} in {where}"
 
 
 def _host(memory: Memory) -> tuple[str, str] | None:
@@ -121,6 +122,7 @@ def _others(finding: Finding) -> list[tuple[str, str]]:
 
 def _holder(holder: Holder) -> tuple[str, str]:
     label = {"process": "stranger", "shmem": "shared"}.get(holder.kind, holder.kind)
+    label = "watcher" if (holder.kind, holder.name) == ("process", "rankwatch") else label
     who = f" (pid {holder.pid}, user {holder.user})" if holder.user else ""
     return label, clip(f"{size(holder.size)}  {holder.name}{who}", _ROOM - _LABEL - 1)
 

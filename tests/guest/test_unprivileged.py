@@ -32,7 +32,7 @@ def latest_failure(guest, uid=0):
 
 
 def creep(guest, uid=0, resources=LIMIT):
-    command = [*RUN, *guest.toy_job("creep", program="hungry")]
+    command = [*RUN, *guest.toy_job("creep", "--hold", 15, program="hungry")]
     job = guest.start(*in_container(guest, *command, uid=uid, resources=resources))
     pids = job.ready()
     job.wait()
@@ -53,6 +53,7 @@ def check_creep(guest, uid, runs):
     assert (root["memory"]["limit"], root["memory"]["pattern"]) == (200 * MIB, "leak")
     assert "its container reached its memory limit of 200 MiB" in text
     assert report["job"]["warnings"][0]["limit"] == 200 * MIB
+    assert "give the container more memory" in text
     assert rank(report, 0)["caused_by"] == root["id"]
     return text
 
@@ -74,6 +75,7 @@ def test_watcher_is_killed_with_its_container(guest):
     assert (root["cause"], root["confidence"], root["pid"]) == ("oom_cgroup", "inferred", pids[1])
     assert (report["final"], root["exit"]["signal"]) == (True, None)
     assert "and rankwatch with it: its container reached its memory limit" in text
+    assert root["memory"]["pattern"] == "leak"
 
 
 def check_kill_after_anothers_oom_kill(guest):
@@ -95,7 +97,7 @@ def test_kill_is_not_taken_for_an_earlier_oom_kill_in_the_container(guest):
     check_kill_after_anothers_oom_kill(guest)
 
 
-@pytest.mark.full
+@pytest.mark.ci_kernel("6.12")
 def test_container_that_is_killed_from_outside_is_not_called_an_oom_kill(guest):
     command = [*RUN, *guest.toy_job("--hold", 50)]
     resources = LIMIT | {"unified": {"memory.oom.group": "1"}}

@@ -227,4 +227,5 @@ def test_node_that_drops_off_the_network_under_a_running_job(nodes):
     cluster.unplug("gpu02")
     report = cluster.await_answer(lambda report: report["job"]["stall"])
     assert [each["suspect"] for each in report["nodes"]] == [False, True]
+    assert report["avoid_node"] is True
     assert one_screen(cluster, *cluster.hosts()).startswith("Node gpu02 does not answer")

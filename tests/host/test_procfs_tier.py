@@ -247,3 +247,26 @@ def test_job_that_outlives_its_engine_is_not_called_a_failure(host):
     os.kill(pid, signal.SIGUSR1)
     assert job.wait() == 0
     assert host.ask("why", pid)["job"]["state"] == "completed"
+
+
+@pytest.mark.slow
+def test_status_that_the_kernel_did_not_keep_is_taken_from_the_launchers_output(host):
+    as_before_linux_6_15 = (
+        "import sys, rankwatch.cli, rankwatch.sources.procfs as procfs\n"
+        "procfs._reaped_status = lambda pidfd: None\n"
+        "rankwatch.cli.main(sys.argv[1:])"
+    )
+    options = ["daemon", "--tier", "procfs", "--under", os.getpid()]
+    daemon = host.start("python", "-c", as_before_linux_6_15, *options, stderr=subprocess.STDOUT)
+    while "listening on" not in daemon.read_line():
+        pass
+    job = host.start(*host.torchrun())
+    pids = job.ready()
+    host.await_ranks(2)
+    os.kill(daemon.pid, signal.SIGSTOP)
+    os.kill(pids[1], signal.SIGKILL)
+    job.wait()
+    os.kill(daemon.pid, signal.SIGCONT)
+    report = host.await_report(pids[1], lambda report: rank(report, 1)["exit"]["signal"])
+    root = root_cause(report, "unknown", pids[1])
+    assert (root["exit"]["signal"], root["basis"]) == ("SIGKILL", ["Its launcher says so."])

@@ -1,11 +1,31 @@
 """Each cause, made to happen to rank 1 of two. The tests and scripts/bench share it."""
 
 import json
+import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from rankwatch.model.tiers import TIERS
+from support.machine import CHECKOUT
 from support.managers import CONTAINER, in_container, start_slurm
+
+
+def check_in_tier(report, scenario, culprit, tier):
+    """A lower tier may know less, and must know what the manual's table says that it does."""
+    root = report["root_cause"] or {"cause": None}
+    print("RESULT", tier, scenario.name, "=>", root["cause"], "|", root.get("summary"))
+    manual = (CHECKOUT / "docs/tiers.md").read_text()
+    row = next(
+        each for each in manual.splitlines() if f"`{scenario.cause}`" in each.partition(" | ")[0]
+    )
+    promise = row.strip("| ").split(" | ")[1 + TIERS.index(tier)]
+    allowed = {scenario.cause, *re.findall(r"`(\w+)`", promise)}
+    assert (report["tier"], root["cause"] in allowed) == (tier, True), root.get("summary")
+    if root["cause"] == "unknown":
+        assert (root["confidence"], bool(root["missing"])) == ("unknown", True)
+    else:
+        assert culprit in (root["pid"], root["ns_pid"]), root["summary"]
 
 
 def ask_to_act(machine, job, pids):

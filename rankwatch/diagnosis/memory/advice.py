@@ -141,7 +141,7 @@ def _more_memory(story: Story) -> list[str]:
     cgroup = story.shortage.cgroup
     if not cgroup:
         return []
-    if container_of(cgroup):
+    if cgroup == "/" or container_of(cgroup):
         return ["Or give the container more memory."]
     if "slurmstepd" in cgroup or "/slurm" in cgroup:
         return ["Or ask Slurm for more with --mem."]

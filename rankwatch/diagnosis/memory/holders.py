@@ -44,8 +44,9 @@ def ranks_at(job: JobEvidence, victim: Member, time: int, cgroup: str | None) ->
     uses = []
     for member in job.with_role("rank"):
         seat, end = member.seat, member.exit
+        left = end and (end.time or (member.memory.time + SECOND if member.memory else 1))
         attempt = victim.seat.attempt if victim.seat else job.attempt
-        if not seat or seat.attempt != attempt or (end and (end.time or 0) < time - SECOND // 10):
+        if not seat or seat.attempt != attempt or (left and left < time - SECOND // 10):
             continue
         group = member.surroundings and member.surroundings.cgroup
         if cgroup and group and not is_within(group.path, cgroup):
@@ -134,7 +135,13 @@ def list_holders(
         if shmem >= _WORTH_NAMING * limit:
             holders += _shared_memory(shmem, census)
     neighbours = [
-        Holder("process", process.comm, each.anon, process.key.pid, user=job.user_name(process.uid))
+        Holder(
+            "process",
+            "rankwatch" if process.key == job.node.watcher else process.comm,
+            each.anon,
+            process.key.pid,
+            user=job.user_name(process.uid),
+        )
         for each in (census.neighbours if census else [])
         if is_within(each.cgroup, cgroup or "/")
         and (process := each.process).key not in job.members

@@ -10,7 +10,7 @@ from rankwatch.model.text import name_cgroup, size
 # With its limit near, a job is saved twice a second; a full cgroup slows that down.
 _SECONDS_UNSEEN = 3
 _RECENT_SAMPLES = 10
-_AT_THE_LIMIT = 0.99
+_NO_ROOM = 0.005
 _NEAR = 0.85
 _ASK_THE_PLATFORM = (
     "Ask what ran it: `docker inspect` and `kubectl describe pod` say OOMKilled after an OOM "
@@ -53,29 +53,38 @@ def _of_the_lead(case: Case) -> Verdict:
     if not around or not limit or not limit.limit or kills == 0:
         return verdict
     held = f"{name_cgroup(limit.path)} held {size(limit.held)} of {size(limit.limit)}"
-    if _was_about_to_fill(case, limit) and (kills or around.dies_together):
-        proof = "its count of OOM kills has risen" if kills else "memory.oom.group is set on it"
-        basis = f"When last seen, {held} and was growing; {proof}."
+    is_near = limit.held >= _NEAR * limit.limit
+    if (kills and is_near) or (around.dies_together and _was_about_to_fill(case, limit)):
+        proof = (
+            "; its count of OOM kills has risen"
+            if kills
+            else " and was growing, and memory.oom.group is set on it"
+        )
+        basis = f"When last seen, {held}{proof}."
         shortage = Shortage("cgroup", False, basis, limit.limit, limit.path, limit.usage)
         verdict = explain_shortage_of_memory(
             case, shortage, f"{case.title} was killed, and rankwatch with it"
         )
         verdict.missing = ["The kill itself, and which process the kernel chose first."]
-    elif limit.held >= _NEAR * limit.limit:
+    elif kills:
+        verdict.basis.append(f"By then {held}, and it has had an OOM kill since.")
+    elif is_near:
         verdict.basis.append(f"By then {held}, so an OOM kill is a likely reason.")
     return verdict
 
 
 def _was_about_to_fill(case: Case, limit: CgroupReading) -> bool:
+    """A start-up is as steep, and levels off. So the growth has to have earned a warning."""
     history = case.job.cgroup_histories.get(limit.path, [])[-_RECENT_SAMPLES:]
-    if len(history) < 2 or not limit.limit:
+    if len(history) < 2 or not limit.limit or not case.job.warnings:
         return False
-    rate = max(
-        (history[-1].held - each.held) / max(history[-1].time - each.time, 1) * SECOND
-        for each in history[:-1]
+    first, last = history[0], history[-1]
+    rate = (last.held - first.held) / max(last.time - first.time, 1) * SECOND
+    return (
+        limit.held >= _NEAR * limit.limit
+        and rate > 0
+        and (limit.room <= max(rate * _SECONDS_UNSEEN, _NO_ROOM * limit.limit))
     )
-    is_full = limit.held >= _AT_THE_LIMIT * limit.limit and bool(case.job.warnings)
-    return is_full or limit.room <= rate * _SECONDS_UNSEEN
 
 
 def _has_vanished(case: Case) -> bool:

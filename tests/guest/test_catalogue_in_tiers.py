@@ -1,0 +1,52 @@
+"""The catalogue under the service in each tier, except what the host has already played."""
+
+import pytest
+
+from rankwatch.model.tiers import TIERS
+from support.catalogue import CATALOGUE, FURTHER, check_in_tier
+from support.managers import stop_slurm
+
+pytestmark = [pytest.mark.full, pytest.mark.slow]
+DROP_IN = "/etc/systemd/system/rankwatch.service.d"
+
+
+def restart_in(guest, tier):
+    command = f"/opt/rankwatch/bin/python -I -m rankwatch daemon --tier {tier}"
+    guest.shell(
+        rf"mkdir -p {DROP_IN}; printf '[Service]\nExecStart=\nExecStart={command}\n' >{DROP_IN}/t.conf"
+        if tier
+        else f"rm -rf {DROP_IN}"
+    )
+    guest.shell("systemctl daemon-reload; systemctl restart rankwatch")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def back_to_the_default(guest):
+    yield
+    restart_in(guest, None)
+
+
+@pytest.mark.parametrize(
+    ("tier", "scenario"),
+    [
+        pytest.param(tier, each, id=f"{tier}-{each.name}")
+        for tier in TIERS
+        for each in CATALOGUE + FURTHER
+        if tier == "bcc" or (each in FURTHER if tier == "libbpf" else each.kernel)
+    ],
+)
+def test_cause(guest, tier, scenario):
+    # The image has the headers of 6.1 only, and that kernel has no CONFIG_MEMORY_FAILURE.
+    if guest.kernel != ("6.12" if scenario.cause == "hardware_memory" else "6.1"):
+        pytest.skip("it is played on the other kernel")
+    if tier == "bcc" and guest.kernel != "6.1":
+        pytest.skip("the image has no headers for this kernel")
+    if guest.ask("doctor")["tier"] != tier:
+        restart_in(guest, tier)
+    # Without probes the daemon reads output only from a file.
+    to_a_file = ["sh", "-c", 'exec "$@" 2>/var/tmp/job.log', "sh"]
+    _, _, culprit = scenario.play(guest, guest.toy_job, to_a_file)
+    if scenario.cause == "scheduler":
+        stop_slurm(guest)
+    guest.await_true(f"rankwatch why {culprit} --json | grep -q '\"final\": true'")
+    check_in_tier(guest.ask("why", culprit), scenario, culprit, tier)
