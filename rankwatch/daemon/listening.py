@@ -7,12 +7,14 @@ from collections.abc import Callable, Collection
 from rankwatch.daemon.background import READ_DEADLINE, Background
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.sources.leftovers import is_full
 from rankwatch.sources.streams.follower import Follower
 from rankwatch.sources.streams.tails import Copy
 from rankwatch.tracking.authorship import assign_output
 
 _JUST_STARTED = 5 * SECOND
 _MAX_JOBS = 256
+_MAX_NEIGHBOURS = 8
 
 
 class Listening:
@@ -69,6 +71,10 @@ class Listening:
             return
         unknown = any(each.exit and each.exit.status is None for each in job.with_role("rank"))
         reading = asyncio.wrap_future(follower.read(with_statuses=unknown))
+        if job.shared_memory_device and not job.shared_memory_was_full:
+            living = [key.pid for key, each in job.members.items() if each.alive][:_MAX_NEIGHBOURS]
+            is_now = await self._background.call(is_full, job.shared_memory_device, living)
+            job.shared_memory_was_full |= bool(is_now)
         if (await asyncio.wait([reading], timeout=READ_DEADLINE))[0]:
             assign_output(job, *reading.result())
             self._changed(job)

@@ -161,7 +161,11 @@ def _disk_full(case: Case, place: Place | None, quota: bool) -> Verdict:
 
 
 def _from_text(case: Case, error: str) -> Verdict | None:
-    if re.search(_NO_SPACE, error) and re.search(f"{_SHARED_MEMORY}|/dev/shm", error):
+    names_no_file = "'/" not in error
+    in_shared_memory = re.search(f"{_SHARED_MEMORY}|/dev/shm", error) or (
+        case.job.shared_memory_was_full and names_no_file
+    )
+    if re.search(_NO_SPACE, error) and in_shared_memory:
         verdict = shared_memory_full(case, None)
     elif re.search(_NO_SPACE, error):
         verdict = _disk_full(case, None, "uota" in error)
@@ -171,4 +175,6 @@ def _from_text(case: Case, error: str) -> Verdict | None:
         verdict = _limit_reached(case, what, f"Raise ulimit -n. {_LEAKING_TENSORS}")
     else:
         return None
+    if verdict.missing and not case.job.node.sees_signals:
+        verdict.missing = ["Which file system, which may be a tmpfs: only eBPF sees the call."]
     return verdict.replace(confidence="inferred", basis=["Its exception says so."])

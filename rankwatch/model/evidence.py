@@ -168,6 +168,7 @@ class JobEvidence(Record):
     slurm_job: str | None = None
     slurm_message: str | None = None  # why it says that it ended the job
     shared_memory_device: int | None = None
+    shared_memory_was_full: bool = False  # at a failure; looked at only without probes
     left_files: list[LeftFile] = []
     saved_at: int | None = None  # on the wall clock
     watcher_left: bool = False  # it was stopped in an orderly way

@@ -1,4 +1,4 @@
-"""Finds the files in /dev/shm that were made while a job ran. Can block."""
+"""Finds the files in /dev/shm that were made while a job ran, and if it is full. Can block."""
 
 import os
 import stat
@@ -23,9 +23,7 @@ def shared_memory_device(pid: int) -> int | None:
 
 def files_made(uid: int, since: int, device: int, neighbours: list[int]) -> list[LeftFile]:
     """The largest. A container's /dev/shm is reached through `neighbours`, if it is still there."""
-    pid = next(
-        (each for each in (os.getpid(), *neighbours) if shared_memory_device(each) == device), None
-    )
+    pid = _way_to(device, neighbours)
     if pid is None:
         return []
     files = []
@@ -38,6 +36,19 @@ def files_made(uid: int, since: int, device: int, neighbours: list[int]) -> list
     except OSError:
         pass
     return sorted(files, key=lambda each: -each.size)[:_MAX_FILES]
+
+
+def is_full(device: int, neighbours: list[int]) -> bool:
+    try:
+        status = os.statvfs(f"/proc/{_way_to(device, neighbours)}/root{SHARED_MEMORY}")
+    except OSError:
+        return False
+    return status.f_bavail * 100 < status.f_blocks
+
+
+def _way_to(device: int, neighbours: list[int]) -> int | None:
+    pids = (os.getpid(), *neighbours)
+    return next((each for each in pids if shared_memory_device(each) == device), None)
 
 
 def _size_if_made(entry: os.DirEntry[str], uid: int, since: int) -> int | None:

@@ -12,11 +12,8 @@ DROP_IN = "/etc/systemd/system/rankwatch.service.d"
 
 def restart_in(guest, tier):
     command = f"/opt/rankwatch/bin/python -I -m rankwatch daemon --tier {tier}"
-    guest.shell(
-        rf"mkdir -p {DROP_IN}; printf '[Service]\nExecStart=\nExecStart={command}\n' >{DROP_IN}/t.conf"
-        if tier
-        else f"rm -rf {DROP_IN}"
-    )
+    lines = rf"[Service]\nExecStart=\nExecStart={command}\n" if tier else ""
+    guest.shell(f"mkdir -p {DROP_IN}; printf '{lines}' > {DROP_IN}/tier.conf")
     guest.shell("systemctl daemon-reload; systemctl restart rankwatch")
 
 

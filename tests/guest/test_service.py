@@ -1,11 +1,14 @@
 """The installed unit."""
 
+import json
+
 import pytest
 
 from support.catalogue import reset_node
 from support.reports import one_screen, root_cause
 
 UNIT = "/etc/systemd/system/rankwatch.service"
+SETTINGS = "/etc/rankwatch/config.toml"
 
 
 def main_pid(guest):
@@ -147,3 +150,21 @@ def test_job_that_goes_down_with_the_node(guest):
     assert (report["job"]["state"], report["root_cause"]["confidence"]) == ("failed", "inferred")
     assert "last seen running" in one_screen(guest, "--job", job_id)
     assert guest.ask("why", "--job", earlier)["root_cause"]["cause"] == "killed_by_process"
+
+
+@pytest.mark.ci_kernel("6.12")
+def test_on_event_runs_outside_the_sandbox(guest):
+    """Inside it, the command could neither write there, nor signal a user's process."""
+    hook = 'cat > /var/tmp/event; kill "${RANKWATCH_PIDS}"'
+    guest.shell(f"mkdir -p /etc/rankwatch; cat > {SETTINGS} <<'END'\non_event = '{hook}'\nEND")
+    try:
+        guest.run("systemctl", "restart", "rankwatch")
+        command = guest.toy_job("--wait-to-be-stopped")
+        job = guest.start(*command, user="alice", env={"NO_TEARDOWN": "1"})
+        victim = job.ready()[1]
+        guest.run("kill", "-9", victim)
+        job.wait()
+    finally:
+        guest.shell(f"rm {SETTINGS}; systemctl restart rankwatch")
+    event = json.loads(guest.shell("cat /var/tmp/event"))
+    assert (event["kind"], event["pid"], event["user"]) == ("death", victim, "alice")

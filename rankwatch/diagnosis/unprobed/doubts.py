@@ -68,7 +68,7 @@ def _doubt_exit(root: Case, verdict: Verdict, peers: list[Case]) -> None:
             ruled_out=verdict.ruled_out,
             missing=["Which rank printed it: they share one stream, and it has no label."],
         )
-    elif any(each.failed for each in peers):
+    elif any(each.failed and not each.raised for each in peers):
         root.verdict = _first_to_notice(root, "exited with status 1")
         root.verdict.missing += verdict.missing
 

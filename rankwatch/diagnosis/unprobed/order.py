@@ -23,6 +23,10 @@ def order_without_probes(job: JobEvidence, cases: list[Case]) -> None:
         if each.member.role == "rank" and each.attempt == job.attempt and each.failed and each.time
     ]
     telling = [each for each in ranks if _is_telling(each)]
+    # Where every other rank says that it lost a connection, the one that does not is the peer.
+    silent = [each for each in ranks if not each.raised]
+    if not telling and len(ranks) > len(silent) == 1 and silent[0].exit_code == 1:
+        telling = silent
     if first := min(telling, key=lambda each: each.time or 0, default=None):
         for case in ranks:
             lead = (first.time or 0) - (case.time or 0)
