@@ -1,4 +1,4 @@
-"""Adds the unit file and the compiled probes to the wheel, so that nodes need no compiler."""
+"""Adds the unit file and the probes to the wheel: compiled for libbpf, and as C for bcc."""
 
 import os
 import shutil
@@ -11,6 +11,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PROBES = "rankwatch/sources/bpf/rankwatch.bpf.o"
+SOURCES = "rankwatch/sources/bpf/bcc/c"
 UNIT = "rankwatch/system/rankwatch.service"
 # Zig carries its own clang, so the object is the same whatever the build machine has.
 COMPILER = [sys.executable, "-m", "ziglang", "cc", "-target", "bpfel-freestanding"]
@@ -21,8 +22,9 @@ FLAGS = ["-O2", "-g", "-mcpu=v2", "-fno-sanitize=all", "-fno-unwind-tables", "-W
 class CompileProbes(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         compile_probes(Path(self.root))
+        copy_sources(Path(self.root))
         shutil.copyfile(Path(self.root, "systemd/rankwatch.service"), Path(self.root, UNIT))
-        build_data["artifacts"] += [PROBES, UNIT]
+        build_data["artifacts"] += [PROBES, f"{SOURCES}/*", UNIT]
 
 
 def compile_probes(checkout: Path) -> None:
@@ -36,5 +38,12 @@ def compile_probes(checkout: Path) -> None:
         )
 
 
+def copy_sources(checkout: Path) -> None:
+    shutil.rmtree(checkout / SOURCES, ignore_errors=True)
+    for_libbpf = shutil.ignore_patterns("libbpf_*", "*.bpf.c")
+    shutil.copytree(checkout / "bpf", checkout / SOURCES, ignore=for_libbpf)
+
+
 if __name__ == "__main__":
     compile_probes(Path(__file__).parent)
+    copy_sources(Path(__file__).parent)

@@ -44,7 +44,7 @@ INLINE u64 mix(u64 hash, u64 word)
 	return hash ^ hash >> 32;
 }
 
-SUBPROGRAM u32 site_at(u32 pid, u64 address)
+SUBPROGRAM(u32, site_at, u32 pid, u64 address)
 {
 	struct call_sites *sites = LOOKUP(call_sites, &pid);
 
@@ -55,7 +55,7 @@ SUBPROGRAM u32 site_at(u32 pid, u64 address)
 }
 
 // By its address or, with `by_work`, by that of its latest piece of work.
-SUBPROGRAM u32 find_communicator(u32 pid, u64 address, u32 by_work)
+SUBPROGRAM(u32, find_communicator, u32 pid, u64 address, u32 by_work)
 {
 	struct heartbeat *beat = LOOKUP(heartbeats, &pid);
 
@@ -69,7 +69,7 @@ SUBPROGRAM u32 find_communicator(u32 pid, u64 address, u32 by_work)
 }
 
 // Replaces the one that has been silent for longest.
-SUBPROGRAM u32 add_communicator(u32 pid, u64 address)
+SUBPROGRAM(u32, add_communicator, u32 pid, u64 address)
 {
 	struct heartbeat *beat = LOOKUP(heartbeats, &pid);
 	u32 known = find_communicator(pid, address, 0);
@@ -79,6 +79,7 @@ SUBPROGRAM u32 add_communicator(u32 pid, u64 address)
 
 	// In memory, so that the verifier does not follow every way through the loop.
 	beat->oldest = 0;
+	BRANCHING_LOOP
 	for (u32 index = 1; index < MAX_COMMUNICATORS; index++) {
 		u32 oldest = *(volatile u32 *)&beat->oldest & (MAX_COMMUNICATORS - 1);
 
@@ -86,23 +87,31 @@ SUBPROGRAM u32 add_communicator(u32 pid, u64 address)
 			beat->oldest = index;
 	}
 
-	u32 index = (known < MAX_COMMUNICATORS ? known : beat->oldest) & (MAX_COMMUNICATORS - 1);
+	u64 index = known < MAX_COMMUNICATORS ? known : beat->oldest;
 
+	OPAQUE(index);
+	index &= MAX_COMMUNICATORS - 1;
 	beat->communicators[index] = (struct communicator){ .address = address, .in_use = 1 };
 	beat->communicators[index].time = bpf_ktime_get_ns();
 	return index;
 }
 
-#define COMMUNICATOR(beat, number)                                                  \
-	({                                                                          \
-		u64 index_ = number;                                                \
-		OPAQUE(index_);                                                     \
-		index_ < MAX_COMMUNICATORS ? &(beat)->communicators[index_] : NULL; \
-	})
+// Masked as well as compared, since a compiler may work out the address before it compares.
+INLINE struct communicator *communicator_at(struct heartbeat *beat, u64 index)
+{
+	u64 masked = index & (MAX_COMMUNICATORS - 1);
+
+	OPAQUE(masked);
+
+	struct communicator *found = index < MAX_COMMUNICATORS ? &beat->communicators[masked] : NULL;
+
+	OPAQUE(found);
+	return found;
+}
 
 // NCCL stores a new communicator where its caller asked. Looking there at the next call spares a
 // return probe, which would rewrite the job's stack.
-SUBPROGRAM int name_new_communicator(u32 pid)
+SUBPROGRAM(int, name_new_communicator, u32 pid)
 {
 	struct heartbeat *beat = LOOKUP(heartbeats, &pid);
 
@@ -115,7 +124,7 @@ SUBPROGRAM int name_new_communicator(u32 pid)
 		return 0;
 	beat->forming.result = 0;
 
-	struct communicator *made = COMMUNICATOR(beat, add_communicator(pid, address));
+	struct communicator *made = communicator_at(beat, add_communicator(pid, address));
 
 	if (made) {
 		made->identity = beat->forming.identity;
@@ -132,7 +141,7 @@ INLINE void note_forming(void *ctx, u32 pid, struct heartbeat *beat, u8 kind, st
 	struct forming forming = { .result = values[kind == NCCL_SPLIT ? 4 : 1] };
 
 	if (kind == NCCL_SPLIT) {
-		struct communicator *parent = COMMUNICATOR(beat, find_communicator(pid, values[1], 0));
+		struct communicator *parent = communicator_at(beat, find_communicator(pid, values[1], 0));
 
 		if (parent && parent->identity)
 			forming.identity = mix(mix(parent->identity, ++parent->splits), (u32)values[2]);
@@ -151,7 +160,7 @@ INLINE void note_forming(void *ctx, u32 pid, struct heartbeat *beat, u8 kind, st
 }
 
 // With a `number` of 0 it is counted here.
-SUBPROGRAM u32 note_call(u32 pid, u64 address, u64 op, u64 size, u64 number)
+SUBPROGRAM(u32, note_call, u32 pid, u64 address, u64 op, u64 size, u64 number)
 {
 	struct heartbeat *beat = LOOKUP(heartbeats, &pid);
 	u32 index = find_communicator(pid, address, 0);
@@ -159,7 +168,7 @@ SUBPROGRAM u32 note_call(u32 pid, u64 address, u64 op, u64 size, u64 number)
 	if (index >= MAX_COMMUNICATORS)
 		index = add_communicator(pid, address);
 
-	struct communicator *used = beat ? COMMUNICATOR(beat, index) : NULL;
+	struct communicator *used = beat ? communicator_at(beat, index) : NULL;
 
 	if (!used)
 		return MAX_COMMUNICATORS;
@@ -201,7 +210,7 @@ INLINE void note_gloo_work(u32 pid, struct heartbeat *beat, struct call_site *si
 	u64 size = first == user_word(outputs + 8) ? UNKNOWN_SIZE : size_of_first_tensor(first);
 	u8 op = argument(given, site->data + 1);
 	u64 number = context ? argument(given, site->data + 2) : 0;
-	struct communicator *used = COMMUNICATOR(beat, note_call(pid, context, op, size, number));
+	struct communicator *used = communicator_at(beat, note_call(pid, context, op, size, number));
 
 	if (op == OP_ALL_REDUCE)
 		beat->reductions++;
@@ -254,7 +263,7 @@ INLINE int note_hit(void *ctx)
 	read_arguments(&given, ctx);
 	beat->hits[index]++;
 	if (kind == NCCL_POLL) {
-		struct communicator *polled = COMMUNICATOR(beat, find_communicator(pid, given.values[1], 0));
+		struct communicator *polled = communicator_at(beat, find_communicator(pid, given.values[1], 0));
 		u64 name = 0;
 
 		// PyTorch's watchdog asks only about communicators with unfinished work.
@@ -274,12 +283,12 @@ INLINE int note_hit(void *ctx)
 		// On x86-64 the first register holds where the result goes.
 		u64 group = IS_X86 ? given.values[2] : given.values[1];
 		u64 size = size_of_first_tensor(IS_X86 ? given.values[3] : given.values[2]);
-		struct communicator *used = COMMUNICATOR(beat, note_call(pid, group, site->op, size, 0));
+		struct communicator *used = communicator_at(beat, note_call(pid, group, site->op, size, 0));
 
 		if (used)
 			used->is_gloo = 1;
 	} else if (kind == GLOO_FINISHED) {
-		struct communicator *done = COMMUNICATOR(beat, find_communicator(pid, given.values[1], 1));
+		struct communicator *done = communicator_at(beat, find_communicator(pid, given.values[1], 1));
 
 		if (done)
 			done->work = 0;

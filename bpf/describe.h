@@ -18,10 +18,12 @@ INLINE u64 text_end(struct text *text)
 
 INLINE void text_advance(struct text *text, long length)
 {
-	u64 end = text_end(text) + length;
+	// Without a branch, which would multiply the ways through each loop that appends.
+	s64 start = text_end(text), fits = (start + length - TEXT_SIZE) >> 63, failed = length >> 63;
 
-	if (length > 0 && end < TEXT_SIZE)
-		text->used = end;
+	OPAQUE(fits);
+	OPAQUE(failed);
+	text->used = start + (length & fits & ~failed);
 }
 
 INLINE void append_string(struct text *text, const void *string)
@@ -64,7 +66,10 @@ INLINE u32 append_components(struct text *text, struct path *path, volatile u32 
 	struct mount *mount = mount_of(READ(path, mnt));
 	u64 before = text->used;
 
-	for (int step = 0; entry && step < MAX_PATH_STEPS; step++) {
+	BRANCHING_LOOP
+	for (int step = 0; step < MAX_PATH_STEPS; step++) {
+		STOP_UNLESS(entry);
+
 		struct dentry *parent = READ(entry, d_parent);
 
 		if (entry != READ(mount, mnt.mnt_root) && entry != parent) {
@@ -151,7 +156,9 @@ INLINE u32 append_cgroup(struct text *text, struct cgroup *cgroup)
 {
 	struct kernfs_node *node = READ(cgroup, kn);
 
-	for (int step = 0; node && step < MAX_PATH_STEPS; step++) {
+	BRANCHING_LOOP
+	for (int step = 0; step < MAX_PATH_STEPS; step++) {
+		STOP_UNLESS(node);
 		append_string(text, READ(node, name));
 		node = kernfs_parent_of(node);
 	}
@@ -181,6 +188,7 @@ INLINE void describe_process(struct process *out, struct task_struct *task)
 // The task, then its ancestors. A kernel_pid of 0 ends the list.
 INLINE void describe_lineage(struct process *out, struct task_struct *task)
 {
+	BRANCHING_LOOP
 	for (int generation = 0; generation <= MAX_ANCESTORS; generation++) {
 		describe_process(&out[generation], task);
 		if (!out[generation].kernel_pid)

@@ -72,7 +72,7 @@ FUNCTION_ENTRY(do_group_exit)
 {
 	struct process_key key;
 
-	if (ARGUMENT(0) & 0xFF00 && find_watch(current_task(), &key))
+	if (FUNCTION_ARGUMENT & 0xFF00 && find_watch(current_task(), &key))
 		report_stack(ctx, current_task(), &key, 0);
 	return 0;
 }

@@ -103,7 +103,8 @@ struct text {
 };
 
 struct header {
-	u64 kind;
+	u32 kind;
+	u32 size; // of the whole event; only set for the perf buffer, which pads it
 	u64 time;
 	struct process_key subject;
 };
@@ -192,6 +193,13 @@ struct heartbeat {
 struct polled_path {
 	s32 size, repeats;
 	char path[PATH_SIZE];
+};
+
+// Filled in for the thread and the pid that are already in it.
+struct self_check {
+	struct process process;
+	u64 thread, start_stack, file_limit;
+	struct text text; // the path of its executable
 };
 
 struct fork_event {

@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
 // The files that a dying process has open: the shard it was reading, the checkpoint it was writing.
 
-#define MAX_DESCRIPTORS 1024
+#define MAX_DESCRIPTORS LOOP_BOUND(1024, 64)
 #define FIRST_OWN_DESCRIPTOR 3
 #define LARGE_FILE (8 << 20)
 #define OPENED_FOR_WRITING 0x2
 
 PER_CPU_SLOT(files_scratch, struct files_event);
 
-SUBPROGRAM int note_file(u64 address)
+SUBPROGRAM(int, note_file, u64 address)
 {
 	struct files_event *event = SLOT(files_scratch);
 	struct file *file = (struct file *)address;
@@ -29,7 +29,7 @@ SUBPROGRAM int note_file(u64 address)
 	return 0;
 }
 
-SUBPROGRAM int note_descriptor(u64 table, u32 size, u32 descriptor)
+SUBPROGRAM(int, note_descriptor, u64 table, u32 size, u32 descriptor)
 {
 	u64 file = 0;
 
@@ -51,7 +51,7 @@ INLINE void report_open_files(void *ctx, struct task_struct *task, struct proces
 	event->header = new_header(FILES_OPEN, key);
 	event->count = event->text.used = 0;
 	// Downwards, so that if there are too many, the most recently opened tend to be kept.
-#pragma nounroll
+	LOOP_OF_CALLS
 	for (u32 descriptor = MAX_DESCRIPTORS - 1; descriptor >= FIRST_OWN_DESCRIPTOR; descriptor--)
 		note_descriptor(entries, size, descriptor);
 	if (event->count)

@@ -135,23 +135,6 @@ INLINE struct kernfs_node *kernfs_parent_of(struct kernfs_node *node)
 	return READ(node, parent);
 }
 
-INLINE struct upid *pid_at_level(struct pid *pid, u32 level)
-{
-	return ELEMENT(&pid->numbers, struct upid, level);
-}
-
-INLINE void *signal_handler_of(struct task_struct *task, u32 signal)
-{
-	struct sighand_struct *handlers = READ(task, sighand);
-
-	return READ(ELEMENT(&handlers->action, struct k_sigaction, signal - 1), sa.sa_handler);
-}
-
-INLINE struct mount *mount_of(struct vfsmount *mount)
-{
-	return (void *)((char *)mount - FIELD_OFFSET(struct mount, mnt));
-}
-
 #define CONTROLLER_OF(task, name)                                                              \
 	({                                                                                     \
 		struct css_set *set_ = READ(task, cgroups);                                    \
@@ -194,13 +177,6 @@ INLINE u64 tasks_of_user(struct cred *credentials)
 	return READ(counts, rlimit[0].counter);
 }
 
-INLINE struct rlimit *limit_of(struct task_struct *task, const int resource)
-{
-	struct signal_struct *group = READ(task, signal);
-
-	return ELEMENT(&group->rlim, struct rlimit, resource);
-}
-
 INLINE bool is_on_a_cpu(struct task_struct *task)
 {
 	u8 low_byte = 0;
@@ -217,75 +193,15 @@ INLINE bool is_on_a_cpu(struct task_struct *task)
 	(IS_X86   ? (u64)READ((struct pt_regs___x86 *)(registers), x86) :     \
 	 IS_ARM64 ? (u64)READ((struct pt_regs___arm64 *)(registers), arm64) : \
 		    0)
-#define SYSCALL_NUMBER(registers) REGISTER(registers, orig_ax, syscallno)
-#define SYSCALL_ARGUMENT_1(registers) REGISTER(registers, di, orig_x0)
-#define SYSCALL_ARGUMENT_5(registers) REGISTER(registers, r8, regs[4])
-// The same for system calls and for functions.
-#define ARGUMENT_1(registers) REGISTER(registers, di, regs[0])
-#define ARGUMENT_2(registers) REGISTER(registers, si, regs[1])
-#define ARGUMENT_3(registers) REGISTER(registers, dx, regs[2])
-// Only for functions.
-#define ARGUMENT_4(registers) REGISTER(registers, cx, regs[3])
-#define ARGUMENT_5(registers) REGISTER(registers, r8, regs[4])
-#define ARGUMENT_6(registers) REGISTER(registers, r9, regs[5])
-#define ARM64_ARGUMENT_7(registers) REGISTER(registers, sp, regs[6])
-#define STACK_POINTER(registers) REGISTER(registers, sp, sp)
-#define INSTRUCTION_POINTER(registers) REGISTER(registers, ip, pc)
 #define X86_THREAD(task, field) (IS_X86 ? READ((struct task_struct___x86 *)(task), thread.field) : 0)
 
-#define MAX_TREE_DEPTH 48
-enum { MAPLE_LEAF = 1, MAPLE_RANGE, MAPLE_RANGE_WITH_GAPS };
+#define HAS_MAPLE_TREE FIELD_EXISTS(struct mm_struct, mm_mt)
+#define MAPLE_ROOT(mm) READ((struct mm_struct *)(mm), mm_mt.ma_root)
+#define MAPLE_PIVOTS FIELD_OFFSET(struct maple_range_64, pivot)
+#define RED_BLACK_ROOT(mm) READ((struct mm_struct___rb *)(mm), mm_rb.rb_node)
+#define RED_BLACK_NODE FIELD_OFFSET(struct vm_area_struct___rb, vm_rb)
 
-// One step down the tree of mappings, which Linux 6.1 changed from red-black to maple.
-SUBPROGRAM u64 maple_child(u64 tagged, u64 address)
+INLINE u32 constraint_of(struct oom_control *control)
 {
-	if (!FIELD_EXISTS(struct mm_struct, mm_mt))
-		return 0;
-
-	bool with_gaps = (tagged >> 3 & 15) == MAPLE_RANGE_WITH_GAPS;
-	u64 *pivots = (u64 *)((tagged & ~0xFFULL) + FIELD_OFFSET(struct maple_range_64, pivot));
-	u64 *slots = pivots + (with_gaps ? 9 : 15), child = 0;
-	u32 index = 0;
-
-	for (; index < 15 && !(with_gaps && index == 9); index++) {
-		u64 last = 0;
-
-		bpf_probe_read_kernel(&last, sizeof(last), pivots + index);
-		if (address <= last || (index && !last))
-			break;
-	}
-	bpf_probe_read_kernel(&child, sizeof(child), slots + index);
-	return child;
-}
-
-// Without the lock, so the caller checks that the result holds the address.
-SUBPROGRAM u64 nearest_mapping(u64 mm, u64 address)
-{
-	if (FIELD_EXISTS(struct mm_struct, mm_mt)) {
-		u64 node = (u64)READ((struct mm_struct *)mm, mm_mt.ma_root);
-
-		for (int depth = 0; node && depth < 8; depth++) {
-			u64 child = maple_child(node, address);
-
-			if ((node >> 3 & 15) == MAPLE_LEAF)
-				return child;
-			node = child;
-		}
-		return 0;
-	}
-
-	struct rb_node *node = READ((struct mm_struct___rb *)mm, mm_rb.rb_node);
-
-	for (int depth = 0; node && depth < MAX_TREE_DEPTH; depth++) {
-		struct vm_area_struct *area =
-			(void *)((char *)node - FIELD_OFFSET(struct vm_area_struct___rb, vm_rb));
-
-		if (address < READ(area, vm_start))
-			node = READ(node, rb_left);
-		else if (address >= READ(area, vm_end))
-			node = READ(node, rb_right);
-		else
-			return (u64)area;
-	}
-	return 0;
+	return READ(control, constraint);
 }

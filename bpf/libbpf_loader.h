@@ -15,7 +15,12 @@ typedef _Bool bool;
 #define SECTION(name) __attribute__((section(name), used))
 #define INLINE static inline __attribute__((always_inline))
 // Verified once however often it is called, which keeps long loops quick to load.
-#define SUBPROGRAM __attribute__((noinline))
+#define SUBPROGRAM(result, name, ...) __attribute__((noinline)) result name(__VA_ARGS__)
+#define CALLS_ARE_VERIFIED_ONCE 1
+// bcc_loader.h needs these, for older compilers and verifiers.
+#define LOOP_OF_CALLS _Pragma("nounroll")
+#define BRANCHING_LOOP
+#define STOP_UNLESS(condition) if (!(condition)) break
 
 #define HELPER(number, result, name, ...) static result (*const name)(__VA_ARGS__) = (void *)number
 HELPER(1, void *, bpf_map_lookup_elem, void *, const void *);
@@ -63,6 +68,7 @@ struct {
 #define FUNCTION_ENTRY(name) SECTION("fentry/" #name) int on_##name(u64 *ctx)
 #define USER_FUNCTION_ENTRY(name) SECTION("uprobe/" #name) int on_##name(void *ctx)
 #define ARGUMENT(index) (ctx[index])
+#define FUNCTION_ARGUMENT ARGUMENT(0)
 
 #define READ(pointer, field)                                                     \
 	({                                                                       \
@@ -70,8 +76,5 @@ struct {
 		bpf_probe_read_kernel(&value_, sizeof(value_), &(pointer)->field); \
 		value_;                                                          \
 	})
-
-// Stops the compiler from dropping a bound that the verifier needs to see.
-#define OPAQUE(value) asm volatile("" : "+r"(value))
 
 char LICENSE[] SECTION("license") = "Dual BSD/GPL";

@@ -2,7 +2,7 @@
 // Fork, exec and exit. A process becomes watched by descent, or at exec by its variables or
 // by being Python.
 
-#define MAX_VARIABLES 4096
+#define MAX_VARIABLES LOOP_BOUND(4096, 512)
 #define CHUNK_SIZE 1024
 #define TASK_IS_SIGNALLED 0x400
 #define CORE_WAS_DUMPED 0x80
@@ -42,7 +42,7 @@ RAW_TRACEPOINT(sched_process_fork)
 }
 
 // Zero at the end of the environment. Variables that are not listed never leave the kernel.
-SUBPROGRAM int scan_next_variable(void)
+SUBPROGRAM(int, scan_next_variable, void)
 {
 	struct environment_scan *scan = SLOT(scan_scratch);
 	struct exec_event *event = SLOT(exec_scratch);
@@ -67,7 +67,7 @@ SUBPROGRAM int scan_next_variable(void)
 	return 1;
 }
 
-SUBPROGRAM int scan_environment(void)
+SUBPROGRAM(int, scan_environment, void)
 {
 	struct environment_scan *scan = SLOT(scan_scratch);
 	struct mm_struct *mm = READ(current_task(), mm);
@@ -78,7 +78,7 @@ SUBPROGRAM int scan_environment(void)
 	scan->end = READ(mm, env_end);
 	scan->inside_variable = scan->marks_rank = 0;
 	scan->prefix_bits = 8 * VARIABLE_PREFIX_SIZE;
-#pragma nounroll
+	LOOP_OF_CALLS
 	for (int count = 0; count < MAX_VARIABLES; count++)
 		if (!scan_next_variable())
 			break;

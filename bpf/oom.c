@@ -17,11 +17,11 @@ PER_CPU_SLOT(suspected_oom, struct oom_event);
 // Optional: the only place that tells which limit was hit.
 FUNCTION_ENTRY(oom_kill_process)
 {
-	struct oom_control *control = (struct oom_control *)ARGUMENT(0);
+	struct oom_control *control = (struct oom_control *)FUNCTION_ARGUMENT;
 	u32 thread = bpf_get_current_pid_tgid();
 	struct oom_decision decision = {
 		.group = READ(control, memcg),
-		.constraint = READ(control, constraint),
+		.constraint = constraint_of(control),
 		.forced = READ(control, order) == SYSRQ_ORDER,
 	};
 
@@ -30,13 +30,16 @@ FUNCTION_ENTRY(oom_kill_process)
 }
 
 // The task's memory cgroup, or the ancestor of it, that is closest to its limit.
-SUBPROGRAM u64 fullest_cgroup(u64 task)
+SUBPROGRAM(u64, fullest_cgroup, u64 task)
 {
 	struct mem_cgroup *group = memory_cgroup_of((struct task_struct *)task);
 	s64 least_room = ~0ULL >> 1;
 	u64 fullest = 0;
 
-	for (int depth = 0; group && depth < MAX_CGROUP_DEPTH; depth++) {
+	BRANCHING_LOOP
+	for (int depth = 0; depth < MAX_CGROUP_DEPTH; depth++) {
+		STOP_UNLESS(group);
+
 		s64 room = READ(group, memory.max) - READ(group, memory.usage.counter);
 
 		if (room < least_room) {

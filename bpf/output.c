@@ -5,7 +5,7 @@
 #define STDOUT 1
 #define STDERR 2
 #define MARK_INTERVAL (SECOND / 500)
-#define MAX_VECTORS 16
+#define MAX_VECTORS LOOP_BOUND(16, 4)
 #define TRACEBACK_WORD WORD('T', 'r', 'a', 'c', 'e', 'b', 'a', 'c')
 #define SHORTEST_TRACEBACK 32
 
@@ -13,7 +13,7 @@ HASH_MAP(outputs, struct process_key, struct output, 1024);
 GLOBAL_SLOT(no_output, struct output);
 
 // Where "Traceback" starts, after a rank's prefix or a pickle's; -1 if it does not.
-SUBPROGRAM int traceback_offset(u64 address, u64 size)
+SUBPROGRAM(int, traceback_offset, u64 address, u64 size)
 {
 	u64 words[SHORTEST_TRACEBACK / 8];
 
@@ -31,7 +31,7 @@ SUBPROGRAM int traceback_offset(u64 address, u64 size)
 }
 
 // Returns how much it took.
-SUBPROGRAM u64 keep_piece(u64 start, u64 pid_and_stream, u64 address, u64 size)
+SUBPROGRAM(u64, keep_piece, u64 start, u64 pid_and_stream, u64 address, u64 size)
 {
 	struct process_key key = { start, pid_and_stream, pid_and_stream >> 32 };
 	struct output *output = LOOKUP(outputs, &key);
@@ -42,6 +42,8 @@ SUBPROGRAM u64 keep_piece(u64 start, u64 pid_and_stream, u64 address, u64 size)
 	u64 position = output->written & (OUTPUT_SIZE - 1), room = OUTPUT_SIZE - position;
 
 	size = size < room ? size : room;
+	OPAQUE(size);
+	size &= 2 * OUTPUT_SIZE - 1;
 	OPAQUE(size);
 	if (size > OUTPUT_PIECE)
 		size = OUTPUT_PIECE;
@@ -63,10 +65,12 @@ INLINE void mark(struct output *output, struct process_key *key, bool begins_tra
 	output->marks[output->marks_made++ & (OUTPUT_MARKS - 1)] = made;
 }
 
-SUBPROGRAM int keep_bytes(u64 start, u64 pid_and_stream, u64 address, u64 size)
+SUBPROGRAM(int, keep_bytes, u64 start, u64 pid_and_stream, u64 address, u64 size)
 {
-#pragma nounroll
-	for (int count = 0; size && count <= OUTPUT_SIZE / OUTPUT_PIECE; count++) {
+	LOOP_OF_CALLS
+	for (int count = 0; count <= OUTPUT_SIZE / OUTPUT_PIECE; count++) {
+		STOP_UNLESS(size);
+
 		u64 taken = keep_piece(start, pid_and_stream, address, size);
 
 		address += taken;
@@ -75,7 +79,7 @@ SUBPROGRAM int keep_bytes(u64 start, u64 pid_and_stream, u64 address, u64 size)
 	return 0;
 }
 
-SUBPROGRAM int keep_output(u64 start, u32 pid, u32 stream, u64 address, u64 size)
+SUBPROGRAM(int, keep_output, u64 start, u32 pid, u32 stream, u64 address, u64 size)
 {
 	struct process_key key = { start, pid, stream };
 	struct output *output = LOOKUP(outputs, &key), *empty;
@@ -136,8 +140,10 @@ INLINE void note_vector_write(u32 descriptor, u64 vectors, u64 size)
 
 	if ((descriptor != STDOUT && descriptor != STDERR) || !find_watch(current_task(), &key))
 		return;
-#pragma nounroll
-	for (int index = 0; size && index < MAX_VECTORS; index++) {
+	LOOP_OF_CALLS
+	for (int index = 0; index < MAX_VECTORS; index++) {
+		STOP_UNLESS(size);
+
 		struct { u64 address, size; } piece;
 
 		if (bpf_probe_read_user(&piece, sizeof(piece), (void *)vectors + index * sizeof(piece)))

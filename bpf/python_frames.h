@@ -2,8 +2,9 @@
 // Finds a thread's frames in CPython. User space says where the interpreter is, and its layout.
 #pragma once
 
-#define MAX_THREAD_STATES 256
-#define MAX_FRAMES 256
+#define MAX_INTERPRETERS LOOP_BOUND(4, 1)
+#define MAX_THREAD_STATES LOOP_BOUND(256, 16)
+#define MAX_FRAMES LOOP_BOUND(256, 32)
 // Frames of this owner or a later one are the interpreter's own, and have no code.
 #define OWNED_BY_INTERPRETER 3
 #define OWNED_BY_GENERATOR 1
@@ -35,7 +36,7 @@ INLINE void inherit_interpreter(struct process_key *parent, struct process_key *
 }
 
 // The innermost frame of the thread state, if it is the task's; else 0.
-SUBPROGRAM u64 frame_if_own(u32 pid, u64 state, u64 native_id, u64 thread_pointer)
+SUBPROGRAM(u64, frame_if_own, u32 pid, u64 state, u64 native_id, u64 thread_pointer)
 {
 	struct interpreter *python = LOOKUP(interpreters, &pid);
 
@@ -54,7 +55,7 @@ SUBPROGRAM u64 frame_if_own(u32 pid, u64 state, u64 native_id, u64 thread_pointe
 	return layout->cframe_frame == ABSENT ? frame : user_word(frame + layout->cframe_frame);
 }
 
-SUBPROGRAM u64 frame_in_interpreter(u32 pid, u64 interpreter, u64 task)
+SUBPROGRAM(u64, frame_in_interpreter, u32 pid, u64 interpreter, u64 task)
 {
 	struct interpreter *python = LOOKUP(interpreters, &pid);
 
@@ -64,8 +65,10 @@ SUBPROGRAM u64 frame_in_interpreter(u32 pid, u64 interpreter, u64 task)
 	u64 native_id = own_id((struct task_struct *)task), thread_pointer = X86_THREAD(task, fsbase);
 	u64 state = user_word(interpreter + python->layout.interpreter_threads);
 
-#pragma nounroll
-	for (int count = 0; count < MAX_THREAD_STATES && state + 1 > 1; count++) {
+	LOOP_OF_CALLS
+	for (int count = 0; count < MAX_THREAD_STATES; count++) {
+		STOP_UNLESS(state + 1 > 1);
+
 		u64 frame = frame_if_own(pid, state, native_id, thread_pointer);
 
 		if (frame)
@@ -80,7 +83,10 @@ INLINE u64 innermost_frame(u32 pid, struct interpreter *python, struct task_stru
 {
 	u64 interpreter = user_word(python->runtime + python->layout.runtime_interpreters);
 
-	for (int count = 0; count < 4 && interpreter; count++) {
+	BRANCHING_LOOP
+	for (int count = 0; count < MAX_INTERPRETERS; count++) {
+		STOP_UNLESS(interpreter);
+
 		u64 frame = frame_in_interpreter(pid, interpreter, (u64)task);
 
 		if (frame)
@@ -91,7 +97,7 @@ INLINE u64 innermost_frame(u32 pid, struct interpreter *python, struct task_stru
 }
 
 // The frame's code object; 0 for a frame that has none; UNREADABLE for what is no frame.
-SUBPROGRAM u64 code_of(u32 pid, u64 frame)
+SUBPROGRAM(u64, code_of, u32 pid, u64 frame)
 {
 	struct interpreter *python = LOOKUP(interpreters, &pid);
 
@@ -113,7 +119,7 @@ SUBPROGRAM u64 code_of(u32 pid, u64 frame)
 }
 
 // Whether the main script is still on the stack. After an uncaught exception it is not.
-SUBPROGRAM u32 script_state(u32 pid, u64 start)
+SUBPROGRAM(u32, script_state, u32 pid, u64 start)
 {
 	struct task_struct *task = current_task();
 	struct interpreter *python = interpreter_of(task, &(struct process_key){ start, pid });
@@ -126,8 +132,9 @@ SUBPROGRAM u32 script_state(u32 pid, u64 start)
 	volatile u64 outermost = 0, before_it = 0;
 	u64 frame = innermost_frame(pid, python, task);
 
-#pragma nounroll
-	for (int depth = 0; depth < MAX_FRAMES && frame + 1 > 1; depth++) {
+	LOOP_OF_CALLS
+	for (int depth = 0; depth < MAX_FRAMES; depth++) {
+		STOP_UNLESS(frame + 1 > 1);
 		before_it = outermost;
 		outermost = frame;
 		frame = user_word(frame + python->layout.frame_previous);

@@ -68,7 +68,7 @@ INLINE void take_location_byte(struct line_search *search, u8 byte)
 }
 
 // These two return zero when the search is over.
-SUBPROGRAM int search_word(void)
+SUBPROGRAM(int, search_word, void)
 {
 	struct line_search *search = SLOT(line_scratch);
 
@@ -97,7 +97,7 @@ SUBPROGRAM int search_word(void)
 	return 1;
 }
 
-SUBPROGRAM int search_block(void)
+SUBPROGRAM(int, search_block, void)
 {
 #pragma nounroll
 	for (int count = 0; count < WORDS_IN_BLOCK; count++)
@@ -107,7 +107,7 @@ SUBPROGRAM int search_block(void)
 }
 
 // `position` is as CPython keeps it: in bytes for 3.9, in instructions since.
-SUBPROGRAM s32 line_of(u32 pid, u64 code, s32 position)
+SUBPROGRAM(s32, line_of, u32 pid, u64 code, s32 position)
 {
 	struct interpreter *python = LOOKUP(interpreters, &pid);
 	struct line_search *search = SLOT(line_scratch);

@@ -18,7 +18,7 @@ struct stack_walk {
 PER_CPU_SLOT(stack_scratch, struct stack_walk);
 
 // Its size in the low half and its characters' width in the high one; 0 on failure.
-SUBPROGRAM u32 append_python_string(u32 pid, u64 string)
+SUBPROGRAM(u32, append_python_string, u32 pid, u64 string)
 {
 	struct interpreter *python = LOOKUP(interpreters, &pid);
 	struct stack_walk *walk = SLOT(stack_scratch);
@@ -40,7 +40,7 @@ SUBPROGRAM u32 append_python_string(u32 pid, u64 string)
 
 	u64 used = *(volatile u64 *)&walk->event.used;
 
-	if (used > STACK_SIZE || copy_from_user(walk->frames + used, size, data))
+	if (used > STACK_SIZE || read_across_pages(walk->frames + used, size, data))
 		return 0;
 	walk->event.used += size;
 	return (u32)width << 16 | size;
@@ -57,7 +57,7 @@ INLINE s64 position_in(u64 frame, u64 code, struct python_layout *layout)
 }
 
 // Zero when it cannot be read, or does not fit.
-SUBPROGRAM int append_frame(u32 pid, u64 frame)
+SUBPROGRAM(int, append_frame, u32 pid, u64 frame)
 {
 	struct interpreter *python = LOOKUP(interpreters, &pid);
 	struct stack_walk *walk = SLOT(stack_scratch);
@@ -98,12 +98,13 @@ SUBPROGRAM int append_frame(u32 pid, u64 frame)
 }
 
 // Nonzero when it reached the outermost frame.
-SUBPROGRAM int append_frames(u32 pid, u64 frame)
+SUBPROGRAM(int, append_frames, u32 pid, u64 frame)
 {
 	struct interpreter *python = LOOKUP(interpreters, &pid);
 
-#pragma nounroll
-	for (int depth = 0; python && depth < MAX_FRAMES; depth++) {
+	LOOP_OF_CALLS
+	for (int depth = 0; depth < MAX_FRAMES; depth++) {
+		STOP_UNLESS(python);
 		if (!append_frame(pid, frame))
 			return 0;
 		if (!(frame = user_word(frame + python->layout.frame_previous)))

@@ -1,27 +1,6 @@
 // SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
-// The object that libbpf loads. Only libbpf_*.h know the loader; the rest is probe logic.
+// The object that libbpf loads.
 #include "libbpf_loader.h"
 #include "libbpf_kernel.h"
 
-#include "events.h"
-#include "watched.h"
-#include "user_memory.h"
-#include "describe.h"
-#include "python_frames.h"
-#include "python_lines.h"
-#include "python_stack.h"
-#include "tensors.h"
-
-// oom.c comes first: where its optional probe is refused, loading fails before any other work.
-#include "oom.c"
-#include "files.c"
-#include "signals.c"
-#include "dying.c"
-#include "output.c"
-#include "lifecycle.c"
-#include "connections.c"
-#include "refusals.c"
-#include "syscalls.c"
-#include "process_groups.c"
-#include "collectives.c"
-#include "polling.c"
+#include "probes.h"

@@ -10,6 +10,7 @@ INLINE void find_task_limit(struct refusal_event *event, struct task_struct *tas
 	struct pids_cgroup *group = pids_cgroup_of(task);
 
 	// The root cgroup has no limit, and is the one without a parent.
+	BRANCHING_LOOP
 	for (int depth = 0; depth < MAX_CGROUP_DEPTH; depth++) {
 		struct cgroup_subsys_state *state = (void *)group, *parent = READ(state, parent);
 

@@ -13,7 +13,8 @@
 #define USER_STACK 0x100
 #define PAGE_FAULT 14
 
-enum { INFO_NONE, INFO_PRIVILEGED };
+// Before Linux 4.20 the OOM killer used the third, which means the same here as the second.
+enum { INFO_NONE, INFO_PRIVILEGED, INFO_FORCED };
 enum { CODE_USER = 0, CODE_QUEUE = -1, CODE_TKILL = -6 };
 enum { RESULT_DELIVERED = 0, RESULT_INFO_LOST = 4 };
 
@@ -68,7 +69,7 @@ INLINE bool has_lost_terminal(struct task_struct *task)
 	return READ(group, tty_old_pgrp);
 }
 
-SUBPROGRAM int describe_mapping(u64 address, u32 of_code)
+SUBPROGRAM(int, describe_mapping, u64 address, u32 of_code)
 {
 	struct signal_event *event = SLOT(signal_scratch);
 	struct settings *config = SLOT(settings);
@@ -129,7 +130,7 @@ INLINE void notice_victim(void *ctx, struct task_struct *victim)
 	EMIT(ctx, &event);
 }
 
-SUBPROGRAM int describe_sender(void)
+SUBPROGRAM(int, describe_sender, void)
 {
 	struct signal_event *event = SLOT(signal_scratch);
 	struct task_struct *sender = current_task();
@@ -149,7 +150,7 @@ SUBPROGRAM int describe_sender(void)
 RAW_TRACEPOINT(signal_generate)
 {
 	u32 number = ARGUMENT(0), result = ARGUMENT(4);
-	u64 info = ARGUMENT(1);
+	u64 info = ARGUMENT(1) == INFO_FORCED ? INFO_PRIVILEGED : ARGUMENT(1);
 	struct task_struct *target = (struct task_struct *)ARGUMENT(2);
 	struct process_key key;
 

@@ -14,7 +14,7 @@ struct tensor_shape {
 	u16 type;
 };
 
-SUBPROGRAM u64 size_if_shape(u64 address)
+SUBPROGRAM(u64, size_if_shape, u64 address)
 {
 	struct tensor_shape shape;
 	u64 elements = 1;
@@ -22,6 +22,7 @@ SUBPROGRAM u64 size_if_shape(u64 address)
 	if (bpf_probe_read_user(&shape, sizeof(shape), (void *)address) ||
 	    shape.dimensions > INLINE_DIMENSIONS || shape.type > 15)
 		return UNKNOWN_SIZE;
+	BRANCHING_LOOP
 	for (int axis = 0; axis < INLINE_DIMENSIONS; axis++)
 		if (axis < shape.dimensions)
 			elements *= shape.sizes[axis];
@@ -31,7 +32,7 @@ SUBPROGRAM u64 size_if_shape(u64 address)
 }
 
 // Of the first in a std::vector<at::Tensor>. Unknown unless exactly one place fits.
-SUBPROGRAM u64 size_of_first_tensor(u64 vector)
+SUBPROGRAM(u64, size_of_first_tensor, u64 vector)
 {
 	u64 first = user_word(vector), size = UNKNOWN_SIZE;
 
@@ -40,6 +41,7 @@ SUBPROGRAM u64 size_of_first_tensor(u64 vector)
 
 	u64 tensor = user_word(first);
 
+	BRANCHING_LOOP
 	for (int word = FIRST_SHAPE_WORD; word <= LAST_SHAPE_WORD; word++) {
 		u64 found = size_if_shape(tensor + 8 * word);
 

@@ -16,7 +16,7 @@
 #define MAX_USER_COPY 511
 
 // Where the kernel can read a user address that NUMA balancing has hidden; else 0.
-SUBPROGRAM u64 hidden_page_address(u64 address)
+SUBPROGRAM(u64, hidden_page_address, u64 address)
 {
 	struct settings *config = SLOT(settings);
 	struct mm_struct *mm = READ(current_task(), mm);
@@ -52,8 +52,10 @@ SUBPROGRAM u64 hidden_page_address(u64 address)
 // Nonzero on failure. The range lies within one page.
 INLINE long read_in_page(void *to, u32 size, u64 address)
 {
-	if (!bpf_probe_read_user(to, size, (void *)address))
-		return 0;
+	int failure = bpf_probe_read_user(to, size, (void *)address);
+
+	if (!failure || !CALLS_ARE_VERIFIED_ONCE)
+		return failure;
 
 	u64 hidden = hidden_page_address(address);
 
@@ -63,7 +65,7 @@ INLINE long read_in_page(void *to, u32 size, u64 address)
 }
 
 // From the address to the end of its aligned word, so also any smaller field.
-SUBPROGRAM u64 user_word(u64 address)
+SUBPROGRAM(u64, user_word, u64 address)
 {
 	u64 word;
 
@@ -72,7 +74,7 @@ SUBPROGRAM u64 user_word(u64 address)
 }
 
 // `to` needs room for twice MAX_USER_COPY, as the verifier sees it.
-INLINE long copy_from_user(u8 *to, u64 size, u64 address)
+INLINE long read_across_pages(u8 *to, u64 size, u64 address)
 {
 	u64 room = SMALL_PAGE - (address & (SMALL_PAGE - 1));
 	u64 first = size < room ? size : room, rest = size - first;

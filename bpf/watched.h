@@ -29,7 +29,7 @@ INLINE u64 start_of(struct task_struct *task)
 }
 
 // The pid as rankwatch sees it; 0 for a process outside its namespace.
-SUBPROGRAM u32 visible_pid(u64 address)
+SUBPROGRAM(u32, visible_pid, u64 address)
 {
 	struct task_struct *task = (struct task_struct *)address;
 	struct settings *config = SLOT(settings);
@@ -43,7 +43,10 @@ SUBPROGRAM u32 visible_pid(u64 address)
 	struct pid *pid = READ(leader, thread_pid);
 	u32 depth = READ(pid, level);
 
-	for (u32 level = 1; level <= MAX_NAMESPACE_DEPTH && level <= depth; level++) {
+	BRANCHING_LOOP
+	for (u32 level = 1; level <= MAX_NAMESPACE_DEPTH; level++) {
+		STOP_UNLESS(level <= depth);
+
 		struct upid *entry = pid_at_level(pid, level);
 		struct pid_namespace *namespace = READ(entry, ns);
 

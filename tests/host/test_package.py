@@ -1,7 +1,9 @@
 """Installs outside the checkout, and explains a death with no compiler in reach."""
 
+import re
 import shutil
 import sys
+import zipfile
 
 import pytest
 
@@ -42,3 +44,11 @@ def test_install(host, request, source):
     )  # fmt: skip
     report = host.report(job)
     assert (report["tier"], report["root_cause"]["cause"]) == ("libbpf", "killed_by_process")
+
+
+def test_wheel_has_every_file_that_bcc_includes(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        folder = zipfile.Path(archive, "rankwatch/sources/bpf/bcc/c/")
+        sources = {each.name: each.read_text() for each in folder.iterdir()}
+    included = set(re.findall(r'#include "(.+)"', "".join(sources.values())))
+    assert included == sources.keys() - {"rankwatch.bcc.c", "LICENSE"} > {"signals.c"}

@@ -1,1 +1,1 @@
-"""The libbpf tier: the probes in bpf/, and what reads them."""
+"""The libbpf and bcc tiers: the probes in bpf/, and what reads them."""

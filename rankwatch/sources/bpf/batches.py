@@ -6,11 +6,11 @@ Taking a uprobe off waits some 0.1 s under a lock of the whole kernel; a batch w
 import ctypes
 import errno
 import os
-from ctypes import c_char_p, c_int32, c_long, c_uint32, c_uint64, c_void_p
+from ctypes import c_char_p, c_int32, c_uint32, c_uint64, c_void_p
+
+from rankwatch.sources.bpf import syscalls
 
 ATTACH_TYPE = 48
-_BPF_CALL = {"x86_64": 321, "aarch64": 280}.get(os.uname().machine, -1)
-_LINK_CREATE = 28
 
 
 class _Request(ctypes.Structure):
@@ -30,12 +30,7 @@ def attach_batch(program: int, path: str, offsets: list[int], pid: int) -> int:
     array = (c_uint64 * len(offsets))(*offsets)
     request = _Request(program, 0, ATTACH_TYPE, 0, os.fsencode(path), ctypes.addressof(array))
     request.count, request.pid = len(offsets), pid
-    link = ctypes.CDLL(None, use_errno=True).syscall(
-        c_long(_BPF_CALL), c_long(_LINK_CREATE), ctypes.byref(request), ctypes.sizeof(request)
-    )
-    if link < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return int(link)
+    return syscalls.bpf(syscalls.LINK_CREATE, request)
 
 
 def batches_work(program: int) -> bool:

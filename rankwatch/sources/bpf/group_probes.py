@@ -8,11 +8,10 @@ from functools import partial
 
 from rankwatch.model.process import ProcessKey
 from rankwatch.sources import proc
-from rankwatch.sources.bpf.libbpf import BpfObject, Link
+from rankwatch.sources.bpf.loader import GROUP_PROBE, Link, Probes
 from rankwatch.sources.elf import BadElf, Elf
 from rankwatch.sources.job_files import mapped_objects, open_regular
 
-GROUP_PROBE = "on_group_formed"
 _LIBRARY = re.compile(rb"libtorch_cpu\.so$")
 _BACKEND_CONSTRUCTOR = "_ZN4c10d7BackendC2Eii"
 _EVERY_PROCESS = -1
@@ -22,7 +21,7 @@ _MAX_PROBES = 256
 class GroupProbes:
     """Both methods can block. Only on a whole node is one probe shared by all users of a file."""
 
-    def __init__(self, probes: BpfObject, whole_node: bool) -> None:
+    def __init__(self, probes: Probes, whole_node: bool) -> None:
         self._probes = probes
         self._whole_node = whole_node
         self._lock = threading.Lock()

@@ -14,11 +14,10 @@ from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.bpf import layout
 from rankwatch.sources.bpf.call_sites import LIBRARIES, Function, functions_in
-from rankwatch.sources.bpf.libbpf import BpfObject, Link
+from rankwatch.sources.bpf.loader import COLLECTIVE_PROBES, Link, Probes
 from rankwatch.sources.elf import BadElf, Elf
 from rankwatch.sources.job_files import MappedObject, mapped_objects, open_regular
 
-COLLECTIVE_PROBES = ("on_collective", "on_collective_in_batch")
 # By c10d::OpType.
 _OPERATIONS = [
     "broadcast", "all_reduce", "all_reduce", "reduce", "all_gather", "all_gather", "all_gather",
@@ -64,7 +63,7 @@ class _Rank:
 class Heartbeats:
     """Probes are per process, so that one rank's pause leaves the others' counts alone."""
 
-    def __init__(self, probes: BpfObject, hits_per_second: float) -> None:
+    def __init__(self, probes: Probes, hits_per_second: float) -> None:
         self._probes = probes
         self._sites, self._beats = probes.map("call_sites"), probes.map("heartbeats")
         self._time_per_hit = int(SECOND / hits_per_second)

@@ -13,19 +13,18 @@ from rankwatch.sources.base import Interest
 from rankwatch.sources.bpf import layout
 from rankwatch.sources.bpf.group_probes import GroupProbes
 from rankwatch.sources.bpf.heartbeats import Heartbeats
-from rankwatch.sources.bpf.libbpf import BpfObject, Link
+from rankwatch.sources.bpf.loader import SYSTEM_CALL_PROBE, Link, Probes
 from rankwatch.sources.bpf.outputs import Outputs
 from rankwatch.sources.bpf.polled_files import PolledFiles
 from rankwatch.sources.output import describe_output, find_progress
 from rankwatch.sources.python.interpreter import find_interpreter
 
-SYSTEM_CALL_PROBE = "on_sys_exit"
 # Enough for the last lines of a process that ended well, and for a recent step.
 _GLANCE = 2048
 
 
 class BpfInsight:
-    def __init__(self, probes: BpfObject, interest: Interest) -> None:
+    def __init__(self, probes: Probes, interest: Interest) -> None:
         self._probes = probes
         self._outputs = Outputs(probes.map("outputs"))
         self._interpreters = probes.map("interpreters")

@@ -5,6 +5,8 @@ from ctypes import Structure, c_char, c_int32, c_uint8, c_uint16, c_uint32, c_ui
 NAME_SIZE = 16
 MAX_ANCESTORS = 10
 MAX_FILES = 16
+TEXT_SIZE = 8192
+MAX_PIECE = 4096
 VARIABLE_PREFIX_SIZE = 32
 OUTPUT_SIZE = 16384
 OUTPUT_PIECE = 1024
@@ -84,7 +86,7 @@ class Text(Structure):
 
 
 class Header(Structure):
-    _fields_ = [("kind", c_uint64), ("time", c_uint64), ("subject", ProcessKey)]
+    _fields_ = [("kind", c_uint32), ("size", c_uint32), ("time", c_uint64), ("subject", ProcessKey)]
 
 
 class Place(Structure):
@@ -182,6 +184,15 @@ class Heartbeat(Structure):
 
 class PolledPath(Structure):
     _fields_ = [("size", c_int32), ("repeats", c_int32), ("path", c_char * PATH_SIZE)]
+
+
+class SelfCheck(Structure):
+    _fields_ = [
+        ("process", Process),
+        *((name, c_uint64) for name in ("thread", "start_stack", "file_limit")),
+        ("text", Text),
+        ("path", c_uint8 * (TEXT_SIZE + MAX_PIECE)),
+    ]
 
 
 class ForkEvent(Structure):

@@ -3,7 +3,7 @@
 from rankwatch.model.process import ProcessKey
 from rankwatch.model.remains import ScriptState
 from rankwatch.sources.bpf import layout
-from rankwatch.sources.bpf.libbpf import Map
+from rankwatch.sources.bpf.maps import Map
 from rankwatch.sources.output import Mark, Tail
 
 _STREAMS = _STDOUT, _STDERR = 1, 2

@@ -7,15 +7,14 @@ from ctypes import c_uint32
 
 from rankwatch.model.process import ProcessKey
 from rankwatch.sources.bpf import layout
-from rankwatch.sources.bpf.libbpf import BpfObject, Link
+from rankwatch.sources.bpf.loader import POLLING_PROBE, Link, Probes
 from rankwatch.sources.looks import path_in
 
-_PROBE = "on_sys_enter"
 _REPEATEDLY = 1
 
 
 class PolledFiles:
-    def __init__(self, probes: BpfObject) -> None:
+    def __init__(self, probes: Probes) -> None:
         self._probes = probes
         self._paths = probes.map("polled_paths")
         self._lock = threading.Lock()
@@ -43,7 +42,7 @@ class PolledFiles:
         with self._lock, contextlib.suppress(OSError):
             self._users += more
             if self._users and not self._link:
-                self._link = self._probes.attach(_PROBE)
+                self._link = self._probes.attach(POLLING_PROBE)
             elif self._link and not self._users:
                 self._probes.detach(self._link)
                 self._link = None

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import resource
 import time
 from ctypes import c_uint32
 
@@ -11,45 +10,36 @@ from rankwatch.model.events import BeatingFast, Event, Exited
 from rankwatch.model.process import ProcessExit, ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.base import Interest, TierUnavailable
-from rankwatch.sources.bpf import layout
+from rankwatch.sources.bpf import layout, prerequisites
 from rankwatch.sources.bpf.decoding import decode_record
-from rankwatch.sources.bpf.group_probes import GROUP_PROBE
-from rankwatch.sources.bpf.heartbeats import COLLECTIVE_PROBES
 from rankwatch.sources.bpf.insight import BpfInsight
-from rankwatch.sources.bpf.libbpf import BpfObject, RingBuffer
+from rankwatch.sources.bpf.libbpf import BpfObject
+from rankwatch.sources.bpf.loader import (
+    COLLECTIVE_PROBES,
+    GROUP_PROBE,
+    OPTIONAL_PROBES,
+    REQUIRED_PROBES,
+    Probes,
+)
 
 PROBES = os.path.join(os.path.dirname(__file__), "rankwatch.bpf.o")
-# Function entries, which not every kernel allows.
-OPTIONAL_PROBES: tuple[str, ...] = ("on_oom_kill_process", "on_do_group_exit")
-# Exit comes before fork and exec, so that no process is added that would never be removed.
-REQUIRED_PROBES = (
-    "on_sched_process_exit",
-    "on_signal_generate",
-    "on_signal_deliver",
-    "on_mark_victim",
-    "on_inet_sock_set_state",
-    "on_tcp_destroy_sock",
-    "on_sched_process_fork",
-    "on_sched_process_exec",
-)
 _SLOT = c_uint32(0)
 
 
 class BpfSource:
-    tier = "libbpf"
-
-    def __init__(self, interest: Interest) -> None:
+    def __init__(self, interest: Interest, tier: str = "libbpf") -> None:
+        self.tier = tier
         self._variables = interest.variables
         self._gone: list[ProcessKey] = []
         # An entry added after its process passed the exit probe would otherwise stay for ever.
         self._added: set[ProcessKey] = set()
         self._unwatchable = 0
-        self._probes = _load()
+        self._probes = _load_with_bcc() if tier == "bcc" else _load_with_libbpf()
         self._watched = self._probes.map("watched")
         self.insight = BpfInsight(self._probes, interest)
         try:
             self._configure(interest)
-            self._ring = RingBuffer(self._probes.map("events"))
+            self._buffer = self._probes.open_events()
             for name in REQUIRED_PROBES:
                 self._probes.attach(name)
         except OSError as error:
@@ -57,10 +47,10 @@ class BpfSource:
             raise TierUnavailable(error.strerror) from None
 
     def fileno(self) -> int:
-        return self._ring.fileno()
+        return self._buffer.fileno()
 
     def read(self) -> list[Event]:
-        records = self._ring.read()
+        records = self._buffer.read()
         events: list[Event] = []
         for record in records:
             for event in decode_record(record, self._variables):
@@ -71,7 +61,7 @@ class BpfSource:
                 elif isinstance(event, BeatingFast):
                     self.insight.heartbeats.pause(event.key)
                 events.append(event)
-        # Only once the ring is empty, since it may hold the real exit.
+        # Only once the buffer is empty, since it may hold the real exit.
         if self._gone and not records:
             for key in self._gone:
                 unseen = Exited(key, ProcessExit(time.monotonic_ns(), None))
@@ -101,10 +91,11 @@ class BpfSource:
     def lost(self) -> int:
         settings = layout.Settings()
         self._probes.map("settings").lookup(_SLOT, settings)
-        return int(settings.lost) + self._unwatchable
+        # Both count a full perf buffer, except that an old kernel does not tell the probes.
+        return max(int(settings.lost), self._buffer.dropped) + self._unwatchable
 
     def close(self) -> None:
-        self._ring.close()
+        self._buffer.close()
         self._probes.close()
 
     def _remove(self, key: ProcessKey) -> None:
@@ -129,17 +120,19 @@ class BpfSource:
 
 
 def open_probes(tier: str, interest: Interest) -> BpfSource:
-    if tier != "libbpf":
-        raise TierUnavailable(f"there is no loader for {tier}")
-    return BpfSource(interest)
+    return BpfSource(interest, tier)
 
 
-def _load() -> BpfObject:
-    if not os.path.exists("/sys/kernel/btf/vmlinux"):
-        raise TierUnavailable("this kernel has no BTF (/sys/kernel/btf/vmlinux)")
-    # Before Linux 5.11 maps count against this limit.
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
+def _load_with_bcc() -> Probes:
+    from rankwatch.sources.bpf.bcc.probes import load_probes
+
+    return load_probes()
+
+
+def _load_with_libbpf() -> Probes:
+    if not prerequisites.has_btf():
+        raise TierUnavailable(f"this kernel has no BTF ({prerequisites.BTF})")
+    prerequisites.lift_memory_lock_limit()
     function_entries = OPTIONAL_PROBES
     while True:
         try:
@@ -160,6 +153,5 @@ def _load() -> BpfObject:
         return BpfObject(PROBES, without=(*OPTIONAL_PROBES, GROUP_PROBE, *COLLECTIVE_PROBES))
     except OSError as error:
         if error.errno == errno.EPERM:
-            reason = "it needs root" if os.geteuid() else "it needs CAP_BPF and CAP_PERFMON"
-            raise TierUnavailable(reason) from None
+            raise TierUnavailable(prerequisites.missing_privilege()) from None
         raise TierUnavailable(f"{error.strerror} (RANKWATCH_DEBUG=1 shows why)") from None

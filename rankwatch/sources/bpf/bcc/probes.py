@@ -1,0 +1,141 @@
+"""Loads as much of the compiled probes as the kernel's verifier accepts."""
+
+import contextlib
+import errno
+import logging
+import os
+
+from rankwatch.sources.base import TierUnavailable
+from rankwatch.sources.bpf import batches, prerequisites
+from rankwatch.sources.bpf.bcc import attaching, programs
+from rankwatch.sources.bpf.bcc.buffers import PerfBuffers, RingBuffer
+from rankwatch.sources.bpf.bcc.compiling import compile_probes
+from rankwatch.sources.bpf.bcc.features import Features, find_features
+from rankwatch.sources.bpf.bcc.linking import Bytecode
+from rankwatch.sources.bpf.bcc.self_check import SELF_CHECK_PROBE, reads_this_process_rightly
+from rankwatch.sources.bpf.loader import (
+    COLLECTIVE_PROBES,
+    GROUP_PROBE,
+    OPTIONAL_PROBES,
+    POLLING_PROBE,
+    REQUIRED_PROBES,
+    SYSTEM_CALL_PROBE,
+    EventBuffer,
+    Link,
+    Probes,
+)
+from rankwatch.sources.bpf.maps import Map, create_map
+
+log = logging.getLogger(__name__)
+
+_ESSENTIAL = (SELF_CHECK_PROBE, *REQUIRED_PROBES)
+_ON_FUNCTIONS = (*OPTIONAL_PROBES, GROUP_PROBE, *COLLECTIVE_PROBES)
+# What to give up, in this order, until the verifier accepts a program. Each subprogram is replaced
+# by its own answer for "cannot be told".
+_SACRIFICES: tuple[tuple[str, dict[str, int]], ...] = (
+    ("line numbers, and stacks in hidden pages", {"line_of": -1, "hidden_page_address": 0}),
+    ("Python stacks", {"frame_in_interpreter": -1, "append_frames": 0, "script_state": 0}),
+    ("open files and the places of faults", {"note_descriptor": 0, "nearest_mapping": 0}),
+)
+
+
+def load_probes() -> "BccProbes":
+    if reason := prerequisites.why_probes_are_refused():
+        raise TierUnavailable(reason)
+    features = find_features()
+    if not features.bounded_loops:
+        raise TierUnavailable("this kernel's eBPF has no loops, which came with Linux 5.3")
+    probes = BccProbes(compile_probes(features), features)
+    try:
+        probes.load()
+        if not reads_this_process_rightly(probes):
+            raise OSError(errno.EINVAL, "the installed headers do not fit the running kernel")
+    except OSError as error:
+        probes.close()
+        raise TierUnavailable(error.strerror) from None
+    for name in OPTIONAL_PROBES:
+        with contextlib.suppress(OSError):
+            probes.attach(name)
+    return probes
+
+
+class BccProbes(Probes):
+    def __init__(self, bytecode: Bytecode, features: Features) -> None:
+        super().__init__()
+        self._bytecode, self._features = bytecode, features
+        self._maps: dict[str, int] = {}
+        self._programs: dict[str, int] = {}
+        # Where each call is verified anew, the first is certain to be needed.
+        self._given_up = () if features.global_subprograms else _SACRIFICES[:1]
+
+    def load(self) -> None:
+        for name, shape in self._bytecode.maps.items():
+            try:
+                self._maps[name] = create_map(*shape, name=name)
+            except OSError as error:
+                raise OSError(
+                    error.errno, f"cannot make the map {name}: {error.strerror}"
+                ) from None
+        for name in (*_ESSENTIAL, SYSTEM_CALL_PROBE, POLLING_PROBE, *_ON_FUNCTIONS):
+            try:
+                self._programs[name] = self._load_most_of(name)
+            except OSError as error:
+                refusal = f"the kernel refuses {name}: {error.strerror}"
+                if name in _ESSENTIAL:
+                    raise OSError(error.errno, f"{refusal} (RANKWATCH_DEBUG=1 shows why)") from None
+                log.warning("%s", refusal)
+        if self._given_up:
+            missing = "; ".join(what for what, _ in self._given_up)
+            log.warning("to suit this kernel's verifier, it goes without: %s", missing)
+
+    def map(self, name: str) -> Map:
+        return Map(self._maps[name])
+
+    def open_events(self) -> EventBuffer:
+        kind = RingBuffer if self._features.ring_buffer else PerfBuffers
+        return kind(self.map("events"), self._bytecode.maps["events"].entries)
+
+    def attach(self, name: str) -> Link:
+        program = self._descriptor_of(name)
+        place = (POLLING_PROBE if name == SELF_CHECK_PROBE else name).removeprefix("on_")
+        attach = attaching.to_kernel_function if name in _ON_FUNCTIONS else attaching.to_tracepoint
+        try:
+            return self._keep(Link(attach(program, place), is_descriptor=True))
+        except OSError as error:
+            raise OSError(error.errno, f"cannot attach {name}: {error.strerror}") from None
+
+    def attach_to_function(self, name: str, path: str, offset: int, pid: int) -> Link:
+        link = attaching.to_user_function(self._descriptor_of(name), path, offset, pid)
+        return self._keep(Link(link, is_descriptor=True))
+
+    def close(self) -> None:
+        super().close()
+        for descriptors in (self._programs, self._maps):
+            while descriptors:
+                os.close(descriptors.popitem()[1])
+
+    def _descriptor_of(self, program: str) -> int:
+        if program not in self._programs:
+            raise OSError(errno.ENOENT, f"{program} is not loaded")
+        return self._programs[program]
+
+    def _load_most_of(self, name: str) -> int:
+        while True:
+            stubs = {each: value for _, more in self._given_up for each, value in more.items()}
+            try:
+                return self._load(name, stubs)
+            except OSError as error:
+                is_too_complex = error.errno in (errno.E2BIG, errno.EFAULT, errno.ETIMEDOUT)
+                if not is_too_complex or len(self._given_up) == len(_SACRIFICES):
+                    raise
+                self._given_up = _SACRIFICES[: len(self._given_up) + 1]
+
+    def _load(self, name: str, stubs: dict[str, int]) -> int:
+        code, subprograms = self._bytecode.link(name, self._maps, stubs)
+        return programs.load(
+            code,
+            subprograms if self._features.global_subprograms else (),
+            programs.KPROBE if name in _ON_FUNCTIONS else programs.RAW_TRACEPOINT,
+            batches.ATTACH_TYPE if name == COLLECTIVE_PROBES[1] else 0,
+            name,
+        )
