@@ -8,13 +8,19 @@
 	(FAULT_SIGNALS | SIGNAL_BIT(3) | SIGNAL_BIT(6) | SIGNAL_BIT(24) | SIGNAL_BIT(25) | SIGNAL_BIT(31))
 #define MAX_STACKS 256
 
+// Not on the stack, most of whose 512 bytes the walk of a Python stack needs.
+PER_CPU_SLOT(exit_scratch, struct exit_event);
+
 INLINE void report_death(void *ctx, struct watch *watch, struct process_key *key, bool failed)
 {
 	struct task_struct *task = current_task();
-	struct exit_event event = { .header = new_header(DYING, key) };
+	struct exit_event *event = SLOT(exit_scratch);
 
-	describe_memory(&event.memory, task);
-	EMIT(ctx, &event);
+	if (!event)
+		return;
+	*event = (struct exit_event){ .header = new_header(DYING, key) };
+	describe_memory(&event->memory, task);
+	EMIT(ctx, event);
 	if (failed)
 		report_open_files(ctx, task, key);
 	if (watch->needs_description)

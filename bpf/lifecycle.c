@@ -174,24 +174,27 @@ RAW_TRACEPOINT(sched_process_exit)
 	if (DELETE(watched, &key.pid))
 		return 0;
 
-	struct exit_event event = { .header = new_header(EXITED, &key) };
+	struct exit_event *event = SLOT(exit_scratch);
 	struct task_struct *leader = READ(task, group_leader);
 
+	if (!event)
+		return 0;
+	*event = (struct exit_event){ .header = new_header(EXITED, &key) };
 	if (READ(group, flags) & GROUP_IS_EXITING)
-		event.status = READ(group, group_exit_code);
+		event->status = READ(group, group_exit_code);
 	else
-		event.status = READ(leader, exit_code);
+		event->status = READ(leader, exit_code);
 	DELETE(interpreters, &key.pid);
-	if (event.status && !files_reported)
+	if (event->status && !files_reported)
 		report_open_files(ctx, task, &key);
-	if (event.status & CORE_WAS_DUMPED)
+	if (event->status & CORE_WAS_DUMPED)
 		report_working_folder(ctx, task, &key);
-	event.core_limit = READ(limit_of(task, LIMIT_CORE), rlim_cur);
-	event.file_limit = READ(limit_of(task, LIMIT_FILES), rlim_cur);
-	describe_memory(&event.memory, task);
+	event->core_limit = READ(limit_of(task, LIMIT_CORE), rlim_cur);
+	event->file_limit = READ(limit_of(task, LIMIT_FILES), rlim_cur);
+	describe_memory(&event->memory, task);
 	// maxrss outlives the memory map, but also counts the launcher's image before the exec.
 	if (READ(group, maxrss) > peak_before_exec)
-		event.memory.peak = READ(group, maxrss);
-	EMIT(ctx, &event);
+		event->memory.peak = READ(group, maxrss);
+	EMIT(ctx, event);
 	return 0;
 }

@@ -2,9 +2,9 @@
 // Finds a thread's frames in CPython. User space says where the interpreter is, and its layout.
 #pragma once
 
-#define MAX_INTERPRETERS LOOP_BOUND(4, 1)
-#define MAX_THREAD_STATES LOOP_BOUND(256, 16)
-#define MAX_FRAMES LOOP_BOUND(256, 32)
+#define MAX_INTERPRETERS 4
+#define MAX_THREAD_STATES 256
+#define MAX_FRAMES 256
 // Frames of this owner or a later one are the interpreter's own, and have no code.
 #define OWNED_BY_INTERPRETER 3
 #define OWNED_BY_GENERATOR 1
@@ -65,7 +65,7 @@ SUBPROGRAM(u64, frame_in_interpreter, u32 pid, u64 interpreter, u64 task)
 	u64 native_id = own_id((struct task_struct *)task), thread_pointer = X86_THREAD(task, fsbase);
 	u64 state = user_word(interpreter + python->layout.interpreter_threads);
 
-	LOOP_OF_CALLS
+#pragma nounroll
 	for (int count = 0; count < MAX_THREAD_STATES; count++) {
 		STOP_UNLESS(state + 1 > 1);
 
@@ -132,7 +132,7 @@ SUBPROGRAM(u32, script_state, u32 pid, u64 start)
 	volatile u64 outermost = 0, before_it = 0;
 	u64 frame = innermost_frame(pid, python, task);
 
-	LOOP_OF_CALLS
+#pragma nounroll
 	for (int depth = 0; depth < MAX_FRAMES; depth++) {
 		STOP_UNLESS(frame + 1 > 1);
 		before_it = outermost;

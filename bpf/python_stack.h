@@ -102,7 +102,7 @@ SUBPROGRAM(int, append_frames, u32 pid, u64 frame)
 {
 	struct interpreter *python = LOOKUP(interpreters, &pid);
 
-	LOOP_OF_CALLS
+#pragma nounroll
 	for (int depth = 0; depth < MAX_FRAMES; depth++) {
 		STOP_UNLESS(python);
 		if (!append_frame(pid, frame))

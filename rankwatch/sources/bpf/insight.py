@@ -78,7 +78,7 @@ class BpfInsight:
                 self.forget(key)
 
     def prepare_stacks(self, key: ProcessKey) -> bool:
-        found = find_interpreter(key)
+        found = find_interpreter(key) if self._probes.reads_stacks else None
         if not found:
             return False
         entry = layout.Interpreter(key.start, *found[:-1], layout.PythonLayout(**found.layout))

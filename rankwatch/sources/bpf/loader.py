@@ -49,6 +49,8 @@ class EventBuffer(Protocol):
 class Probes(ABC):
     """Raises OSError when the kernel refuses something."""
 
+    reads_stacks = True
+
     def __init__(self) -> None:
         self._links: set[Link] = set()
         self._batches_work: bool | None = None

@@ -32,7 +32,7 @@ def compile_probes(features: Features) -> Bytecode:
         *macros_for(headers),
         *(f"KERNEL_HAS_{name.upper()}" for name, has in features._asdict().items() if has),
     ]
-    arguments = [SOURCE, "-w", *(f"-D{each}" for each in macros)]
+    arguments = [SOURCE, "-w", "-g0", *(f"-D{each}" for each in macros)]
     try:
         compiled = prerequisites.run_compiler(python, arguments, COMPILE_DEADLINE)
     except subprocess.TimeoutExpired:

@@ -37,6 +37,7 @@ _SACRIFICES: tuple[tuple[str, dict[str, int]], ...] = (
     ("Python stacks", {"frame_in_interpreter": -1, "append_frames": 0, "script_state": 0}),
     ("open files and the places of faults", {"note_descriptor": 0, "nearest_mapping": 0}),
 )
+_UP_TO_STACKS = 2
 
 
 def load_probes() -> "BccProbes":
@@ -65,8 +66,8 @@ class BccProbes(Probes):
         self._bytecode, self._features = bytecode, features
         self._maps: dict[str, int] = {}
         self._programs: dict[str, int] = {}
-        # Where each call is verified anew, the first is certain to be needed.
-        self._given_up = () if features.global_subprograms else _SACRIFICES[:1]
+        # Where each call is verified anew, even a short walk of a stack takes it too long.
+        self._given_up = () if features.global_subprograms else _SACRIFICES[:_UP_TO_STACKS]
 
     def load(self) -> None:
         for name, shape in self._bytecode.maps.items():
@@ -84,6 +85,7 @@ class BccProbes(Probes):
                 if name in _ESSENTIAL:
                     raise OSError(error.errno, f"{refusal} (RANKWATCH_DEBUG=1 shows why)") from None
                 log.warning("%s", refusal)
+        self.reads_stacks = len(self._given_up) < _UP_TO_STACKS
         if self._given_up:
             missing = "; ".join(what for what, _ in self._given_up)
             log.warning("to suit this kernel's verifier, it goes without: %s", missing)
@@ -120,15 +122,18 @@ class BccProbes(Probes):
         return self._programs[program]
 
     def _load_most_of(self, name: str) -> int:
+        given_up = self._given_up
         while True:
-            stubs = {each: value for _, more in self._given_up for each, value in more.items()}
+            stubs = {each: value for _, more in given_up for each, value in more.items()}
             try:
-                return self._load(name, stubs)
-            except OSError as error:
-                is_too_complex = error.errno in (errno.E2BIG, errno.EFAULT, errno.ETIMEDOUT)
-                if not is_too_complex or len(self._given_up) == len(_SACRIFICES):
+                program = self._load(name, stubs)
+            except OSError:
+                if given_up == _SACRIFICES:
                     raise
-                self._given_up = _SACRIFICES[: len(self._given_up) + 1]
+                given_up = _SACRIFICES[: len(given_up) + 1]
+            else:
+                self._given_up = given_up
+                return program
 
     def _load(self, name: str, stubs: dict[str, int]) -> int:
         code, subprograms = self._bytecode.link(name, self._maps, stubs)
