@@ -68,12 +68,13 @@ def _check_probes(contained: bool) -> tuple[str, list[Piece]]:
         *([] if prerequisites.find_kernel_headers() else ["the kernel's headers"]),
     ]
     libbpf, bcc = _install_commands()
-    quick = Piece("libbpf", False, _BY_PROBES if lacks else "a start without compiling", problem)
+    obstacle = f"it needs {' and '.join(lacks)}" if lacks else _obstacle("bcc")
+    quick = Piece("libbpf", False, _BY_PROBES if obstacle else "a start without compiling", problem)
     if prerequisites.has_btf() and not prerequisites.has_libbpf():
         quick.command = libbpf
-    if not lacks:
+    if not obstacle:
         return "bcc", [Piece("bcc", True, _BY_PROBES), quick]
-    slow = Piece("bcc", False, _BY_PROBES, f"it needs {' and '.join(lacks)}", bcc)
+    slow = Piece("bcc", False, _BY_PROBES, obstacle, bcc if lacks else None)
     return "", [quick] if quick.command else [quick, slow]
 
 

@@ -1,21 +1,23 @@
 """Chooses the best evidence tier that works here."""
 
-from rankwatch.model.tiers import TIERS
+from rankwatch.model.tiers import TIERS, WITH_PROBES
 from rankwatch.sources.base import Interest, Source, TierUnavailable
 
 
 def open_source(interest: Interest, forced: str | None) -> tuple[Source, str | None]:
-    """The source, and why the best does not work. A forced tier can raise TierUnavailable."""
+    """The source, and why the eBPF tiers above it fail. A forced tier can raise TierUnavailable."""
     if forced:
         reason = None if forced == TIERS[0] else f"--tier {forced} was given"
         return open_tier(forced, interest), reason
-    reason = None
+    reasons: dict[str, str] = {}
     for tier in TIERS[:-1]:
         try:
-            return open_tier(tier, interest), reason
+            return open_tier(tier, interest), "; ".join(reasons.values()) or None
         except TierUnavailable as error:
-            reason = reason or str(error)
-    return open_tier(TIERS[-1], interest), reason
+            # Where privileges are lacking, one reason goes for all.
+            if tier in WITH_PROBES:
+                reasons.setdefault(str(error), f"{tier}: {error}" if reasons else str(error))
+    return open_tier(TIERS[-1], interest), "; ".join(reasons.values())
 
 
 def open_tier(tier: str, interest: Interest) -> Source:

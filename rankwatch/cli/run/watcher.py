@@ -28,6 +28,7 @@ from rankwatch.store import state_folder
 
 DAEMON_DEADLINE = 5.0
 ENGINE_DEADLINE = 30.0
+COMPILING_DEADLINE = 600.0
 REPORT_DEADLINE = 15.0
 SIGNAL_DEADLINE = 0.1
 EXIT_DEADLINE = 2.0
@@ -148,7 +149,9 @@ class Watcher:
                 env=os.environ | settings,
                 start_new_session=True,
             )
-        return Connection(ours, ENGINE_DEADLINE)
+        has_btf = os.path.exists("/sys/kernel/btf/vmlinux")
+        may_compile = tier == "bcc" or (not tier and not has_btf and os.geteuid() == 0)
+        return Connection(ours, COMPILING_DEADLINE if may_compile else ENGINE_DEADLINE)
 
     def _ask_restarted_daemon(self) -> Report | None:
         client, own = Client(), None
