@@ -54,7 +54,8 @@ _ADVICE = [
     ),
     (
         r"^MemoryError|DefaultCPUAllocator|Cannot allocate memory",
-        "One allocation of host memory was refused. Check the size asked for, and ulimit -v.",
+        "One allocation of host memory was refused. Check the size asked for, ulimit -v and "
+        "vm.max_map_count.",
     ),
     (
         r"unexpected pos \d+ vs \d+|PytorchStreamWriter failed writing",

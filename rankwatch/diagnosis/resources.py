@@ -14,9 +14,8 @@ _FAILED_WRITE = (
 )
 _SHARED_MEMORY = r"unable to (write to file </torch|allocate shared memory)"
 _NO_FILES = r"Too many open files|received 0 items of ancdata"
-_NO_TASKS = (
-    r"can't start new thread|temporarily unavailable|[Tt]hread creation failed|pthread_create"
-)
+_NO_THREAD = r"can't start new thread|[Tt]hread creation failed|pthread_create"
+_NO_TASKS = f"{_NO_THREAD}|temporarily unavailable"
 _NO_MAPPING = (
     r"MemoryError|allocate memory|unable to mmap|bad_alloc|failed to map segment|new thread"
 )
@@ -173,6 +172,11 @@ def _from_text(case: Case, error: str) -> Verdict | None:
         limit = case.member.exit and case.member.exit.file_limit
         what = f"open files: {limit:,} (ulimit -n)" if limit else "open files (ulimit -n)"
         verdict = _limit_reached(case, what, f"Raise ulimit -n. {_LEAKING_TENSORS}")
+    elif re.search(_NO_THREAD, error) and not case.job.node.sees_signals:
+        advice = (
+            "Start fewer threads and workers, or raise ulimit -u or the container's pids limit."
+        )
+        verdict = _limit_reached(case, "threads, or on the address space for their stacks", advice)
     else:
         return None
     if verdict.missing and not case.job.node.sees_signals:
