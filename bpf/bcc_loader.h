@@ -88,12 +88,15 @@ INLINE const void *only_if_user(const void *pointer)
 #define DELETE(map, key) HELPER(3, int, void *, const void *)(MAP_OF(map), key)
 #define SLOT(map) LOOKUP(map, &(u32){ 0 })
 
-// Nonzero when the event did not fit.
+#define BUFFER_SIZE (4 << 20)
+// OUTPUT is nonzero when the event did not fit. A perf buffer does not tell its backlog.
 #ifdef KERNEL_HAS_RING_BUFFER
-MAP(events, 27, 0, 0, 0, 2 << 20);
+MAP(events, 27, 0, 0, 0, BUFFER_SIZE);
+#define BACKLOG HELPER(134, u64, void *, u64)(MAP_OF(events), 0)
 #define OUTPUT(ctx, event, bytes) HELPER(130, long, void *, void *, u64, u64)(MAP_OF(events), event, bytes, 0)
 #else
 MAP(events, 4, 0, sizeof(u32), sizeof(u32), POSSIBLE_CPUS);
+#define BACKLOG 0
 #define THIS_CPU 0xFFFFFFFFULL
 #define OUTPUT(ctx, event, bytes)                                                          \
 	({                                                                                 \

@@ -35,6 +35,7 @@ HELPER(113, long, bpf_probe_read_kernel, void *, u32, const void *);
 HELPER(114, long, bpf_probe_read_user_str, void *, u32, const void *);
 HELPER(115, long, bpf_probe_read_kernel_str, void *, u32, const void *);
 HELPER(130, long, bpf_ringbuf_output, void *, void *, u64, u64);
+HELPER(134, u64, bpf_ringbuf_query, void *, u64);
 
 #define MAP(name, kind, flags, key_type, value_type, entries) \
 	struct {                                              \
@@ -56,13 +57,15 @@ HELPER(130, long, bpf_ringbuf_output, void *, void *, u64, u64);
 #define DELETE(map, key) bpf_map_delete_elem(&map, key)
 #define SLOT(map) LOOKUP(map, &(u32){ 0 })
 
+#define BUFFER_SIZE (4 << 20)
 struct {
 	int (*type)[27];
-	int (*max_entries)[2 << 20];
+	int (*max_entries)[BUFFER_SIZE];
 } events SECTION(".maps");
 
 // Nonzero when the event did not fit.
 #define OUTPUT(ctx, event, size) ((void)(ctx), bpf_ringbuf_output(&events, event, size, 0))
+#define BACKLOG bpf_ringbuf_query(&events, 0)
 
 #define RAW_TRACEPOINT(name) SECTION("raw_tp/" #name) int on_##name(u64 *ctx)
 #define FUNCTION_ENTRY(name) SECTION("fentry/" #name) int on_##name(u64 *ctx)

@@ -114,7 +114,7 @@ RAW_TRACEPOINT(sched_process_exec)
 	struct process_key key;
 	struct watch *watch = find_watch(task, &key);
 
-	if (!config || !(watch || config->whole_node))
+	if (!config || !(watch || (config->whole_node && visible_pid((u64)task))))
 		return 0;
 
 	struct exec_event *event = SLOT(exec_scratch);
@@ -125,7 +125,7 @@ RAW_TRACEPOINT(sched_process_exec)
 
 	bool is_rank = scan_environment();
 
-	if (!watch && !((is_rank || runs_python(task)) && visible_pid((u64)task)))
+	if (!watch && !is_rank && !runs_python(task))
 		return 0;
 	if (is_rank && !(watch && watch->follow_forks)) {
 		watch_new_rank(task, &key);

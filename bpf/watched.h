@@ -15,6 +15,8 @@ GLOBAL_SLOT(settings, struct settings);
 HASH_MAP(watched, u32, struct watch, 32768);
 // A process closes its files after its exit tracepoint, when it has already left `watched`.
 LRU_MAP(departed, u32, u64, 1024);
+// Ranks and their launchers.
+LRU_MAP(priority, struct process_key, u32, 8192);
 
 INLINE struct task_struct *current_task(void)
 {
@@ -110,10 +112,16 @@ INLINE struct header new_header(enum event_kind kind, struct process_key *subjec
 	return (struct header){ .kind = kind, .time = bpf_ktime_get_ns(), .subject = *subject };
 }
 
-#define EMIT_SIZED(ctx, event, size)          \
-	do {                                  \
-		if (OUTPUT(ctx, event, size)) \
-			count_loss();         \
+// Others get only the first part of the buffer, so that their storm cannot hide a rank's death.
+INLINE bool must_give_way(void *event)
+{
+	return BACKLOG > BUFFER_SIZE / 4 && !LOOKUP(priority, &((struct header *)event)->subject);
+}
+
+#define EMIT_SIZED(ctx, event, size)                                  \
+	do {                                                          \
+		if (must_give_way(event) || OUTPUT(ctx, event, size)) \
+			count_loss();                                 \
 	} while (0)
 #define EMIT(ctx, event) EMIT_SIZED(ctx, event, sizeof(*(event)))
 #define EMIT_WITH_TEXT(ctx, event) \

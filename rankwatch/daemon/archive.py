@@ -1,21 +1,24 @@
-"""Keeps the store up to date from a thread of its own, so that a slow disk delays nothing."""
+"""Saves jobs and events off the event loop, and holds them in memory while the store fails."""
 
 import asyncio
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
 from rankwatch.daemon.feed import Feed
+from rankwatch.daemon.queries import Snapshot
 from rankwatch.daemon.snapshot import snapshot
+from rankwatch.daemon.store_thread import StoreThread
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.listings import EventRow
 from rankwatch.model.signature import command_signature
-from rankwatch.store import Store
+from rankwatch.store import Replaced, Store, WholeJob
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -23,44 +26,71 @@ log = logging.getLogger(__name__)
 # One death brings a burst of events; they are saved together.
 SAVE_DELAY = 0.2
 RETRY_DELAY = 10.0
+# A large job takes long to diagnose, and changes all the time while it starts or ends.
+PAUSE_PER_SECOND_SPENT = 4
+JOBS_IN_A_TRANSACTION = 32
 MAX_UNSAVED = 1000
+MAX_UNSAVED_IN_A_BURST = 5000
+STUCK_AFTER = 5.0
+PRUNE_INTERVAL = 3600.0
 
 
 class Archive:
     def __init__(self, store: Store | None) -> None:
         self.unsaved: dict[str, JobEvidence] = {}
-        self.problem: str | None = None
+        self.dropped_jobs = 0
         self.feed = Feed(store)
         self._store = store
+        self._failure: str | None = None
         self._events_written: Future[None] | None = None
-        self._thread = ThreadPoolExecutor(1, "store")
-        self._changed: dict[str, None] = {}  # in order, so that a run is saved before the next
-        self._to_recall: set[str] = set()
+        self._thread = StoreThread()
+        self._changed: dict[str, None] = {}  # a set that keeps its order
+        self._last_write: dict[str, asyncio.Future[None]] = {}  # by job, while it is under way
+        self._to_recall: dict[str, JobEvidence] = {}
         self._writing = asyncio.Lock()
         self._timer: asyncio.Task[None] | None = None
+        self._seconds_spent = 0.0
 
     @property
     def folder(self) -> str | None:
         return os.path.dirname(self._store.path) if self._store else None
 
     @property
+    def set_aside(self) -> list[str]:
+        return list(self._store.set_aside) if self._store else []
+
+    @property
     def is_writing(self) -> bool:
-        return self._writing.locked()
+        return bool(self._last_write)
+
+    @property
+    def problem(self) -> str | None:
+        if self._store and (seconds := self._thread.seconds_held) > STUCK_AFTER:
+            return f"the store {self._store.path} has not answered for {seconds:.0f} s"
+        return self._failure
 
     def save(self, job: JobEvidence) -> None:
         if not self._store or job.tentative or job.discarded:
             return
         self.unsaved[job.id] = job
         self._changed[job.id] = None
-        if len(self.unsaved) > MAX_UNSAVED and self.problem:
-            self._changed.pop(self.unsaved.pop(next(iter(self.unsaved))).id, None)
-        self._timer = self._timer or asyncio.create_task(self._save_soon())
+        if len(self.unsaved) > (MAX_UNSAVED if self.problem else MAX_UNSAVED_IN_A_BURST):
+            self._drop_one()
+        self._write_soon()
+
+    async def secure(self, answered: list[tuple[JobEvidence, Snapshot]], deadline: float) -> None:
+        """So that an answer outlives a crash. It does not wait for a store that is in trouble."""
+        if self.problem or self._thread.seconds_held >= deadline:
+            return
+        if changed := [pair for pair in answered if pair[0].id in self._changed]:
+            self._write(changed)
+        writes = {self._last_write[job.id] for job, _ in answered if job.id in self._last_write}
+        if writes:
+            await asyncio.wait(writes, timeout=deadline)
 
     def discard(self, job: JobEvidence) -> None:
-        self.unsaved.pop(job.id, None)
-        self._to_recall.discard(job.id)
-        self._changed.pop(job.id, None)
-        if self._store:
+        self._forget(job.id)
+        if self._store and job.saved_at:
             self._thread.submit(self._store.delete, job.id)
 
     def add_event(self, job: JobEvidence, event: EventRow) -> EventRow:
@@ -71,48 +101,131 @@ class Archive:
             last = self._events_written
             if not last or last.running() or last.done():
                 self._events_written = self._thread.submit(self._write_events)
-            self._timer = self._timer or asyncio.create_task(self._save_soon())
+            self._write_soon()
         return event
 
     def recall(self, job: JobEvidence) -> None:
-        """The job's earlier deaths are looked up before it is next saved."""
+        """The job's earlier deaths are looked up when it is next saved."""
         if self._store:
-            self._to_recall.add(job.id)
+            self._to_recall[job.id] = job
+            self._write_soon()
 
     async def flush(self) -> None:
         async with self._writing:
-            await self._flush_events()
-            for job_id in list(self._changed):
-                if job_id in self._changed:
-                    await self._write(self.unsaved[job_id])
+            if self._store and self.feed.unsaved():
+                await self._attempt(self._write_events)
+            await self._write_all_changed()
+            # Only now, since the command's last run may have been among those.
+            if self._to_recall:
+                await self._recall_deaths()
+                await self._write_all_changed()
 
     async def consult(self, question: Callable[[Store | None], T], deadline: float) -> T:
-        asked = asyncio.get_running_loop().run_in_executor(self._thread, question, self._store)
         try:
-            return await asyncio.wait_for(asked, deadline)
+            # Questions must not pile up behind a call that may never return.
+            if (left := deadline - self._thread.seconds_held) <= 0:
+                raise asyncio.TimeoutError
+            return await asyncio.wait_for(self._thread.start(question, self._store), left)
         except asyncio.TimeoutError:
-            raise Unreachable(f"the store did not answer within {deadline:g} s") from None
+            late = f"the store did not answer within {deadline:g} s"
+            raise Unreachable(self.problem or late) from None
+        except Replaced as error:
+            log.warning("%s", error)
+            return await self.consult(question, deadline)
+
+    async def prune_forever(self) -> None:
+        """Writing prunes too; this is for a quiet node, and for limits that were lowered."""
+        while self._store:
+            if not await self._attempt(self._store.prune):
+                await asyncio.sleep(RETRY_DELAY if self._failure else PRUNE_INTERVAL)
 
     def with_unsaved(self, live: Iterable[JobEvidence]) -> Iterable[JobEvidence]:
         return {**self.unsaved, **{job.id: job for job in live}}.values()
 
-    async def _save_soon(self) -> None:
+    def _write_soon(self) -> None:
+        self._timer = self._timer or asyncio.create_task(self._write_until_all_is_saved())
+
+    async def _write_until_all_is_saved(self) -> None:
         try:
-            while self._changed or self.feed.unsaved():
-                await asyncio.sleep(RETRY_DELAY if self.problem else SAVE_DELAY)
+            while self._changed or self._to_recall or self.feed.unsaved():
+                rest = min(PAUSE_PER_SECOND_SPENT * self._seconds_spent, RETRY_DELAY)
+                self._seconds_spent = 0.0
+                await asyncio.sleep(RETRY_DELAY if self._failure else max(SAVE_DELAY, rest))
                 await self.flush()
         finally:
             self._timer = None
 
-    async def _flush_events(self) -> None:
-        if not self._store or not self.feed.unsaved():
-            return
+    async def _recall_deaths(self) -> None:
+        assert self._store
+        jobs, self._to_recall = self._to_recall, {}
+        for job in jobs.values():
+            if signature := command_signature(job):
+                deaths = await self._attempt(partial(self._store.deaths, signature, job.id), False)
+                if deaths and deaths != job.earlier_deaths:
+                    job.earlier_deaths = deaths
+                    self.save(job)
+
+    async def _write_all_changed(self) -> None:
+        waiting = list(self._changed)
+        for start in range(0, len(waiting), JOBS_IN_A_TRANSACTION):
+            await self._write_changed(waiting[start : start + JOBS_IN_A_TRANSACTION])
+            if self._failure:
+                break
+        if self._last_write:
+            await asyncio.wait(set(self._last_write.values()))
+
+    async def _write_changed(self, ids: list[str]) -> None:
+        start, jobs = time.thread_time(), []
+        for job in [self.unsaved[each] for each in ids if each in self._changed]:
+            try:
+                jobs.append((job, snapshot(job)))
+            except Exception:
+                log.exception("cannot save job %s", job.id)
+                self._forget(job.id)
+        if jobs:
+            written = self._write(jobs)
+            self._seconds_spent = max(self._seconds_spent, time.thread_time() - start)
+            await asyncio.wait([written])
+
+    def _write(self, jobs: list[tuple[JobEvidence, Snapshot]]) -> asyncio.Future[None]:
+        whole = []
+        for job, current in jobs:
+            del self._changed[job.id]
+            job.saved_at = time.time_ns()
+            whole.append(
+                WholeJob(current, job.to_dict(), current.processes, command_signature(job))
+            )
+        written = self._thread.start(self._write_jobs, whole)
+        written.add_done_callback(partial(self._after_write, [job.id for job, _ in jobs]))
+        self._last_write.update({job.id: written for job, _ in jobs})
+        return written
+
+    def _after_write(self, ids: list[str], written: asyncio.Future[None]) -> None:
+        error = None if written.cancelled() else written.exception()
+        self._note(error)
+        for job_id in ids:
+            if self._last_write.get(job_id) is not written:
+                continue
+            del self._last_write[job_id]
+            if error and job_id in self.unsaved:
+                self._changed[job_id] = None
+                self._write_soon()
+            elif job_id not in self._changed:
+                self.unsaved.pop(job_id, None)
+
+    def _write_jobs(self, jobs: list[WholeJob]) -> None:
+        """In the store's thread."""
+        assert self._store
         try:
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._write_events)
-        except Unreachable as error:
-            self._note_problem(error)
-        else:
-            self.problem = None
+            self._store.save_all(jobs)
+        except Unreachable:
+            raise
+        except Exception:
+            if len(jobs) == 1:
+                log.exception("cannot save job %s", jobs[0].job.report.job.id)
+                return
+            for job in jobs:
+                self._write_jobs([job])
 
     def _write_events(self) -> None:
         """In the store's thread."""
@@ -121,33 +234,36 @@ class Archive:
             for entry in entries:
                 entry.saved = True
 
-    def _note_problem(self, error: Unreachable) -> None:
-        if str(error) != self.problem:
-            log.warning("%s; answering from memory until that changes", error)
-        self.problem = str(error)
-
-    async def _write(self, job: JobEvidence) -> None:
-        assert self._store
-        in_thread = partial(asyncio.get_running_loop().run_in_executor, self._thread)
-        self._changed.pop(job.id, None)
+    async def _attempt(self, call: Callable[[], T], is_a_write: bool = True) -> T | None:
         try:
-            signature = command_signature(job)
-            if signature and job.id in self._to_recall:
-                self._to_recall.discard(job.id)
-                job.earlier_deaths = await in_thread(self._store.deaths, signature, job.id)
-            if not job.discarded:
-                job.saved_at = time.time_ns()
-                current = snapshot(job)
-                await in_thread(
-                    self._store.save, current, job.to_dict(), current.processes, signature
-                )
+            result = await self._thread.start(call)
         except Unreachable as error:
-            self._note_problem(error)
-            if job.id in self.unsaved:
-                self._changed[job.id] = None
-            return
-        except Exception:
-            log.exception("cannot save job %s", job.id)
-        self.problem = None
-        if job.id not in self._changed:
-            self.unsaved.pop(job.id, None)
+            self._note(error)
+            return None
+        if is_a_write:
+            self._note(None)
+        return result
+
+    def _note(self, error: BaseException | None) -> None:
+        if isinstance(error, Replaced):
+            log.warning("%s", error)
+            error = None
+        elif error and str(error) != self._failure:
+            log.warning("%s; answering from memory until that changes", error)
+        elif self._failure and not error:
+            log.info("the store can be written again")
+        self._failure = str(error) if error else None
+
+    def _drop_one(self) -> None:
+        """The oldest of the user who has the most, so that nobody can push out another's."""
+        ((uid, _),) = Counter(job.uid for job in self.unsaved.values()).most_common(1)
+        oldest = next(job for job in self.unsaved.values() if job.uid == uid)
+        self._forget(oldest.id)
+        if not self.dropped_jobs:
+            log.warning("too many jobs wait for the store; dropping the oldest of uid %d", uid)
+        self.dropped_jobs += 1
+
+    def _forget(self, job_id: str) -> None:
+        self.unsaved.pop(job_id, None)
+        self._changed.pop(job_id, None)
+        self._to_recall.pop(job_id, None)

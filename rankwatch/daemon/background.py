@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -12,31 +13,61 @@ log = logging.getLogger(__name__)
 READ_DEADLINE = 5.0
 # How long an answer waits for what belongs in it, such as a user's name.
 LOOKUP_DEADLINE = 0.25
+MAX_STUCK_THREADS = 64
+
+
+class _Threads:
+    """A dead mount keeps each thread that touches it. Once half are kept, new ones take over."""
+
+    def __init__(self, count: int, name: str, stuck_after: float) -> None:
+        self._count, self._name, self._stuck_after = count, name, stuck_after
+        self._executor = ThreadPoolExecutor(count, name)
+        self._running: dict[object, tuple[float, ThreadPoolExecutor]] = {}
+
+    def start(self, read: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        limit = time.monotonic() - self._stuck_after
+        stuck = [owner for since, owner in self._running.copy().values() if since < limit]
+        if 2 * stuck.count(self._executor) >= self._count and len(stuck) < MAX_STUCK_THREADS:
+            self._executor.shutdown(wait=False)
+            self._executor = ThreadPoolExecutor(self._count, self._name)
+        executor, call = self._executor, object()
+
+        def timed() -> T:
+            self._running[call] = time.monotonic(), executor
+            try:
+                return read(*arguments)
+            finally:
+                del self._running[call]
+
+        if len(stuck) >= MAX_STUCK_THREADS and stuck.count(executor) == self._count:
+            return asyncio.wrap_future(Future())  # as if it had blocked too, without a queue
+        return asyncio.wrap_future(executor.submit(timed))
 
 
 class Background:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(8, "reader")
-        self._slow_threads = ThreadPoolExecutor(4, "slow")
+        self._threads = _Threads(8, "reader", READ_DEADLINE)
+        self._slow_threads = _Threads(4, "slow", 6 * READ_DEADLINE)
+        self._samplers = _Threads(2, "sampler", READ_DEADLINE)
         self._tasks: set[asyncio.Task[None]] = set()
         self._lookups: set[asyncio.Task[None]] = set()
 
     def start(self, read: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._threads, read, *arguments)
+        return self._threads.start(read, *arguments)
 
     def start_slow(self, read: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         """For work that takes its time, and must not hold up the readings."""
-        return asyncio.get_running_loop().run_in_executor(self._slow_threads, read, *arguments)
+        return self._slow_threads.start(read, *arguments)
 
     async def call(
         self, read: Callable[..., T], *arguments: object, deadline: float = READ_DEADLINE
     ) -> T | None:
         """None when it did not return in time."""
-        try:
-            return await asyncio.wait_for(self.start(read, *arguments), deadline)
-        except asyncio.TimeoutError:
-            log.warning("%s did not return within %g s", read.__name__, deadline)
-            return None
+        return await _within(deadline, self.start(read, *arguments), read)
+
+    async def sample(self, read: Callable[..., T], *arguments: object) -> T | None:
+        """Like `call`, for what touches no file of a job: no job can take these threads."""
+        return await _within(READ_DEADLINE, self._samplers.start(read, *arguments), read)
 
     def spawn(self, work: Coroutine[Any, Any, None], *, lookup: bool = False) -> asyncio.Task[None]:
         """Answers wait briefly for a `lookup`."""
@@ -54,3 +85,11 @@ class Background:
         self._lookups.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("a background task failed", exc_info=error)
+
+
+async def _within(deadline: float, result: asyncio.Future[T], read: Callable[..., T]) -> T | None:
+    try:
+        return await asyncio.wait_for(result, deadline)
+    except asyncio.TimeoutError:
+        log.warning("%s did not return within %g s", read.__name__, deadline)
+        return None

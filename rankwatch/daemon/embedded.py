@@ -35,14 +35,16 @@ def main(descriptor: int, state_folder: str, tier: str | None) -> NoReturn:
 
 
 async def _serve(channel: socket.socket, state_folder: str, tier: str | None) -> None:
-    warnings = []
+    warnings: list[str] = []
+    limits: Settings | None
     try:
-        settings = read_settings()
+        settings = limits = read_settings()
     except BadRequest as error:
-        settings = Settings()
+        settings, limits = Settings(), None  # the file may allow more than the defaults
         warnings.append(f"{error}; using the default settings")
     try:
-        store = Store(state_folder, create=True)
+        store = Store(state_folder, create=True, limits=limits)
+        warnings += [store.trouble] if store.trouble else []
     except Unreachable as error:
         store = None
         warnings.append(f"{error}; this job's report will not be kept (see RANKWATCH_STATE_DIR)")

@@ -9,15 +9,18 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from rankwatch import __version__
+from rankwatch.daemon import checkpoints
 from rankwatch.daemon.announcing import Announcer
 from rankwatch.daemon.archive import Archive
-from rankwatch.daemon.background import LOOKUP_DEADLINE, READ_DEADLINE, Background
+from rankwatch.daemon.background import READ_DEADLINE, Background
 from rankwatch.daemon.gpu_monitor import GpuMonitor
 from rankwatch.daemon.inspecting import Inspecting
 from rankwatch.daemon.listening import Listening
 from rankwatch.daemon.placing import Placing
 from rankwatch.daemon.sampling import DORMANT_INTERVAL, Sampling, is_dormant
 from rankwatch.daemon.stack_sampling import StackSampling
+from rankwatch.daemon.user_names import UserNames
+from rankwatch.daemon.verdicts import Verdicts
 from rankwatch.daemon.vigil import Vigil
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.checkup import DaemonStatus
@@ -42,16 +45,12 @@ from rankwatch.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_INTERVAL = 120.0
-# A watcher that is no service can be killed with its job, and the store is then all there is.
-LAST_MOMENTS_INTERVAL = 0.5
-# Under `run`, questions from outside the job are answered from the store.
-EMBEDDED_CHECKPOINT_INTERVAL = 5.0
-CHECKPOINT_INTERVAL_PER_PROCESS = 0.4
 ADOPTION_DEADLINE = 30.0
-# Until a job has ended, a verdict waits this long for evidence that could change it.
-VERDICT_DELAY = 3.0
 MAX_READS_TO_SETTLE = 8
+# A read of so many events may have left more, or may follow an overflow.
+LARGE_READ = 100
+MAX_READS_OF_A_BACKLOG = 128
+SECONDS_BETWEEN_REPAIRS = 2.0
 
 
 class Engine:
@@ -101,11 +100,13 @@ class Engine:
         )
         self._gpus = GpuMonitor(settings, self._apply_readings)
         self.announcer = Announcer(archive, self.owns_node and settings.journal)
-        self._user_names: dict[int, asyncio.Future[str]] = {}
-        self._awaiting_verdict: dict[str, asyncio.TimerHandle] = {}
+        self._verdicts = Verdicts(self.announcer)
+        self._user_names = UserNames(self.background, archive.save)
         self._new_rank = asyncio.Event()
         self._progress = asyncio.Event()
-        self._lost = 0
+        self._lost = self._repaired = 0
+        self._repairing: asyncio.Task[None] | None = None
+        self._is_behind = False
         self._is_dozing = True
         self._is_short_of_memory = False
 
@@ -118,9 +119,12 @@ class Engine:
     def pump(self) -> bool:
         """Whether there were events."""
         events = self._source.read() + (self._kernel_log.read() if self._kernel_log else [])
+        self._is_behind = len(events) >= LARGE_READ
         if events:
-            follow_clock_steps(self.node)
+            self._follow_clock()
             self.apply(events)
+        if self._is_behind:
+            self._notice_losses()
         return bool(events)
 
     def apply(self, events: Iterable[Event]) -> None:
@@ -160,9 +164,10 @@ class Engine:
                     self.background.spawn(self._adopt_below(request.key))
                 case requests.Describe():
                     self.background.spawn(self._describe(request.key), lookup=True)
-                case requests.NameUser() if request.uid not in request.job.user_names:
-                    self._name_user(request.job, request.uid)
+                case requests.NameUser():
+                    self._user_names.enter(request.job, request.uid)
                 case requests.Place():
+                    self.inspecting.give_priority(request.job, request.rank)
                     self.background.spawn(self._place(request))
                 case requests.Recall():
                     self.archive.recall(request.job)
@@ -178,15 +183,22 @@ class Engine:
                     self._progress.set()
 
     def status(self) -> DaemonStatus:
-        node, lost = self.node, self._source.lost()
         return DaemonStatus(
-            __version__, node.tier or "", node.tier_reason, lost, self.archive.problem
+            __version__,
+            self.node.tier or "",
+            self.node.tier_reason,
+            self._source.lost(),
+            self.archive.problem,
+            len(self.archive.unsaved),
+            self.archive.dropped_jobs,
+            self.archive.set_aside,
         )
 
     async def settle(self) -> None:
         """Takes in everything that has happened so far."""
-        for _ in range(MAX_READS_TO_SETTLE):
-            if not self.pump():
+        self._follow_clock()
+        for count in range(1, MAX_READS_OF_A_BACKLOG):
+            if not self.pump() or (count >= MAX_READS_TO_SETTLE and not self._is_behind):
                 break
         await self.background.finish_lookups()
 
@@ -221,9 +233,8 @@ class Engine:
         self, only_ended: bool = False, only: list[JobEvidence] | None = None
     ) -> None:
         """Those that would otherwise wait a little longer."""
-        for job in list(self.tracker.jobs.values()) if only is None else only:
-            if job.id in self._awaiting_verdict and (job.ended or not only_ended):
-                self._announce(job)
+        jobs = list(self.tracker.jobs.values()) if only is None else only
+        self._verdicts.hasten(job for job in jobs if job.ended or not only_ended)
 
     async def stop(self) -> None:
         await self.settle()
@@ -254,21 +265,10 @@ class Engine:
             self.listening.on_change(job)
         if job.ended:
             self.placing.release(job.id)
-        if not any(member.exit and member.exit.status != 0 for member in job.members.values()):
-            return
-        if job.ended and (waiting := self._awaiting_verdict.pop(job.id, None)):
-            waiting.cancel()
-        if job.id not in self._awaiting_verdict:
-            delay = LOOKUP_DEADLINE if job.ended else VERDICT_DELAY
-            self._awaiting_verdict[job.id] = self._loop.call_later(delay, self._announce, job)
+        self._verdicts.on_change(job)
 
     def _copy_for(self, job: JobEvidence) -> Copy | None:
         return self.copies.get(job.run_root.key) if job.run_root else None
-
-    def _announce(self, job: JobEvidence) -> None:
-        self._awaiting_verdict.pop(job.id).cancel()
-        if not job.discarded and not job.tentative:
-            self.announcer.verdict(job, diagnose(job))
 
     def _judge_silence(self, job: JobEvidence) -> bool:
         report = diagnose(job)
@@ -286,8 +286,8 @@ class Engine:
 
     def _census_taken(self, job: JobEvidence) -> None:
         for census in job.censuses:
-            for uid in {each.process.uid for each in census.neighbours} - job.user_names.keys():
-                self._name_user(job, uid)
+            for neighbour in census.neighbours:
+                self._user_names.enter(job, neighbour.process.uid)
         self.archive.save(job)
 
     async def _place(self, request: requests.Place) -> None:
@@ -312,22 +312,9 @@ class Engine:
         if command and proc.is_alive(key):
             self.apply([Described(key, command)])
 
-    def _name_user(self, job: JobEvidence, uid: int) -> None:
-        if uid not in self._user_names:
-            self._user_names[uid] = self.background.start(proc.user_name, uid)
-        name = self._user_names[uid]
-        job.user_names[uid] = name.result() if name.done() else str(uid)
-
-        async def enter_name() -> None:
-            job.user_names[uid] = await name
-            self.archive.save(job)
-
-        if not name.done():
-            self.background.spawn(enter_name(), lookup=True)
-
     async def _beat_forever(self) -> None:
         """With no job and no Python on the node, nothing wakes the daemon."""
-        checkpoint, interval = time.monotonic(), self._settings.sample_seconds
+        interval = self._settings.sample_seconds
         while True:
             self._is_dozing = all(map(is_dormant, self.tracker.jobs.values()))
             pause = DORMANT_INTERVAL if self._is_dozing else interval
@@ -337,7 +324,8 @@ class Engine:
             self._new_rank.clear()
             try:
                 interval = await self._sample()
-                await self._repair_losses()
+                self._follow_clock()
+                self._notice_losses()
                 self.carry_out(self.tracker.advance(time.monotonic_ns()))
                 for observer in (self.inspecting, self.listening, self.vigil, self._gpus):
                     if observer:
@@ -345,19 +333,10 @@ class Engine:
             except Exception:
                 log.exception("a round of sampling failed")
             self._progress.set()
-            if time.monotonic() - checkpoint > self._checkpoint_interval():
-                checkpoint = time.monotonic()
-                for job in self.tracker.jobs.values():
+            shares_their_fate = not self.node.is_service and not self.top
+            for job in list(self.tracker.jobs.values()):
+                if checkpoints.is_due(job, shares_their_fate, self._is_short_of_memory):
                     self.archive.save(job)
-
-    def _checkpoint_interval(self) -> float:
-        if self.node.is_service or self.top:
-            return CHECKPOINT_INTERVAL
-        if self._is_short_of_memory:
-            return LAST_MOMENTS_INTERVAL
-        processes = sum(len(job.members) for job in self.tracker.jobs.values())
-        paced = max(EMBEDDED_CHECKPOINT_INTERVAL, CHECKPOINT_INTERVAL_PER_PROCESS * processes)
-        return min(paced, CHECKPOINT_INTERVAL)
 
     async def _sample(self) -> float:
         """Returns how soon to do it again."""
@@ -379,15 +358,29 @@ class Engine:
         # Jobs that are ending wait for the next beat.
         return min(interval, 1) if any(not each for _, each in jobs) else interval
 
+    def _follow_clock(self) -> None:
+        before = self.node.clock_offset
+        follow_clock_steps(self.node)
+        if step := self.node.clock_offset - before:
+            self.carry_out(self.tracker.follow_clock(step))
+
+    def _notice_losses(self) -> None:
+        if (lost := self._source.lost()) <= self._lost:
+            return
+        self._lost = lost
+        self.tracker.note_losses(time.monotonic_ns())
+        if not self._repairing or self._repairing.done():
+            self._repairing = self.background.spawn(self._repair_losses())
+
     async def _repair_losses(self) -> None:
-        lost = self._source.lost()
-        if lost > self._lost:
-            log.warning("%d events were lost; reading /proc again", lost - self._lost)
-            self._lost = lost
-            for job in self.tracker.jobs.values():
-                for member in job.with_role("worker"):
-                    if member.alive:
-                        self._watch(member.key, descendants=True)
+        while self._repaired < self._lost:
+            log.warning("%d events were lost; reading /proc again", self._lost - self._repaired)
+            self._repaired, start = self._lost, time.monotonic()
+            for job in list(self.tracker.jobs.values()):
+                for member in [each for each in job.members.values() if each.alive]:
+                    self._source.watch(member.key, self.tracker.follows(member.key))
             if self._source.insight:
                 self._source.insight.forget_dead_writers()
-            await self.adopt()
+            await self.background.spawn(self.adopt(), lookup=True)
+            # A storm that goes on must not keep the daemon reading /proc.
+            await asyncio.sleep(max(SECONDS_BETWEEN_REPAIRS, 5 * (time.monotonic() - start)))

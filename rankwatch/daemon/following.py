@@ -7,6 +7,7 @@ import time
 from rankwatch.daemon.archive import Archive
 from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.feed import has_pid
+from rankwatch.daemon.turns import Turn
 from rankwatch.model.errors import BadRequest
 from rankwatch.model.feed import FeedEntry, Position
 from rankwatch.model.listings import EventPage, EventRow
@@ -19,7 +20,9 @@ STORE_DEADLINE = 5.0
 _GAP = "Events were dropped here: too many came while the store could not take them."
 
 
-async def next_events(engine: Engine, caller: Caller, request: FollowEvents) -> EventPage:
+async def next_events(
+    engine: Engine, caller: Caller, request: FollowEvents, turn: Turn = contextlib.nullcontext
+) -> EventPage:
     if request.pid is not None and not 0 < request.pid <= MAX_PID:
         raise BadRequest(f"{request.pid} cannot be a pid")
     if request.job is not None and not (request.job.isascii() and request.job.isalnum()):
@@ -27,10 +30,12 @@ async def next_events(engine: Engine, caller: Caller, request: FollowEvents) -> 
     if request.after is None and request.since is None:
         await engine.settle()
         engine.announce_verdicts(only_ended=True)
-    return await read_feed(engine.archive, caller, request)
+    return await read_feed(engine.archive, caller, request, turn)
 
 
-async def read_feed(archive: Archive, caller: Caller, request: FollowEvents) -> EventPage:
+async def read_feed(
+    archive: Archive, caller: Caller, request: FollowEvents, turn: Turn = contextlib.nullcontext
+) -> EventPage:
     feed = archive.feed
     if request.after is None:
         position = feed.position_at(request.since)
@@ -39,7 +44,8 @@ async def read_feed(archive: Archive, caller: Caller, request: FollowEvents) -> 
     deadline = time.monotonic() + request.wait
     while True:
         if position < feed.floor:
-            events, position = await _from_store(archive, caller, request, position)
+            async with turn():
+                events, position = await _from_store(archive, caller, request, position)
         elif entries := _from_memory(archive, caller, position):
             events, position = _wanted(entries, caller, request), entries[-1].position
         elif (left := deadline - time.monotonic()) > 0:

@@ -52,6 +52,11 @@ class Inspecting:
         elif is_rank and not member.process.is_wrapper:
             self._background.spawn(self._find_interpreter(self._insight, member, _ONCE))
 
+    def give_priority(self, job: JobEvidence, rank: Member) -> None:
+        for member in (rank, job.launcher_member):
+            if self._insight and member and member.alive:
+                self._insight.give_priority(member.key)
+
     def probe_groups(self, key: ProcessKey) -> None:
         if self._insight:
             self._background.start(self._insight.probe_groups, key)

@@ -1,14 +1,16 @@
 """Answers questions from memory and the store. The CLI uses it when there is no daemon."""
 
+import time
 from collections.abc import Iterable
 
 from rankwatch.daemon.privacy import as_seen_by
 from rankwatch.model.errors import BadRequest, NotFound
+from rankwatch.model.feed import FeedEntry
 from rankwatch.model.listings import EventRow, JobRow, RankRow, job_row, rank_rows
-from rankwatch.model.lookup import MAX_PID, Caller, PidEntry
+from rankwatch.model.lookup import CLOCK_SLACK, MAX_PID, Caller, PidEntry
 from rankwatch.model.report import OtherMatch, Report
 from rankwatch.model.requests import ListEvents, ListJobs, ListRanks, Why
-from rankwatch.model.text import printable
+from rankwatch.model.text import printable, timestamp
 from rankwatch.store import Store, StoredJob
 
 MAX_ROWS = 1000
@@ -23,9 +25,21 @@ class Snapshot(StoredJob):
 
 
 class Queries:
-    """`recent` holds the caller's jobs that are newer in memory than in the store."""
+    """`recent` holds the caller's jobs that are newer in memory than in the store.
 
-    def __init__(self, caller: Caller, recent: list[Snapshot], store: Store | None) -> None:
+    `events` are the latest, which the store may not have taken.
+    """
+
+    def __init__(
+        self,
+        caller: Caller,
+        recent: list[Snapshot],
+        store: Store | None,
+        events: Iterable[FeedEntry] = (),
+    ) -> None:
+        self._events = [
+            each.event for each in events if caller.may_see(each.uid) and not (store and each.saved)
+        ]
         self.caller = caller
         self._uid = None if caller.uid == 0 else caller.uid
         self._recent = {each.report.job.id: each for each in recent if caller.may_see(each.uid)}
@@ -62,7 +76,8 @@ class Queries:
 
     def recent_events(self, limit: int) -> list[EventRow]:
         _check_limit(limit)
-        return self._store.events(self._uid, limit) if self._store else []
+        stored = self._store.events(self._uid, limit) if self._store else []
+        return [*stored, *self._events][-limit:]
 
     def unfinished_evidence(self) -> list[object]:
         store = self._store
@@ -117,14 +132,16 @@ class Queries:
         if self._store and uid == 0 and not stored:
             stored = self._store.latest_failure(None)
         stored += self._store.unfinished(uid) if self._store else []
+        # One that lies ahead is from before the clock was set back.
+        ahead = timestamp(time.time_ns() + CLOCK_SLACK)
         failures = [
-            (job.uid == uid, _went_wrong(job.report), job.report)
+            (job.uid == uid, (when := _went_wrong(job.report)) < ahead, when, job.report)
             for job in self._with_recent(stored)
             if job.report.root_cause or job.report.job.stall
         ]
         if not failures:
             raise NotFound("no failed job is on record; `rankwatch jobs` lists what was watched")
-        return max(failures, key=lambda failure: failure[:2])[2]
+        return max(failures, key=lambda failure: failure[:3])[3]
 
     def _report(self, job: str) -> Report | None:
         if job in self._recent:

@@ -38,6 +38,8 @@ def abandoned_job(store: Store, job_id: str) -> JobEvidence | None:
     elif not same_node and not (lapsed and time.time_ns() - (job.saved_at or 0) > _LONGEST_RESTART):
         return None
 
+    if job.ended:
+        return job
     if same_node and not same_boot and _was_watched_until_the_restart(job, here.boot_time):
         job.next_boot = here.boot_time
     elif lease is not None and not job.watcher_left:

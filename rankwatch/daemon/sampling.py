@@ -107,7 +107,7 @@ class Sampling:
             for member in job.members.values()
             if member.alive and _is_due(job, member)
         }
-        measured = await self._background.call(self._sampler.sample, list(keys)) or []
+        measured = await self._background.sample(self._sampler.sample, list(keys)) or []
         self._apply(measured)
         return keys.difference(event.key for event in measured)
 
@@ -141,7 +141,7 @@ class Sampling:
 
     async def _measure_newcomers(self) -> None:
         keys, self._newcomers = list(self._newcomers), set()
-        self._apply(await self._background.call(self._sampler.sample, keys, True) or [])
+        self._apply(await self._background.sample(self._sampler.sample, keys, True) or [])
 
     def _look_at_workers(self, ranks: list[tuple[JobEvidence, Member]]) -> None:
         """Families take turns, except those whose cgroup does the counting."""

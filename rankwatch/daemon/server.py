@@ -2,22 +2,23 @@
 
 import asyncio
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 from rankwatch.client import protocol
 from rankwatch.client.finding import peer_of
+from rankwatch.daemon.answering import answer
 from rankwatch.daemon.callers import while_connected
 from rankwatch.daemon.commands import WatchedCommand
 from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.following import next_events
 from rankwatch.daemon.live_stacks import jobs_asked_for, stacks_of
-from rankwatch.daemon.queries import Queries, Query, Snapshot
+from rankwatch.daemon.queries import Query
 from rankwatch.daemon.registering import register
 from rankwatch.daemon.settling import await_verdict
-from rankwatch.daemon.snapshot import snapshot
-from rankwatch.model.errors import BadRequest, NotFound, RankwatchError, Unreachable
-from rankwatch.model.evidence import JobEvidence
+from rankwatch.daemon.turns import Turns
+from rankwatch.model.errors import BadRequest, RankwatchError
 from rankwatch.model.lookup import Caller
 from rankwatch.model.record import Record
 from rankwatch.model.requests import (
@@ -25,7 +26,6 @@ from rankwatch.model.requests import (
     AskStatus,
     FinishCommand,
     FollowEvents,
-    ListEvents,
     OutputCopied,
     RegisterRank,
     SignalReceived,
@@ -37,12 +37,7 @@ from rankwatch.sources import proc
 
 log = logging.getLogger(__name__)
 
-MAX_CONNECTIONS_OF_A_USER = 256
 CLIENT_DEADLINE = 10.0
-STORE_DEADLINE = 5.0
-# When memory already has the answer, the store could only add to it; a write waits for the disk.
-SHORT_STORE_DEADLINE = 0.25
-BUSY_STORE_DEADLINE = 0.01
 
 
 class Server:
@@ -60,7 +55,7 @@ class Server:
         # A user's costly requests take turns.
         self.stack_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.scan_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._connections: Counter[int] = Counter()
+        self.turns = Turns()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         pid, uid = peer_of(writer.get_extra_info("socket"))
@@ -68,15 +63,13 @@ class Server:
         if self.admits and not self.admits(caller):
             writer.close()
             return
+        writer.transport.set_write_buffer_limits(0)  # so that drain() waits for all of a reply
         conversation = _Conversation(self, caller, writer)
-        self._connections[uid] += 1
         try:
-            if self._connections[uid] > MAX_CONNECTIONS_OF_A_USER:
-                raise Unreachable(f"you have over {MAX_CONNECTIONS_OF_A_USER} connections open")
-            while True:
-                body = await _read_message(reader, patient=bool(conversation.command))
-                writer.write(await conversation.reply_to(body))
-                await asyncio.wait_for(writer.drain(), CLIENT_DEADLINE)
+            with self.turns.connection(uid):
+                while True:
+                    body = await _read_message(reader, patient=bool(conversation.command))
+                    await self._send(await conversation.reply_to(body), writer, uid)
         except RankwatchError as error:  # after this, the next message's start is not known
             writer.write(protocol.encode_error(error))
         except asyncio.TimeoutError:
@@ -84,9 +77,17 @@ class Server:
         except (asyncio.IncompleteReadError, OSError, RuntimeError):  # the caller has gone
             pass
         finally:
-            self._connections -= Counter([uid])
+            if writer.transport.get_write_buffer_size():
+                writer.transport.abort()  # closing would wait for it to be read
             writer.close()
             conversation.close()
+
+    async def _send(self, reply: bytes, writer: asyncio.StreamWriter, uid: int) -> None:
+        with self.turns.unread(uid, len(reply)):
+            writer.write(reply)
+            await asyncio.wait_for(writer.drain(), CLIENT_DEADLINE)
+        # Requests that were sent ahead would otherwise be answered with no turn for anyone else.
+        await asyncio.sleep(0)
 
 
 async def _read_message(reader: asyncio.StreamReader, patient: bool) -> bytes:
@@ -113,7 +114,7 @@ class _Conversation:
                 if self.command:
                     await self.command.take_note(request)
                 return b""
-            return protocol.encode_result(await self._answer(request))
+            return await self._reply(request)
         except RankwatchError as error:
             return protocol.encode_error(error)
         except ConnectionError:  # the caller has gone
@@ -126,21 +127,30 @@ class _Conversation:
         if self.command:
             self.command.close()
 
-    async def _answer(self, request: Record) -> object:
+    async def _reply(self, request: Record) -> bytes:
         engine, caller = self._engine, self._caller
+        turn = partial(self._server.turns.turn, caller.uid)
         if isinstance(request, Why | FollowEvents) and not 0 <= request.wait <= MAX_WAIT:
             raise BadRequest(f"wait must be from 0 to {MAX_WAIT:g} seconds, not {request.wait:g}")
         if isinstance(request, Why) and request.wait:
-            await while_connected(self._writer, await_verdict(engine, caller, request))
+            await while_connected(self._writer, await_verdict(engine, caller, request, turn))
         if isinstance(request, Query):
-            return await self._query(request)
+            async with turn():
+                if self._writer.is_closing():
+                    raise ConnectionResetError
+                return protocol.encode_result(await answer(engine, caller, request))
         if isinstance(request, FollowEvents):
-            return await while_connected(self._writer, next_events(engine, caller, request))
+            following = next_events(engine, caller, request, turn)
+            return protocol.encode_result(await while_connected(self._writer, following))
+        return protocol.encode_result(await self._carry_out(request))
+
+    async def _carry_out(self, request: Record) -> object:
+        engine, caller = self._engine, self._caller
         if isinstance(request, RegisterRank):
             async with self._server.scan_turns[caller.uid]:
                 return await register(engine, caller, request)
         if isinstance(request, AskStatus):
-            return engine.status()
+            return engine.status().replace(refused_requests=self._server.turns.refusals)
         if isinstance(request, TakeStacks):
             return await self._take_stacks(request)
         if isinstance(request, WatchCommand) and self._server.admits:
@@ -159,52 +169,3 @@ class _Conversation:
             await engine.settle()
             jobs = jobs_asked_for(request, self._caller, engine.tracker.jobs.values())
             return [await stacks_of(engine.background, job) for job in jobs]
-
-    async def _query(self, query: Query) -> object:
-        engine, caller = self._engine, self._caller
-        await engine.settle()
-        if isinstance(query, ListEvents):
-            engine.announce_verdicts(only_ended=True)
-        for job in list(engine.tracker.jobs.values()):
-            if caller.may_see(job.uid) and _concerns(query, job) and not job.ended:
-                if isinstance(query, Why):
-                    engine.inspecting.glance_at(job)
-                if not job.tentative:
-                    engine.vigil.listen_to(job)
-        recent = [
-            snapshot(job)
-            for job in engine.archive.with_unsaved(engine.tracker.jobs.values())
-            if caller.may_see(job.uid) and _concerns(query, job)
-        ]
-        deadline = STORE_DEADLINE
-        if isinstance(query, Why) and _memory_has_the_answer(query, caller, recent):
-            deadline = BUSY_STORE_DEADLINE if engine.archive.is_writing else SHORT_STORE_DEADLINE
-        try:
-            return await engine.archive.consult(
-                lambda store: Queries(caller, recent, store).answer(query), deadline
-            )
-        except Unreachable as error:
-            if not recent:
-                raise
-            try:
-                return Queries(caller, recent, None).answer(query)
-            except NotFound:
-                raise error from None
-
-
-def _memory_has_the_answer(query: Why, caller: Caller, recent: list[Snapshot]) -> bool:
-    """What is in memory is newer than anything that is only in the store."""
-    if query.pid is not None:
-        entries = (entry for job in recent for entry in job.processes)
-        return any(entry.is_seen_as(query.pid, caller.pid_namespace) for entry in entries)
-    if query.job is not None:
-        return any(job.report.job.id == query.job for job in recent)
-    return False
-
-
-def _concerns(query: Query, job: JobEvidence) -> bool:
-    if isinstance(query, Why) and query.pid is not None:
-        return any(query.pid in (key.pid, each.process.ns_pid) for key, each in job.members.items())
-    if isinstance(query, Why) and query.job is not None:
-        return job.id.startswith(query.job)
-    return job.is_listed and not isinstance(query, ListEvents)

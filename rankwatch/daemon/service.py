@@ -4,6 +4,9 @@ import asyncio
 import contextlib
 import logging
 import signal
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from rankwatch.client.protocol import socket_path
 from rankwatch.daemon.archive import Archive
@@ -12,18 +15,21 @@ from rankwatch.daemon.listener import Listener
 from rankwatch.daemon.paging import check_author, pass_events_on
 from rankwatch.daemon.recovery import abandoned_job
 from rankwatch.daemon.server import Server
+from rankwatch.diagnosis import diagnose
 from rankwatch.model.errors import BadRequest, NotFound, Unreachable
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.config import read_settings, settings_path
-from rankwatch.store import Store, state_folder
+from rankwatch.store import Replaced, Store, state_folder
 from rankwatch.system import manager
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _LAST_EVENTS_DEADLINE = 5.0
+_MAY_BE_UNANNOUNCED = 16
 _WITHOUT_PROBES = "signal senders cannot be seen without eBPF"
 
 
@@ -33,7 +39,9 @@ async def serve(under: int | None, tier: str | None) -> None:
         check_author(settings_path())
     top = _existing(under) if under else None
     listener = Listener(socket_path())
-    store = Store(state_folder(), create=True)
+    store = Store(state_folder(), create=True, limits=settings, await_room=True)
+    if store.trouble:
+        log.warning("%s", store.trouble)
     abandoned = _abandoned_jobs(store)
     stopped = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -47,9 +55,11 @@ async def serve(under: int | None, tier: str | None) -> None:
     for job in abandoned:
         if job.ended:
             engine.archive.save(job)
+            engine.announcer.verdict(job, diagnose(job))
         elif not top or _lies_under(job, top):
             engine.carry_out(engine.tracker.restore(job))
     await engine.adopt()
+    engine.background.spawn(engine.archive.prune_forever())
     if engine.owns_node:
         engine.background.spawn(engine.placing.clear_all_but(set(engine.tracker.jobs)))
         if settings.lock_memory and (problem := manager.lock_memory()):
@@ -87,13 +97,19 @@ def _existing(pid: int) -> ProcessKey:
 
 
 def _abandoned_jobs(store: Store) -> list[JobEvidence]:
-    jobs = []
-    for stored in store.unfinished(None):
-        try:
-            jobs.append(abandoned_job(store, stored.report.job.id))
-        except Unreachable as error:
-            log.warning("%s", error)
-    return [job for job in jobs if job]
+    """The unfinished, and those whose end the last daemon may have had no time to announce."""
+    ids = _despite_damage(lambda: [each.report.job.id for each in store.unfinished(None)]) or []
+    ended = _despite_damage(partial(store.last_ended_failures, _MAY_BE_UNANNOUNCED)) or []
+    jobs = (_despite_damage(partial(abandoned_job, store, each)) for each in ids + ended)
+    return [job for job in jobs if job and not (job.id in ended and job.announced)]
+
+
+def _despite_damage(read: Callable[[], T]) -> T | None:
+    try:
+        return read()
+    except Unreachable as error:
+        log.warning("%s", error)
+        return _despite_damage(read) if isinstance(error, Replaced) else None
 
 
 def _lies_under(job: JobEvidence, top: ProcessKey) -> bool:

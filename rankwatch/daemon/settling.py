@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from rankwatch.daemon.callers import process_meant
 from rankwatch.daemon.engine import Engine
+from rankwatch.daemon.turns import Turn
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.errors import BadRequest, NotFound
 from rankwatch.model.evidence import JobEvidence, Member
@@ -33,7 +34,9 @@ _STRUCK_DOWN = (
 _MAY_HIDE_ANOTHER = ("abort", "collective_timeout", "exit_status", "peer_lost", "unknown")
 
 
-async def await_verdict(engine: Engine, caller: Caller, query: Why) -> None:
+async def await_verdict(
+    engine: Engine, caller: Caller, query: Why, turn: Turn = contextlib.nullcontext
+) -> None:
     if (query.pid is None) == (query.job is None):
         raise BadRequest("to wait, give either a pid or a job")
     deadline = time.monotonic() + query.wait
@@ -56,8 +59,10 @@ async def await_verdict(engine: Engine, caller: Caller, query: Why) -> None:
         await engine.settle()
         if not (found := find()):
             break
-        engine.inspecting.glance_at(found[0])
-        if (unsettled := _seconds_unsettled(*found)) <= 0:
+        async with turn():
+            engine.inspecting.glance_at(found[0])
+            unsettled = _seconds_unsettled(*found)
+        if unsettled <= 0:
             break
         await asyncio.sleep(min(unsettled, left, _LOOK_AGAIN))
     # The store may know of an earlier process with that pid, which is not what was asked.

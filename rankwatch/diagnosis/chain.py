@@ -11,6 +11,7 @@ from rankwatch.diagnosis.gpu_faults import explain_gpu_fault, find_gpu_faults
 from rankwatch.diagnosis.hangs.outcome import weigh_silence
 from rankwatch.diagnosis.hangs.timeouts import explain_timeout
 from rankwatch.diagnosis.incidents import explain_as_part_of, find_incidents
+from rankwatch.diagnosis.losses import admit_losses
 from rankwatch.diagnosis.memory.kills import explain_oom_kill, explain_watchdog_kill
 from rankwatch.diagnosis.resources import explain_cpu_limit, explain_shortage
 from rankwatch.diagnosis.sent_signals import explain_sent_signal
@@ -62,6 +63,8 @@ class Chain:
         self._add_what_is_out_of_sight()
         if self.root and not job.node.sees_signals:
             doubt_root(self.root, self.cases)
+        elif self.root:
+            admit_losses(self.root)
         # The workers of ranks that an incident ended would only repeat it.
         followed = {each.follows.key for each in self.cases if each.follows}
         repeats = self._leads.keys() - followed

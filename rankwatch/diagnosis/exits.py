@@ -111,7 +111,9 @@ def _last_handled_request(case: Case) -> str | None:
 
 
 def _unseen_exit(case: Case) -> Verdict:
-    if case.member.exit and case.member.exit.time is None:
+    if case.job.events_lost_at:
+        missing = "Its exit status: events came faster than rankwatch could read them."
+    elif case.member.exit and case.member.exit.time is None:
         missing = "Its exit status: rankwatch was not running when it ended."
     elif case.job.node.sees_signals:
         missing = "Its exit status: it ended before the probes were told of it."

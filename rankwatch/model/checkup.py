@@ -17,6 +17,10 @@ class DaemonStatus(Record):
     tier_reason: str | None  # why the best tier does not work
     lost_events: int
     store_problem: str | None
+    unsaved_jobs: int = 0
+    dropped_jobs: int = 0  # too many were waiting for the store
+    damaged_stores: list[str] = []  # that this daemon has set aside
+    refused_requests: int = 0
 
 
 class Checkup(Record):

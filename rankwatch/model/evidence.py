@@ -183,6 +183,9 @@ class JobEvidence(Record):
     written_at: int | None = None
     stray_tracebacks: list[Traceback] = []
     watcher_killed: WatcherKilled | None = None
+    # When an overflow of the probes' buffer was first and last noticed.
+    events_lost_since: int | None = None
+    events_lost_at: int | None = None
     ended: bool = False
     discarded: bool = False
 

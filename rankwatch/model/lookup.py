@@ -4,6 +4,8 @@ from rankwatch.model.record import Record
 from rankwatch.model.report import Cause
 
 MAX_PID = 1 << 22
+# Nanoseconds by which a time may lie ahead without a step of the clock.
+CLOCK_SLACK = 5 * 10**9
 # The `launcher` of a job whose ranks were named through the socket.
 REGISTERED = "registered"
 

@@ -16,6 +16,11 @@ class Settings(Record):
     stall_seconds: float = 20.0
     probe_hits_per_second: float = 500.0
     on_event: str = ""
+    keep_days: float = 90.0
+    user_megabytes: float = 256.0
+    store_megabytes: float = 2048.0
+    metrics_file: str = ""
+    metrics_port: int = 0
 
 
 RANGES = {
@@ -23,4 +28,8 @@ RANGES = {
     "sample_seconds": (0.1, 60),
     "stall_seconds": (1, 86400),
     "probe_hits_per_second": (10, 1000000),
+    "keep_days": (1, 36500),
+    "user_megabytes": (0.1, 1000000),
+    "store_megabytes": (0.1, 1000000),
+    "metrics_port": (0, 65535),
 }

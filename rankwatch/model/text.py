@@ -141,3 +141,7 @@ def timestamp(wall_nanoseconds: int) -> str:
 
 def seconds_between(earlier: str, later: str) -> float:
     return (datetime.fromisoformat(later) - datetime.fromisoformat(earlier)).total_seconds()
+
+
+def shifted(moment: str, nanoseconds: int) -> str:
+    return timestamp(round(datetime.fromisoformat(moment).timestamp() * 1e6) * 1000 + nanoseconds)

@@ -29,6 +29,9 @@ class Insight(Protocol):
     def reserve_output(self, key: ProcessKey) -> None:
         """So that other writers cannot crowd out its errors. Its exit frees the room."""
 
+    def give_priority(self, key: ProcessKey) -> None:
+        """So that a storm of other processes cannot crowd out its events."""
+
     def output(self, key: ProcessKey) -> Wrote | None:
         """Of a living process. That of a dead one comes with its exit."""
 

@@ -75,15 +75,22 @@ def _value_problem(key: str, value: object) -> str | None:
         return f"unknown key {key!r}; {fix}"
     if key in RANGES:
         low, high = RANGES[key]
-        valid = (
-            isinstance(value, int | float) and not isinstance(value, bool) and low <= value <= high
-        )
+        is_number = type(value) in (int, type(defaults[key]))
+        valid = is_number and isinstance(value, int | float) and low <= value <= high
     else:
         valid = type(value) is type(defaults[key]) and not re.search("[\0\ufffd]", str(value))
+    if key == "metrics_file" and valid and value:
+        valid = os.path.isabs(str(value)) and not str(value).endswith("/")
     return None if valid else f"{key} cannot be {value!r:.60}; {_how_to_write(key)}"
 
 
 def _how_to_write(key: str) -> str:
+    if key == "metrics_file":
+        return (
+            f"write a file's full path in quotes, as in {key} = '/var/lib/metrics/rankwatch.prom'"
+        )
+    if key == "metrics_port":
+        return f"write a whole number from 1 to 65535, or 0 for none, as in {key} = 9465"
     if isinstance(getattr(Settings(), key), str):
         return f"write a command in quotes, as in {key} = '/usr/local/bin/page-me'"
     if key not in RANGES:

@@ -2,25 +2,24 @@
 
 import os
 import sqlite3
-import stat
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import msgpack
 
-from rankwatch.model.errors import Unreachable
 from rankwatch.model.feed import FeedEntry, Position
 from rankwatch.model.listings import EventRow
-from rankwatch.model.lookup import PastDeath, PidEntry
+from rankwatch.model.lookup import CLOCK_SLACK, PastDeath, PidEntry
 from rankwatch.model.record import Record
 from rankwatch.model.report import Report
-from rankwatch.model.text import seconds_between
-from rankwatch.store import schema
+from rankwatch.model.settings import Settings
+from rankwatch.model.text import seconds_between, timestamp
+from rankwatch.store import retention
+from rankwatch.store.file import NoRoom, Replaced, StoreFile
 
 FILE_NAME = "rankwatch.db"
-_LOCK_WAIT_SECONDS = 10
-_CACHE_KIB = 256
 _MAX_PID_MATCHES = 50
 _MAX_DEATHS = 99
 
@@ -28,6 +27,13 @@ _MAX_DEATHS = 99
 class StoredJob(Record):
     uid: int
     report: Report
+
+
+class WholeJob(Record):
+    job: StoredJob
+    evidence: object  # as plain data
+    processes: list[PidEntry]
+    signature: str | None
 
 
 def state_folder() -> str:
@@ -42,22 +48,31 @@ def state_folder() -> str:
 
 
 class Store:
-    """Where a method takes `uid`, None stands for all users."""
+    """Where a method takes `uid`, None stands for all users.
 
-    def __init__(self, folder: str, *, create: bool) -> None:
+    With `limits`, writing removes what they no longer allow. With `await_room`, a full disk does
+    not keep it from being made. `trouble` says what went wrong at the start without stopping it.
+    """
+
+    def __init__(
+        self, folder: str, *, create: bool, limits: Settings | None = None, await_room: bool = False
+    ) -> None:
         self.path = os.path.join(folder, FILE_NAME)
-        with self._reporting("open"):
-            if create:
-                os.makedirs(folder, mode=0o700, exist_ok=True)
-            _claim(self.path, create)
-            self._database = sqlite3.connect(
-                self.path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
-            )
-            schema.upgrade(self._database)
-            # The rollback journal, unlike WAL, also works in a home folder on NFS.
-            self._database.execute("PRAGMA journal_mode = TRUNCATE")
-            self._database.execute("PRAGMA foreign_keys = ON")
-            self._database.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+        self.trouble: str | None = None
+        self._file = StoreFile(self.path, is_writer=create)
+        self._limits = limits
+        try:
+            with self._file.using("open"):
+                pass
+        except (Replaced, NoRoom) as error:
+            if isinstance(error, NoRoom) and not await_room:
+                raise
+            self.trouble = str(error)
+
+    @property
+    def set_aside(self) -> list[str]:
+        """The damaged files that this one has replaced."""
+        return self._file.set_aside
 
     @staticmethod
     def may_exist(folder: str) -> bool:
@@ -70,39 +85,35 @@ class Store:
     def save(
         self, job: StoredJob, evidence: object, processes: list[PidEntry], signature: str | None
     ) -> None:
-        report = job.report
-        root = report.root_cause
-        failed = (root.time or report.job.started) if root else None
-        row = (report.job.id, job.uid, report.job.started, failed, report.final, signature)
-        death = (
-            (
-                root.cause,
-                seconds_between(report.job.started, root.time),
-                root.step and root.step.number,
-            )
-            if root and root.time and report.job.started
-            else (None, None, None)
-        )
-        blobs = _pack(report.to_dict()), _pack(evidence)
-        with self._reporting("write"), self._database as database:
-            database.execute("BEGIN IMMEDIATE")
-            database.execute("DELETE FROM jobs WHERE id = ?", row[:1])
-            database.execute("INSERT INTO jobs VALUES (?,?,?,?,?,?,?,?,?,?,?)", row + death + blobs)
-            database.executemany(
-                "INSERT INTO processes VALUES (:job, :finding, :pid, :watcher_namespace,"
-                " :ns_pid, :own_namespace, :started)",
-                map(vars, processes),
-            )
+        self.save_all([WholeJob(job, evidence, processes, signature)])
+
+    def save_all(self, jobs: list[WholeJob]) -> None:
+        rows = [_row(each) for each in jobs]
+        with self._writing() as database:
+            for job, row in zip(jobs, rows, strict=True):
+                database.execute("DELETE FROM jobs WHERE id = ?", row[:1])
+                _pull_back_the_future(database, "started", row[2])
+                _pull_back_the_future(database, "failed", row[3])
+                database.execute("INSERT INTO jobs VALUES (?,?,?,?,?,?,?,?,?,?,?)", row)
+                database.executemany(
+                    "INSERT INTO processes VALUES (:job, :finding, :pid, :watcher_namespace,"
+                    " :ns_pid, :own_namespace, :started)",
+                    map(vars, job.processes),
+                )
 
     def add_events(self, entries: list[FeedEntry]) -> None:
         rows = (
             (each.uid, _pack(each.event.to_dict()), *each.position, each.pids) for each in entries
         )
-        with self._reporting("write"), self._database as database:
-            database.execute("BEGIN IMMEDIATE")
+        with self._writing() as database:
             database.executemany(
                 "INSERT INTO events (uid, event, epoch, moment, pids) VALUES (?,?,?,?,?)", rows
             )
+
+    def prune(self) -> bool:
+        """For a store that nothing is written to. Whether to do it again at once."""
+        with self._writing() as database:
+            return bool(self._limits and retention.prune(database, self._limits))
 
     def events(self, uid: int | None, limit: int) -> list[EventRow]:
         """The latest, oldest first."""
@@ -126,24 +137,31 @@ class Store:
             f" AND failed IS NOT NULL AND cause IS NOT NULL"
             f" ORDER BY failed DESC LIMIT {_MAX_DEATHS}"
         )
-        with self._reporting("read"):
-            rows = self._database.execute(query, (signature, other_than)).fetchall()
+        with self._file.using("read") as database:
+            rows = database.execute(query, (signature, other_than)).fetchall()
             return [PastDeath(*row) for row in rows[::-1]]
 
     def delete(self, job: str) -> None:
-        with self._reporting("write"):
-            self._database.execute("DELETE FROM jobs WHERE id = ?", (job,))
+        with self._file.using("write") as database:
+            database.execute("DELETE FROM jobs WHERE id = ?", (job,))
 
     def job(self, job: str, uid: int | None) -> StoredJob | None:
         return next(iter(self._jobs("id = :id", uid, id=job)), None)
 
     def ids_starting_with(self, prefix: str, uid: int | None) -> list[str]:
         query = f"SELECT id FROM jobs WHERE id >= :id AND id < :id || 'g' AND {_of(uid)} LIMIT 2"
-        with self._reporting("read"):
-            return [job for (job,) in self._database.execute(query, {"id": prefix, "uid": uid})]
+        with self._file.using("read") as database:
+            return [job for (job,) in database.execute(query, {"id": prefix, "uid": uid})]
 
     def latest_failure(self, uid: int | None) -> list[StoredJob]:
         return self._jobs("failed IS NOT NULL", uid, order="failed DESC LIMIT 1")
+
+    def last_ended_failures(self, among: int) -> list[str]:
+        """The ids of those among the jobs written last, oldest first."""
+        query = "SELECT id, failed, final FROM jobs ORDER BY rowid DESC LIMIT ?"
+        with self._file.using("read") as database:
+            rows = database.execute(query, (among,)).fetchall()
+            return [job for job, failed, final in rows[::-1] if failed and final]
 
     def newest(self, uid: int | None, limit: int) -> list[StoredJob]:
         return self._jobs("1", uid, order="started DESC LIMIT :limit", limit=limit)
@@ -153,10 +171,8 @@ class Store:
 
     def evidence(self, job: str) -> object:
         """As plain data; None when the job is not stored."""
-        with self._reporting("read"):
-            row = self._database.execute(
-                "SELECT evidence FROM jobs WHERE id = ?", (job,)
-            ).fetchone()
+        with self._file.using("read") as database:
+            row = database.execute("SELECT evidence FROM jobs WHERE id = ?", (job,)).fetchone()
             return _unpack(row[0]) if row else None
 
     def processes(self, pid: int, uid: int | None) -> list[PidEntry]:
@@ -165,26 +181,26 @@ class Store:
             f" WHERE (pid = :pid OR ns_pid = :pid) AND {_of(uid)}"
             f" ORDER BY pid = :pid DESC, processes.started DESC LIMIT {_MAX_PID_MATCHES}"
         )
-        with self._reporting("read"):
-            rows = self._database.execute(query, {"pid": pid, "uid": uid})
+        with self._file.using("read") as database:
+            rows = database.execute(query, {"pid": pid, "uid": uid})
             return [PidEntry(*row) for row in rows]
 
     def close(self) -> None:
-        self._database.close()
+        self._file.close()
 
     def _jobs(
         self, condition: str, uid: int | None, order: str = "started", **values: object
     ) -> list[StoredJob]:
         query = f"SELECT uid, report FROM jobs WHERE {condition} AND {_of(uid)} ORDER BY {order}"
-        with self._reporting("read"):
-            rows = self._database.execute(query, {"uid": uid, **values}).fetchall()
+        with self._file.using("read") as database:
+            rows = database.execute(query, {"uid": uid, **values}).fetchall()
             return [StoredJob(owner, Report.from_dict(_unpack(report))) for owner, report in rows]
 
     def _events(self, selection: str, limit: int, **values: object) -> list[tuple[int, FeedEntry]]:
         query = f"SELECT id, uid, event, epoch, moment, pids FROM events WHERE {selection} LIMIT :n"
         found = []
-        with self._reporting("read"):
-            rows = self._database.execute(query, {"n": limit, **values}).fetchall()
+        with self._file.using("read") as database:
+            rows = database.execute(query, {"n": limit, **values}).fetchall()
             for id, uid, packed, epoch, moment, pids in rows:
                 position = Position(epoch, moment)
                 event = EventRow.from_dict(_unpack(packed)).replace(cursor=position.cursor)
@@ -192,34 +208,39 @@ class Store:
         return found
 
     @contextmanager
-    def _reporting(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, sqlite3.Error, zlib.error, ValueError) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise Unreachable(f"cannot {action} the store {self.path}: {reason}") from None
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        with self._file.using("write") as database, database:
+            database.execute("BEGIN IMMEDIATE")
+            if self._limits:
+                retention.advance_clock(database, self._limits)
+            yield database
+            if self._limits:
+                retention.prune(database, self._limits)
+
+
+def _row(whole: WholeJob) -> tuple[object, ...]:
+    report = whole.job.report
+    job, root = report.job, report.root_cause
+    failed = (root.time or job.started) if root else None
+    death = (
+        (root.cause, seconds_between(job.started, root.time), root.step and root.step.number)
+        if root and root.time and job.started
+        else (None, None, None)
+    )
+    keys = (job.id, whole.job.uid, job.started, failed, report.final, whole.signature)
+    return *keys, *death, _pack(report.to_dict()), _pack(whole.evidence)
+
+
+def _pull_back_the_future(database: sqlite3.Connection, column: str, newest: object) -> None:
+    """After the clock was set back, older jobs would sort as newer. Their reports stay as is."""
+    if isinstance(newest, str):
+        future = timestamp(time.time_ns() + CLOCK_SLACK)
+        just_before = newest[:-1]
+        database.execute(f"UPDATE jobs SET {column} = ? WHERE {column} > ?", (just_before, future))
 
 
 def _of(uid: int | None) -> str:
     return "1" if uid is None else "uid = :uid"
-
-
-def _claim(path: str, create: bool) -> None:
-    """Makes sure that the file is the caller's alone. SQLite gives its journal the same mode."""
-    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-    if create:
-        flags |= os.O_RDWR | os.O_CREAT
-    descriptor = os.open(path, flags, 0o600)
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise OSError("it is not a regular file")
-        if status.st_uid != os.geteuid():
-            raise OSError(f"it belongs to uid {status.st_uid}")
-        if status.st_mode & 0o077:
-            os.fchmod(descriptor, 0o600)
-    finally:
-        os.close(descriptor)
 
 
 def _pack(data: object) -> bytes:

@@ -51,6 +51,51 @@ MIGRATIONS = [
         "UPDATE events SET moment = id",
         "CREATE INDEX events_in_order ON events (epoch, moment)",
     ],
+    # Kept by triggers, so that a watcher which was running during the upgrade can go on writing.
+    # A size includes about what the record's keys and indexes take.
+    [
+        "CREATE TABLE clock (wall REAL NOT NULL, age REAL NOT NULL)",
+        "INSERT INTO clock VALUES (strftime('%s', 'now'), 0)",
+        "CREATE TABLE usage (uid INTEGER PRIMARY KEY, size INTEGER NOT NULL)",
+        """CREATE TABLE ledger (
+            id INTEGER PRIMARY KEY,
+            job TEXT UNIQUE REFERENCES jobs ON DELETE CASCADE,
+            event INTEGER UNIQUE REFERENCES events ON DELETE CASCADE,
+            uid INTEGER NOT NULL,
+            age REAL NOT NULL,
+            size INTEGER NOT NULL
+        )""",
+        "CREATE INDEX ledger_by_user ON ledger (uid)",
+        """CREATE TRIGGER entered AFTER INSERT ON ledger BEGIN
+            INSERT OR IGNORE INTO usage VALUES (new.uid, 0);
+            UPDATE usage SET size = size + new.size WHERE uid = new.uid;
+        END""",
+        """CREATE TRIGGER resized AFTER UPDATE ON ledger BEGIN
+            UPDATE usage SET size = size + new.size - old.size WHERE uid = new.uid;
+        END""",
+        """CREATE TRIGGER struck AFTER DELETE ON ledger BEGIN
+            UPDATE usage SET size = size - old.size WHERE uid = old.uid;
+            DELETE FROM usage WHERE uid = old.uid AND size <= 0;
+        END""",
+        """INSERT INTO ledger (event, uid, age, size)
+            SELECT id, uid, 0, length(event) + length(pids) + 150 FROM events ORDER BY id""",
+        """INSERT INTO ledger (job, uid, age, size)
+            SELECT id, uid, 0, length(report) + length(evidence) + 1500
+                + 150 * (SELECT count(*) FROM processes WHERE job = jobs.id)
+            FROM jobs ORDER BY rowid""",
+        """CREATE TRIGGER job_stored AFTER INSERT ON jobs BEGIN
+            INSERT INTO ledger (job, uid, age, size)
+            SELECT new.id, new.uid, age, length(new.report) + length(new.evidence) + 1500
+            FROM clock;
+        END""",
+        """CREATE TRIGGER process_stored AFTER INSERT ON processes BEGIN
+            UPDATE ledger SET size = size + 150 WHERE job = new.job;
+        END""",
+        """CREATE TRIGGER event_stored AFTER INSERT ON events BEGIN
+            INSERT INTO ledger (event, uid, age, size)
+            SELECT new.id, new.uid, age, length(new.event) + length(new.pids) + 150 FROM clock;
+        END""",
+    ],
 ]
 VERSION = len(MIGRATIONS)
 
@@ -74,9 +119,9 @@ def _checked_version(database: sqlite3.Connection) -> int:
         " FROM pragma_user_version, pragma_application_id"
     ).fetchone()
     if tables and application != APPLICATION_ID:
-        raise sqlite3.DatabaseError("it is another program's database")
+        raise sqlite3.NotSupportedError("it is another program's database")
     if version > VERSION:
-        raise sqlite3.DatabaseError(
+        raise sqlite3.NotSupportedError(
             f"it has format {version}, and this rankwatch reads up to {VERSION}; upgrade rankwatch"
         )
     return int(version)

@@ -36,6 +36,7 @@ from rankwatch.model.process import SECOND, OomLogEntry, Process, ProcessKey
 from rankwatch.model.requests import RegisterRank
 from rankwatch.model.watchdogs import memory_watchdog
 from rankwatch.tracking import steps
+from rankwatch.tracking.clock import follow_step
 from rankwatch.tracking.gpus import Gpus
 from rankwatch.tracking.late_ranks import may_form_unnamed_group
 from rankwatch.tracking.memory import record_memory
@@ -140,6 +141,7 @@ class Tracker:
 
     def restore(self, job: JobEvidence) -> list[Request]:
         """Takes up a job that an earlier watcher saved."""
+        follow_step(job, self._registry.node.clock_offset - job.node.clock_offset)
         job.node, job.watcher_left = self._registry.node, False
         self.jobs[job.id] = job
         for member in list(job.members.values()):
@@ -149,6 +151,16 @@ class Tracker:
         living = [each for each in job.with_role("rank") if each.alive]
         self._registry.requests += [*(Place(job, each) for each in living), Save(job)]
         return self._take_requests()
+
+    def follow_clock(self, step: int) -> list[Request]:
+        for job in self.jobs.values():
+            follow_step(job, step)
+        return [Save(job) for job in self.jobs.values() if not job.ended]
+
+    def note_losses(self, now: int) -> None:
+        for job in self.jobs.values():
+            if not job.ranks_are_dead:
+                job.events_lost_since, job.events_lost_at = job.events_lost_since or now, now
 
     def begin_command(self, root: Process, relay: ProcessKey, command: list[str]) -> list[Request]:
         self._relays.received[relay] = {}
@@ -241,6 +253,8 @@ class Tracker:
                 _remember_disconnection(job, member, event)
             case Exited() if member.alive:
                 member.exit, member.clock_offset = event.exit, job.node.clock_offset
+                if event.exit.status is None and job.events_lost_at and job.node.sees_signals:
+                    member.exit = event.exit.replace(time=None)  # it may have been the first
                 self._after_exit(job, member)
                 return
             case _:

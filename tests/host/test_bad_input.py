@@ -77,15 +77,20 @@ def test_unwritable_report(host):
     assert assert_one_line(host, arguments, 0, "it is a folder").stdout == "ran\n"
 
 
-def test_damaged_or_newer_store_is_refused_and_left_alone(host):
+def test_newer_or_foreign_store_is_refused_and_left_alone(host):
     host.run("rankwatch", "run", "--", "true")
     file = host.state / "rankwatch.db"
     with sqlite3.connect(file) as database:
         database.execute("PRAGMA user_version = 99")
-    assert_one_line(host, ["jobs"], 3, "upgrade rankwatch")
-    file.write_bytes(b"not a database" * 100)
-    assert_one_line(host, ["daemon", "--under", os.getpid()], 3, "not a database")
-    assert file.read_bytes() == b"not a database" * 100
+    before = file.read_bytes()
+    for command in (["jobs"], ["daemon", "--under", os.getpid()]):
+        assert_one_line(host, command, 3, "upgrade rankwatch")
+    assert_one_line(host, ["run", "--", "true"], 0, "upgrade rankwatch")
+    assert file.read_bytes() == before
+    with sqlite3.connect(file) as database:
+        database.execute("PRAGMA application_id = 7")
+    assert_one_line(host, ["daemon", "--under", os.getpid()], 3, "another program's")
+    assert not list(host.state.glob("*damaged*"))
 
 
 def test_daemon_refuses_a_second_of_its_kind_and_a_missing_tree(host):

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from rankwatch import Client
 from rankwatch.store import Store
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -129,6 +130,7 @@ class Host(Machine):
         }
         self._started = []
         self._pidfds = {}
+        self._idle, self._ports = [], 0
 
     def start(self, *argv, env=None, **options):
         argv = [each if isinstance(each, bytes) else str(each) for each in argv]
@@ -147,8 +149,9 @@ class Host(Machine):
         assert self.report_file.exists(), started.stderr
         return json.loads(self.report_file.read_text())
 
-    def start_daemon(self, *options, under=None):
+    def start_daemon(self, *options, under=None, inside=()):
         daemon = self.start(
+            *inside,
             "rankwatch",
             "daemon",
             "--under",
@@ -156,9 +159,33 @@ class Host(Machine):
             *options,
             stderr=subprocess.STDOUT,
         )
-        while "listening on" not in daemon.read_line():
-            pass
+        daemon.greeting = ""
+        while "listening on" not in daemon.greeting:
+            daemon.greeting += daemon.read_line()
         return daemon
+
+    @property
+    def client(self):
+        return Client(self.socket, timeout=120)
+
+    def idle_ranks(self, count, command=("sleep", "600"), **options):
+        """A job whose launcher is this process. Each has executed by the time this returns."""
+        self._ports += 1
+        variables = {"WORLD_SIZE": str(count), "MASTER_PORT": str(self._ports)}
+        ranks = [
+            subprocess.Popen(command, env=variables | {"RANK": str(rank)}, **options)
+            for rank in range(count)
+        ]
+        self._idle += ranks
+        return ranks
+
+    def failed_job(self):
+        """The pid of a rank that has just been killed."""
+        ranks = self.idle_ranks(2)
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+        return ranks[0].pid
 
     def configure(self, **settings):
         file = self.folder / "config.toml"
@@ -190,6 +217,9 @@ class Host(Machine):
         select.select([self._pidfds[pid]], [], [])
 
     def clean_up(self):
+        for rank in self._idle:
+            rank.kill()
+            rank.communicate()
         for started in self._started:
             if started.process.poll() is None:
                 os.killpg(started.pid, signal.SIGKILL)

@@ -29,12 +29,19 @@ class BpfInsight:
         self._outputs = Outputs(probes.map("outputs"))
         self._interpreters = probes.map("interpreters")
         self._watched = probes.map("watched")
+        self._priority = probes.map("priority")
         self._groups = GroupProbes(probes, interest.whole_node)
         self.heartbeats = Heartbeats(probes, interest.hits_per_second)
         self._polled_files = PolledFiles(probes)
         self._chores = ThreadPoolExecutor(1, "probes")
         self._system_calls: Link | None = None
         self._direct_map_sought = threading.Lock()
+        self._unreadable = 0
+
+    @property
+    def overflows(self) -> int:
+        """How often a process did not fit into a map."""
+        return self._outputs.overflows + self._unreadable
 
     def follow_system_calls(self, wanted: bool) -> None:
         if wanted and not self._system_calls:
@@ -47,6 +54,9 @@ class BpfInsight:
     def reserve_output(self, key: ProcessKey) -> None:
         if self._outputs.reserve(key) and self._has_passed_its_exit(key):
             self._outputs.release(key)
+
+    def give_priority(self, key: ProcessKey) -> None:
+        self._priority.update(layout.ProcessKey(key.start, key.pid), c_uint32(1))
 
     def output(self, key: ProcessKey, most: int = layout.OUTPUT_SIZE) -> Wrote | None:
         tails = self._outputs.tails(key, most)
@@ -67,6 +77,7 @@ class BpfInsight:
     def forget(self, key: ProcessKey) -> None:
         self._outputs.forget(key)
         self.heartbeats.remove(key)
+        self._priority.delete(layout.ProcessKey(key.start, key.pid))
         if self.reads_stacks_of(key):
             self._interpreters.delete(c_uint32(key.pid))
         if key in self._groups.users:
@@ -82,7 +93,7 @@ class BpfInsight:
         if not found:
             return False
         entry = layout.Interpreter(key.start, *found[:-1], layout.PythonLayout(**found.layout))
-        self._interpreters.update(c_uint32(key.pid), entry)
+        self._unreadable += not self._interpreters.update(c_uint32(key.pid), entry)
         # An exec meanwhile may have had its own entry made, which this one has then replaced.
         if (now := proc.stat(key.pid)) and now.start_stack not in (0, found.start_stack):
             return self.prepare_stacks(key)

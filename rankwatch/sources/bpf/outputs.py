@@ -14,6 +14,7 @@ _POSITION_BITS = 0xFFFFFFFF
 
 class Outputs:
     def __init__(self, table: Map) -> None:
+        self.overflows = 0
         self._table = table
         self._entry = layout.Output()
 
@@ -31,7 +32,10 @@ class Outputs:
 
     def reserve(self, key: ProcessKey) -> bool:
         """Whether that made a new entry."""
-        return self._table.update(_stream_of(key, _STDERR), layout.Output(), only_if_new=True)
+        stream = _stream_of(key, _STDERR)
+        made = self._table.update(stream, layout.Output(), only_if_new=True)
+        self.overflows += not made and not self._table.lookup(stream, self._entry)
+        return made
 
     def release(self, key: ProcessKey) -> None:
         self._table.delete(_stream_of(key, _STDERR))

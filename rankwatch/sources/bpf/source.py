@@ -17,6 +17,7 @@ from rankwatch.sources.bpf.libbpf import BpfObject
 from rankwatch.sources.bpf.loader import (
     COLLECTIVE_PROBES,
     GROUP_PROBE,
+    MAX_RECORDS_AT_ONCE,
     OPTIONAL_PROBES,
     REQUIRED_PROBES,
     Probes,
@@ -62,7 +63,7 @@ class BpfSource:
                     self.insight.heartbeats.pause(event.key)
                 events.append(event)
         # Only once the buffer is empty, since it may hold the real exit.
-        if self._gone and not records:
+        if self._gone and len(records) < MAX_RECORDS_AT_ONCE:
             for key in self._gone:
                 unseen = Exited(key, ProcessExit(time.monotonic_ns(), None))
                 events += [*self.insight.last_words(unseen), unseen]
@@ -92,7 +93,8 @@ class BpfSource:
         settings = layout.Settings()
         self._probes.map("settings").lookup(_SLOT, settings)
         # Both count a full perf buffer, except that an old kernel does not tell the probes.
-        return max(int(settings.lost), self._buffer.dropped) + self._unwatchable
+        dropped = max(int(settings.lost), self._buffer.dropped)
+        return dropped + self._unwatchable + self.insight.overflows
 
     def close(self) -> None:
         self._buffer.close()

@@ -1,0 +1,142 @@
+"""The store's file: the caller's alone, opened again if it is replaced, set aside if damaged."""
+
+import errno
+import os
+import sqlite3
+import stat
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rankwatch.model.errors import Unreachable
+from rankwatch.store import schema
+
+_LOCK_WAIT_SECONDS = 10
+_CACHE_KIB = 256
+# A disk that damages each new file must not be filled with them.
+_SECONDS_BETWEEN_REPLACEMENTS = 3600
+
+
+class Replaced(Unreachable):
+    """The store was damaged, and a new one has taken its place. Another try may work."""
+
+
+class NoRoom(Unreachable):
+    """The disk is full, or fails in a way that SQLite cannot tell from that."""
+
+
+class StoreFile:
+    """Only a writer creates or replaces it."""
+
+    def __init__(self, path: str, is_writer: bool) -> None:
+        self.path = path
+        self.set_aside: list[str] = []
+        self._is_writer = is_writer
+        self._database: sqlite3.Connection | None = None
+        self._identity: tuple[int, int] | None = None
+        self._replaced_at: float | None = None
+
+    @contextmanager
+    def using(self, action: str) -> Iterator[sqlite3.Connection]:
+        try:
+            yield self._connection()
+        except (OSError, sqlite3.Error, zlib.error, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            problem = f"cannot {action} the store {self.path}: {reason}"
+            if _is_lack_of_room(error):
+                raise NoRoom(problem) from None
+            if not _is_damage(error):
+                raise Unreachable(problem) from None
+            if not self._is_writer:
+                remedy = (
+                    "the daemon or the next `rankwatch run` sets it aside, and saves what it can"
+                )
+                raise Unreachable(f"{problem}; {remedy}") from None
+            raise self._replace(problem) from None
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+        self._database = None
+
+    def _connection(self) -> sqlite3.Connection:
+        if self._database and self._is_still_there():
+            return self._database
+        self.close()
+        if self._is_writer:
+            os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
+        self._identity = _claim(self.path, self._is_writer)
+        database = sqlite3.connect(
+            self.path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
+        )
+        try:
+            schema.upgrade(database)
+            # The rollback journal, unlike WAL, also works in a home folder on NFS.
+            database.execute("PRAGMA journal_mode = TRUNCATE")
+            database.execute("PRAGMA foreign_keys = ON")
+            database.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+        except BaseException:
+            database.close()
+            raise
+        self._database = database
+        return database
+
+    def _is_still_there(self) -> bool:
+        try:
+            status = os.lstat(self.path)
+        except FileNotFoundError:
+            return False
+        return (status.st_dev, status.st_ino) == self._identity
+
+    def _replace(self, problem: str) -> Unreachable:
+        from rankwatch.store.salvage import move_aside, salvage
+
+        now, last = time.monotonic(), self._replaced_at
+        if last is not None and now - last < _SECONDS_BETWEEN_REPLACEMENTS:
+            return Unreachable(problem)
+        self.close()
+        try:
+            if not self._is_still_there():
+                return Replaced(f"{problem}; another watcher has replaced it")
+            aside = move_aside(self.path)
+        except OSError as error:
+            return Unreachable(f"{problem}, and it cannot be set aside: {error.strerror}")
+        self._replaced_at = now
+        self.set_aside.append(aside)
+        try:
+            outcome = f"{salvage(aside, self._connection())} of its jobs were copied to a new one"
+        except (OSError, sqlite3.Error) as error:
+            outcome = f"nothing could be copied from it: {error}"
+        return Replaced(f"{problem}; it is kept as {aside}, and {outcome}")
+
+
+def _is_damage(error: Exception) -> bool:
+    # Python has a subclass for each other kind of SQLite's errors.
+    return type(error) in (sqlite3.DatabaseError, zlib.error)
+
+
+def _is_lack_of_room(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    signs = ("disk is full", "disk I/O error", "unable to open database file")
+    return isinstance(error, sqlite3.OperationalError) and str(error).endswith(signs)
+
+
+def _claim(path: str, create: bool) -> tuple[int, int]:
+    """Makes sure that the file is the caller's alone. SQLite gives its journal the same mode."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    if create:
+        flags |= os.O_RDWR | os.O_CREAT
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError("it is not a regular file")
+        if status.st_uid != os.geteuid():
+            raise OSError(f"it belongs to uid {status.st_uid}")
+        if status.st_mode & 0o077:
+            os.fchmod(descriptor, 0o600)
+        return status.st_dev, status.st_ino
+    finally:
+        os.close(descriptor)
