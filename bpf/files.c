@@ -55,7 +55,7 @@ INLINE void report_open_files(void *ctx, struct task_struct *task, struct proces
 	for (u32 descriptor = MAX_DESCRIPTORS - 1; descriptor >= FIRST_OWN_DESCRIPTOR; descriptor--)
 		note_descriptor(entries, size, descriptor);
 	if (event->count)
-		EMIT_WITH_TEXT(ctx, event);
+		EMIT_DETAIL(ctx, event, SIZE_WITH_TEXT(event));
 }
 
 // A relative core_pattern starts there.

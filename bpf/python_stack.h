@@ -140,6 +140,6 @@ INLINE void report_stack(void *ctx, struct task_struct *thread, struct process_k
 
 	// That the main thread runs no Python code any more is news too.
 	if (used <= STACK_SIZE && (used || (walk->event.is_main && walk->event.complete)))
-		EMIT_SIZED(ctx, &walk->event, sizeof(walk->event) + used);
+		EMIT_DETAIL(ctx, &walk->event, sizeof(walk->event) + used);
 	walk->busy = 0;
 }

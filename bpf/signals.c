@@ -12,6 +12,7 @@
 	(SIGNAL_BIT(4) | SIGNAL_BIT(5) | SIGNAL_BIT(7) | SIGNAL_BIT(8) | SIGNAL_BIT(11))
 #define USER_STACK 0x100
 #define PAGE_FAULT 14
+#define BRIEF_ARGUMENTS 256
 
 // Before Linux 4.20 the OOM killer used the third, which means the same here as the second.
 enum { INFO_NONE, INFO_PRIVILEGED, INFO_FORCED };
@@ -142,6 +143,9 @@ SUBPROGRAM(int, describe_sender, void)
 	describe_lineage(event->sender, sender);
 	event->sender_hung_up = has_lost_terminal(sender) || has_lost_terminal(READ(sender, real_parent));
 	event->arguments_end = append_arguments(&event->text, sender);
+	// `kill` with a thousand pids would fill the buffer with copies of them.
+	if (event->arguments_end > BRIEF_ARGUMENTS && BACKLOG > BUFFER_SIZE / 16)
+		event->text.used = event->arguments_end = BRIEF_ARGUMENTS;
 	event->exe_end = append_path(&event->text, READ(mm, exe_file));
 	event->cgroup_end = append_cgroup(&event->text, READ(cgroups, dfl_cgrp));
 	return 0;

@@ -112,17 +112,25 @@ INLINE struct header new_header(enum event_kind kind, struct process_key *subjec
 	return (struct header){ .kind = kind, .time = bpf_ktime_get_ns(), .subject = *subject };
 }
 
-// Others get only the first part of the buffer, so that their storm cannot hide a rank's death.
-INLINE bool must_give_way(void *event)
+// A storm of other processes gets a quarter of the buffer, and the ranks' stacks and files half.
+// The rest is kept for what says that a rank died, and by whom.
+INLINE bool must_give_way(void *event, const bool is_detail)
 {
-	return BACKLOG > BUFFER_SIZE / 4 && !LOOKUP(priority, &((struct header *)event)->subject);
+	u64 backlog = BACKLOG;
+
+	if (backlog <= BUFFER_SIZE / 4)
+		return 0;
+	if (is_detail && backlog > BUFFER_SIZE / 2)
+		return 1;
+	return !LOOKUP(priority, &((struct header *)event)->subject);
 }
 
-#define EMIT_SIZED(ctx, event, size)                                  \
-	do {                                                          \
-		if (must_give_way(event) || OUTPUT(ctx, event, size)) \
-			count_loss();                                 \
+#define EMIT_UNLESS_CROWDED(ctx, event, size, is_detail)                         \
+	do {                                                                     \
+		if (must_give_way(event, is_detail) || OUTPUT(ctx, event, size)) \
+			count_loss();                                            \
 	} while (0)
-#define EMIT(ctx, event) EMIT_SIZED(ctx, event, sizeof(*(event)))
-#define EMIT_WITH_TEXT(ctx, event) \
-	EMIT_SIZED(ctx, event, sizeof(*(event)) - sizeof((event)->text.bytes) + text_end(&(event)->text))
+#define SIZE_WITH_TEXT(event) (sizeof(*(event)) - sizeof((event)->text.bytes) + text_end(&(event)->text))
+#define EMIT(ctx, event) EMIT_UNLESS_CROWDED(ctx, event, sizeof(*(event)), 0)
+#define EMIT_WITH_TEXT(ctx, event) EMIT_UNLESS_CROWDED(ctx, event, SIZE_WITH_TEXT(event), 0)
+#define EMIT_DETAIL(ctx, event, size) EMIT_UNLESS_CROWDED(ctx, event, size, 1)

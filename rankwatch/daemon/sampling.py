@@ -1,6 +1,7 @@
 """Decides what to measure when: cheap figures on a beat, costly ones within a share of the time."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -149,11 +150,14 @@ class Sampling:
             rank.key: self._workers_read.get(rank.key, 0) for _, rank in ranks
         }
         families = []
+        living = defaultdict(list)
+        for job in {job.id: job for job, _ in ranks}.values():
+            for each in job.with_role("worker"):
+                if each.alive and each.seat:
+                    living[each.seat.first].append(each.key)
         for job, rank in sorted(ranks, key=lambda pair: read[pair[1].key]):
             record = job.record_of(rank)
-            workers = [
-                each.key for each in job.seated(rank.seat) if each.role == "worker" and each.alive
-            ]
+            workers = living[rank.seat.first] if rank.seat else []
             exactly = bool(workers) and not (record.placement and record.placement.placed)
             read[rank.key] = time.monotonic()
             if workers or (record.workers and record.workers.count):

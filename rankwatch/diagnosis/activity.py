@@ -3,6 +3,7 @@
 import re
 
 from rankwatch.diagnosis.case import Case
+from rankwatch.diagnosis.indexed import IndexedJob
 from rankwatch.model.process import SECOND
 from rankwatch.model.record import Record
 from rankwatch.model.remains import ThreadStack
@@ -140,7 +141,5 @@ def _step(case: Case) -> Step | None:
     """Most jobs print their progress on one rank only."""
     progress = case.member.progress if case.member.role == "rank" else None
     if not progress and case.member.seat:
-        peers = (each for each in case.job.with_role("rank") if each.seat)
-        known = [each.progress for each in peers if each.seat and each.seat.attempt == case.attempt]
-        progress = max(filter(None, known), key=lambda each: each.time, default=None)
+        progress = IndexedJob.of(case.job).latest_progress.get(case.member.seat.attempt)
     return Step(progress.step, progress.total) if progress else None

@@ -8,6 +8,7 @@ from rankwatch.diagnosis.case import Case
 from rankwatch.diagnosis.chain import Chain
 from rankwatch.diagnosis.gpu_state import gpus_of
 from rankwatch.diagnosis.hangs.counts import collectives_of
+from rankwatch.diagnosis.indexed import IndexedJob
 from rankwatch.diagnosis.memory.figures import describe_memory
 from rankwatch.diagnosis.recurrence import find_recurrence
 from rankwatch.diagnosis.retrying import with_retry_advice
@@ -39,6 +40,7 @@ _PROXIED = ("mpiexec", "ray")
 
 
 def diagnose(job: JobEvidence) -> Report:
+    job = IndexedJob.of(job)
     chain = Chain(job)
     own_causes = [case for case in chain.cases if case.failed and not case.follows]
     ranks = [case for case in chain.cases if case.member.role == "rank"]

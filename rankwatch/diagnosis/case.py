@@ -33,6 +33,7 @@ class Case:
         self.trigger: Signal | None = None  # the signal that began its end
         self.raised: Traceback | None = None  # or the exception that did
         self.hung_up_on: Case | None = None  # the peer whose connection it closed while ending
+        self.overtaken_by: Case | None = None  # without probes: an earlier end, taken for an effect
         self.follows: Case | None = None
         self.verdict: Verdict | None = None
         self.story: Story | None = None  # of a kill for lack of memory

@@ -11,6 +11,7 @@ from rankwatch.diagnosis.gpu_faults import explain_gpu_fault, find_gpu_faults
 from rankwatch.diagnosis.hangs.outcome import weigh_silence
 from rankwatch.diagnosis.hangs.timeouts import explain_timeout
 from rankwatch.diagnosis.incidents import explain_as_part_of, find_incidents
+from rankwatch.diagnosis.indexed import IndexedJob
 from rankwatch.diagnosis.losses import admit_losses
 from rankwatch.diagnosis.memory.kills import explain_oom_kill, explain_watchdog_kill
 from rankwatch.diagnosis.resources import explain_cpu_limit, explain_shortage
@@ -32,7 +33,7 @@ class Chain:
     """`cases` holds one for every rank and the launcher, and for the others that matter."""
 
     def __init__(self, job: JobEvidence) -> None:
-        self._job = job
+        self._job = job = IndexedJob.of(job)
         everyone = list(find_symptoms(job).values())
         self._launcher = next((each for each in everyone if not each.member.seat), None)
         self._families: dict[ProcessKey, list[Case]] = defaultdict(list)

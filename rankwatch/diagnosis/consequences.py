@@ -164,6 +164,14 @@ def find_lost_worker(case: Case, family: list[Case]) -> Case | None:
         if 0 <= _gap(each, case) <= window
         and (is_victim(each) or (exceptions_count and each.raised))
     ]
+    speaks_of_workers = case.raised and could_follow_a_workers_death(case.raised)
+    if not case.job.node.sees_signals and case.member.output and not speaks_of_workers:
+        # Without the sender, a SIGKILL may be the rank's own, to a helper that it was done with.
+        victims = [
+            each
+            for each in victims
+            if each.exit_signal != SIGKILL or each.is_oom_victim or case.member.process.is_wrapper
+        ]
     if case.member.process.is_wrapper:
         # A shell passes on the status of the command that failed.
         victims = [each for each in victims if case.exit_code == 128 + (each.exit_signal or 0)]

@@ -120,7 +120,7 @@ def _parent_death(case: Case, sent: Signal, sender: SignalSender) -> Verdict:
 def _confidence(case: Case, sent: Signal) -> Confidence:
     """A handled signal is tied to the end only by timing, unless the end repeats it."""
     repeated = case.exit_signal == sent.number or case.exit_code == 128 + sent.number
-    passed_on = any(
+    passed_on = not repeated and any(
         sender_key(each) == case.key and 0 <= each.time - sent.time <= SECOND
         for member in case.job.with_role("rank", "wrapper")
         for each in member.signals

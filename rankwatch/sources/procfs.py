@@ -152,9 +152,9 @@ class ProcfsSource:
             if full := now - last_full_round > FULL_ROUND_INTERVAL:
                 last_full_round = now
             with self._lock:
+                self._counters.read(full)
                 for key in self._watched if full else ():
                     self._counters.follow(key)
-                self._counters.read(full)
             self._discover(now, full)
             due = [
                 seen.key.pid

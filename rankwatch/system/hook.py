@@ -24,8 +24,10 @@ class Hook:
     ) -> None:
         self._command, self._complain, self._in_own_unit = command, complain, in_own_unit
         self._waiting: queue.Queue[EventRow | None] = queue.Queue()
-        self._thread = threading.Thread(target=self._work, name="hook", daemon=True)
-        self._thread.start()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._has_given_up = False
+        self._done = threading.Event()
+        threading.Thread(target=self._work, name="hook", daemon=True).start()
 
     def submit(self, event: EventRow) -> None:
         if self._waiting.qsize() < MAX_WAITING:
@@ -33,20 +35,33 @@ class Hook:
         else:
             self._complain(f"the on-event command is {MAX_WAITING} events behind; one is left out")
 
-    def finish(self, deadline: float = DEADLINE + 1) -> None:
+    def finish(self, deadline: float | None = None) -> None:
+        """If the time runs out, or the wait is interrupted, the rest is given up."""
         self._waiting.put(None)
-        self._thread.join(deadline)
+        try:
+            self._done.wait(deadline)
+        finally:
+            if not self._done.is_set():
+                self._give_up()
+
+    def _give_up(self) -> None:
+        self._has_given_up = True
+        self._complain(f"the on-event command did not finish {self._waiting.qsize()} event(s)")
+        if (process := self._process) and process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGTERM)
 
     def _work(self) -> None:
         # A command inherits the blocked signals of the thread that starts it.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
-        while event := self._waiting.get():
+        while (event := self._waiting.get()) and not self._has_given_up:
             try:
                 problem = self._run(event, blocked)
             except OSError as error:
                 problem = f"cannot be started: {error.strerror}"
-            if problem:
+            if problem and not self._has_given_up:
                 self._complain(f"the on-event command for a {event.kind} event {problem}")
+        self._done.set()
 
     def _run(self, event: EventRow, blocked: set[int | signal.Signals]) -> str | None:
         variables = _variables(event)
@@ -57,7 +72,7 @@ class Hook:
         with os.fdopen(os.memfd_create("event"), "w+") as given:
             print(json.dumps(event.to_dict()), file=given, flush=True)
             given.seek(0)
-            process = subprocess.Popen(
+            process = self._process = subprocess.Popen(
                 command,
                 stdin=given,
                 stdout=2,  # stdout is the job's

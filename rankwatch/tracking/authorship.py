@@ -12,6 +12,7 @@ from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.model.remains import Output, Traceback
 from rankwatch.model.streams import Printout, Transcript, Writer
+from rankwatch.tracking.survival import was_survived
 
 MAX_LINES = 20
 # Text is seen some time after it is written: mostly at once, later on a busy machine.
@@ -35,6 +36,10 @@ def assign_output(job: JobEvidence, transcripts: list[Transcript], writers: list
     stray = []
     for transcript in transcripts:
         for each in _of_this_attempt(job, transcript):
+            if _is_of_another_script(
+                each.traceback, [*job.current_ranks, *job.with_role("launcher")]
+            ):
+                continue
             authors = _authors(job, each, transcript, ranks, known)
             for author in authors:
                 printed[author.key].append(each)
@@ -52,7 +57,12 @@ def assign_output(job: JobEvidence, transcripts: list[Transcript], writers: list
     if steps and ranks:
         ranks[0].progress = max(steps, key=lambda each: each.time)
     for member in [*ranks, *([launcher] if launcher and launcher.key in known else [])]:
-        _record(member, printed[member.key], transcripts, known, ranks)
+        its = [
+            each
+            for each in printed[member.key]
+            if not was_survived(each, member, known[member.key], transcripts)
+        ]
+        _record(member, its, transcripts, known, ranks)
 
 
 def _take_statuses(job: JobEvidence, transcript: Transcript) -> None:
@@ -66,6 +76,21 @@ def _take_statuses(job: JobEvidence, transcript: Transcript) -> None:
 def _of_this_attempt(job: JobEvidence, transcript: Transcript) -> list[Printout]:
     starts = [job.node.start_of(each.key) - job.node.clock_offset for each in job.current_ranks]
     return [each for each in transcript.printouts if each.traceback.time >= min(starts, default=0)]
+
+
+def _is_of_another_script(traceback: Traceback, members: list[Member]) -> bool:
+    """As that of a subprocess is, or of an earlier step of a shell script."""
+    if not traceback.from_the_top or not traceback.frames:
+        return False
+    outermost = traceback.frames[-1]
+    scripts = set()
+    for member in members:
+        if member.seat or member.process.is_interpreter:
+            script = next((each for each in member.command[1:] if not each.startswith("-")), "")
+            if member.seat and not script.endswith(".py"):
+                return False
+            scripts.add(script.rpartition("/")[2])
+    return outermost.function == "<module>" and outermost.file.rpartition("/")[2] not in scripts
 
 
 def _authors(

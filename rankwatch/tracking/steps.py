@@ -44,8 +44,9 @@ def after_kill(job: JobEvidence, step: Member) -> Member | None:
 
 
 def after_exit(job: JobEvidence, member: Member) -> Member | None:
-    holder = _holder(job, member)
-    if not holder or not member.seat or not member.exit:
+    if not member.seat or not member.exit or (member.role == "rank" and not member.is_step):
+        return None
+    if not (holder := _holder(job, member)):
         return None
     family = list(job.seated(member.seat))
     if member is holder and member.is_step:

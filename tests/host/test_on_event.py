@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -97,3 +98,15 @@ def test_root_runs_no_command_that_others_can_change(host):
     (host.folder / "config.toml").chmod(0o666)
     refused = host.run("rankwatch", "daemon", "--under", os.getpid(), check=False)
     assert (refused.returncode, "everyone can write to" in refused.stderr) == (2, True)
+
+
+def test_request_to_stop_ends_the_wait_for_the_command(host):
+    hook = "echo hooked >&2; exec sleep 600"
+    run = ["rankwatch", "run", "--on-event", hook, "--", "sh", "-c", "exit 3"]
+    job = host.start(*run, stderr=subprocess.STDOUT)
+    shown = ""
+    while "hooked" not in shown or "status 3" not in shown:
+        shown += job.read_line()
+    job.process.terminate()
+    assert b"did not finish 1 event" in job.process.stdout.read()
+    assert job.wait() == 3

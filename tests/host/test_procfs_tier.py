@@ -270,3 +270,136 @@ def test_status_that_the_kernel_did_not_keep_is_taken_from_the_launchers_output(
     report = host.await_report(pids[1], lambda report: rank(report, 1)["exit"]["signal"])
     root = root_cause(report, "unknown", pids[1])
     assert (root["exit"]["signal"], root["basis"]) == ("SIGKILL", ["Its launcher says so."])
+
+
+BYSTANDER = """
+import os, signal, sys, time, traceback
+from progress import report
+rank = int(os.environ["RANK"])
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+{before}
+report("ready")
+signal.sigwait([signal.SIGUSR1])
+{failure}
+"""
+GIVING_UP = "sys.exit('loss is NaN')"
+CAUGHT = """
+if rank == 0:
+    try: import absent
+    except ImportError: traceback.print_exc()
+for batch in range(15):
+    print("batch", batch, file=sys.stderr); time.sleep(0.1)
+"""
+
+
+def run_script(host, text, ranks=2):
+    (host.folder / "train.py").write_text(text)
+    command = [*host.job("launch"), ranks, "python", "train.py"]
+    return host.watch(*command, tier="procfs", env={"PYTHONPATH": str(host.jobs)})
+
+
+@pytest.mark.parametrize(
+    ("before", "failure"),
+    [
+        ("signal.signal(15, lambda *_: sys.exit(143))", GIVING_UP),
+        ("signal.signal(15, lambda *_: 1 / 0)", GIVING_UP),
+        (
+            "signal.signal(15, lambda *_: sys.exit(1))",
+            "raise ConnectionResetError(104, 'Connection reset by peer')",
+        ),
+        (CAUGHT, GIVING_UP),
+        ("rank or os.system('python -c \"import absent\"')", GIVING_UP),
+    ],
+    ids=["exits 143", "handler raises", "handler exits 1", "caught earlier", "its child raised"],
+)
+def test_rank_that_the_launcher_stopped_is_not_blamed(host, before, failure):
+    job = run_script(host, BYSTANDER.format(before=before, failure=failure))
+    pids = job.ready()
+    host.await_report(pids[1], lambda report: len(report["findings"]) == 3)
+    os.kill(pids[1], signal.SIGUSR1)
+    root = host.report(job)["root_cause"]
+    assert root["pid"] == pids[1] or (
+        root["cause"] == "unknown" and root["summary"].startswith("Rank 1")
+    ), root["summary"]
+    assert "absent" not in root["summary"]
+
+
+def test_handled_sigterm_is_not_called_a_plain_exit(host):
+    job = run_script(
+        host, BYSTANDER.format(before="signal.signal(15, lambda *_: os._exit(143))", failure="")
+    )
+    pids = job.ready()
+    host.await_report(pids[1], lambda report: len(report["findings"]) == 3)
+    os.kill(pids[1], signal.SIGTERM)
+    assert "means SIGTERM" in root_cause(host.report(job), "unknown", pids[1])["summary"]
+
+
+def test_helper_that_a_rank_killed_does_not_hide_its_exception(host):
+    before = "import subprocess; helper = subprocess.Popen(['sleep', '600']); report('started', worker=helper.pid)"
+    job = run_script(host, BYSTANDER.format(before=before, failure="helper.kill(); {}['x']"), 1)
+    (pid,) = job.ready(1).values()
+    host.await_report(pid, lambda report: rank(report, 0)["workers"])
+    os.kill(pid, signal.SIGUSR1)
+    root_cause(host.report(job), "python_exception", pid)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_traceback_of_an_earlier_step_is_not_this_ones(host, inside):
+    (host.folder / "step.py").write_text("import sys; int(sys.argv[1]); sys.exit('loss is NaN')")
+    (host.folder / "other.py").write_text("int('x')")
+    run = f"rankwatch run --tier procfs --report {host.report_file} --"
+    script = (
+        f"{run} bash -c 'python other.py; python step.py 1'"
+        if inside
+        else f"python step.py x; {run} python step.py 1"
+    )
+    root = host.report(host.start("bash", "-c", f"{{ {script}; }} > log 2>&1"))["root_cause"]
+    assert (root["cause"], root["exception"]) == ("exit_status", None)
+
+
+def test_reader_of_a_named_pipe_can_be_restarted(host):
+    os.mkfifo(fifo := host.folder / "fifo")
+    reader = os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)
+    with open(fifo, "w") as stderr:
+        script = "echo up; read; echo restarted >&2"
+        job = host.watch("bash", "-c", script, tier="procfs", stdin=subprocess.PIPE, stderr=stderr)
+    job.read_line()
+    os.close(reader)
+    host.run("python", "-c", "pass")  # in which the copier could notice
+    with open(fifo) as second:
+        job.process.stdin.close()
+        assert second.read().endswith("restarted\n")
+    assert job.wait() == 0
+
+
+ON_A_TERMINAL = """
+import os, signal, tty
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
+keys = os.open(os.ttyname(2), os.O_RDONLY)
+tty.setcbreak(keys)
+print("paging")
+print("key", os.read(keys, 1))
+while os.get_terminal_size(2).columns != 132:
+    signal.sigwait([signal.SIGWINCH])
+print("resized")
+"""
+
+
+def test_pager_gets_its_keys_and_a_new_size(host):
+    master, terminal = os.openpty()
+    before = termios.tcgetattr(terminal)
+    attach = f'exec setsid --ctty "$@" <>{os.ttyname(terminal)} >&0 2>&0'
+    run = ["rankwatch", "run", "--tier", "procfs", "--", "python", "-c", ON_A_TERMINAL]
+    job = host.start("sh", "-c", attach, "sh", *run, start_new_session=False)
+
+    def await_text(text, shown=b""):
+        while text not in shown:
+            shown += os.read(master, 4096)
+
+    await_text(b"paging")
+    os.write(master, b"q")
+    await_text(b"key b'q'")
+    fcntl.ioctl(master, termios.TIOCSWINSZ, struct.pack("4H", 50, 132, 0, 0))
+    await_text(b"resized")
+    assert (job.wait(), termios.tcgetattr(terminal)) == (0, before)
+    os.close(master), os.close(terminal)

@@ -39,7 +39,10 @@ def test_full_disk_is_answered_from_memory_and_saved_later(host, from_the_start)
     mount = f"mount -t tmpfs -o size=1m,mode=700 none {host.state}; echo; exec sleep 600"
     holder = host.start("unshare", "--mount", "sh", "-ec", mount)
     holder.read_line()
-    disk, inside = Path(f"/proc/{holder.pid}/root{host.state}"), ["nsenter", "-mt", holder.pid]
+    disk, inside = (
+        Path(f"/proc/{holder.pid}/root{host.state}"),
+        ["nsenter", "--mount", "--target", holder.pid],
+    )
     if from_the_start:
         fill(disk)
     daemon = host.start_daemon(inside=inside)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-import rankwatch
+from rankwatch.model.errors import LostDaemon, NoDaemon
 from support.reports import MIB
 
 pytestmark = pytest.mark.usefixtures("ebpf")
@@ -112,7 +112,7 @@ def test_verdict_admits_what_was_lost_in_an_overflow(host):
     worker = job.expect("ready", 2)[1]["worker"]
     host.client.why(worker)
     daemon.process.send_signal(signal.SIGSTOP)
-    host.run(*host.job("storm"), 1000)
+    host.run(*host.job("storm"), 2500)
     os.kill(worker, signal.SIGKILL)
     job.wait()
     daemon.process.send_signal(signal.SIGCONT)
@@ -131,7 +131,7 @@ def ask_until_it_dies(host, answers):
         while True:
             pid = host.failed_job()
             answers[pid] = essence(host.client.why(pid))
-    except (rankwatch.NoDaemon, rankwatch.LostDaemon):
+    except (NoDaemon, LostDaemon):
         pass
 
 

@@ -1,12 +1,13 @@
 """`rankwatch run`: whatever goes wrong with the watching, the command runs as it would have."""
 
 import os
+import signal
 import time
 
 from rankwatch.cli.output import as_json, complain, tell
 from rankwatch.cli.run.child import Child, exit_like
 from rankwatch.cli.run.on_event import EventForwarder
-from rankwatch.cli.run.relay import Relay
+from rankwatch.cli.run.relay import Relay, unless_interrupted
 from rankwatch.cli.run.watcher import Watcher
 from rankwatch.model.errors import RankwatchError
 from rankwatch.model.report import Report
@@ -31,9 +32,16 @@ def run(
     if not watcher.sees_output and not direct_output:
         from rankwatch.cli.run.copying import Copying
 
-        if copying := Copying.start(command):
+        if copying := Copying.start(command, child.pid):
             watcher.output_is_copied(copying.ring)
-    relay = Relay(child.pid, watcher.signal_received)
+
+    def on_signal(received: signal.struct_siginfo) -> None:
+        watcher.signal_received(received)
+        from_the_terminal = received.si_signo == signal.SIGWINCH and not received.si_pid
+        if copying and from_the_terminal:
+            copying.follow_size()
+
+    relay = Relay(child.pid, on_signal)
     forwarder = _forward_events(on_event, watcher, child.pid) if on_event else None
     failure = child.release(copying.streams, copying.entrance) if copying else child.release()
     if failure:
@@ -41,19 +49,21 @@ def run(
     # The child stays a zombie until the engine has read its status.
     status = relay.until_exit()
     ended = time.monotonic_ns()
-    if copying:
-        copying.catch_up()
+    is_behind = copying and not copying.catch_up()
     report = watcher.finish(status, ended)
     os.waitpid(child.pid, 0)
 
     if report_path:
         _write_report(report, report_path)
+    # The job would have waited for a slow reader too, and a container may end with `run`.
+    if copying and is_behind:
+        unless_interrupted(lambda: copying.catch_up(None))
     root = report.root_cause
     # A script may tolerate a failing step, but a kill that `| tee` hides is still news.
     if root and not failure and (status or root.cause != "exit_status"):
         tell(_verdict(report))
     if forwarder:
-        forwarder.finish()
+        unless_interrupted(forwarder.finish)
     watcher.close(report)
     return exit_like(status)
 

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import signal
 import socket
 import stat
 import subprocess
@@ -22,11 +23,13 @@ _SCRIPT = 'trap "" HUP INT QUIT TERM USR1 USR2 TTOU; "$PYTHON" -IS "$COPIER" "$@
 class Copying:
     """`streams` are the command's descriptors that are to be replaced with `entrance`."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: int = 0) -> None:
+        self._job = job
         sink = os.fstat(_STDERR)
         # Through one copier, so that the two keep their order.
         self.streams = [each for each in (_STDOUT, _STDERR) if _leads_to(each, sink)]
         source, self.entrance = _terminal_like(_STDERR) if os.isatty(_STDERR) else os.pipe()
+        self._terminal = os.ttyname(self.entrance) if os.isatty(_STDERR) else None
         try:
             found = os.fstat(self.entrance)
             name = copier.RING_NAME.format(found.st_dev, found.st_ino, sink.st_dev, sink.st_ino)
@@ -36,7 +39,7 @@ class Copying:
             with theirs:
                 passed = [self.ring, theirs.fileno()]
                 subprocess.Popen(
-                    ["/bin/sh", "-c", _SCRIPT, "sh", *map(str, passed)],
+                    ["/bin/sh", "-c", _SCRIPT, "sh", *map(str, passed), str(job)],
                     stdin=source,
                     stdout=_STDERR,
                     stderr=subprocess.DEVNULL,
@@ -52,22 +55,38 @@ class Copying:
             os.close(source)
 
     @classmethod
-    def start(cls, command: list[str]) -> "Copying | None":
+    def start(cls, command: list[str], job: int = 0) -> "Copying | None":
         """None where the engine can read stderr itself, or nothing should stand in it."""
         try:
             is_a_file = stat.S_ISREG(os.fstat(_STDERR).st_mode)
             options = [each for each in command[1:] if each.startswith("-")]
             is_a_prompt = os.path.basename(command[0]) in SHELLS and options == command[1:]
-            return None if is_a_file or is_a_prompt or not os.get_inheritable(_STDERR) else cls()
+            return None if is_a_file or is_a_prompt or not os.get_inheritable(_STDERR) else cls(job)
         except (OSError, termios.error):
             return None
 
-    def catch_up(self) -> None:
+    def catch_up(self, deadline: float | None = _CATCH_UP_DEADLINE) -> bool:
         """So that the verdict is made from all of the output, and printed after it."""
-        self._requests.settimeout(_CATCH_UP_DEADLINE)
-        with contextlib.suppress(OSError):
+        self._requests.settimeout(deadline)
+        try:
             self._requests.send(b".", socket.MSG_NOSIGNAL)
             self._requests.recv(1)
+        except OSError as error:
+            return not isinstance(error, TimeoutError)
+        return True
+
+    def follow_size(self) -> None:
+        """The job was told of a new size before its terminal had it, so it is told again."""
+        if not self._terminal:
+            return
+        with contextlib.suppress(OSError):
+            terminal = os.open(self._terminal, os.O_WRONLY | os.O_NOCTTY)
+            try:
+                size = fcntl.ioctl(_STDERR, termios.TIOCGWINSZ, bytes(8))
+                fcntl.ioctl(terminal, termios.TIOCSWINSZ, size)
+            finally:
+                os.close(terminal)
+            os.killpg(os.getpgid(self._job), signal.SIGWINCH)
 
 
 def _leads_to(descriptor: int, sink: os.stat_result) -> bool:
@@ -82,6 +101,7 @@ def _terminal_like(terminal: int) -> tuple[int, int]:
     master, slave = os.openpty()
     settings = termios.tcgetattr(terminal)
     settings[1] &= ~termios.OPOST
+    settings[3] |= termios.ICANON  # so that the copier can tell when a program takes it over
     termios.tcsetattr(slave, termios.TCSANOW, settings)
     fcntl.ioctl(slave, termios.TIOCSWINSZ, fcntl.ioctl(terminal, termios.TIOCGWINSZ, bytes(8)))
     return master, slave

@@ -14,6 +14,7 @@ from rankwatch.cli.run.witness import Witness
 
 _UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
 _STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+_REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SI_KERNEL = 0x80
 
 
@@ -74,6 +75,19 @@ class Relay:
             elif os.getpgid(self._child) == self._child:
                 self._terminal.follow_command()
                 os.killpg(self._child, number)
+
+
+def unless_interrupted(wait: Callable[[], object]) -> None:
+    """For after the command's end, when a request to stop can only be meant for `run`."""
+    heeded = [each for each in _REQUESTS if signal.getsignal(each) != signal.SIG_IGN]
+    for number in heeded:
+        signal.signal(number, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, heeded)
+            wait()
+        finally:
+            signal.pthread_sigmask(signal.SIG_BLOCK, heeded)
 
 
 def _stop_self(number: int) -> None:

@@ -58,7 +58,9 @@ def counted_shortage(kill: CountedKill, around: Surroundings | None) -> Shortage
     host_is_full = bool(host and host.available < (1 - _NEARLY_FULL) * host.total)
     reading = around.limit_at(kill.limit_cgroup) if around else None
     is_full = bool(reading and kill.limit and reading.held >= _NEARLY_FULL * kill.limit)
-    if kill.limit_cgroup and (kill.limit_is_certain or is_full or not host_is_full):
+    # In cgroup v1 the limit's counter also rises whenever page cache has to give way.
+    had_room = bool(reading and kill.limit and (reading.usage or 0) < _NEARLY_FULL * kill.limit)
+    if kill.limit_cgroup and (kill.limit_is_certain or is_full or (had_room and not host_is_full)):
         return Shortage("cgroup", False, COUNTED, kill.limit, kill.limit_cgroup, kill.limit)
     if host_is_full:
         return Shortage("host", False, f"{COUNTED[:-1]}, with the host's RAM used up.")

@@ -4,7 +4,7 @@ import re
 from signal import SIGHUP, SIGINT, SIGTERM
 
 from rankwatch.diagnosis.case import Case
-from rankwatch.diagnosis.raised import blames_a_child, is_lost_connection
+from rankwatch.diagnosis.raised import blames_a_child, is_lost_connection, is_lost_peer
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import SECOND
 
@@ -12,6 +12,8 @@ from rankwatch.model.process import SECOND
 _OVERTAKING = SECOND // 4
 # One that raises can close them long before it has printed and left.
 _SHUTDOWN = 60 * SECOND
+# One that was killed is gone sooner than a launcher gets to its own SIGKILL.
+_RELEASING_A_GPU = 10 * SECOND
 _STOPS = (SIGTERM, SIGINT, SIGHUP)
 _GOT_A_SIGNAL = re.compile(r"SignalException: Process \d+ got signal: (\d{1,2})\b")
 
@@ -25,15 +27,20 @@ def order_without_probes(job: JobEvidence, cases: list[Case]) -> None:
     telling = [each for each in ranks if _is_telling(each)]
     # Where every other rank says that it lost a connection, the one that does not is the peer.
     silent = [each for each in ranks if not each.raised]
-    if not telling and len(ranks) > len(silent) == 1 and silent[0].exit_code == 1:
+    lost_a_peer = sum(bool(each.raised and is_lost_peer(each.raised)) for each in ranks)
+    if (
+        not telling
+        and lost_a_peer == len(ranks) - 1 > 0
+        and [each.exit_code for each in silent] == [1]
+    ):
         telling = silent
     if first := min(telling, key=lambda each: each.time or 0, default=None):
+        told = set(telling)
         for case in ranks:
             lead = (first.time or 0) - (case.time or 0)
             is_victim = case.raised or case.exit_code == 1 or case.status_unknown
-            window = _SHUTDOWN if case.raised else _OVERTAKING
-            if case not in telling and is_victim and 0 <= lead <= window:
-                first.time = (case.time or 0) - 1
+            if case not in told and is_victim and 0 <= lead <= _longest_lead(case, first):
+                first.time, first.overtaken_by = (case.time or 0) - 1, case
     launcher = next((each for each in cases if each.member.role == "launcher"), None)
     earliest = min(ranks, key=lambda each: each.time or 0, default=None)
     # A launcher stops its ranks first, and says why last.
@@ -48,10 +55,23 @@ def signal_told_by(launcher: Case) -> int | None:
     return int(told[1]) if told else None
 
 
+def signal_behind_status(case: Case) -> int | None:
+    """By the convention of handlers that exit with 128 and the signal's number."""
+    number = (case.exit_code or 0) - 128
+    return number if number in _STOPS else None
+
+
+def _longest_lead(victim: Case, cause: Case) -> int:
+    if not victim.raised or not is_lost_peer(victim.raised):
+        return _OVERTAKING
+    return _SHUTDOWN if cause.raised or cause.exit_code else _RELEASING_A_GPU
+
+
 def _is_telling(case: Case) -> bool:
     """Whether it ended in a way that losing a peer, or being stopped, would not account for."""
     if case.raised:
         return not is_lost_connection(case.raised)
     if case.is_oom_victim:
         return True
-    return not case.status_unknown and case.exit_code != 1 and case.exit_signal not in _STOPS
+    stopped = case.exit_signal in _STOPS or signal_behind_status(case)
+    return not case.status_unknown and case.exit_code != 1 and not stopped

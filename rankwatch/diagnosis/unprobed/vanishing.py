@@ -20,10 +20,11 @@ _ASK_THE_PLATFORM = (
 
 def explain_vanishing(case: Case, cases: list[Case]) -> Verdict | None:
     """The largest rank stands for all, unless one had been seen to fail."""
-    gone = [each for each in cases if _has_vanished(each)]
-    if not case.job.watcher_killed or case not in gone:
+    if not case.job.watcher_killed or not _has_vanished(case):
         return None
-    if any(each.failed for each in cases if each not in gone and each.attempt == case.job.attempt):
+    gone = [each for each in cases if _has_vanished(each)]
+    seen = (each for each in cases if not _has_vanished(each))
+    if any(each.failed for each in seen if each.attempt == case.job.attempt):
         return None
     lead = max(gone, key=lambda each: (each.member.role == "rank", _size(each)))
     if lead.member.role != "rank":

@@ -1,14 +1,15 @@
 """A program that passes its stdin on to its stdout, and keeps the end of it in a ring.
 
 It stands in a job's output, so it uses the standard library alone and outlives whatever started
-it. Its arguments are the descriptors of the ring, and of a socket on which each byte asks it to
-catch up.
+it. Its arguments are the descriptors of the ring and of a socket on which each byte asks it to
+catch up, and the job's pid.
 """
 
 import fcntl
 import mmap
 import os
 import select
+import stat
 import struct
 import sys
 import termios
@@ -27,6 +28,8 @@ _SAME_MOMENT = 2_000_000
 # More than a pipe holds.
 _CHUNKS_TO_CATCH_UP = 32
 _SOURCE, _SINK = 0, 1
+_OUTPUT_FLAGS, _LOCAL_FLAGS = 1, 3
+_KEYS_UNCLAIMED_AFTER = 0.03
 
 
 class _Ring:
@@ -46,32 +49,92 @@ class _Ring:
         PAIR.pack_into(self._memory, 0, self._written, self._marks)
 
 
-def main(ring_descriptor: int, requests: int) -> None:
+class _Keyboard:
+    """A full-screen program sets the mode of our terminal, and a pager reads its keys there."""
+
+    def __init__(self, job: int) -> None:
+        self._job = job
+        self._modes: tuple[list[object], list[object]] | None = None  # the real one's, and ours
+
+    @property
+    def is_lent(self) -> bool:
+        return self._modes is not None
+
+    def follow_mode(self) -> None:
+        wanted = termios.tcgetattr(_SOURCE)
+        if wanted[_LOCAL_FLAGS] & termios.ICANON or not self._is_in_the_foreground():
+            self.give_back()
+        elif not self._modes:
+            before = termios.tcgetattr(_SINK)
+            wanted[_OUTPUT_FLAGS] = before[_OUTPUT_FLAGS]
+            termios.tcsetattr(_SINK, termios.TCSANOW, wanted)
+            self._modes = before, termios.tcgetattr(_SINK)
+
+    def give_back(self) -> None:
+        """Unless a shell has set its own mode since."""
+        modes, self._modes = self._modes, None
+        if modes and termios.tcgetattr(_SINK) == modes[1]:
+            termios.tcsetattr(_SINK, termios.TCSANOW, modes[0])
+
+    def pass_on_keys(self) -> None:
+        """Only those that nobody takes: curses reads the real terminal itself."""
+        time.sleep(_KEYS_UNCLAIMED_AFTER)
+        waiting = struct.unpack("i", fcntl.ioctl(_SINK, termios.FIONREAD, bytes(4)))[0]
+        is_readable = fcntl.fcntl(_SINK, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+        if waiting and is_readable and select.select([], [_SOURCE], [], 0)[1]:
+            os.write(_SOURCE, os.read(_SINK, waiting))
+
+    def _is_in_the_foreground(self) -> bool:
+        try:
+            with open(f"/proc/{self._job}/stat", "rb") as file:
+                _, _, group, _, _, foreground, *_ = file.read().rpartition(b")")[2].split()
+        except (OSError, ValueError):
+            return False
+        return group == foreground
+
+
+def main(ring_descriptor: int, requests: int, job: int = 0) -> None:
     """Returns when either side has gone, which the other then sees as it would have anyway."""
-    ring, is_terminal = _Ring(ring_descriptor), os.isatty(_SINK)
+    keyboard = _Keyboard(job) if os.isatty(_SINK) else None
+    try:
+        try:
+            _copy(_Ring(ring_descriptor), requests, keyboard)
+        finally:
+            if keyboard:
+                keyboard.give_back()
+    except (OSError, termios.error):
+        return
+
+
+def _copy(ring: _Ring, requests: int, keyboard: _Keyboard | None) -> None:
     waiting = select.poll()
     waiting.register(_SOURCE, select.POLLIN)
     waiting.register(requests, select.POLLIN)
-    waiting.register(_SINK, 0)
-    try:
-        while True:
-            ready = dict(waiting.poll(250 if is_terminal else None))
-            if is_terminal:
-                size = fcntl.ioctl(_SINK, termios.TIOCGWINSZ, bytes(8))
-                fcntl.ioctl(_SOURCE, termios.TIOCSWINSZ, size)
-            for _ in range(_CHUNKS_TO_CATCH_UP if requests in ready else 1):
-                if not select.select([_SOURCE], [], [], 0)[0]:
-                    break
-                if not (data := os.read(_SOURCE, CHUNK)):
-                    return
-                ring.add(data)
-                _pass_on(data)
-            if _SINK in ready:
+    # A named pipe can get a new reader, so only a write that fails says that it has gone.
+    is_named_pipe = stat.S_ISFIFO(os.fstat(_SINK).st_mode) and os.path.isabs(
+        os.readlink(f"/proc/self/fd/{_SINK}")
+    )
+    while True:
+        if not is_named_pipe:
+            waiting.register(_SINK, select.POLLIN if keyboard and keyboard.is_lent else 0)
+        ready = dict(waiting.poll(250 if keyboard else None))
+        if keyboard:
+            size = fcntl.ioctl(_SINK, termios.TIOCGWINSZ, bytes(8))
+            fcntl.ioctl(_SOURCE, termios.TIOCSWINSZ, size)
+            keyboard.follow_mode()
+        for _ in range(_CHUNKS_TO_CATCH_UP if requests in ready else 1):
+            if not select.select([_SOURCE], [], [], 0)[0]:
+                break
+            if not (data := os.read(_SOURCE, CHUNK)):
                 return
-            if requests in ready and not _answer(requests):
-                waiting.unregister(requests)
-    except OSError:
-        return
+            ring.add(data)
+            _pass_on(data)
+        if ready.get(_SINK, 0) & ~select.POLLIN:
+            return
+        if keyboard and keyboard.is_lent and _SINK in ready:
+            keyboard.pass_on_keys()
+        if requests in ready and not _answer(requests):
+            waiting.unregister(requests)
 
 
 def _answer(requests: int) -> bool:
