@@ -2,7 +2,7 @@
 
 import sys
 
-from rankwatch.cli.output import as_json, show
+from rankwatch.cli.output import as_json, paint_for, show
 from rankwatch.client import Client, NoDaemon
 from rankwatch.model.checkup import Checkup, DaemonStatus, Piece
 from rankwatch.model.errors import RankwatchError
@@ -17,7 +17,7 @@ def doctor(json: bool) -> None:
     tier, pieces = ("", []) if daemon and daemon.tier == TIERS[0] else check_evidence()
     pieces.append(check_cluster_shell())
     checkup = Checkup(daemon.tier if daemon else tier, daemon, [*trouble, *pieces])
-    show(as_json(checkup) if json else render_checkup(checkup), sys.stdout)
+    show(as_json(checkup) if json else render_checkup(checkup, paint_for(sys.stdout)), sys.stdout)
 
 
 def _ask_daemon() -> tuple[DaemonStatus | None, list[Piece]]:

@@ -1,15 +1,28 @@
-"""Writes text in any locale."""
+"""Writes text in any locale, and says where colour is welcome."""
 
 from __future__ import annotations
 
+import os
 import sys
 
 from rankwatch.model.record import to_plain
 from rankwatch.model.text import printable
+from rankwatch.render.colour import coloured, plain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import TextIO
+
+    from rankwatch.render.colour import Paint
+
+
+def is_screen(stream: TextIO | None) -> bool:
+    """Whether it is a terminal that understands escapes."""
+    return bool(stream and stream.isatty() and os.environ.get("TERM", "") not in ("", "dumb"))
+
+
+def paint_for(stream: TextIO | None) -> Paint:
+    return coloured if is_screen(stream) and not os.environ.get("NO_COLOR") else plain
 
 
 def show(text: str, stream: TextIO | None) -> None:
@@ -31,7 +44,7 @@ def complain(problem: str) -> None:
     tell(f"rankwatch: {printable(problem)}")
 
 
-def as_json(value: object) -> str:
+def as_json(value: object, indent: int | None = 2) -> str:
     import json
 
-    return json.dumps(to_plain(value), indent=2)
+    return json.dumps(to_plain(value), indent=indent)

@@ -6,7 +6,7 @@ import os
 import sys
 from argparse import Namespace
 
-from rankwatch.cli.output import as_json, show
+from rankwatch.cli.output import as_json, paint_for, show
 from rankwatch.client import Client, NoDaemon
 from rankwatch.model.errors import BadRequest, NotFound, Unreachable
 from rankwatch.model.report import Report
@@ -34,31 +34,32 @@ def read(arguments: Namespace) -> None:
         reply_to_the_asker()
         return
 
+    paint = paint_for(sys.stdout)
     if arguments.subcommand == "why":
         from rankwatch.render.answer import render_answer
 
         report = _explain(arguments)
-        show(as_json(report) if arguments.json else render_answer(report), sys.stdout)
+        show(as_json(report) if arguments.json else render_answer(report, paint), sys.stdout)
         return
 
     if arguments.subcommand == "stacks":
         from rankwatch.render.stalls import render_stacks
 
         stacks = ask_stacks(TakeStacks(arguments.pid, arguments.job), _STACKS_DEADLINE)
-        show(as_json(stacks) if arguments.json else render_stacks(stacks), sys.stdout)
+        show(as_json(stacks) if arguments.json else render_stacks(stacks, paint), sys.stdout)
         return
 
     from rankwatch.render.listings import render_events, render_jobs, render_ranks
 
     if arguments.subcommand == "jobs":
         jobs = _list(lambda source: source.jobs(arguments.limit))
-        show(as_json(jobs) if arguments.json else render_jobs(jobs, _width()), sys.stdout)
+        show(as_json(jobs) if arguments.json else render_jobs(jobs, _width(), paint), sys.stdout)
     elif arguments.subcommand == "events":
         events = _list(lambda source: source.recent_events(arguments.limit))
-        show(as_json(events) if arguments.json else render_events(events), sys.stdout)
+        show(as_json(events) if arguments.json else render_events(events, paint), sys.stdout)
     else:
         ranks = _list(lambda source: source.ranks())
-        show(as_json(ranks) if arguments.json else render_ranks(ranks, _width()), sys.stdout)
+        show(as_json(ranks) if arguments.json else render_ranks(ranks, _width(), paint), sys.stdout)
 
 
 def _explain(arguments: Namespace) -> Report:

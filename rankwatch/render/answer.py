@@ -1,25 +1,16 @@
 """A report as one screen: the answer, then the numbers, then what to change."""
 
-from rankwatch.model.report import Finding, OtherMatch, Report, Sender, Stall
-from rankwatch.model.text import duration, seconds_between, sentence
-from rankwatch.model.tiers import WITH_PROBES
-from rankwatch.render import times
-from rankwatch.render.activity import (
-    core_rows,
-    error_rows,
-    fault_rows,
-    gpu_leftover_rows,
-    leftover_rows,
-    output_rows,
-    stack_rows,
-)
-from rankwatch.render.gpus import gpu_rows
-from rankwatch.render.later_events import later_events, spans_nodes
-from rankwatch.render.layout import WIDTH, clip, columns, wrap
-from rankwatch.render.memory import file_rows, memory_rows
-from rankwatch.render.stalls import group_rows, link_rows
+from __future__ import annotations
 
-_INDENT = 11
+from rankwatch.model.report import Report
+from rankwatch.render.colour import paint_start, plain
+from rankwatch.render.explanation import LABEL_WIDTH, explain
+from rankwatch.render.layout import wrap
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rankwatch.render.colour import Paint
+
 _SCREEN = 24
 # How many rows of each section stay, where the answer would not fit on the screen.
 _FIRST_TO_GO = [
@@ -57,228 +48,40 @@ _NEXT_TO_GO = [
     ("Left", 0),
     ("Nodes", 2),
 ]
-_NOT_ABOUT_MEMORY = (
-    "python_exception",
-    "cuda_oom",
-    "disk_full",
-    "resource_limit",
-    "bus_error",
-    "cpu_limit",
-    "illegal_instruction",
-    "arithmetic_fault",
-    "collective_timeout",
-    "gpu_fault",
-    "hang_blocked",
-    "hang_mismatch",
-    "hang_straggler",
-    "hang_transport",
-)
 
 
-def render_answer(report: Report) -> str:
-    subject = report.finding(report.subject)
-    main = _origin(report, subject)
-    lines: list[str] = []
-    last = [line for other in report.other_matches for line in _other_match(other)]
-    stall = report.job.stall or report.job.waiting
-    if (
-        stall
-        and not report.root_cause
-        and (not subject or subject.cause in ("running", "completed"))
-    ):
-        lines += _standstill(report, stall, used=len(last))
-    elif subject and main is not subject:
-        lines += wrap(subject.summary)
-        if main:
-            lines += ["It follows from this:" if subject.caused_by else "Its job failed:", ""]
-    if main:
-        lines += _explanation(report, main, used=len(lines) + len(last))
-    elif not subject and not lines:
-        lines += _no_failure(report)
-    return "\n".join(lines + last)
+def render_answer(report: Report, paint: Paint = plain) -> str:
+    told = explain(report)
+    lines = [line for each in told.preface for line in wrap(each)] + [""] * bool(told.preface)
+    lines += [paint(line, "strong") for line in wrap(told.summary)]
+    last = []
+    if told.advice:
+        advice = wrap("Try: " + " ".join(told.advice), rest="")
+        last = ["", *paint_start(advice, "Try:", "good", paint)]
+    last += [line for each in told.postscript for line in wrap(each)]
+    sections = told.sections
+    if told.when:
+        lines += wrap(told.when)
+        sections = _fitted(sections, _SCREEN - len(lines) - len(last))
+    return "\n".join(lines + _table(sections, paint) + last)
 
 
-def _other_match(other: OtherMatch) -> list[str]:
-    started = times.brief(other.started)
-    return wrap(f"That pid also matches job {other.job}, started {started} (--job shows it).")
-
-
-def _node_sections(report: Report) -> dict[str, list[str]]:
-    if not spans_nodes(report):
-        return {}
-    from rankwatch.render.nodes import node_sections
-
-    return node_sections(report)
-
-
-def _origin(report: Report, subject: Finding | None) -> Finding | None:
-    """The finding that gets the full explanation."""
-    root = report.finding(report.root_cause.id) if report.root_cause else None
-    is_held_up = report.job.stall or report.job.waiting
-    if not subject or ((root or is_held_up) and subject.cause in ("running", "completed")):
-        return root
-    seen = {subject.id}
-    while (cause := report.finding(subject.caused_by)) and cause.id not in seen:
-        subject = cause
-        seen.add(cause.id)
-    return subject
-
-
-def _explanation(report: Report, finding: Finding, used: int) -> list[str]:
-    lines = wrap(finding.summary)
-    if finding.cause == "interrupted":
-        return lines + _table(_node_sections(report))
-    lines += wrap(_when(report, finding))
-    stall = report.job.stall if report.root_cause and report.root_cause.id == finding.id else None
-    sections = {
-        "Sender": _sender_rows(finding.sender) if finding.cause == "killed_by_process" else [],
-        "Error": error_rows(finding),
-        "Fault": fault_rows(finding),
-        "Memory": memory_rows(finding) if finding.cause not in _NOT_ABOUT_MEMORY else [],
-        "Doing": stack_rows(finding),
-        "Others": group_rows(report, stall, without=finding) if stall else [],
-        "Links": link_rows(stall) if stall else [],
-        "GPU": gpu_rows(report.job, finding),
-        "Files": file_rows(finding) if not report.job.unfinished_checkpoint else [],
-        "Output": output_rows(finding),
-        "Core": core_rows(finding, watched=report.tier in WITH_PROBES),
-        "Again": [finding.recurrence.summary] if finding.recurrence else [],
-        "Warned": _warnings(report, finding),
-        "Then": later_events(report, finding),
-        "Left": leftover_rows(report.job),
-        **_node_sections(report),
-        "Basis": finding.basis if _basis_adds_something(finding) else [],
-        "Not": finding.ruled_out,
-        "Unknown": finding.missing,
-    }
-    return _fitted(lines, sections, finding.advice, used)
-
-
-def _standstill(report: Report, stall: Stall, used: int) -> list[str]:
-    job = report.job
-    ranks = [each for each in report.findings if each.role == "rank" and not each.exit]
-    lead = next((each for each in ranks if each.rank in stall.ranks), ranks[0] if ranks else None)
-    elapsed = duration(seconds_between(job.started or stall.since, stall.since))
-    standing = "Not a hang" if not stall.cause else "Stalled"
-    if not stall.cause and stall.missing:
-        standing = "Not known to be a hang"
-    when = (
-        f"For {duration(stall.seconds)} now, since {times.precise(stall.since)}, {elapsed} into "
-        f"{job.program}{_step(lead) if lead else ''}. {standing}; the job is still running."
-    )
-    sections = {
-        "Stacks": group_rows(report, stall),
-        "Links": link_rows(stall),
-        "GPU": gpu_rows(job, lead) if lead else [],
-        **_node_sections(report),
-        "Basis": stall.basis,
-        "Unknown": stall.missing,
-    }
-    return _fitted([*wrap(stall.summary), *wrap(when)], sections, stall.advice, used)
-
-
-def _fitted(
-    lines: list[str], sections: dict[str, list[str]], advice: list[str], used: int
-) -> list[str]:
-    last = ["", *wrap("Try: " + " ".join(advice), rest="")] if advice else []
+def _fitted(sections: dict[str, list[str]], room: int) -> dict[str, list[str]]:
+    sections = dict(sections)
     for label, kept in _FIRST_TO_GO + (_NEXT_TO_GO if "Nodes" in sections else []):
-        if label in sections and used + len(lines) + len(_table(sections)) + len(last) > _SCREEN:
+        if label in sections and len(_table(sections, plain)) > room:
             sections[label] = sections[label][:kept]
-    return lines + _table(sections) + last
+    return sections
 
 
-def _table(sections: dict[str, list[str]]) -> list[str]:
+def _table(sections: dict[str, list[str]], paint: Paint) -> list[str]:
     lines = [""] if any(sections.values()) else []
     for label, rows in sections.items():
+        rest = " " * (LABEL_WIDTH + 2 * (label in ("Memory", "Then", "Nodes")))
         for index, row in enumerate(rows):
-            heading = f"  {label if index == 0 else ''}".ljust(_INDENT)
-            lines += wrap(
-                row, heading, " " * (_INDENT + 2 * (label in ("Memory", "Then", "Nodes")))
+            heading = f"  {label}" if index == 0 else ""
+            wrapped = wrap(row, heading.ljust(LABEL_WIDTH), rest)
+            lines += paint_start(
+                wrapped, heading, "warning" if label == "Unknown" else "label", paint
             )
     return lines
-
-
-def _warnings(report: Report, finding: Finding) -> list[str]:
-    if not report.job.warnings or not (finding.cause == "running" or finding.memory.holders):
-        return []
-    latest = report.job.warnings[-1]
-    if not finding.time:
-        return [f"at {times.precise(latest.time)}: {latest.summary}"]
-    return [f"{duration(seconds_between(latest.time, finding.time))} ahead; see rankwatch events"]
-
-
-def _basis_adds_something(finding: Finding) -> bool:
-    if finding.confidence != "observed" or len(finding.basis) > 1:
-        return True
-    return not finding.signal and not finding.exception
-
-
-def _when(report: Report, finding: Finding) -> str:
-    job = report.job
-    if not job.started:
-        at = f"At {times.precise(finding.time)}. " if finding.time else ""
-        when = f"{at}Not on record, so read from the log."
-    elif finding.time:
-        elapsed = duration(seconds_between(job.started, finding.time))
-        what = f"{finding.signal} at" if finding.signal and not finding.exception else "At"
-        if finding.signal and finding.cause == "unknown" and finding.basis and not finding.sender:
-            what = "At"
-        if finding.cause.startswith(("hang_", "gpu_")) or (
-            job.stall and job.stall.since == finding.time
-        ):
-            what = "At" if finding.cause == "gpu_fault" else "Stalled from"
-        when = (
-            f"{what} {times.precise(finding.time)}, {elapsed} into {job.program}{_step(finding)}."
-        )
-    else:
-        when = (
-            f"Job {job.id} ({job.program}) started at {times.precise(job.started)}{_step(finding)}."
-        )
-    root = report.root_cause
-    inferred = ", inferred" if finding.confidence == "inferred" else ""
-    if root and root.id == finding.id:
-        return f"{when} Root cause{inferred}."
-    if root:
-        return f"{when} The root cause is {root.name}{_whereabouts(report, root)}."
-    if finding.cause in ("running", "completed", "unknown"):
-        return when
-    return f"{when} The job {'completed all the same' if job.state == 'completed' else 'went on'}."
-
-
-def _whereabouts(report: Report, finding: Finding) -> str:
-    node = f" on {finding.host}" if spans_nodes(report) and finding.host else ""
-    return f" (pid {finding.pid}{node})" if finding.pid or not spans_nodes(report) else node
-
-
-def _step(finding: Finding) -> str:
-    if not (step := finding.step):
-        return ""
-    return f", step {step.number:,}" + (f"/{step.total:,}" if step.total else "")
-
-
-def _sender_rows(sender: Sender | None) -> list[str]:
-    if not sender or not (sender.cmdline or sender.exe or sender.ancestors):
-        return []
-    room = WIDTH - _INDENT
-    rows = [clip(sender.cmdline, room)] if sender.cmdline else []
-    if place := " in ".join(filter(None, [sender.exe, sender.unit])):
-        rows.append(clip(place, room))
-    shown = [f"{each.comm} ({each.pid or '?'})" for each in sender.ancestors]
-    while len(shown) > 1 and columns(f"started by {' < '.join(shown)}") > room:
-        shown.pop()
-    if shown:
-        rows.append(f"started by {' < '.join(shown)}")
-    return rows
-
-
-def _no_failure(report: Report) -> list[str]:
-    job = report.job
-    state = {"running": "is running", "completed": "completed"}.get(job.state)
-    text = f"job {job.id} ({job.program}, started {times.brief(job.started)})"
-    if state:
-        warning = job.warnings[-1].summary if job.warnings and job.state == "running" else ""
-        lines = wrap(sentence(f"{text} {state}. No failure is on record. {warning}"))
-        return lines + _table({"Left": gpu_leftover_rows(job), **_node_sections(report)})
-    missing = next((f" Missing: {each.missing[0]}" for each in report.findings if each.missing), "")
-    lines = wrap(sentence(f"{text} has ended, but how is not known.{missing}"))
-    return lines + _table(_node_sections(report))

@@ -1,8 +1,15 @@
 """What `rankwatch doctor` prints."""
 
+from __future__ import annotations
+
 from rankwatch.model.checkup import Checkup
 from rankwatch.model.text import printable
+from rankwatch.render.colour import paint_start, plain
 from rankwatch.render.layout import wrap
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rankwatch.render.colour import Paint, Tone
 
 _SEES = {
     "libbpf": "everything that rankwatch can",
@@ -12,10 +19,14 @@ _SEES = {
 }
 
 
-def render_checkup(checkup: Checkup) -> str:
+def render_checkup(checkup: Checkup, paint: Paint = plain) -> str:
+    def labelled(label: str, tone: Tone, text: str) -> list[str]:
+        return paint_start(wrap(text, label.ljust(9)), label, tone, paint)
+
     tier, daemon = printable(checkup.tier), checkup.daemon
     who = "The daemon watches in" if daemon else "No daemon is running. `rankwatch run` gets"
     lines = wrap(f"{who} the {tier} tier, which sees {_SEES.get(tier, 'less than libbpf')}.")
+    lines = [paint(line, "strong") for line in lines]
     if daemon:
         lost = daemon.lost_events
         notes = [
@@ -23,12 +34,12 @@ def render_checkup(checkup: Checkup) -> str:
             lost and f"It has lost {lost:,} events, and read /proc again.",
             daemon.store_problem and f"It answers from memory: {daemon.store_problem}.",
         ]
-        lines += [line for note in notes if note for line in wrap(printable(note))]
+        lines += [paint(line, "warning") for note in notes if note for line in wrap(note)]
     if present := [each.name for each in checkup.pieces if each.present]:
-        lines += ["", *wrap(", ".join(present), "Present  ", " " * 9)]
+        lines += ["", *labelled("Present", "good", ", ".join(present))]
     for piece in checkup.pieces:
         if not piece.present:
-            lines += ["", *wrap(printable(f"{piece.name}: {piece.problem}"), "Missing  ", " " * 9)]
-            lines += wrap(piece.adds, "  Adds   ", " " * 9)
-            lines += wrap(printable(piece.command), "  Get it ", " " * 9) if piece.command else []
+            lines += ["", *labelled("Missing", "warning", f"{piece.name}: {piece.problem}")]
+            lines += labelled("  Adds", "label", piece.adds)
+            lines += labelled("  Get it", "label", piece.command) if piece.command else []
     return "\n".join(lines)

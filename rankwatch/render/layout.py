@@ -1,6 +1,13 @@
 """Fits text to a terminal, where a CJK character is two columns wide."""
 
+from __future__ import annotations
+
 from rankwatch.model.text import printable
+from rankwatch.render.colour import plain
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rankwatch.render.colour import Paint, Tone
 
 WIDTH = 80
 # Of a table's last column.
@@ -39,18 +46,26 @@ def wrap(text: str, first: str = "", rest: str | None = None) -> list[str]:
     return [*lines, (indent + (line or "")).rstrip()]
 
 
-def table(header: list[str], rows: list[list[str]], width: int) -> str:
-    """Only the last column is clipped."""
+def table(
+    header: list[str],
+    rows: list[list[str]],
+    width: int,
+    paint: Paint = plain,
+    tones: dict[str, list[Tone]] | None = None,
+) -> str:
+    """Only the last column is clipped. `tones` has one for each row, by a column's name."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(columns(row[index]) for row in cells) for index in range(len(header) - 1)]
     room = max(width - sum(widths) - 2 * len(widths), NARROWEST)
     lines = []
-    for row in cells:
-        padded = [
-            cell + " " * (size - columns(cell)) for cell, size in zip(row, widths, strict=False)
-        ]
-        lines.append("  ".join([*padded, clip(row[-1], room)]).rstrip())
-    return "\n".join(lines)
+    for number, row in enumerate(cells):
+        gaps = [" " * (size - columns(cell)) for cell, size in zip(row, widths, strict=False)]
+        shown = [*row[:-1], clip(row[-1], room)]
+        for index, name in enumerate(header):
+            if number and tones and name in tones:
+                shown[index] = paint(shown[index], tones[name][number - 1])
+        lines.append("  ".join(map(str.__add__, shown, [*gaps, ""])).rstrip())
+    return "\n".join([paint(lines[0], "strong"), *lines[1:]])
 
 
 def _head(text: str, width: int) -> str:

@@ -1,17 +1,24 @@
 """The tables of `rankwatch jobs`, `ps` and `events`."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable
 
 from rankwatch.model.listings import EventRow, JobRow, RankRow
 from rankwatch.model.text import duration, rank_list, seconds_between, size, timestamp
 from rankwatch.render import times
+from rankwatch.render.colour import paint_start, plain
 from rankwatch.render.layout import NARROWEST, columns, table, wrap
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rankwatch.render.colour import Paint, Tone
+
 # Enough for `why --job`, which takes the start of an id.
-_SHOWN_ID = 8
+SHOWN_ID = 8
 _RANK_COLUMNS: dict[str, Callable[[RankRow], str]] = {
-    "JOB": lambda row: row.job[:_SHOWN_ID],
+    "JOB": lambda row: row.job[:SHOWN_ID],
     "USER": lambda row: row.user,
     "RANK": lambda row: row.role if row.rank is None else str(row.rank),
     "PID": lambda row: str(row.pid),
@@ -26,14 +33,22 @@ _OPTIONAL = ("GPU", "LAST COLLECTIVE")
 # On a narrow terminal.
 _FIRST_TO_GO = ("COMMAND", "WORKERS", "USER", "RSS")
 _LABELS = {"memory_warning": "Warning: ", "stall": "Stalled: "}
+_EVENT_TONES: dict[str, Tone] = {"death": "bad", "stall": "bad", "stall_cleared": "good"}
+# Any other is a cause of failure.
+_STATE_TONES: dict[str, Tone] = {
+    "running": "",
+    "completed": "good",
+    "waiting": "warning",
+    "unknown": "warning",
+}
 
 
-def render_jobs(jobs: list[JobRow], width: int) -> str:
+def render_jobs(jobs: list[JobRow], width: int, paint: Paint = plain) -> str:
     if not jobs:
         return "No jobs are on record."
     rows = [
         [
-            job.id[:_SHOWN_ID],
+            job.id[:SHOWN_ID],
             times.brief(job.started),
             job.user or "",
             str(job.world_size or "?"),
@@ -42,10 +57,11 @@ def render_jobs(jobs: list[JobRow], width: int) -> str:
         ]
         for job in jobs
     ]
-    return table(["JOB", "STARTED", "USER", "RANKS", "OUTCOME", "COMMAND"], rows, width)
+    header = ["JOB", "STARTED", "USER", "RANKS", "OUTCOME", "COMMAND"]
+    return table(header, rows, width, paint, {"OUTCOME": _tones([_outcome(job) for job in jobs])})
 
 
-def render_ranks(ranks: list[RankRow], width: int) -> str:
+def render_ranks(ranks: list[RankRow], width: int, paint: Paint = plain) -> str:
     if not ranks:
         return "No jobs are running."
     cells = {name: [column(row) for row in ranks] for name, column in _RANK_COLUMNS.items()}
@@ -60,21 +76,29 @@ def render_ranks(ranks: list[RankRow], width: int) -> str:
     staying: dict[tuple[str, str], list[int]] = {}
     for row in ranks:
         if row.rank is not None and row.placement.reason:
-            staying.setdefault((row.job[:_SHOWN_ID], row.placement.reason), []).append(row.rank)
+            staying.setdefault((row.job[:SHOWN_ID], row.placement.reason), []).append(row.rank)
     notes = [
         line
         for (job, reason), numbers in staying.items()
         for line in wrap(f"No cgroup of its own for {rank_list(numbers)}: {reason}.", f"{job}  ")
     ]
-    return "\n".join([table(header, rows, width), *[""] * bool(notes), *notes])
+    listing = table(header, rows, width, paint, {"STATE": _tones(cells["STATE"])})
+    return "\n".join([listing, *[""] * bool(notes), *notes])
 
 
-def render_events(events: list[EventRow]) -> str:
+def render_events(events: list[EventRow], paint: Paint = plain) -> str:
     lines = []
     for event in events:
-        heading = f"{times.brief(event.time)}  {event.job[:_SHOWN_ID]}  "
-        lines += wrap(f"{_LABELS.get(event.kind, '')}{event.summary}", heading)
+        heading = f"{times.brief(event.time)}  {event.job[:SHOWN_ID]}  "
+        wrapped = wrap(f"{_LABELS.get(event.kind, '')}{event.summary}", heading)
+        lines += paint_start(
+            wrapped, heading.rstrip(), _EVENT_TONES.get(event.kind, "warning"), paint
+        )
     return "\n".join(lines) or "No events are on record."
+
+
+def _tones(states: list[str]) -> list[Tone]:
+    return [_STATE_TONES.get(each, "bad") for each in states]
 
 
 def _outcome(job: JobRow) -> str:

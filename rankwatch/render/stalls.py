@@ -1,12 +1,19 @@
 """The rows of an answer on where the ranks stand, and `rankwatch stacks`."""
 
+from __future__ import annotations
+
 from rankwatch.model.listings import JobStacks, StackGroup, grouped
 from rankwatch.model.report import Finding, Frame, Report, Stall
 from rankwatch.model.stalls import Link
 from rankwatch.model.text import is_library, rank_list, sentence, short_place
 from rankwatch.render import times
 from rankwatch.render.activity import stack_rows
+from rankwatch.render.colour import plain
 from rankwatch.render.layout import WIDTH, clip, wrap
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rankwatch.render.colour import Paint
 
 _GROUPS = 3
 _ROWS_OF_A_GROUP = 2
@@ -47,14 +54,15 @@ def link_rows(stall: Stall) -> list[str]:
     return [_link(each) for each in sorted(stall.links, key=lambda each: each.up)[:_LINKS]]
 
 
-def render_stacks(jobs: list[JobStacks]) -> str:
+def render_stacks(jobs: list[JobStacks], paint: Paint = plain) -> str:
     lines: list[str] = []
     for job in jobs:
         lines += wrap(
             f"Job {job.job} ({job.program}, user {job.user}) at {times.precise(job.time)}"
         )
         for group in job.groups:
-            lines += ["", *_heading(group, job), *_frames(group.stack)]
+            heading = [paint(line, "strong") for line in _heading(group, job)]
+            lines += ["", *heading, *_frames(group.stack)]
         if job.unread:
             lines += ["", *wrap(f"No Python stack could be read of {rank_list(job.unread)}.")]
         lines.append("")

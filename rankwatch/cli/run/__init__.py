@@ -1,9 +1,10 @@
 """`rankwatch run`: whatever goes wrong with the watching, the command runs as it would have."""
 
 import os
+import sys
 import time
 
-from rankwatch.cli.output import as_json, complain, tell
+from rankwatch.cli.output import as_json, complain, paint_for, tell
 from rankwatch.cli.run.child import Child, exit_like
 from rankwatch.cli.run.on_event import EventForwarder
 from rankwatch.cli.run.relay import Relay
@@ -67,7 +68,7 @@ def _forward_events(command: str, watcher: Watcher, pid: int) -> EventForwarder 
 
 
 def _verdict(report: Report) -> str:
-    answer = render_answer(report)
+    answer = render_answer(report, paint_for(sys.stderr))
     if "\n" not in answer:
         return f"rankwatch: {answer}"
     return f"\n{' rankwatch '.center(80, '-')}\n{answer}"
