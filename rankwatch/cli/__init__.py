@@ -35,6 +35,16 @@ def main(argv: list[str] | None = None) -> int:
 
             doctor(arguments.json)
             return 0
+        if arguments.subcommand == "top":
+            from rankwatch.cli.top import top
+
+            top(arguments.interval, arguments.once, arguments.json)
+            return 0
+        if arguments.subcommand == "completion":
+            from rankwatch.cli.completion import print_completion
+
+            print_completion(arguments.shell)
+            return 0
 
         from rankwatch.cli.reading import read
 

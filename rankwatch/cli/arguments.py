@@ -28,6 +28,18 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
+    parser, commands = grammar()
+    arguments = parser.parse_args(argv)
+    if arguments.subcommand == "run":
+        if arguments.command[:1] == ["--"]:
+            del arguments.command[0]
+        if not arguments.command:
+            commands["run"].error("no command to run, as in: rankwatch run -- python train.py")
+    return arguments
+
+
+def grammar() -> tuple[_Parser, dict[str, _Parser]]:
+    """The parser, and that of each command by its name."""
     parser = _Parser(prog="rankwatch", description="Says why a rank of a training job died.")
     parser.add_argument("--version", action="version", version=f"rankwatch {__version__}")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
@@ -85,27 +97,41 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
 
     ps = add("ps", "list the ranks of running jobs")
+    top = add("top", "show the ranks of running jobs, live; q quits")
+    top.add_argument(
+        "--interval", metavar="SECONDS", type=_interval, default=2.0, help="default: 2"
+    )
+    top.add_argument("--once", action="store_true", help="print one frame, with every rank")
     jobs = add("jobs", "list recent jobs and how they ended")
     events = add("events", "list recent deaths, stalls and memory warnings")
     for lister in (jobs, events):
         lister.add_argument("--limit", metavar="N", type=_positive, default=20, help="default: 20")
+    events.add_argument(
+        "-f", "--follow", action="store_true", help="go on with new events as they come"
+    )
     doctor = add("doctor", "say what can be seen here, and how to see more")
-    for reader in (why, stacks, ps, jobs, events, doctor):
+    formats = why.add_mutually_exclusive_group()
+    for reader in (formats, stacks, ps, top, jobs, events, doctor):
         reader.add_argument("--json", action="store_true", help="print JSON")
+    formats.add_argument("--html", metavar="FILE", help="write a page to share; - for stdout")
 
     add("install", "write the systemd unit")
     add("uninstall", "stop the service and undo install; records are kept")
-
-    arguments = parser.parse_args(argv)
-    if arguments.subcommand == "run":
-        if arguments.command[:1] == ["--"]:
-            del arguments.command[0]
-        if not arguments.command:
-            run.error("no command to run, as in: rankwatch run -- python train.py")
-    return arguments
+    completion = add("completion", "print the script that completes these commands in a shell")
+    completion.add_argument("shell", choices=("bash", "zsh", "fish"), help="the shell")
+    return parser, commands.choices
 
 
 def _positive(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _interval(text: str) -> float:
+    try:
+        if 0.1 <= (seconds := float(text)) <= 3600:
+            return seconds
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0.1 to 3600")

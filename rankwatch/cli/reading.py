@@ -34,6 +34,19 @@ def read(arguments: Namespace) -> None:
         reply_to_the_asker()
         return
 
+    if arguments.subcommand == "why" and arguments.html is not None:
+        from rankwatch.cli.page import check_target, write_page
+
+        check_target(arguments.html, inputs=[arguments.log, arguments.hostfile])
+        write_page(_explain(arguments), arguments.html)
+        return
+
+    if arguments.subcommand == "events" and arguments.follow:
+        from rankwatch.cli.following import follow
+
+        follow(arguments.limit, arguments.json)
+        return
+
     paint = paint_for(sys.stdout)
     if arguments.subcommand == "why":
         from rankwatch.render.answer import render_answer

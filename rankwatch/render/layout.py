@@ -27,19 +27,20 @@ def clip(text: str, width: int) -> str:
     return text if columns(text) <= width else _head(text, width - 3) + "..."
 
 
-def wrap(text: str, first: str = "", rest: str | None = None) -> list[str]:
+def wrap(text: str, first: str = "", rest: str | None = None, width: int = WIDTH) -> list[str]:
     """`first` and `rest` are the indents; a word too long for a line is split."""
     rest = " " * len(first) if rest is None else rest
+    width = max(width, columns(first) + 2, columns(rest) + 2)  # room for any character
     lines, indent, line = [], first, None
     for word in printable(text).split(" "):
-        if line is not None and columns(f"{indent}{line} {word}") <= WIDTH:
+        if line is not None and columns(f"{indent}{line} {word}") <= width:
             line += f" {word}"
             continue
         if line is not None:
             lines.append(indent + line)
             indent = rest
-        while columns(indent + word) > WIDTH:
-            head = _head(word, WIDTH - columns(indent))
+        while columns(indent + word) > width:
+            head = _head(word, width - columns(indent))
             lines.append(indent + head)
             word, indent = word[len(head) :], rest
         line = word

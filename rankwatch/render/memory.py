@@ -2,8 +2,8 @@
 
 import os
 from bisect import bisect_right
-from datetime import datetime
 
+from rankwatch.model.listings import held_over_time
 from rankwatch.model.report import Finding, Holder, Memory
 from rankwatch.model.text import duration, printable, rank_list, size
 from rankwatch.render.layout import clip, columns
@@ -39,6 +39,11 @@ def file_rows(finding: Finding) -> list[str]:
         short = path if columns(path) <= room else clip(f".../{os.path.basename(path)}", room)
         rows.append(start + short + end)
     return rows
+
+
+def bars(levels: list[int]) -> str:
+    """From zero to the highest."""
+    return "".join(_BARS[round(level * (len(_BARS) - 1) / max(*levels, 1))] for level in levels)
 
 
 def _own(finding: Finding, with_trend: bool) -> tuple[str, str] | None:
@@ -129,12 +134,10 @@ def _holder(holder: Holder) -> tuple[str, str]:
 
 def _sparkline(memory: Memory) -> str:
     """Evenly over time: the whole run, or around a spike that would be lost in it."""
-    times = [datetime.fromisoformat(each.time).timestamp() for each in memory.history]
-    sizes = [each.anon + each.shmem + each.swap + (each.workers or 0) for each in memory.history]
+    times, sizes = zip(*held_over_time(memory), strict=True)
     span = times[-1] - times[0]
     if (growth := memory.growth) and growth.flat_seconds:
         rise = growth.seconds + growth.stalled_seconds
         span = min(span, rise + min(growth.flat_seconds, 3 * rise))
     moments = [times[-1] - span * step / (_BAR_COUNT - 1) for step in reversed(range(_BAR_COUNT))]
-    levels = [sizes[max(bisect_right(times, moment) - 1, 0)] for moment in moments]
-    return "".join(_BARS[round(level * (len(_BARS) - 1) / max(*levels, 1))] for level in levels)
+    return bars([sizes[max(bisect_right(times, moment) - 1, 0)] for moment in moments])

@@ -22,7 +22,7 @@ _INNERMOST = 4
 _FRAMES = 12
 
 
-def group_rows(report: Report, stall: Stall, without: Finding | None = None) -> list[str]:
+def stack_groups(report: Report, stall: Stall, without: Finding | None) -> list[list[Finding]]:
     """Ranks with the same stack together, and those that hold the job up first."""
     # Each node counts its own attempts.
     attempts: dict[str | None, int] = {}
@@ -36,8 +36,11 @@ def group_rows(report: Report, stall: Stall, without: Finding | None = None) -> 
     ]
     groups = grouped(ranks, lambda each: each.stack)
     culprits = set(stall.ranks)
-    groups.sort(key=lambda group: all(each.rank not in culprits for each in group))
-    rows = []
+    return sorted(groups, key=lambda group: all(each.rank not in culprits for each in group))
+
+
+def group_rows(report: Report, stall: Stall, without: Finding | None = None) -> list[str]:
+    groups, rows = stack_groups(report, stall, without), []
     for group in groups[:_GROUPS]:
         who = clip(rank_list([each.rank or 0 for each in group]), 30)
         rows += stack_rows(group[0].replace(stack_age=None), f"{who}:")[:_ROWS_OF_A_GROUP]

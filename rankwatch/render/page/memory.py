@@ -1,0 +1,193 @@
+"""Which curves show a job's memory against its limit."""
+
+from datetime import datetime
+from statistics import median
+
+from rankwatch.model.folding import some_ranks
+from rankwatch.model.listings import Limit, held_over_time, level_at, nearest_limit
+from rankwatch.model.memory import is_within
+from rankwatch.model.report import Finding, Report
+from rankwatch.model.text import name_cgroup, size
+from rankwatch.render.page.chart import COLOURS, Chart, Curve, Series, draw
+from rankwatch.render.page.markup import Markup, joined, tag
+
+_MOMENTS = 120
+_LARGEST_SHOWN = 2
+# A spike at the end of a longer run would be a few pixels wide.
+_LONG_RUN, _CLOSE_UP = 300, 60
+_COUNTED = (
+    "A rank counts with its workers, and without page cache. "
+    "Shared memory counts in each rank that uses it."
+)
+
+
+def _lead(report: Report, finding: Finding | None) -> Finding | None:
+    """The rank that the page is about or, failing that, one with a history."""
+    ranks = [each for each in report.findings if each.role == "rank" and each.memory.history[1:]]
+    seat = finding and (finding.host, finding.rank, finding.attempt)
+    own = (each for each in ranks if (each.host, each.rank, each.attempt) == seat)
+    return next(own, None) or max(ranks, key=lambda each: each.attempt or 0, default=None)
+
+
+def memory_charts(report: Report, about: Finding | None) -> Markup:
+    """Nothing, without a history."""
+    lead = _lead(report, about)
+    if not lead:
+        return Markup()
+    ranks = [
+        each
+        for each in report.findings
+        if (each.role, each.host, each.attempt) == ("rank", lead.host, lead.attempt)
+        and each.memory.history
+    ]
+    ranks.sort(key=lambda each: each.rank or 0)
+    is_about_lead = bool(about and (about.host, about.rank) == (lead.host, lead.rank))
+    culprit = lead if about and is_about_lead and _stands_out(report, about) else None
+    limit = _limit(about if about and is_about_lead else lead)
+    sums = _sums(ranks, lead, limit)
+    if len(ranks) <= COLOURS:
+        views = {"": _each_rank(ranks, culprit) + sums}
+    else:
+        views = {"All ranks": sums, "Each rank": _spread(ranks, culprit)}
+
+    curves = [each.curve for series in views.values() for each in series]
+    start, end = min(each[0][0] for each in curves), max(each[-1][0] for each in curves)
+    origin = min(_seconds(report.job.started), start) if report.job.started else start
+    marks = _marks(report)
+    end = max([end, *(time for time, _ in marks if time < end + _CLOSE_UP)])
+    line = (limit.size, f"{_name(limit)}: {size(limit.size)}") if limit else None
+    figures = []
+    for title, series in views.items():
+        if series:
+            figures.append(draw(Chart(title, series, line, marks, origin, origin, end)))
+    if end - origin > _LONG_RUN:
+        series = list(views.values())[-1]
+        figures.append(
+            draw(Chart("The last minute", series, line, marks, end, end - _CLOSE_UP, end))
+        )
+    spans_hosts = len({each.host for each in report.findings}) > 1
+    where = f"On {lead.host} only. " if spans_hosts else ""
+    unknown = "" if limit else "The limit is not known. "
+    return joined(*figures, tag("p", where, unknown, _COUNTED, class_="quiet"))
+
+
+def _stands_out(report: Report, finding: Finding) -> bool:
+    stall = report.job.stall
+    return finding.cause not in ("running", "completed") or bool(
+        stall and finding.rank in stall.ranks
+    )
+
+
+def _limit(finding: Finding) -> Limit | None:
+    """After a kill for lack of memory, only the one that was hit will do."""
+    memory = finding.memory
+    if finding.cause not in ("oom_host", "oom_cgroup", "oom_numa"):
+        return nearest_limit(memory)
+    is_named = memory.limit_cgroup or memory.limit == memory.host.total
+    return (
+        Limit(memory.limit, memory.limit_cgroup, None, None) if memory.limit and is_named else None
+    )
+
+
+def _name(limit: Limit) -> str:
+    return f"Limit of {name_cgroup(limit.cgroup)}" if limit.cgroup else "The host's RAM"
+
+
+def _marks(report: Report) -> list[tuple[float, str]]:
+    root, stall = report.root_cause, report.job.stall
+    moments = [(each.time, "warned") for each in report.job.warnings[-1:]]
+    if stall:
+        moments.append((stall.since, "stalled"))
+    if root and root.time and not (stall and stall.since == root.time):
+        moments.append((root.time, "failure"))
+    return [(_seconds(time), label) for time, label in moments]
+
+
+def _each_rank(ranks: list[Finding], culprit: Finding | None) -> list[Series]:
+    return [
+        _series(each, "culprit" if each is culprit else f"colour-{index}")
+        for index, each in enumerate(ranks)
+    ]
+
+
+def _series(rank: Finding, style: str) -> Series:
+    curve = held_over_time(rank.memory)
+    return Series(f"{rank.name}: {size(curve[-1][1])}", curve, style)
+
+
+def _spread(ranks: list[Finding], culprit: Finding | None) -> list[Series]:
+    """The range of all, and the few that are worth a line."""
+    curves = [held_over_time(each.memory) for each in ranks]
+    levels = [
+        (moment, present)
+        for moment in _moments(
+            min(each[0][0] for each in curves), max(each[-1][0] for each in curves)
+        )
+        if (present := [level_at(each, moment) for each in curves if each[0][0] <= moment])
+    ]
+    lowest: Curve = [(moment, min(each)) for moment, each in levels]
+    highest: Curve = [(moment, max(each)) for moment, each in levels]
+    middle: Curve = [(moment, int(median(each))) for moment, each in levels]
+    by_size = sorted(zip(curves, ranks, strict=True), key=lambda pair: -pair[0][-1][1])
+    largest = [rank for _, rank in by_size if rank is not culprit][:_LARGEST_SHOWN]
+    return [
+        Series(f"range of {len(ranks):,} ranks", highest, "band", floor=lowest),
+        Series(f"median: {size(middle[-1][1])}", middle, "total"),
+        *_each_rank([*largest, *filter(None, [culprit])], culprit),
+    ]
+
+
+def _sums(ranks: list[Finding], lead: Finding, limit: Limit | None) -> list[Series]:
+    """What counts against the limit: the ranks under it, and everything there."""
+    cgroup, memory = limit.cgroup if limit else None, lead.memory
+    under = [each for each in ranks if not cgroup or is_within(each.memory.cgroup.path, cgroup)]
+    series = []
+    if len(under) > 1 and (total := _total(under, lead)):
+        who = some_ranks([each.rank or 0 for each in under])
+        series.append(Series(f"{who} together: {size(total[-1][1])}", total, "total"))
+    everything: Curve = []
+    if limit and not cgroup:
+        everything = [
+            (_seconds(each.time), limit.size - each.available) for each in memory.host.history
+        ]
+    elif cgroup and cgroup == memory.cgroup.path:
+        everything = [
+            (_seconds(each.time), each.usage - each.page_cache) for each in memory.cgroup.history
+        ]
+    if everything:
+        label = "everything under the limit" if cgroup else "everything on the host"
+        series.append(Series(f"{label}: {size(everything[-1][1])}", everything, "everything"))
+    return series
+
+
+def _total(ranks: list[Finding], lead: Finding) -> Curve:
+    """From when all had been sampled, since a rank that was not has no known size."""
+    curves = [held_over_time(each.memory) for each in ranks]
+    ends = [
+        _seconds(each.exit.time or each.memory.history[-1].time) if each.exit else float("inf")
+        for each in ranks
+    ]
+    start, end = max(each[0][0] for each in curves), _seconds(lead.memory.history[-1].time)
+    end = min(end, ends[ranks.index(lead)]) if lead in ranks else end
+    return [
+        (
+            moment,
+            sum(
+                level_at(each, moment)
+                for each, last in zip(curves, ends, strict=True)
+                if moment <= last
+            ),
+        )
+        for moment in (_moments(start, end) if start < end else [])
+    ]
+
+
+def _moments(start: float, end: float) -> list[float]:
+    """Half over the whole time and half over its last minute, as the samples are."""
+    steps = _MOMENTS // 2
+    spans = (end - start, min(end - start, _CLOSE_UP))
+    return sorted({end - span * step / steps for span in spans for step in range(steps + 1)})
+
+
+def _seconds(time: str) -> float:
+    return datetime.fromisoformat(time).timestamp()
