@@ -99,7 +99,11 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
     ps = add("ps", "list the ranks of running jobs")
     top = add("top", "show the ranks of running jobs, live; q quits")
     top.add_argument(
-        "--interval", metavar="SECONDS", type=_interval, default=2.0, help="default: 2"
+        "--interval",
+        metavar="SECONDS",
+        type=_interval,
+        default=2.0,
+        help="between frames; default: 2",
     )
     top.add_argument("--once", action="store_true", help="print one frame, with every rank")
     jobs = add("jobs", "list recent jobs and how they ended")
@@ -118,7 +122,9 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
     add("install", "write the systemd unit")
     add("uninstall", "stop the service and undo install; records are kept")
     completion = add("completion", "print the script that completes these commands in a shell")
-    completion.add_argument("shell", choices=("bash", "zsh", "fish"), help="the shell")
+    completion.add_argument(
+        "shell", choices=("bash", "zsh", "fish"), help="as in: source <(rankwatch completion bash)"
+    )
     return parser, commands.choices
 
 

@@ -18,14 +18,31 @@ _rankwatch_command_or_file() {{
   compgen -f -- "$1"
 }}
 """,
-    "zsh": f"_rankwatch_jobs() {{ compadd -- $({_LIST_JOBS}) }}",
-    "fish": f"function _rankwatch_jobs; {_LIST_JOBS}; end",
+    "zsh": f"""
+_rankwatch_jobs() {{ compadd -- $({_LIST_JOBS}) }}
+_rankwatch_command() {{
+  local skipped=${{words[(i)--]}}
+  (( skipped < CURRENT )) || skipped=${{words[(I)run]}}
+  shift $skipped words
+  (( CURRENT -= skipped ))
+  _normal
+}}
+""",
+    "fish": f"""
+function _rankwatch_jobs; {_LIST_JOBS}; end
+function _rankwatch_command
+  set -l words (commandline -opc)
+  set -l last (contains -i -- -- $words; or echo 2)
+  set -e words[1..$last]
+  complete -C (string join ' ' -- (string escape -- $words) (commandline -ct))
+end
+""",
 }
 _JOBS = {"bash": "_rankwatch_jobs", "zsh": "_rankwatch_jobs", "fish": "(_rankwatch_jobs)"}
 _COMMAND_LINE = {
     "bash": "_rankwatch_command_or_file",
-    "zsh": "_normal",
-    "fish": "(__fish_complete_subcommand --fcs-skip=2)",
+    "zsh": "_rankwatch_command",
+    "fish": "(_rankwatch_command)",
 }
 _BY_METAVAR: dict[object, object] = {"FILE": shtab.FILE, "ID": _JOBS}
 
@@ -37,4 +54,6 @@ def print_completion(shell: str) -> None:
             is_rest = action.nargs == argparse.REMAINDER
             if completer := _COMMAND_LINE if is_rest else _BY_METAVAR.get(action.metavar):
                 vars(action)["complete"] = completer
-    show(shtab.complete(parser, shell, preamble=_HELPERS[shell]), sys.stdout)
+    script = shtab.complete(parser, shell, preamble=_HELPERS[shell])
+    # Its script for zsh would work with `eval`, but fail with `source`.
+    show(script.replace("context[-1] == eval ", "context[-1] == (eval|file) "), sys.stdout)

@@ -1,4 +1,4 @@
-"""`events --follow`: from the daemon while there is one, and otherwise from the own store."""
+"""`events --follow`: from the daemon, and from the own store for what `run` watches alone."""
 
 import select
 import sys
@@ -77,12 +77,13 @@ class _Follower:
             if self._has_daemon:
                 self._has_daemon = False
                 complain(f"{error}; following what `rankwatch run` records until it is back")
-            yield from self._unknown(self._stored(error))
             time.sleep(_POLL_SECONDS)
+        # Also beside a daemon, since a `run` that began without it goes on alone.
+        yield from self._unknown(self._stored())
 
-    def _stored(self, reason: Unreachable) -> list[EventRow]:
+    def _stored(self) -> list[EventRow]:
         try:
-            store = own_store(reason)
+            store = own_store(NoDaemon())
             events = store.recent_events(_FIRST_LOOK)
             if len(events) == _FIRST_LOOK and self._is_news(events[0]):
                 events = store.recent_events(MAX_ROWS)

@@ -58,7 +58,8 @@ def _verdict(report: Report, told: Explanation) -> Markup:
     judged = told.stall if told.stall and not report.root_cause else about
     badges = [tag("span", state, class_="badge")]
     if judged and judged.cause and judged.cause not in ("running", "completed"):
-        badges += [tag("code", judged.cause), tag("span", f"confidence: {judged.confidence}")]
+        badges.append(tag("span", "cause: ", tag("code", judged.cause)))
+        badges += [tag("span", judged.confidence)] * (judged.cause != "unknown")
     advice = [tag("p", each) for each in told.advice]
     return tag(
         "header",

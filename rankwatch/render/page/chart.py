@@ -11,7 +11,7 @@ Curve = list[tuple[float, int]]
 
 COLOURS = 8  # in the style sheet
 _WIDTH, _HEIGHT = 800, 280
-_LEFT, _RIGHT, _TOP, _BOTTOM = 66, 776, 24, 252
+_LEFT, _RIGHT, _TOP, _BOTTOM = 80, 764, 24, 252
 # Under a limit that is more times higher than this, every curve would lie flat.
 _LIMIT_IN_REACH = 4
 _TIME_UNITS = [("days", 86400), ("h", 3600), ("min", 60), ("s", 1)]
@@ -65,25 +65,15 @@ def draw(chart: Chart) -> Markup:
         y = scale.y(limit[0])
         shapes.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y, y2=y, class_="limit"))
         shapes.append(tag("text", clip(limit[1], 80), x=_LEFT + 6, y=y - 6, class_="limit-name"))
-    elif chart.limit:
-        far = f"{clip(chart.limit[1], 70)}, far above this chart"
-        shapes.append(tag("text", far, x=_LEFT + 6, y=_TOP + 8, class_="limit-name"))
+    legend = [tag("li", each.label, class_=each.style) for each in series]
+    if chart.limit and not limit:
+        legend.append(tag("li", f"{chart.limit[1]}, above this chart", class_="beyond"))
     description = f"Memory over time. {chart.title}"
     return tag(
         "figure",
         tag("h3", chart.title) if chart.title else "",
-        tag(
-            "div",
-            tag(
-                "svg",
-                *shapes,
-                viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
-                role="img",
-                aria_label=description,
-            ),
-            class_="chart",
-        ),
-        tag("ul", *(tag("li", each.label, class_=each.style) for each in series), class_="legend"),
+        tag("svg", *shapes, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=description),
+        tag("ul", *legend, class_="legend"),
     )
 
 
@@ -107,7 +97,7 @@ def _marks(marks: list[tuple[float, str]], scale: _Scale) -> list[Markup]:
         shapes.append(tag("line", x1=x, x2=x, y1=_TOP - 6, y2=_BOTTOM, class_="mark"))
         right = min(x, free_until)
         shapes.append(tag("text", label, x=right, y=_TOP - 10, text_anchor="end"))
-        free_until = right - 8 * len(label) - 6
+        free_until = right - 10 * len(label) - 6
     return shapes
 
 

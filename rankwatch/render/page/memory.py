@@ -13,11 +13,13 @@ from rankwatch.render.page.markup import Markup, joined, tag
 
 _MOMENTS = 120
 _LARGEST_SHOWN = 2
+# More ranks would be flat lines under it.
+_WITH_THEIR_SUM = 4
 # A spike at the end of a longer run would be a few pixels wide.
 _LONG_RUN, _CLOSE_UP = 300, 60
 _COUNTED = (
-    "A rank counts with its workers, and without page cache. "
-    "Shared memory counts in each rank that uses it."
+    "The figures are each curve's highest. A rank counts with its workers and without page cache; "
+    "shared memory counts in each rank that uses it."
 )
 
 
@@ -45,10 +47,11 @@ def memory_charts(report: Report, about: Finding | None) -> Markup:
     culprit = lead if about and is_about_lead and _stands_out(report, about) else None
     limit = _limit(about if about and is_about_lead else lead)
     sums = _sums(ranks, lead, limit)
-    if len(ranks) <= COLOURS:
-        views = {"": _each_rank(ranks, culprit) + sums}
+    singly = _each_rank(ranks, culprit) if len(ranks) <= COLOURS else _spread(ranks, culprit)
+    if len(ranks) <= _WITH_THEIR_SUM or not sums:
+        views = {"": singly + sums}
     else:
-        views = {"All ranks": sums, "Each rank": _spread(ranks, culprit)}
+        views = {"All ranks": sums, "Each rank": singly}
 
     curves = [each.curve for series in views.values() for each in series]
     start, end = min(each[0][0] for each in curves), max(each[-1][0] for each in curves)
@@ -56,19 +59,18 @@ def memory_charts(report: Report, about: Finding | None) -> Markup:
     marks = _marks(report)
     end = max([end, *(time for time, _ in marks if time < end + _CLOSE_UP)])
     line = (limit.size, f"{_name(limit)}: {size(limit.size)}") if limit else None
-    figures = []
-    for title, series in views.items():
-        if series:
-            figures.append(draw(Chart(title, series, line, marks, origin, origin, end)))
+    charts = [
+        Chart(title, series, None if title == "Each rank" else line, marks, origin, origin, end)
+        for title, series in views.items()
+    ]
     if end - origin > _LONG_RUN:
-        series = list(views.values())[-1]
-        figures.append(
-            draw(Chart("The last minute", series, line, marks, end, end - _CLOSE_UP, end))
+        charts.append(
+            charts[-1]._replace(title="The last minute", origin=end, start=end - _CLOSE_UP)
         )
     spans_hosts = len({each.host for each in report.findings}) > 1
     where = f"On {lead.host} only. " if spans_hosts else ""
     unknown = "" if limit else "The limit is not known. "
-    return joined(*figures, tag("p", where, unknown, _COUNTED, class_="quiet"))
+    return joined(*map(draw, charts), tag("p", where, unknown, _COUNTED, class_="quiet"))
 
 
 def _stands_out(report: Report, finding: Finding) -> bool:
@@ -111,8 +113,16 @@ def _each_rank(ranks: list[Finding], culprit: Finding | None) -> list[Series]:
 
 
 def _series(rank: Finding, style: str) -> Series:
-    curve = held_over_time(rank.memory)
-    return Series(f"{rank.name}: {size(curve[-1][1])}", curve, style)
+    return _measured(rank.name, held_over_time(rank.memory), style)
+
+
+def _measured(name: str, curve: Curve, style: str) -> Series:
+    """By its peak, since a rank frees its memory as it exits."""
+    return Series(f"{name}: {size(_peak(curve))}", curve, style)
+
+
+def _peak(curve: Curve) -> int:
+    return max(level for _, level in curve)
 
 
 def _spread(ranks: list[Finding], culprit: Finding | None) -> list[Series]:
@@ -128,11 +138,11 @@ def _spread(ranks: list[Finding], culprit: Finding | None) -> list[Series]:
     lowest: Curve = [(moment, min(each)) for moment, each in levels]
     highest: Curve = [(moment, max(each)) for moment, each in levels]
     middle: Curve = [(moment, int(median(each))) for moment, each in levels]
-    by_size = sorted(zip(curves, ranks, strict=True), key=lambda pair: -pair[0][-1][1])
+    by_size = sorted(zip(curves, ranks, strict=True), key=lambda pair: -_peak(pair[0]))
     largest = [rank for _, rank in by_size if rank is not culprit][:_LARGEST_SHOWN]
     return [
         Series(f"range of {len(ranks):,} ranks", highest, "band", floor=lowest),
-        Series(f"median: {size(middle[-1][1])}", middle, "total"),
+        _measured("median", middle, "total"),
         *_each_rank([*largest, *filter(None, [culprit])], culprit),
     ]
 
@@ -144,7 +154,7 @@ def _sums(ranks: list[Finding], lead: Finding, limit: Limit | None) -> list[Seri
     series = []
     if len(under) > 1 and (total := _total(under, lead)):
         who = some_ranks([each.rank or 0 for each in under])
-        series.append(Series(f"{who} together: {size(total[-1][1])}", total, "total"))
+        series.append(_measured(f"{who} together", total, "total"))
     everything: Curve = []
     if limit and not cgroup:
         everything = [
@@ -154,9 +164,10 @@ def _sums(ranks: list[Finding], lead: Finding, limit: Limit | None) -> list[Seri
         everything = [
             (_seconds(each.time), each.usage - each.page_cache) for each in memory.cgroup.history
         ]
-    if everything:
+    # Far from the limit it explains nothing, and would only flatten the ranks.
+    if limit and everything and _peak(everything) > limit.size / 2:
         label = "everything under the limit" if cgroup else "everything on the host"
-        series.append(Series(f"{label}: {size(everything[-1][1])}", everything, "everything"))
+        series.append(_measured(label, everything, "everything"))
     return series
 
 

@@ -49,9 +49,9 @@ td { padding: .3rem .5rem; vertical-align: top; }
 summary { cursor: pointer; }
 
 figure { margin: 0 0 .75rem; break-inside: avoid; }
-.chart { overflow-x: auto; }
-svg { display: block; width: 100%; min-width: 34rem; }
+svg { display: block; width: 100%; }
 svg text { font-size: 12px; fill: var(--quiet); }
+@media (max-width: 36rem) { svg text { font-size: 17px; } }
 svg .limit-name { fill: var(--ink); stroke: var(--paper); stroke-width: 3; paint-order: stroke; }
 .grid { stroke: var(--rule); }
 .mark { stroke: var(--quiet); stroke-dasharray: 2 3; }
@@ -71,6 +71,7 @@ polygon { fill: var(--line); }
 .legend .culprit { font-weight: 700; }
 .legend .everything::before { border-top-style: dotted; }
 .legend .band::before { border-top-width: 10px; }
+.legend .beyond::before { content: none; }
 .culprit { --line: var(--bad); }
 .total { --line: var(--ink); }
 .everything { --line: var(--quiet); }
