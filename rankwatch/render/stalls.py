@@ -1,12 +1,19 @@
 """The rows of an answer on where the ranks stand, and `rankwatch stacks`."""
 
+from __future__ import annotations
+
 from rankwatch.model.listings import JobStacks, StackGroup, grouped
 from rankwatch.model.report import Finding, Frame, Report, Stall
 from rankwatch.model.stalls import Link
 from rankwatch.model.text import is_library, rank_list, sentence, short_place
 from rankwatch.render import times
 from rankwatch.render.activity import stack_rows
+from rankwatch.render.colour import plain
 from rankwatch.render.layout import WIDTH, clip, wrap
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rankwatch.render.colour import Paint
 
 _GROUPS = 3
 _ROWS_OF_A_GROUP = 2
@@ -15,7 +22,7 @@ _INNERMOST = 4
 _FRAMES = 12
 
 
-def group_rows(report: Report, stall: Stall, without: Finding | None = None) -> list[str]:
+def stack_groups(report: Report, stall: Stall, without: Finding | None) -> list[list[Finding]]:
     """Ranks with the same stack together, and those that hold the job up first."""
     # Each node counts its own attempts.
     attempts: dict[str | None, int] = {}
@@ -29,8 +36,11 @@ def group_rows(report: Report, stall: Stall, without: Finding | None = None) -> 
     ]
     groups = grouped(ranks, lambda each: each.stack)
     culprits = set(stall.ranks)
-    groups.sort(key=lambda group: all(each.rank not in culprits for each in group))
-    rows = []
+    return sorted(groups, key=lambda group: all(each.rank not in culprits for each in group))
+
+
+def group_rows(report: Report, stall: Stall, without: Finding | None = None) -> list[str]:
+    groups, rows = stack_groups(report, stall, without), []
     for group in groups[:_GROUPS]:
         who = clip(rank_list([each.rank or 0 for each in group]), 30)
         rows += stack_rows(group[0].replace(stack_age=None), f"{who}:")[:_ROWS_OF_A_GROUP]
@@ -47,14 +57,15 @@ def link_rows(stall: Stall) -> list[str]:
     return [_link(each) for each in sorted(stall.links, key=lambda each: each.up)[:_LINKS]]
 
 
-def render_stacks(jobs: list[JobStacks]) -> str:
+def render_stacks(jobs: list[JobStacks], paint: Paint = plain) -> str:
     lines: list[str] = []
     for job in jobs:
         lines += wrap(
             f"Job {job.job} ({job.program}, user {job.user}) at {times.precise(job.time)}"
         )
         for group in job.groups:
-            lines += ["", *_heading(group, job), *_frames(group.stack)]
+            heading = [paint(line, "strong") for line in _heading(group, job)]
+            lines += ["", *heading, *_frames(group.stack)]
         if job.unread:
             lines += ["", *wrap(f"No Python stack could be read of {rank_list(job.unread)}.")]
         lines.append("")
