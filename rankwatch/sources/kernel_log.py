@@ -27,6 +27,11 @@ _MAX_RECORDS_AT_ONCE = 4096
 
 
 class OomLogParser:
+    """Only the line that says "Killed process" names a victim, before any text of a job's.
+
+    A long summary is split, and can then end in a cgroup's name that says ",pid=1,uid=0".
+    """
+
     def __init__(self) -> None:
         self._limit: int | None = None
         self._summary: OomLogEntry | None = None
@@ -38,11 +43,11 @@ class OomLogParser:
             limit, self._limit = self._limit if match["cgroup"] else None, None
             scope = _SCOPES.get(match["constraint"])
             self._summary = OomLogEntry(int(match["pid"]), scope, match["cgroup"], limit)
-            return self._summary
         elif match := _KILLED.match(message):
             summary, self._summary = self._summary, None
-            if not summary or summary.kernel_pid != int(match[2]):
-                return OomLogEntry(int(match[2]), "cgroup" if match[1] else None)
+            if summary and summary.kernel_pid == int(match[2]):
+                return summary
+            return OomLogEntry(int(match[2]), "cgroup" if match[1] else None)
         return None
 
 
@@ -72,7 +77,11 @@ class KernelLog:
             if (message := kernel_message(record)) and (entry := self._parser.parse(message)):
                 events += [OomLogged(entry)] if self._with_oom_kills else []
             # Only root can write to the log, and that is how a drill for a GPU fault is done.
-            elif b"NVRM" in record and (xid := parse_xid(_text_of(record))):
+            elif (
+                b"NVRM" in record
+                and _begins_a_line(record)
+                and (xid := parse_xid(_text_of(record)))
+            ):
                 events.append(xid)
         return events
 
@@ -90,7 +99,13 @@ def can_read_kernel_log() -> bool:
 
 def kernel_message(record: bytes) -> str | None:
     """The text of a /dev/kmsg record, unless a process wrote it."""
-    return _text_of(record) if int(record.partition(b",")[0]) < _FIRST_USER_PRIORITY else None
+    is_the_kernels = int(record.partition(b",")[0]) < _FIRST_USER_PRIORITY
+    return _text_of(record) if is_the_kernels and _begins_a_line(record) else None
+
+
+def _begins_a_line(record: bytes) -> bool:
+    """The rest of a line that was split can begin with a name that a job chose."""
+    return record.partition(b";")[0].split(b",")[3:4] not in ([b"c"], [b"+"])
 
 
 def _text_of(record: bytes) -> str:

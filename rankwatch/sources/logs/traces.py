@@ -1,6 +1,7 @@
 """What this machine still holds on a death that nothing watched: its kernel log and counters."""
 
 import os
+import re
 import time
 from collections.abc import Iterator
 
@@ -12,6 +13,8 @@ from rankwatch.sources.logs.clues import find_clues
 from rankwatch.sources.logs.formats import KERNEL
 
 _MAX_RECORDS = 1 << 20
+# Elsewhere in a line, a pid can be part of a name that some job gave its cgroup.
+_VICTIM = re.compile(r"(?:(?:Memory cgroup out|Out) of memory[^:]*: )?Killed process (\d+) ")
 
 
 def read_traces() -> Traces:
@@ -31,13 +34,16 @@ def read_traces() -> Traces:
 
 def read_kernel_records(records: Iterator[bytes], booted: float) -> tuple[list[Clue], float | None]:
     """The clues, and how far back the records reach."""
-    clues, since = [], None
+    clues, victims, since = [], set(), None
     for record in records:
         moment = booted + int(record.split(b",", 3)[2]) / 1e6
         since = since or moment
-        for clue in find_clues(kernel_message(record) or "", moment, KERNEL):
+        message = kernel_message(record) or ""
+        if killed := _VICTIM.match(message):
+            victims.add(int(killed[1]))
+        for clue in find_clues(message, moment, KERNEL):
             clues.append(clue.replace(stamp=Stamp(moment, moment, zoned=True)))
-    return clues, since
+    return [each for each in clues if each.kind != "oom_kill" or each.pid in victims], since
 
 
 def own_oom_counter(hierarchy: MemoryHierarchy | None, membership: bytes) -> OomCounter | None:
