@@ -9,8 +9,10 @@ MASK = "***"
 _SECRET_NAME = (
     r"(?:token|secret|password|passwd|passphrase|pass|pwd|credentials?|auth|key)(?:[-_]id)?"
 )
+# A repr spells a line break as a letter, and a URL a separator as digits.
+_AFTER_AN_ESCAPE = r"(?<=\\[nrt])|(?<=%[0-9A-Fa-f]{2})"
 _WORD_START = (
-    r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z]))"
+    rf"(?:(?<![a-z])|{_AFTER_AN_ESCAPE}|(?-i:(?<=[a-z])(?=[A-Z]))"
     r"|(?<=api)|(?<=access)|(?<=auth)|(?<=secret)|(?<=pg)|(?<=hf))"
 )
 _VALUE = r"""(?:"[^"]*"?|'[^']*'?|[^\s"',;&]+)"""
@@ -40,7 +42,8 @@ _PLAIN_WORD_BEFORE_PROSE = re.compile(
 )
 _SECRET_FLAGS = {"curl": ("-u", "--user"), "sshpass": ("-p",)}
 _WELL_KNOWN = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
+    rf"(?=[hsgxAwe])(?:\b|{_AFTER_AN_ESCAPE})"
+    r"(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
     r"|glpat-[\w-]{16,}|xox[abprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}"
     r"|wandb_v1_\w{20,}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]*)"
 )

@@ -28,6 +28,8 @@ SECRET = "Zq8xSecretValue"
         "wandb login {}",
         "wandb login --relogin {}",
         "train.py hf_{}{}",
+        r"train.py 'a\npassword={}' 'b\nhf_{}{}'",
+        "train.py next=a%3Dhf_{}{}",
     ],
 )
 def test_secret_is_masked(command):

@@ -33,7 +33,7 @@ def _frames(data: bytes) -> Iterator[Frame]:
         if frame.file_width:
             file = mask_path(_text(data[position + sizeof(frame) : name_start], frame.file_width))
         position = name_start + frame.name_size
-        function = _text(data[name_start:position], frame.name_width)
+        function = mask_path(_text(data[name_start:position], frame.name_width))
         yield Frame(file, frame.line if frame.line > 0 else None, function)
 
 

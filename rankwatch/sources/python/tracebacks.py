@@ -101,9 +101,9 @@ def _read_block(
             file, line, function = frame.groups()[:3] if frame[1] else frame.groups()[3:]
             frames.append(
                 Frame(
-                    mask_path(file[-_MAX_NAME:]),
+                    mask_path(file[-2 * _MAX_NAME :])[-_MAX_NAME:],
                     int(line[:9]),
-                    (function or "<module>")[:_MAX_NAME],
+                    mask_path((function or "<module>")[:_MAX_NAME]),
                 )
             )
         elif _HEADER.search(text):
@@ -137,7 +137,8 @@ def _describe(
             break
         message.append(text)
     text = mask_output("\n".join(message).strip()[: 2 * MAX_MESSAGE])[:MAX_MESSAGE]
-    traceback = Traceback(lines[start].time, raised[1], text, frames[::-1], lines[last].script)
+    kind = mask_path(raised[1][:_MAX_NAME])
+    traceback = Traceback(lines[start].time, kind, text, frames[::-1], lines[last].script)
     size = sum(len(each.text.encode(errors="replace")) + 1 for each in lines[start : last + 1])
     return Printed(traceback, lines[last].time, size)
 
