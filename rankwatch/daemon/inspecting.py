@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from rankwatch.daemon.background import Background
 from rankwatch.daemon.sampling import is_dormant
+from rankwatch.daemon.shares import Shares
 from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.process import ProcessKey
@@ -33,6 +34,7 @@ class Inspecting:
         self._system_calls = system_calls
         self._insight = insight
         self._background = background
+        self._shares = Shares(background)
         self._apply = apply
         self._changed = changed
         self._progress_read = 0.0
@@ -83,7 +85,8 @@ class Inspecting:
         async def look() -> None:
             for trap in [each.trap for each in member.signals if each.trap][-2:]:
                 if trap.library:
-                    trap.code = await self._background.call(name_code, trap.library, _living(job))
+                    arguments = (trap.library, job.uid or member.process.uid, _living(job))
+                    trap.code = await self._shares.call(job.uid, name_code, *arguments)
             self._changed(job)
 
         self._background.spawn(look(), lookup=True)
@@ -91,7 +94,7 @@ class Inspecting:
     def list_leftovers(self, job: JobEvidence) -> None:
         async def look(device: int) -> None:
             arguments = (job.uid, job.started, device, _living(job))
-            if files := await self._background.call(files_made, *arguments):
+            if files := await self._shares.call(job.uid, files_made, *arguments):
                 job.left_files = files
                 self._changed(job)
 
@@ -106,11 +109,12 @@ class Inspecting:
             await asyncio.sleep(pause)
             if not member.alive or member.process is not process:
                 return
-            if await self._background.call(insight.prepare_stacks, member.key) is not False:
+            found = await self._shares.call(process.uid, insight.prepare_stacks, member.key)
+            if found is not False:
                 return
 
     async def _find_shared_memory(self, job: JobEvidence, key: ProcessKey) -> None:
-        job.shared_memory_device = await self._background.call(shared_memory_device, key.pid)
+        job.shared_memory_device = await self._shares.call(job.uid, shared_memory_device, key.pid)
 
 
 def _living(job: JobEvidence) -> list[int]:

@@ -11,6 +11,7 @@ from rankwatch.model.process import ProcessKey
 from rankwatch.model.report import FileUse
 from rankwatch.model.text import decode
 from rankwatch.sources import proc
+from rankwatch.sources.rights import rights_of
 
 MAX_FILES = 8
 _MAX_MAPS = 4 << 20
@@ -26,7 +27,7 @@ def mapped_files(key: ProcessKey) -> FilesMapped | None:
     except OSError:
         return None
     code = {path for _, _, executable, path in mappings if executable == b"x"}
-    if not code:  # it is exiting
+    if not code or not rights_of(key.pid):  # it is exiting, or closed to its user
         return None
     sizes: Counter[bytes] = Counter()
     for start, end, _, path in mappings:

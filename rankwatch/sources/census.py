@@ -11,6 +11,7 @@ from rankwatch.model.masking import mask_text
 from rankwatch.model.memory import Census, Neighbour, Tmpfs, is_within
 from rankwatch.sources import proc
 from rankwatch.sources.cgroups import MemoryHierarchy
+from rankwatch.sources.job_files import open_folder, own_rights
 
 WORTH_NAMING = 4 << 20
 MAX_NEIGHBOURS = 16
@@ -44,11 +45,12 @@ def take_census(
 
 
 def _tmpfs_mounts(pid: int, uid: int) -> Iterator[Tmpfs]:
+    """As root, since other users' files take memory too. Of those it keeps only the total size."""
     mounts = [each for each in proc.mounts(pid) if each.filesystem == "tmpfs"]
     # Of several mounts of one tmpfs, the one with the shortest path stands for all.
     distinct = {each.device: each for each in sorted(mounts, key=lambda each: -len(each.point))}
     for mount in islice(distinct.values(), MAX_MOUNTS):
-        with contextlib.suppress(OSError), _folder(f"/proc/{pid}/root{mount.point}") as folder:
+        with contextlib.suppress(OSError), open_folder(pid, mount.point, own_rights()) as folder:
             if os.fstat(folder).st_dev != mount.device:  # the path now leads elsewhere
                 continue
             space = os.fstatvfs(folder)
@@ -58,7 +60,7 @@ def _tmpfs_mounts(pid: int, uid: int) -> Iterator[Tmpfs]:
                 in_files = used if len(files) == MAX_ENTRIES else sum(size for size, _ in files)
                 size, name = max(((size, name) for size, name in files if name), default=(0, ""))
                 path = mask_text(proc.as_text(os.path.join(mount.point, name))) if size else None
-                yield Tmpfs(proc.as_text(mount.point), used, in_files, path, size)
+                yield Tmpfs(mask_text(proc.as_text(mount.point)), used, in_files, path, size)
 
 
 def _files(folder: int, device: int, uid: int, depth: int) -> Iterator[tuple[int, str]]:
@@ -80,8 +82,8 @@ def _files(folder: int, device: int, uid: int, depth: int) -> Iterator[tuple[int
 
 
 @contextlib.contextmanager
-def _folder(path: str, parent: int | None = None) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+def _folder(name: str, parent: int) -> Iterator[int]:
+    descriptor = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
     try:
         yield descriptor
     finally:

@@ -1,7 +1,9 @@
 """Who holds a lock on a file, from /proc/locks. Can block."""
 
-import os
 import re
+
+from rankwatch.sources.job_files import inode_at
+from rankwatch.sources.rights import rights_of
 
 _MAX_TABLE = 1 << 20
 _KIND = rb"\w+ +\w+ +\w+"
@@ -15,9 +17,9 @@ def holder_awaited_by(waiter: int) -> int | None:
 
 
 def holder_of(path: str, seen_by: int) -> int | None:
-    try:
-        inode = os.lstat(f"/proc/{seen_by}/root{path}").st_ino
-    except (OSError, ValueError):
+    rights = rights_of(seen_by)
+    inode = inode_at(seen_by, path, rights) if rights else None
+    if inode is None:
         return None
     # Not by device, which stat and the table give differently on btrfs and overlayfs.
     return _pid(re.search(rb"^\d+: +%b +(\d+) \w+:\w+:%d " % (_KIND, inode), _table(), re.M))

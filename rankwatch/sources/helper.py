@@ -1,7 +1,12 @@
-"""Runs a module of this package in a process of its own, which can be killed and then is gone."""
+"""Runs work in a process of its own, which can be killed or left behind."""
 
+import contextlib
 import os
+import select
+import subprocess
 import sys
+import time
+from typing import Any
 
 
 def helper_command(module: str, *arguments: object) -> list[str]:
@@ -11,3 +16,33 @@ def helper_command(module: str, *arguments: object) -> list[str]:
         f"import sys; sys.path[:] = {paths!r}; from {module} import main; main(*{arguments!r})"
     )
     return [sys.executable, "-I", "-c", program]
+
+
+def bounded_output(command: list[str], seconds: float, most: int, **options: Any) -> bytes | None:
+    """None if it fails, or takes more than that. The options are Popen's.
+
+    Not subprocess.run: the daemon may not kill a user's process, and must not wait for it.
+    """
+    try:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            **options,
+        )
+    except OSError:
+        return None
+    assert process.stdout
+    output, deadline = bytearray(), time.monotonic() + seconds
+    readable = select.poll()
+    readable.register(process.stdout, select.POLLIN)
+    with process.stdout, contextlib.suppress(subprocess.TimeoutExpired):
+        while len(output) < most and readable.poll(max(deadline - time.monotonic(), 0) * 1000):
+            if not (chunk := os.read(process.stdout.fileno(), 1 << 16)):
+                return None if process.wait(1) else bytes(output)
+            output += chunk
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        process.kill()
+        process.wait(1)
+    return None

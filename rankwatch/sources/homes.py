@@ -1,15 +1,12 @@
 """Finds out what placement has to know about a rank's cgroup and its unit. Can block."""
 
-import contextlib
 import os
-import pwd
 import re
-import select
-import subprocess
-import time
 
 from rankwatch.model.home import CGROUP_ROOT, JOB_SLICE, REST, Home, home_of
 from rankwatch.sources import proc
+from rankwatch.sources.helper import bounded_output
+from rankwatch.sources.rights import NO_GROUP
 
 SYSTEMCTL_DEADLINE = 5
 _MAX_OUTPUT = 1 << 20
@@ -107,31 +104,7 @@ def _show(path: str, uid: int | None, with_ancestors: bool) -> list[Properties] 
 
 
 def _output_of(command: list[str], uid: int | None) -> bytes | None:
-    """Not subprocess.run: the daemon may not kill a user's process, and must not wait for it."""
-    try:
-        process = subprocess.Popen(
-            command,
-            env={"PATH": "/usr/bin:/bin", "XDG_RUNTIME_DIR": f"/run/user/{uid}"},
-            user=uid,
-            group=None if uid is None else pwd.getpwuid(uid).pw_gid,
-            extra_groups=None if uid is None else [],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
-    except (OSError, KeyError):
-        return None
-    assert process.stdout
-    output, deadline = b"", time.monotonic() + SYSTEMCTL_DEADLINE
-    readable = select.poll()
-    readable.register(process.stdout, select.POLLIN)
-    with process.stdout, contextlib.suppress(subprocess.TimeoutExpired):
-        while len(output) < _MAX_OUTPUT and readable.poll(
-            max(deadline - time.monotonic(), 0) * 1000
-        ):
-            if not (chunk := os.read(process.stdout.fileno(), _MAX_OUTPUT)):
-                return None if process.wait(1) else output
-            output += chunk
-    with contextlib.suppress(OSError):
-        process.kill()
-    return None
+    # In a group that is not the user's, who could otherwise trace it in the daemon's cgroup.
+    user = {} if uid is None else {"user": uid, "group": NO_GROUP, "extra_groups": []}
+    env = {"PATH": "/usr/bin:/bin", "XDG_RUNTIME_DIR": f"/run/user/{uid}"}
+    return bounded_output(command, SYSTEMCTL_DEADLINE, _MAX_OUTPUT, env=env, **user)

@@ -7,6 +7,8 @@ from itertools import islice
 from rankwatch.model.masking import mask_text
 from rankwatch.model.report import LeftFile
 from rankwatch.sources import proc
+from rankwatch.sources.job_files import open_folder, own_rights
+from rankwatch.sources.rights import rights_of, rights_of_user
 
 SHARED_MEMORY = "/dev/shm"
 _MAX_ENTRIES = 20_000
@@ -16,7 +18,8 @@ _BLOCK = 512
 
 def shared_memory_device(pid: int) -> int | None:
     try:
-        return os.stat(f"/proc/{pid}/root{SHARED_MEMORY}").st_dev
+        with open_folder(pid, SHARED_MEMORY, rights_of(pid) or own_rights()) as folder:
+            return os.fstat(folder).st_dev
     except OSError:
         return None
 
@@ -26,9 +29,9 @@ def files_made(uid: int, since: int, device: int, neighbours: list[int]) -> list
     pid = _way_to(device, neighbours)
     if pid is None:
         return []
-    files = []
+    files, rights = [], rights_of_user(uid, neighbours)
     try:
-        with os.scandir(f"/proc/{pid}/root{SHARED_MEMORY}") as entries:
+        with open_folder(pid, SHARED_MEMORY, rights) as folder, os.scandir(folder) as entries:
             for entry in islice(entries, _MAX_ENTRIES):
                 if size := _size_if_made(entry, uid, since):
                     path = mask_text(f"{SHARED_MEMORY}/{proc.as_text(entry.name)}")
@@ -39,8 +42,12 @@ def files_made(uid: int, since: int, device: int, neighbours: list[int]) -> list
 
 
 def is_full(device: int, neighbours: list[int]) -> bool:
+    pid = _way_to(device, neighbours)
+    if pid is None:
+        return False
     try:
-        status = os.statvfs(f"/proc/{_way_to(device, neighbours)}/root{SHARED_MEMORY}")
+        with open_folder(pid, SHARED_MEMORY, rights_of(pid) or own_rights()) as folder:
+            status = os.fstatvfs(folder)
     except OSError:
         return False
     return status.f_bavail * 100 < status.f_blocks

@@ -11,6 +11,7 @@ from rankwatch.model.text import decode
 from rankwatch.sources import proc
 from rankwatch.sources.connections import connections_of
 from rankwatch.sources.file_locks import holder_awaited_by
+from rankwatch.sources.rights import rights_of
 
 # The numbers on x86-64, and on arm64.
 _CALLS = {
@@ -134,6 +135,8 @@ def _wait(pid: int, main: str, state: bytes) -> Wait | None:
     wait = None
     if len(call) > 3:
         wait = _in_call(pid, _CALL_KINDS.get(int(call[0])), int(call[1], 16), int(call[2], 16))
+        if wait and not rights_of(pid):
+            wait = Wait(wait.kind)
     by_function = next(
         (kind for sign, kind in _SLEEPS_IN.items() if re.search(sign, function)), None
     )
@@ -178,6 +181,9 @@ def _link(path: str) -> str:
 def _path_at(pid: int, address: int) -> str | None:
     try:
         with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+            # It chose the address, and may have executed a setuid program since.
+            if not rights_of(pid):
+                return None
             return path_in(pid, os.pread(memory.fileno(), _MAX_PATH, address).partition(b"\0")[0])
     except (OSError, OverflowError):
         return None

@@ -4,24 +4,30 @@ import contextlib
 import os
 import re
 from functools import partial
+from itertools import islice
 
+from rankwatch.model.masking import mask_text
 from rankwatch.model.process import NativeCode, Place
 from rankwatch.model.text import decode
 from rankwatch.sources import proc
 from rankwatch.sources.elf import BadElf, Elf
-from rankwatch.sources.job_files import open_regular
+from rankwatch.sources.job_files import open_file, open_folder
+from rankwatch.sources.rights import Rights, rights_of_user
 
 _IN_PACKAGES = re.compile(r"(.*/(?:site|dist)-packages)/(.+)")
 _DISTRIBUTION = re.compile(r"([\w.]+)-([\w.+!]+)\.dist-info")
 _MAX_DISTRIBUTIONS = 2000
+_MAX_ENTRIES = 20_000
 _MAX_RECORD = 8 << 20
+_MAX_OF_ALL_RECORDS = 64 << 20
 _NAME_PART = re.compile(r"L?(\d+)")
 
 
-def name_code(place: Place, neighbours: list[int]) -> NativeCode | None:
+def name_code(place: Place, uid: int, neighbours: list[int]) -> NativeCode | None:
     """The process has gone, so its files are reached through `neighbours` in its namespace."""
-    for root in ("", *(f"/proc/{pid}/root" for pid in neighbours)):
-        library = open_regular(root + place.path, place.inode)
+    rights = rights_of_user(uid, neighbours)
+    for pid in (os.getpid(), *neighbours):
+        library = open_file(pid, place.path, rights, place.inode)
         if library is None:
             continue
         code = NativeCode()
@@ -30,10 +36,10 @@ def name_code(place: Place, neighbours: list[int]) -> NativeCode | None:
                 elf = Elf(partial(os.pread, library))
                 code.address = elf.address_of(place.offset)
                 if symbol := elf.function_at(code.address):
-                    code.symbol = demangle(decode(symbol))
+                    code.symbol = mask_text(demangle(decode(symbol)))
         finally:
             os.close(library)
-        code.package, code.version = _owner(root, place.path) or (None, None)
+        code.package, code.version = _owner(pid, place.path, rights) or (None, None)
         return code
     return None
 
@@ -55,21 +61,27 @@ def demangle(symbol: str) -> str:
     return symbol
 
 
-def _owner(root: str, path: str) -> tuple[str, str] | None:
+def _owner(pid: int, path: str, rights: Rights) -> tuple[str, str] | None:
     inside = _IN_PACKAGES.fullmatch(path)
     if not inside:
         return None
-    folder, listed = root + inside[1], b"\n" + os.fsencode(inside[2]) + b","
+    listed = b"\n" + os.fsencode(inside[2]) + b","
     try:
-        names = os.listdir(folder)
+        with open_folder(pid, inside[1], rights) as folder, os.scandir(folder) as entries:
+            names = [each.name for each in islice(entries, _MAX_ENTRIES)]
     except OSError:
         return None
     found = [each for each in map(_DISTRIBUTION.fullmatch, names) if each][:_MAX_DISTRIBUTIONS]
     found.sort(key=lambda each: not inside[2].lower().startswith(each[1].lower()))
+    allowance = _MAX_OF_ALL_RECORDS
     for distribution in found:
-        record = open_regular(f"{folder}/{distribution[0]}/RECORD")
-        if record is not None:
-            with contextlib.suppress(OSError), open(record, "rb") as file:
-                if listed in b"\n" + file.read(_MAX_RECORD):
-                    return proc.as_text(distribution[1]), proc.as_text(distribution[2])
+        record = open_file(pid, f"{inside[1]}/{distribution[0]}/RECORD", rights)
+        if record is None:
+            continue
+        with contextlib.suppress(OSError), open(record, "rb", buffering=0) as file:
+            # The kernel's own files, some of which never end, have a size of 0.
+            size = min(os.fstat(record).st_size, _MAX_RECORD, allowance)
+            allowance -= size
+            if listed in b"\n" + (file.read(size) or b""):
+                return proc.as_text(distribution[1]), proc.as_text(distribution[2])
     return None

@@ -10,7 +10,7 @@ from rankwatch.model.process import ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.bpf.loader import GROUP_PROBE, Link, Probes
 from rankwatch.sources.elf import BadElf, Elf
-from rankwatch.sources.job_files import mapped_objects, open_regular
+from rankwatch.sources.job_files import mapped_objects, open_mapped
 
 _LIBRARY = re.compile(rb"libtorch_cpu\.so$")
 _BACKEND_CONSTRUCTOR = "_ZN4c10d7BackendC2Eii"
@@ -30,7 +30,7 @@ class GroupProbes:
 
     def add(self, key: ProcessKey) -> None:
         for mapped in mapped_objects(key.pid, _LIBRARY)[:1]:
-            library = open_regular(f"/proc/{key.pid}/root{mapped.path}", mapped.inode)
+            library = open_mapped(key.pid, mapped)
             if library is None:
                 return
             try:

@@ -16,7 +16,7 @@ from rankwatch.sources.bpf import layout
 from rankwatch.sources.bpf.call_sites import LIBRARIES, Function, functions_in
 from rankwatch.sources.bpf.loader import COLLECTIVE_PROBES, Link, Probes
 from rankwatch.sources.elf import BadElf, Elf
-from rankwatch.sources.job_files import MappedObject, mapped_objects, open_regular
+from rankwatch.sources.job_files import MappedObject, mapped_objects, open_mapped
 
 # By c10d::OpType.
 _OPERATIONS = [
@@ -205,11 +205,7 @@ class Heartbeats:
 
 @contextlib.contextmanager
 def _opened(key: ProcessKey, mapped: MappedObject) -> Iterator[int]:
-    # The second still leads to a library that has been replaced, but needs CAP_SYS_ADMIN.
-    for path in (f"root{mapped.path}", f"map_files/{mapped.address:x}-{mapped.end:x}"):
-        if (file := open_regular(f"/proc/{key.pid}/{path}", mapped.inode)) is not None:
-            break
-    else:
+    if (file := open_mapped(key.pid, mapped)) is None:
         raise FileNotFoundError
     try:
         yield file

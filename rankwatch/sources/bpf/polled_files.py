@@ -9,6 +9,7 @@ from rankwatch.model.process import ProcessKey
 from rankwatch.sources.bpf import layout
 from rankwatch.sources.bpf.loader import POLLING_PROBE, Link, Probes
 from rankwatch.sources.looks import path_in
+from rankwatch.sources.rights import rights_of
 
 _REPEATEDLY = 1
 
@@ -34,7 +35,8 @@ class PolledFiles:
             self._change_users(-len(keys))
             for key in keys:
                 entry = layout.PolledPath()
-                if self._paths.lookup(c_uint32(key.pid), entry) and entry.repeats >= _REPEATEDLY:
+                is_noted = self._paths.lookup(c_uint32(key.pid), entry)
+                if is_noted and entry.repeats >= _REPEATEDLY and rights_of(key.pid):
                     found[key] = path_in(key.pid, entry.path)
                 self._paths.delete(c_uint32(key.pid))
 

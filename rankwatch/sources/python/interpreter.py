@@ -15,6 +15,7 @@ from rankwatch.model.process import ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.elf import BadElf, Elf
 from rankwatch.sources.job_files import mapped_objects
+from rankwatch.sources.rights import rights_of
 
 _OFFSETS = os.path.join(os.path.dirname(__file__), "offsets.json")
 _RELEASE_CANDIDATE = 0xC
@@ -40,7 +41,7 @@ def find_interpreter(key: ProcessKey) -> Interpreter | None:
     objects = mapped_objects(key.pid, re.compile(rb"libpython3|%b( \(deleted\))?$" % program))
     with contextlib.suppress(OSError), open(f"/proc/{key.pid}/mem", "rb", buffering=0) as memory:
         read = partial(os.pread, memory.fileno())
-        for each in objects[:8]:
+        for each in objects[:8] if rights_of(key.pid) else ():
             with contextlib.suppress(BadElf, OSError, OverflowError):
                 if interpreter := _describe(Elf(read, each.address), read, found.start_stack):
                     return interpreter

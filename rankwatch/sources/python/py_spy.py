@@ -1,12 +1,14 @@
 """Samples stacks with py-spy, which does not pause the process. Can block."""
 
+import contextlib
 import json
 import os
 import shutil
-import subprocess
+import sys
 import sysconfig
 import time
 from functools import cache
+from typing import Any
 
 from rankwatch.model.events import StacksSampled
 from rankwatch.model.masking import mask_path
@@ -14,27 +16,45 @@ from rankwatch.model.process import ProcessKey
 from rankwatch.model.remains import ThreadStack
 from rankwatch.model.report import Frame
 from rankwatch.sources import proc
+from rankwatch.sources.helper import bounded_output
+from rankwatch.sources.rights import Rights, rights_of
 
 DEADLINE = 10.0
+_MAX_DUMP = 8 << 20
 _MAX_THREADS = 32
 _MAX_FRAMES = 256
 _MAX_NAME = 400
+_DEMOTING = os.path.join(os.path.dirname(__file__), "demoting.py")
 
 
 def sample_stacks(key: ProcessKey) -> StacksSampled | None:
     program, status = find_py_spy(), proc.read_file(f"/proc/{key.pid}/status")
-    if not program or not status:
+    rights = rights_of(key.pid)
+    if not program or not status or not rights:
         return None
     started = time.monotonic_ns()
-    try:
-        command = [program, "dump", "--nonblocking", "--json", "--pid", str(key.pid)]
-        dump = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=DEADLINE, env={}
-        )
-        threads = json.loads(dump.stdout)
-    except (OSError, subprocess.TimeoutExpired, ValueError):
+    command = [program, "dump", "--nonblocking", "--json", "--pid", str(key.pid)]
+    dump = bounded_output(_run_with(rights, command), DEADLINE, _MAX_DUMP, env={})
+    # Meanwhile it may have executed a setuid program, or its pid passed to another process.
+    if not dump or rights_of(key.pid) != rights or not proc.is_alive(key):
         return None
     own_pids = {key.pid, *map(int, proc.field(status, b"NSpid"))}
+    with contextlib.suppress(ValueError):
+        stacks = _stacks(json.loads(dump), own_pids, started)
+        if any(each.frames for each in stacks):
+            return StacksSampled(key, stacks)
+    return None
+
+
+def _run_with(rights: Rights, command: list[str]) -> list[str]:
+    """py-spy opens and parses files that the job names, and follows their links."""
+    if not rights.differ_from_ours:
+        return command
+    ids = (int(DEADLINE), rights.uid, rights.gid, ",".join(map(str, rights.groups)))
+    return [sys.executable, "-I", "-S", _DEMOTING, *map(str, ids), *command]
+
+
+def _stacks(threads: list[Any], own_pids: set[int], started: int) -> list[ThreadStack]:
     stacks: list[ThreadStack] = []
     # The oldest thread is listed last.
     for thread in reversed(threads[-_MAX_THREADS:]):
@@ -46,7 +66,7 @@ def sample_stacks(key: ProcessKey) -> StacksSampled | None:
         is_main = number in own_pids or name == "MainThread" or (not number and not stacks)
         complete = len(frames) == len(thread["frames"])
         stacks.append(ThreadStack(started, number or 0, name, is_main, complete, frames))
-    return StacksSampled(key, stacks) if any(each.frames for each in stacks) else None
+    return stacks
 
 
 def _function(name: str) -> str:
@@ -55,7 +75,9 @@ def _function(name: str) -> str:
 
 
 def _text(name: str) -> str:
-    return mask_path(name[-_MAX_NAME:].encode(errors="backslashreplace").decode())
+    # Masked before the last cut, which could take away the name that marks a secret.
+    text = name[-2 * _MAX_NAME :].encode(errors="backslashreplace").decode()
+    return mask_path(text)[-_MAX_NAME:]
 
 
 @cache

@@ -107,7 +107,9 @@ class Follower:
         self._find_streams(frozenset(), None)
 
     def _find_streams(self, keys: frozenset[ProcessKey], copy: Copy | None) -> None:
-        if copy and not self._copied and (stream := open_copy(copy)):
+        # A `run` can write anything to its copy, and its command can start another user's job.
+        is_trusted = copy and copy.uid in (0, self._uid)
+        if copy and is_trusted and not self._copied and (stream := open_copy(copy)):
             self._copied[stream.source] = stream.sink
             self._streams[stream.sink] = stream
         for key in self._processes.keys() - keys:

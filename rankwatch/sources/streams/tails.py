@@ -2,7 +2,6 @@
 
 import os
 import re
-import stat
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from rankwatch.sources import proc
 from rankwatch.sources.job_files import open_regular
 from rankwatch.sources.output import Mark, Tail
+from rankwatch.sources.rights import rights_of_user
 from rankwatch.sources.streams import copier
 
 MOST = 2 * copier.CHUNK
@@ -118,12 +118,10 @@ def open_copy(copy: Copy) -> CopiedStream | None:
 
 def _open_own(pid: int, number: int, uid: int) -> int | None:
     """Root reads for a user only what is that user's."""
-    descriptor = open_regular(f"/proc/{pid}/fd/{number}")
+    descriptor = open_regular(f"/proc/{pid}/fd/{number}", rights=rights_of_user(uid, [pid]))
     if descriptor is None:
         return None
-    status = os.fstat(descriptor)
-    is_own = status.st_uid == uid and status.st_mode & stat.S_IRUSR
-    if is_own or uid == os.geteuid():
+    if uid in (os.fstat(descriptor).st_uid, os.geteuid()):
         return descriptor
     os.close(descriptor)
     return None
