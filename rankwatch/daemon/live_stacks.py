@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from rankwatch.daemon.background import Background
 from rankwatch.diagnosis.activity import phase_of
+from rankwatch.model.discretion import is_closed, without_secrets_of_members
 from rankwatch.model.errors import BadRequest, NotFound
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.listings import JobStacks, StackGroup, grouped
@@ -56,11 +57,13 @@ def jobs_asked_for(
 
 
 async def stacks_of(background: Background, job: JobEvidence) -> JobStacks:
+    job = without_secrets_of_members(job)
     ranks = {
         each.key: each.seat.values.rank for each in job.current_ranks if each.alive and each.seat
     }
     now = timestamp(time.time_ns())
-    samples = await sample_all(background, list(ranks))
+    readable = [key for key in ranks if not is_closed(job, job.members[key].process)]
+    samples = await sample_all(background, readable)
     threads = {
         key: [
             Thread(each.thread, each.name, each.is_main, each.complete, each.frames)
@@ -98,8 +101,6 @@ def take_without_daemon(query: TakeStacks, caller: Caller, stored: list[object])
 
 def _sample(key: ProcessKey) -> list[ThreadStack]:
     for _ in range(_ATTEMPTS):
-        sampled = sample_stacks(key) if proc.is_alive(key) else None
-        # Checked again, since the pid may have passed to another user's process meanwhile.
-        if sampled and proc.is_alive(key):
+        if proc.is_alive(key) and (sampled := sample_stacks(key)):
             return sampled.stacks
     return []

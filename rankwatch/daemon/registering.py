@@ -28,13 +28,24 @@ async def register(engine: Engine, caller: Caller, request: RegisterRank) -> Reg
     if rank == engine.node.watcher:
         raise BadRequest(f"pid {request.pid} is rankwatch itself")
     await engine.settle()
+    # What runs below it as another user, as through sudo, stays in the job that it is in.
+    tree = [each for each in tree if each.process.uid == caller.uid]
     tree = [each for each in tree if proc.is_alive(each.process.key)]
     if not tree or tree[0].process.key != rank:
         raise NotFound(f"pid {request.pid} has already exited")
+    if _has_a_place_in_anothers_job(engine, caller, [each.process.key for each in tree]):
+        raise BadRequest(f"pid {request.pid} or a descendant of it is part of another user's job")
     masked = request.replace(name=request.name and mask_text(request.name))
     job, asked = engine.tracker.register(launcher, tree, masked)
     engine.carry_out(asked)
     return Registered(job.id)
+
+
+def _has_a_place_in_anothers_job(engine: Engine, caller: Caller, keys: list[ProcessKey]) -> bool:
+    """A mere worker may leave, as when root's script has started the caller."""
+    others = [job for job in engine.tracker.jobs.values() if not caller.may_see(job.uid)]
+    members = (job.members.get(key) for job in others for key in keys)
+    return any(each and each.role != "worker" for each in members)
 
 
 def _check_values(request: RegisterRank) -> None:
