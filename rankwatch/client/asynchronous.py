@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from rankwatch.client import connection, plans, protocol
 from rankwatch.client.finding import Finder
+from rankwatch.model.bundle import Bundle
 from rankwatch.model.checkup import DaemonStatus
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.listings import EventRow, JobRow, JobStacks, RankRow
@@ -20,6 +21,7 @@ from rankwatch.model.requests import (
     ListEvents,
     ListJobs,
     ListRanks,
+    MakeBundle,
     Registered,
     RegisterRank,
     TakeStacks,
@@ -65,6 +67,9 @@ class AsyncClient:
 
     async def stacks(self, pid: int | None = None, *, job: str | None = None) -> list[JobStacks]:
         return await self._ask(TakeStacks(pid, job), list[JobStacks])
+
+    async def bundle(self, pid: int | None = None, *, job: str | None = None) -> Bundle:
+        return await self._ask(MakeBundle(pid, job), Bundle)
 
     async def status(self) -> DaemonStatus:
         """The daemon's release, tier and health."""

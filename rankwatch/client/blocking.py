@@ -18,6 +18,7 @@ from rankwatch.model.requests import (
     ListEvents,
     ListJobs,
     ListRanks,
+    MakeBundle,
     Registered,
     RegisterRank,
     TakeStacks,
@@ -27,6 +28,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import TypeVar
+
+    from rankwatch.model.bundle import Bundle
 
     T = TypeVar("T")
 
@@ -82,6 +85,12 @@ class Client:
     def stacks(self, pid: int | None = None, *, job: str | None = None) -> list[JobStacks]:
         """Where the ranks of a running job are; with neither, of all the caller's jobs."""
         return self._ask(TakeStacks(pid, job), list[JobStacks])
+
+    def bundle(self, pid: int | None = None, *, job: str | None = None) -> Bundle:
+        """The evidence behind `why`, fit to be passed on."""
+        from rankwatch.model.bundle import Bundle  # late, since it is slow to import
+
+        return self._ask(MakeBundle(pid, job), Bundle)
 
     def status(self) -> DaemonStatus:
         """The daemon's release, tier and health."""

@@ -63,6 +63,13 @@ class TakeStacks(Record):
     job: str | None = None
 
 
+class MakeBundle(Record):
+    """The subject is found as by Why."""
+
+    pid: int | None = None
+    job: str | None = None
+
+
 class WatchCommand(Record):
     """`pid` is a child of the caller that has not yet executed its command."""
 
@@ -111,6 +118,7 @@ OPERATIONS: dict[str, type[Record]] = {
     "register": RegisterRank,
     "status": AskStatus,
     "stacks": TakeStacks,
+    "bundle": MakeBundle,
     "watch": WatchCommand,
     "signal": SignalReceived,
     "output": OutputCopied,
