@@ -178,6 +178,8 @@ INLINE void describe_process(struct process *out, struct task_struct *task)
 
 	out->key = key_of(task);
 	out->uid = READ(credentials, uid.val);
+	out->ids_differ = (out->uid ^ READ(credentials, euid.val)) |
+			  (READ(credentials, gid.val) ^ READ(credentials, egid.val));
 	out->kernel_pid = READ(task, tgid);
 	out->ns_pid = READ(innermost, nr);
 	out->pid_namespace = READ(namespace, ns.inum);

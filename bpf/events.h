@@ -86,6 +86,7 @@ struct process {
 	u32 kernel_pid;
 	u32 ns_pid;
 	u32 pid_namespace;
+	u64 ids_differ; // nonzero in a setuid or setgid program
 	char comm[NAME_SIZE];
 	char program[NAME_SIZE];
 };

@@ -8,6 +8,7 @@
 typedef struct { int counter; } atomic_t;
 typedef struct { s64 counter; } atomic64_t;
 typedef struct { u32 val; } kuid_t;
+typedef struct { u32 val; } kgid_t;
 typedef struct { unsigned long sig[1]; } sigset_t;
 
 struct ns_common { unsigned int inum; };
@@ -15,7 +16,7 @@ struct pid_namespace { struct ns_common ns; };
 struct upid { int nr; struct pid_namespace *ns; };
 struct pid { unsigned int level; struct upid numbers[1]; };
 struct ucounts { atomic64_t rlimit[1]; };
-struct cred { kuid_t uid; struct ucounts *ucounts; };
+struct cred { kuid_t uid, euid; kgid_t gid, egid; struct ucounts *ucounts; };
 
 struct qstr { const unsigned char *name; };
 struct dentry { struct dentry *d_parent; struct qstr d_name; };

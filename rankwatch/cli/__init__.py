@@ -35,6 +35,11 @@ def main(argv: list[str] | None = None) -> int:
 
             doctor(arguments.json)
             return 0
+        if arguments.subcommand == "bundle":
+            from rankwatch.cli.bundles import write_bundle
+
+            write_bundle(arguments)
+            return 0
 
         from rankwatch.cli.reading import read
 

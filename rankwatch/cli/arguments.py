@@ -62,7 +62,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
     why = add("why", "explain a process, a job, or your latest failure or stall")
     stacks = add("stacks", "show where the ranks of running jobs are, without pausing them")
-    subjects = {each: each.add_mutually_exclusive_group() for each in (why, stacks)}
+    bundle = add("bundle", "save the masked evidence of a job, or of your latest failure, to share")
+    bundle.add_argument(
+        "-o", "--output", metavar="FILE", help="default: rankwatch-ID.json.gz; - for a pipe"
+    )
+    subjects = {each: each.add_mutually_exclusive_group() for each in (why, stacks, bundle)}
     for subject in subjects.values():
         subject.add_argument(
             "pid", metavar="PID", type=_positive, nargs="?", help="of a rank, worker or launcher"
@@ -71,6 +75,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
             "--job", metavar="ID", type=printable, help="an id from `rankwatch jobs`, or its start"
         )
     subjects[why].add_argument("--log", metavar="FILE", help="the launcher's output; - for a pipe")
+    subjects[why].add_argument("--bundle", metavar="FILE", help="what `rankwatch bundle` wrote")
     nodes = why.add_mutually_exclusive_group()
     nodes.add_argument(
         "--hosts",

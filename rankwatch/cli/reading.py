@@ -62,6 +62,10 @@ def read(arguments: Namespace) -> None:
 
 
 def _explain(arguments: Namespace) -> Report:
+    if arguments.bundle is not None:
+        from rankwatch.cli.bundles import explain_bundle
+
+        return explain_bundle(arguments)
     if arguments.hosts is not None or arguments.hostfile is not None:
         from rankwatch.cli.hosts import why_across_nodes
 

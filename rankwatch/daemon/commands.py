@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import time
 
@@ -12,7 +13,6 @@ from rankwatch.model.errors import BadRequest, NotFound
 from rankwatch.model.events import Signalled
 from rankwatch.model.evidence import Node
 from rankwatch.model.lookup import Caller
-from rankwatch.model.masking import mask_command
 from rankwatch.model.process import Process, ProcessKey, Signal, SignalSender
 from rankwatch.model.report import Report
 from rankwatch.model.requests import OutputCopied, SignalReceived, WatchCommand, Watching
@@ -45,7 +45,7 @@ class WatchedCommand:
         await engine.settle()
         if engine.tracker.has_command(root.key):
             raise BadRequest(f"pid {request.pid} is already watched as a command")
-        command = mask_command(request.command)
+        command = proc.parse_command("\0".join(request.command).encode()[: proc.MAX_COMMAND])
         engine.carry_out(engine.tracker.begin_command(root, relay.key, command))
         watched = cls(engine, caller, root.key)
         await engine.settle()
@@ -76,6 +76,9 @@ class WatchedCommand:
     async def _record_signal(self, received: SignalReceived) -> None:
         if self._engine.node.sees_signals or not 0 < received.number <= signal.SIGRTMAX:
             return
+        jobs = [job for job in self._engine.tracker.jobs.values() if self._root in job.members]
+        if not all(self._caller.may_see(job.uid) for job in jobs):
+            return
         sent = Signal(min(received.time, time.monotonic_ns()), received.number, "kernel", True)
         if received.sender_uid is not None:
             sent.origin = "process"
@@ -104,7 +107,10 @@ class WatchedCommand:
         await asyncio.wait([engine.background.spawn(engine.archive.flush())], timeout=SAVE_WAIT)
         await engine.settle()
         engine.announce_verdicts(only=engine.tracker.jobs_of_command(self._root))
-        reports = [diagnose(job) for job in engine.tracker.jobs_of_command(self._root)]
+        # Through sudo, the command can have started another user's job.
+        jobs = engine.tracker.jobs_of_command(self._root)
+        sees_all = self._caller.uid == os.geteuid()  # its own engine knows no more than it may
+        reports = [diagnose(job) for job in jobs if sees_all or self._caller.may_see(job.uid)]
         if not reports:
             raise NotFound("nothing was recorded of the command")
         return as_seen_by(self._caller, max(reports, key=_relevance))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection
 
 from rankwatch.daemon.background import READ_DEADLINE, Background
+from rankwatch.model.discretion import is_closed
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.sources.leftovers import is_full
@@ -84,5 +85,5 @@ def _writers(job: JobEvidence) -> frozenset[ProcessKey]:
     """A launcher can be the user's own shell, and sudo runs as another user."""
     launchers = [each for each in job.with_role("launcher") if not each.process.is_shell]
     return frozenset(
-        each.key for each in (*job.current_ranks, *launchers) if job.uid in (0, each.process.uid)
+        each.key for each in (*job.current_ranks, *launchers) if not is_closed(job, each.process)
     )

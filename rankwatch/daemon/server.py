@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from rankwatch.client import protocol
 from rankwatch.client.finding import peer_of
+from rankwatch.daemon.bundling import bundle_for
 from rankwatch.daemon.callers import while_connected
 from rankwatch.daemon.commands import WatchedCommand
 from rankwatch.daemon.engine import Engine
@@ -20,12 +21,14 @@ from rankwatch.model.errors import BadRequest, NotFound, RankwatchError, Unreach
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.lookup import Caller
 from rankwatch.model.record import Record
+from rankwatch.model.report import Report
 from rankwatch.model.requests import (
     MAX_WAIT,
     AskStatus,
     FinishCommand,
     FollowEvents,
     ListEvents,
+    MakeBundle,
     OutputCopied,
     RegisterRank,
     SignalReceived,
@@ -139,6 +142,11 @@ class _Conversation:
         if isinstance(request, RegisterRank):
             async with self._server.scan_turns[caller.uid]:
                 return await register(engine, caller, request)
+        if isinstance(request, MakeBundle):
+            async with self._server.scan_turns[caller.uid]:
+                answer = await self._query(Why(request.pid, request.job))
+                assert isinstance(answer, Report)
+                return await bundle_for(engine, answer)
         if isinstance(request, AskStatus):
             return engine.status()
         if isinstance(request, TakeStacks):

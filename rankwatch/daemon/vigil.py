@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from rankwatch.daemon.background import Background
 from rankwatch.daemon.live_stacks import sample_all
+from rankwatch.daemon.shares import Shares
 from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.heartbeats import Look, RankView, Silence
@@ -51,6 +52,7 @@ class Vigil:
         self._insight = insight if settings.heartbeats else None
         self._pulses: defaultdict[str, Pulse] | None = None if insight else defaultdict(Pulse)
         self._background = background
+        self._shares = Shares(background)
         self._floor = int(settings.stall_seconds * SECOND)
         self._apply = apply
         self._judge = judge
@@ -183,7 +185,7 @@ class Vigil:
         def look_at_ranks() -> dict[ProcessKey, Look | None]:
             return {key: look_at(key, workers) for key, workers in families.items()}
 
-        looks = await self._background.call(look_at_ranks) or {}
+        looks = await self._shares.call(job.uid, look_at_ranks) or {}
         return {
             key: rhythm.with_look(silence.views.get(key, RankView()), looks.get(key))
             for key in families

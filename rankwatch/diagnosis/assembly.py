@@ -11,6 +11,7 @@ from rankwatch.diagnosis.hangs.counts import collectives_of
 from rankwatch.diagnosis.memory.figures import describe_memory
 from rankwatch.diagnosis.recurrence import find_recurrence
 from rankwatch.diagnosis.retrying import with_retry_advice
+from rankwatch.model.discretion import without_secrets_of_members
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.identity import finding_id
 from rankwatch.model.lookup import REGISTERED
@@ -39,6 +40,7 @@ _PROXIED = ("mpiexec", "ray")
 
 
 def diagnose(job: JobEvidence) -> Report:
+    job = without_secrets_of_members(job)
     chain = Chain(job)
     own_causes = [case for case in chain.cases if case.failed and not case.follows]
     ranks = [case for case in chain.cases if case.member.role == "rank"]

@@ -6,7 +6,7 @@ import re
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.memory.story import surroundings_of
 from rankwatch.diagnosis.sent_signals import escalation
-from rankwatch.model.process import SECOND
+from rankwatch.model.process import SECOND, Process
 from rankwatch.model.report import Cause
 from rankwatch.model.text import container_of, duration, printable, signal_name, size
 
@@ -25,6 +25,13 @@ _SLURM_REASONS = {
     "TASK FAILURE": ("had a task fail", "Ask all of its nodes with `rankwatch why --hosts`."),
 }
 _NOT_THE_JOB = "An OOM kill by the kernel, or a fault of its own."
+
+
+def is_manager(process: Process) -> bool:
+    """By its executable."""
+    return (
+        bool(_RUNTIMES.match(process.program)) or process.is_slurm or process.program == "systemd"
+    )
 
 
 def stopped_by(case: Case) -> Cause | None:

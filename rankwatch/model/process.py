@@ -43,6 +43,7 @@ class Process(Record):
     ns_pid: int | None = None
     pid_namespace: int | None = None
     kernel_pid: int | None = None  # as the kernel log shows it
+    is_setid: bool = False  # it has the rights of a user or a group besides its own
 
     @property
     def is_shell(self) -> bool:

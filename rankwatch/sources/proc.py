@@ -6,7 +6,7 @@ import re
 import time
 from typing import NamedTuple
 
-from rankwatch.model.masking import mask_command
+from rankwatch.model.masking import mask_command, mask_text
 from rankwatch.model.memory import HostReading
 from rankwatch.model.process import Process, ProcessKey, ProcessMemory, SignalSender
 from rankwatch.model.text import decode
@@ -92,6 +92,7 @@ def process(found: Stat) -> Process | None:
         program=os.path.basename(executable(pid) or "") or found.comm,
         ns_pid=int(namespace_pids[-1]) if namespace_pids else pid,
         pid_namespace=pid_namespace(pid),
+        is_setid=any(len({*field(status, name)[:2]}) > 1 for name in (b"Uid", b"Gid")),
     )
 
 
@@ -120,7 +121,8 @@ def sender(pid: int) -> SignalSender | None:
     described = process(found) if found else None
     if not found or not described:
         return None
-    return SignalSender(described, executable(pid), command(pid), ancestors=ancestors(found))
+    exe = executable(pid)
+    return SignalSender(described, exe and mask_text(exe), command(pid), ancestors=ancestors(found))
 
 
 def executable(pid: int) -> str | None:
@@ -161,7 +163,7 @@ def parse_variables(raw: bytes, names: frozenset[str]) -> dict[str, str]:
     for entry in raw.split(b"\0"):
         name, _, value = decode(entry[:MAX_VARIABLE]).partition("=")
         if name in names:
-            kept.setdefault(name, value)
+            kept.setdefault(name, mask_text(value))
     return kept
 
 

@@ -1,5 +1,6 @@
 """Keeps each process's stacks, output and refused system calls."""
 
+from rankwatch.model.discretion import is_closed
 from rankwatch.model.events import (
     CoreDumped,
     Progressed,
@@ -18,7 +19,7 @@ MAX_REFUSALS = 16
 
 def record_remains(job: JobEvidence, member: Member, event: RemainsEvent) -> None:
     # A launcher can be the user's own shell, and sudo runs as another user.
-    if job.uid not in (0, member.process.uid) or (not member.seat and member.process.is_shell):
+    if is_closed(job, member.process) or (not member.seat and member.process.is_shell):
         return
     match event:
         case StackTaken():

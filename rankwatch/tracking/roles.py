@@ -32,7 +32,7 @@ class Roles:
         command = self._registry.commands[root.key] = Command(root.key, relay, root)
         self.seating.withdraw(root.key)
         inherited = self._registry.seated(relay)
-        if inherited and not inherited[0].discovered:
+        if inherited and not inherited[0].discovered and inherited[0].uid == root.uid:
             job, wrapper = inherited
             wrapper.process.program = "rankwatch"
             if root.key not in job.members:
@@ -181,7 +181,9 @@ class Roles:
     def _seat_by_variables(
         self, event: Executed, rank: Member, values: RankValues, found: list[RankValues]
     ) -> None:
-        if first_rank_launches(values.launcher) and values.local_rank and event.ancestors:
+        # Variables that a process sets for itself say nothing of another user's.
+        has_own_parent = any(each.uid == event.process.uid for each in event.ancestors[:1])
+        if first_rank_launches(values.launcher) and values.local_rank and has_own_parent:
             self.seating.seat_launching_rank(event.ancestors, values, event.command)
         job = self.seating.seat(event, rank, values, [each for each in found if each is not values])
         _note_variables(job, event.variables)

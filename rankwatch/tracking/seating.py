@@ -71,7 +71,8 @@ class Seating:
 
         above = event.ancestors if first_rank_launches(values.launcher) else candidates
         parent = self._registry.seated(above[0].key) if above else None
-        if parent and parent[0].launcher == values.launcher and completes(parent[0], values):
+        is_alike = parent and (parent[0].uid, parent[0].launcher) == (process.uid, values.launcher)
+        if parent and is_alike and completes(parent[0], values):
             job = job or parent[0]  # a rank that also launches
         job = job or self.grouping.job_for(process, values, candidates)
         if not job.seats:

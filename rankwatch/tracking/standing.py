@@ -38,6 +38,7 @@ def has_proved_itself(job: JobEvidence, now: int) -> bool:
 
 def only_hosted_others(job: JobEvidence, inner: list[JobEvidence]) -> bool:
     """Whether a job of one was just the script around real jobs, and adds nothing to them."""
+    inner = [each for each in inner if job.uid in (0, each.uid)]  # those that its owner can see
     if job.launcher or not inner:
         return False
     members = list(job.with_role("rank", "wrapper"))

@@ -165,7 +165,7 @@ def _signal(record: bytes) -> Signal:
         signal.sender = SignalSender(
             process=lineage[0],
             command=proc.parse_command(text[: event.arguments_end]),
-            exe=_path(text[event.arguments_end : event.exe_end]),
+            exe=mask_text(_path(text[event.arguments_end : event.exe_end]) or "") or None,
             cgroup=_cgroup_path(text[event.exe_end : event.cgroup_end]),
             ancestors=lineage[1:],
         )
@@ -242,6 +242,7 @@ def _process(process: layout.Process) -> Process:
         ns_pid=process.ns_pid,
         pid_namespace=process.pid_namespace,
         kernel_pid=process.kernel_pid,
+        is_setid=bool(process.ids_differ),
     )
 
 

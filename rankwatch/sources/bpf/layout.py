@@ -70,6 +70,7 @@ class Process(Structure):
         ("kernel_pid", c_uint32),
         ("ns_pid", c_uint32),
         ("pid_namespace", c_uint32),
+        ("ids_differ", c_uint64),
         ("comm", c_char * NAME_SIZE),
         ("program", c_char * NAME_SIZE),
     ]
