@@ -9,6 +9,7 @@ from functools import partial
 from rankwatch.client import protocol
 from rankwatch.client.finding import peer_of
 from rankwatch.daemon.answering import answer
+from rankwatch.daemon.bundling import bundle_for
 from rankwatch.daemon.callers import while_connected
 from rankwatch.daemon.commands import WatchedCommand
 from rankwatch.daemon.engine import Engine
@@ -21,11 +22,13 @@ from rankwatch.daemon.turns import Turns
 from rankwatch.model.errors import BadRequest, RankwatchError
 from rankwatch.model.lookup import Caller
 from rankwatch.model.record import Record
+from rankwatch.model.report import Report
 from rankwatch.model.requests import (
     MAX_WAIT,
     AskStatus,
     FinishCommand,
     FollowEvents,
+    MakeBundle,
     OutputCopied,
     RegisterRank,
     SignalReceived,
@@ -149,6 +152,11 @@ class _Conversation:
         if isinstance(request, RegisterRank):
             async with self._server.scan_turns[caller.uid]:
                 return await register(engine, caller, request)
+        if isinstance(request, MakeBundle):
+            async with self._server.turns.turn(caller.uid):
+                report = await answer(engine, caller, Why(request.pid, request.job))
+                assert isinstance(report, Report)
+                return await bundle_for(engine, report)
         if isinstance(request, AskStatus):
             return engine.status().replace(refused_requests=self._server.turns.refusals)
         if isinstance(request, TakeStacks):
