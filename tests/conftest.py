@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import subprocess
@@ -5,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 from rankwatch.sources.base import Interest, TierUnavailable
@@ -15,6 +17,17 @@ from support.requirements import unavailable
 
 # A shell's background job ignores Ctrl-C, and the test jobs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Seeded, so that a failure repeats. FUZZ=5000 searches at random, with so many examples a test.
+hypothesis.settings.register_profile(
+    "rankwatch",
+    derandomize="FUZZ" not in os.environ,
+    max_examples=int(os.environ.get("FUZZ", 100)),
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("rankwatch")
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ _RELOAD = "A reload of systemd can cut running containers off from their GPUs"
 
 
 def install() -> int:
-    read_settings()
+    settings = read_settings()
     try:
-        replaced = unit.install()
+        replaced = unit.install(settings)
     except unit.UnsafeInstallation as refusal:
         complain(str(refusal))
         tell(

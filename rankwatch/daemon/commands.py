@@ -42,6 +42,8 @@ class WatchedCommand:
         root = await engine.background.call(_child_of, caller.pid, request.pid)
         if not root or not caller.may_see(root.uid):
             raise BadRequest(f"pid {request.pid} is not a child of the caller")
+        if engine.listening and not engine.tracker.has_command(root.key):
+            await engine.listening.expect_command(root.key)
         await engine.settle()
         if engine.tracker.has_command(root.key):
             raise BadRequest(f"pid {request.pid} is already watched as a command")
@@ -63,9 +65,9 @@ class WatchedCommand:
     async def take_note(self, note: SignalReceived | OutputCopied) -> None:
         if isinstance(note, SignalReceived):
             await self._record_signal(note)
-        elif 0 <= note.descriptor < _MAX_DESCRIPTOR:
-            caller = self._caller
-            self._engine.copies[self._root] = Copy(caller.pid, note.descriptor, caller.uid)
+        elif self._engine.listening and 0 <= note.descriptor < _MAX_DESCRIPTOR:
+            copy = Copy(self._caller.pid, note.descriptor, self._caller.uid)
+            self._engine.listening.note_copy(self._root, copy)
 
     async def _read_output(self) -> None:
         if listening := self._engine.listening:
@@ -116,7 +118,8 @@ class WatchedCommand:
         return as_seen_by(self._caller, max(reports, key=_relevance))
 
     def close(self) -> None:
-        self._engine.copies.pop(self._root, None)
+        if self._engine.listening:
+            self._engine.listening.forget_command(self._root)
         self._engine.carry_out(self._engine.tracker.forget_command(self._root))
 
 

@@ -34,7 +34,6 @@ from rankwatch.sources.base import Interest
 from rankwatch.sources.kernel_log import KernelLog
 from rankwatch.sources.leases import take_lease
 from rankwatch.sources.node import follow_clock_steps, this_node
-from rankwatch.sources.streams.tails import Copy
 from rankwatch.sources.tiers import open_source
 from rankwatch.system import manager
 from rankwatch.tracking import requests
@@ -94,10 +93,7 @@ class Engine:
             insight, self.background, self.apply, archive.save, settings.system_calls
         )
         self.vigil = Vigil(insight, self.background, settings, self.apply, self._judge_silence)
-        self.copies: dict[ProcessKey, Copy] = {}  # by the command whose output they hold
-        self.listening = (
-            None if insight else Listening(self.background, self._copy_for, self._changed)
-        )
+        self.listening = None if insight else Listening(self.background, self._changed)
         self._gpus = GpuMonitor(settings, self._apply_readings)
         self.announcer = Announcer(archive, self.owns_node and settings.journal)
         self._verdicts = Verdicts(self.announcer)
@@ -120,11 +116,11 @@ class Engine:
         """Whether there were events."""
         events = self._source.read() + (self._kernel_log.read() if self._kernel_log else [])
         self._is_behind = len(events) >= LARGE_READ
+        if self._is_behind:
+            self._notice_losses()  # first, while the jobs that these events end are still alive
         if events:
             self._follow_clock()
             self.apply(events)
-        if self._is_behind:
-            self._notice_losses()
         return bool(events)
 
     def apply(self, events: Iterable[Event]) -> None:
@@ -266,9 +262,6 @@ class Engine:
         if job.ended:
             self.placing.release(job.id)
         self._verdicts.on_change(job)
-
-    def _copy_for(self, job: JobEvidence) -> Copy | None:
-        return self.copies.get(job.run_root.key) if job.run_root else None
 
     def _judge_silence(self, job: JobEvidence) -> bool:
         report = diagnose(job)

@@ -10,7 +10,7 @@ from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.sources.leftovers import is_full
 from rankwatch.sources.streams.follower import Follower
-from rankwatch.sources.streams.tails import Copy
+from rankwatch.sources.streams.tails import Beginning, Copy, Identity, output_sizes
 from rankwatch.tracking.authorship import assign_output
 
 _JUST_STARTED = 5 * SECOND
@@ -19,29 +19,35 @@ _MAX_NEIGHBOURS = 8
 
 
 class Listening:
-    """`copy_for` names the copy that a job's `run` keeps of its output."""
-
-    def __init__(
-        self,
-        background: Background,
-        copy_for: Callable[[JobEvidence], Copy | None],
-        changed: Callable[[JobEvidence], None],
-    ) -> None:
+    def __init__(self, background: Background, changed: Callable[[JobEvidence], None]) -> None:
         self._background = background
-        self._copy_for = copy_for
+        self._copies: dict[ProcessKey, Copy] = {}  # by the command whose output they hold
+        self._inherited: dict[ProcessKey, dict[Identity, int]] = {}
         self._changed = changed
         self._followers: dict[str, Follower] = {}
         self._read_after: dict[str, object] = {}
+
+    async def expect_command(self, command: ProcessKey) -> None:
+        """Before it executes: what its files hold by now is an earlier step's."""
+        self._inherited[command] = await self._background.call(output_sizes, command.pid) or {}
+
+    def note_copy(self, command: ProcessKey, copy: Copy) -> None:
+        self._copies[command] = copy
+
+    def forget_command(self, command: ProcessKey) -> None:
+        self._copies.pop(command, None)
+        self._inherited.pop(command, None)
 
     def follow(self, job: JobEvidence) -> Follower | None:
         if job.is_candidate or job.discarded:
             return None
         if job.id not in self._followers and len(self._followers) < _MAX_JOBS:
-            self._followers[job.id] = Follower(
-                job.uid, time.time_ns() - job.started < _JUST_STARTED
-            )
+            is_recent = time.time_ns() - job.started < _JUST_STARTED
+            sizes = self._inherited.get(job.run_root.key, {}) if job.run_root else {}
+            self._followers[job.id] = Follower(job.uid, Beginning(job.started, is_recent, sizes))
         if follower := self._followers.get(job.id):
-            follower.follow(_writers(job), self._copy_for(job))
+            copy = self._copies.get(job.run_root.key) if job.run_root else None
+            follower.follow(_writers(job), copy)
         return follower
 
     def on_beat(self, jobs: Collection[JobEvidence]) -> None:

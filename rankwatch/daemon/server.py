@@ -19,6 +19,7 @@ from rankwatch.daemon.queries import Query
 from rankwatch.daemon.registering import register
 from rankwatch.daemon.settling import await_verdict
 from rankwatch.daemon.turns import Turns
+from rankwatch.model.checkup import DaemonStatus
 from rankwatch.model.errors import BadRequest, RankwatchError
 from rankwatch.model.lookup import Caller
 from rankwatch.model.record import Record
@@ -59,6 +60,9 @@ class Server:
         self.stack_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.scan_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.turns = Turns()
+
+    def status(self) -> DaemonStatus:
+        return self.engine.status().replace(refused_requests=self.turns.refusals)
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         pid, uid = peer_of(writer.get_extra_info("socket"))
@@ -158,7 +162,7 @@ class _Conversation:
                 assert isinstance(report, Report)
                 return await bundle_for(engine, report)
         if isinstance(request, AskStatus):
-            return engine.status().replace(refused_requests=self._server.turns.refusals)
+            return self._server.status()
         if isinstance(request, TakeStacks):
             return await self._take_stacks(request)
         if isinstance(request, WatchCommand) and self._server.admits:

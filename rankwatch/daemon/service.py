@@ -12,6 +12,7 @@ from rankwatch.client.protocol import socket_path
 from rankwatch.daemon.archive import Archive
 from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.listener import Listener
+from rankwatch.daemon.metrics import publish_metrics
 from rankwatch.daemon.paging import check_author, pass_events_on
 from rankwatch.daemon.recovery import abandoned_job
 from rankwatch.daemon.server import Server
@@ -51,6 +52,9 @@ async def serve(under: int | None, tier: str | None) -> None:
     except TierUnavailable as error:
         raise BadRequest(f"the {tier} tier is unavailable: {error}") from None
 
+    conversations = Server(engine)
+    if settings.metrics_file or settings.metrics_port:
+        publish_metrics(conversations, settings)
     hook = pass_events_on(engine, settings.on_event) if settings.on_event else None
     for job in abandoned:
         if job.ended:
@@ -69,7 +73,7 @@ async def serve(under: int | None, tier: str | None) -> None:
 
     # Held in a name, since uvloop closes a server that is collected.
     server = await asyncio.start_unix_server(
-        Server(engine).serve, sock=listener.bind(), backlog=1024
+        conversations.serve, sock=listener.bind(), backlog=1024
     )
     if reason := engine.node.tier_reason:
         what = "the probes were compiled by bcc" if engine.node.sees_signals else _WITHOUT_PROBES

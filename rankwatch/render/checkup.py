@@ -28,11 +28,13 @@ def render_checkup(checkup: Checkup, paint: Paint = plain) -> str:
     lines = wrap(f"{who} the {tier} tier, which sees {_SEES.get(tier, 'less than libbpf')}.")
     lines = [paint(line, "strong") for line in lines]
     if daemon:
-        lost = daemon.lost_events
+        lost, dropped = daemon.lost_events, daemon.dropped_jobs
         notes = [
             daemon.tier_reason and f"It does not use libbpf: {daemon.tier_reason}.",
             lost and f"It has lost {lost:,} events, and read /proc again.",
-            daemon.store_problem and f"It answers from memory: {daemon.store_problem}.",
+            daemon.store_problem and f"It answers from memory: {printable(daemon.store_problem)}.",
+            dropped and f"It has dropped {dropped:,} jobs that it could not save.",
+            *(f"It set a damaged store aside: {printable(each)}" for each in daemon.damaged_stores),
         ]
         lines += [paint(line, "warning") for note in notes if note for line in wrap(note)]
     if present := [each.name for each in checkup.pieces if each.present]:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from rankwatch.model.errors import BadRequest, RankwatchError
 from rankwatch.model.home import CGROUP_ROOT
+from rankwatch.model.settings import Settings
 from rankwatch.system import cgroup_tree
 from rankwatch.system.ownership import first_user_writable
 
@@ -22,6 +23,7 @@ _TEMPLATE = os.path.join(os.path.dirname(__file__), "rankwatch.service")
 _CONTAINER = re.compile(
     r"(docker|libpod|crio|cri-containerd)-[0-9a-f]{64}|[0-9a-f]{64}$|lxc\.payload"
 )
+_UNPLAIN = re.compile(r"[^\w/.+@-]")
 _WHAT_IT_LOADS = """
 import json, os, sys, msgpack, uvloop, rankwatch
 mapped = [line.split(None, 5)[-1].strip() for line in open("/proc/self/maps")]
@@ -34,16 +36,17 @@ class UnsafeInstallation(RankwatchError):
     exit_status = 2
 
 
-def install() -> bool:
+def install(settings: Settings | None = None) -> bool:
     """Returns whether a unit was there before."""
     _require_root_and_systemd("install")
     _require_root_owned_code()
     with open(_TEMPLATE) as template:
         text = template.read()
     interpreter = sys.executable
-    if re.search(r"[^\w/.+@-]", interpreter):
+    if _UNPLAIN.search(interpreter):
         raise BadRequest(f"systemd would misread {interpreter!r}; install into a plainer path")
     text = re.sub(r"(?m)^ExecStart=\S+", f"ExecStart={interpreter}", text)
+    text = text.replace("[Install]", f"{_allowances(settings or Settings())}[Install]")
     existed = os.path.exists(UNIT)
     with _as_one_line():
         with open(f"{UNIT}.new", "w") as file:
@@ -81,6 +84,20 @@ def uninstall() -> bool:
 
 def containers_are_running() -> bool:
     return any(_CONTAINER.match(name) for _, names, _ in os.walk(CGROUP_ROOT) for name in names)
+
+
+def _allowances(settings: Settings) -> str:
+    text = ""
+    if folder := os.path.dirname(settings.metrics_file):
+        if _UNPLAIN.search(folder):
+            raise BadRequest(f"systemd would misread {folder!r}; give metrics_file a plainer path")
+        text += f"# For metrics_file in the settings.\nReadWritePaths=-{folder}\n\n"
+    if settings.metrics_port:
+        text += (
+            "# For metrics_port in the settings.\nRestrictAddressFamilies=AF_INET\n"
+            "IPAddressDeny=any\nIPAddressAllow=localhost\n\n"
+        )
+    return text
 
 
 def _own_command() -> str:

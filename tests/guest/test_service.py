@@ -168,3 +168,21 @@ def test_on_event_runs_outside_the_sandbox(guest):
         guest.shell(f"rm {SETTINGS}; systemctl restart rankwatch")
     event = json.loads(guest.shell("cat /var/tmp/event"))
     assert (event["kind"], event["pid"], event["user"]) == ("death", victim, "alice")
+
+
+@pytest.mark.ci_kernel("6.12")
+def test_unit_allows_metrics_only_once_they_are_set(guest):
+    settings = "metrics_port = 9465\nmetrics_file = '/var/metrics/rankwatch.prom'"
+    guest.shell(f"mkdir -p /etc/rankwatch /var/metrics; cat > {SETTINGS} <<'END'\n{settings}\nEND")
+    reinstall = "rankwatch install; systemctl stop rankwatch; systemctl start rankwatch"
+    scrape = r"exec 3<>/dev/tcp/127.0.0.1/9465; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3"
+    try:
+        guest.run("systemctl", "restart", "rankwatch")
+        guest.await_true("journalctl -u rankwatch | grep -q 'write the metrics.*install` again'")
+        assert "port 9465: Address family not supported" in guest.new_service_log()
+        guest.shell(reinstall)
+        guest.await_true("grep -q ^rankwatch_info /var/metrics/rankwatch.prom")
+        assert 'tier="libbpf"' in guest.shell(scrape, user="alice")
+    finally:
+        guest.shell(f"rm -r {SETTINGS} /var/metrics; {reinstall}")
+    assert "AF_INET" not in guest.shell(f"cat {UNIT}")

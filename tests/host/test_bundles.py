@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwatch.cli import bundle_files, bundles, main
@@ -177,9 +177,6 @@ def test_text_stays_text(plain, tmp_path):
 ODD = [None, True, 0, -1, 2**63, -(2**63), 1e308, float("nan"), "", ESCAPES, [], [[]], [0, 0], {}]
 REMOVE, LIKE_ANOTHER = object(), object()
 INDEX = st.integers(0, 1 << 16)
-FUZZING = settings(
-    derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), max_examples=100
-)
 
 
 def assert_answer_or_refusal(path, *options):
@@ -189,7 +186,6 @@ def assert_answer_or_refusal(path, *options):
     assert (output + errors).replace("\n", "").isprintable()
 
 
-@FUZZING
 @given(
     st.lists(
         st.tuples(INDEX, INDEX, st.sampled_from([*ODD, REMOVE, *[LIKE_ANOTHER] * 10])),
@@ -214,7 +210,7 @@ def test_mutated_evidence_never_gives_a_traceback(plain, tmp_path, mutations, op
     assert_answer_or_refusal(tmp_path / "mutated", *options)
 
 
-@settings(FUZZING, max_examples=40)
+@settings(max_examples=40)
 @given(INDEX, st.integers(0, 16), st.binary(max_size=8), st.booleans())
 def test_mutated_bytes_never_give_a_traceback(recorded, tmp_path, where, length, noise, is_packed):
     data = recorded[-1].read_bytes()

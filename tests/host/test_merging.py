@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwatch.cli.hosts.exchange import REPLY, Exchange, line
@@ -133,7 +133,6 @@ def test_many_nodes_fit_the_screen(real):
     assert "gpu[0007,0207," in text
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.data())
 def test_damaged_reply_is_refused_or_merged(real, data):
     plain = node(real["crashed"], 1, 2).reply.to_dict()

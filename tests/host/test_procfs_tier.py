@@ -276,10 +276,11 @@ BYSTANDER = """
 import os, signal, sys, time, traceback
 from progress import report
 rank = int(os.environ["RANK"])
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+woken, wake = os.pipe()
+signal.signal(signal.SIGUSR1, lambda *_: os.write(wake, b"x"))
 {before}
 report("ready")
-signal.sigwait([signal.SIGUSR1])
+os.read(woken, 1)
 {failure}
 """
 GIVING_UP = "sys.exit('loss is NaN')"
@@ -335,10 +336,12 @@ def test_handled_sigterm_is_not_called_a_plain_exit(host):
 
 
 def test_helper_that_a_rank_killed_does_not_hide_its_exception(host):
-    before = "import subprocess; helper = subprocess.Popen(['sleep', '600']); report('started', worker=helper.pid)"
+    host.start_daemon("--tier", "procfs")
+    before = "import subprocess; helper = subprocess.Popen(['sleep', '600'])"
     job = run_script(host, BYSTANDER.format(before=before, failure="helper.kill(); {}['x']"), 1)
     (pid,) = job.ready(1).values()
-    host.await_report(pid, lambda report: rank(report, 0)["workers"])
+    while not any(row.workers for row in host.client.ranks()):
+        pass
     os.kill(pid, signal.SIGUSR1)
     root_cause(host.report(job), "python_exception", pid)
 

@@ -64,7 +64,7 @@ def base_image():
 def checkout_disk(wheel, folder, libraries=()):
     """A disk for /opt/rankwatch: an environment with the wheel installed, and the test jobs."""
     tree = folder / "tree"
-    _make_environment(tree, "/opt/rankwatch", [str(wheel)])
+    _make_environment(tree, "/opt/rankwatch", [f"{wheel}[metrics]"])
     shutil.copytree(CHECKOUT / "tests/jobs", tree / "jobs")
     for each in libraries:
         shutil.copy(each, tree)

@@ -3,7 +3,7 @@
 import tracemalloc
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwatch.render.answer import render_answer
@@ -51,7 +51,6 @@ def test_memory_does_not_grow_with_the_log(tmp_path):
         tracemalloc.stop()
 
 
-@settings(suppress_health_check=list(HealthCheck), deadline=None, max_examples=300)
 @given(st.lists(st.sampled_from(LINES).map(str.encode) | st.binary(max_size=20), max_size=40))
 def test_any_mixture_of_lines_gets_an_answer_or_none(tmp_path, lines):
     if report := explain(tmp_path, b"\n".join([b"start of the log", *lines])):

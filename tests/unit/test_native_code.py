@@ -4,7 +4,7 @@ import subprocess
 from functools import partial
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwatch.sources.elf import BadElf, Elf
@@ -30,7 +30,6 @@ def test_symbols_are_found_by_name_and_by_address(library):
     assert elf.find("third") is None
 
 
-@settings(deadline=None)
 @given(st.lists(st.tuples(st.floats(0, 1, exclude_max=True), st.binary(min_size=8, max_size=8))))
 def test_damaged_library_is_refused_or_read_within_bounds(library, damage):
     data, sizes = bytearray(library), []

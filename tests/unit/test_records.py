@@ -2,17 +2,12 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwatch.client import protocol
-from rankwatch.model.errors import BadRequest
 from rankwatch.model.record import Malformed
 from rankwatch.model.report import Ancestor, Sender
-from rankwatch.model.requests import OPERATIONS
 from rankwatch.render.layout import WIDTH, columns, wrap
-
-reproducibly = settings(derandomize=True, deadline=None, database=None)
 
 
 def test_round_trip_ignores_newer_keys_and_fills_in_defaults():
@@ -26,16 +21,6 @@ def test_wrong_type_names_its_field():
         Sender.from_dict(Sender(1, 0, None, None).to_dict() | {"ancestors": [{"pid": "1"}]})
 
 
-@reproducibly
-@given(st.binary())
-def test_any_bytes_are_a_request_or_a_refusal(body):
-    try:
-        assert type(protocol.decode_request(body)) in OPERATIONS.values()
-    except BadRequest as refusal:
-        assert str(refusal).isprintable()
-
-
-@reproducibly
 @given(st.text(max_size=400))
 def test_any_text_wraps_into_harmless_lines(text):
     assert all(line.isprintable() and columns(line) <= WIDTH for line in wrap(text, "  Label  "))

@@ -14,6 +14,7 @@ import struct
 import sys
 import termios
 import time
+from typing import Any
 
 # With the device and inode of what the job writes to, and of where that would have gone.
 RING_NAME = "rankwatch-output:{}:{}:{}:{}"
@@ -54,7 +55,7 @@ class _Keyboard:
 
     def __init__(self, job: int) -> None:
         self._job = job
-        self._modes: tuple[list[object], list[object]] | None = None  # the real one's, and ours
+        self._modes: tuple[list[Any], list[Any]] | None = None  # the real one's, and ours
 
     @property
     def is_lent(self) -> bool:

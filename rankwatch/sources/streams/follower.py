@@ -14,6 +14,7 @@ from rankwatch.sources import proc
 from rankwatch.sources.output import Tail, find_progress
 from rankwatch.sources.streams.tails import (
     MOST,
+    Beginning,
     Copy,
     Identity,
     Stream,
@@ -57,10 +58,10 @@ class _Process:
 class Follower:
     """Has a thread of its own, so that a mount that hangs holds up only one job's output."""
 
-    def __init__(self, uid: int, is_new: bool) -> None:
+    def __init__(self, uid: int, beginning: Beginning) -> None:
         self.written_at: int | None = None
         self.progress: Progress | None = None
-        self._uid, self._is_new = uid, is_new
+        self._uid, self._beginning = uid, beginning
         self._wanted: tuple[frozenset[ProcessKey], Copy | None] = (frozenset(), None)
         self._requests: deque[tuple[Future[Reading], bool]] = deque()
         self._wake = threading.Event()
@@ -124,7 +125,7 @@ class Follower:
             for number, identity in enumerate(process.destinations, 1):
                 is_unread = identity and identity not in self._streams
                 if identity and is_unread and len(self._streams) < _MAX_STREAMS:
-                    file = open_file(key.pid, number, identity, self._uid, self._is_new)
+                    file = open_file(key.pid, number, identity, self._uid, self._beginning)
                     self._streams |= {identity: file} if file else {}
         used = {each for process in self._processes.values() for each in process.destinations}
         for identity in self._streams.keys() - used - set(self._copied.values()):

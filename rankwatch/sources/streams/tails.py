@@ -1,5 +1,6 @@
 """The end of an output stream, with the times at which its parts appeared. Can block."""
 
+import contextlib
 import os
 import re
 import time
@@ -15,6 +16,8 @@ from rankwatch.sources.streams import copier
 
 MOST = 2 * copier.CHUNK
 _RING_NAME = re.compile("/memfd:" + copier.RING_NAME.format(*[r"(\d+)"] * 4))
+# Files are stamped from a clock that lags by a tick, and a start is known to one.
+_COARSE_CLOCK = 30_000_000
 Identity = tuple[int, int]  # a device and an inode
 
 
@@ -24,6 +27,14 @@ class Copy(NamedTuple):
     pid: int
     descriptor: int
     uid: int
+
+
+class Beginning(NamedTuple):
+    """Of a job. If it is recent, what its files hold is its own, unless shown to be older."""
+
+    time: int
+    is_recent: bool
+    sizes: dict[Identity, int]  # of the files that its `run` was given
 
 
 class FileStream:
@@ -91,8 +102,18 @@ def destination(pid: int, number: int) -> Identity | None:
     return status.st_dev, status.st_ino
 
 
-def open_file(pid: int, number: int, identity: Identity, uid: int, new: bool) -> FileStream | None:
-    """With `new` the job has just started, and so has the file unless it is appended to."""
+def output_sizes(pid: int) -> dict[Identity, int]:
+    sizes = {}
+    for number in (1, 2):
+        with contextlib.suppress(OSError):
+            status = os.stat(f"/proc/{pid}/fd/{number}")
+            sizes[status.st_dev, status.st_ino] = status.st_size
+    return sizes
+
+
+def open_file(
+    pid: int, number: int, identity: Identity, uid: int, beginning: Beginning
+) -> FileStream | None:
     info = b"\n" + (proc.read_file(f"/proc/{pid}/fdinfo/{number}") or b"")
     flags = int(next(iter(proc.field(info, b"flags")), b"0"), 8)
     descriptor = _open_own(pid, number, uid) if flags & os.O_ACCMODE else None
@@ -102,7 +123,10 @@ def open_file(pid: int, number: int, identity: Identity, uid: int, new: bool) ->
     if (status.st_dev, status.st_ino) != identity:
         os.close(descriptor)
         return None
-    return FileStream(descriptor, 0 if new and not flags & os.O_APPEND else status.st_size)
+    is_older = status.st_mtime_ns < beginning.time - _COARSE_CLOCK
+    if not beginning.is_recent or is_older or flags & os.O_APPEND:
+        return FileStream(descriptor, status.st_size)
+    return FileStream(descriptor, min(beginning.sizes.get(identity, 0), status.st_size))
 
 
 def open_copy(copy: Copy) -> CopiedStream | None:

@@ -1,0 +1,24 @@
+"""Prometheus metrics, in a file or on a loopback port. See docs/metrics.md."""
+
+import logging
+from importlib.util import find_spec
+
+from rankwatch.daemon.metrics.outlets import serve_on_port, write_forever
+from rankwatch.daemon.server import Server
+from rankwatch.model.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def publish_metrics(server: Server, settings: Settings) -> None:
+    """Trouble with them is logged, and never keeps the daemon from watching."""
+    if not find_spec("prometheus_client"):
+        log.warning("no metrics: install prometheus-client, or rankwatch with its metrics extra")
+        return
+    from rankwatch.daemon.metrics.collector import Collector
+
+    collector, background = Collector(server), server.engine.background
+    if settings.metrics_file:
+        background.spawn(write_forever(settings.metrics_file, collector, background))
+    if settings.metrics_port:
+        serve_on_port(settings.metrics_port, collector, background)

@@ -1,0 +1,24 @@
+"""Programs out of Debian packages that would start a service if they were installed."""
+
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from support.guest_image import CACHE
+from support.requirements import unavailable
+
+
+def program_from(package, name):
+    if found := shutil.which(name):
+        return found
+    if not (CACHE / name).exists():
+        if not shutil.which("apt-get"):
+            unavailable(name)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            script = f"apt-get -qq download {package} && dpkg-deb --extract *.deb ."
+            if subprocess.run(script, shell=True, cwd=scratch).returncode:
+                unavailable(f"the package {package}")
+            Path(scratch, "usr/bin", name).rename(CACHE / name)
+    return CACHE / name

@@ -1,0 +1,128 @@
+"""Processors deliver events in any order, and a sick node drops some."""
+
+import signal
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankwatch.diagnosis import diagnose
+from rankwatch.model import events
+from rankwatch.model.evidence import JobEvidence, Node
+from rankwatch.model.process import (
+    SECOND,
+    OomKill,
+    Process,
+    ProcessExit,
+    ProcessKey,
+    Signal,
+    SignalSender,
+)
+from rankwatch.model.remains import Output, Traceback
+from rankwatch.render.answer import render_answer
+from rankwatch.tracking.tracker import Tracker
+
+FAILURE, MILLISECOND = 100 * SECOND, SECOND // 1000
+PEER_LOST = "Connection closed by peer [127.0.0.1]:4000"
+
+
+def process(pid, program="python"):
+    return Process(ProcessKey(pid, pid), 1000, program, program, pid, 1, pid)
+
+
+LAUNCHER, STRANGER = process(10), process(99, "bash")
+RANKS = [process(20 + number) for number in range(4)]
+
+
+def starts(number):
+    variables = {"RANK": str(number), "WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "run"}
+    return events.Executed(RANKS[number], [LAUNCHER], ["python", "train.py"], variables)
+
+
+def signalled(victim, time, number, sender=None):
+    origin = "process" if sender else "fault" if number == signal.SIGSEGV else "kernel"
+    sent = Signal(time, int(number), origin, False, sender and SignalSender(sender))
+    return events.Signalled(victim.key, sent)
+
+
+def raises(rank, time, kind, message):
+    traceback = Traceback(time, kind, message, [], "over", from_the_top=True)
+    return events.Wrote(rank.key, Output([f"{kind}: {message}"], traceback))
+
+
+def exits(who, time, status):
+    return events.Exited(who.key, ProcessExit(time, int(status)))
+
+
+def failure_of(rank, cause, end):
+    """Only a rank that raises can take long to exit."""
+    if cause == "python_exception":
+        return [raises(rank, FAILURE, "ValueError", "bad batch"), exits(rank, end, 1 << 8)]
+    number = signal.SIGSEGV if cause == "segfault" else signal.SIGKILL
+    sender = STRANGER if cause == "killed_by_process" else None
+    marked = [events.OomKilled(rank.key, OomKill(FAILURE, "host"))] * (cause == "oom_host")
+    return [signalled(rank, FAILURE, number, sender), *marked, exits(rank, end, number)]
+
+
+@st.composite
+def stories(draw):
+    """The culprit, its cause, and each process's events in their own order."""
+    culprit = draw(st.sampled_from(RANKS))
+    cause = draw(st.sampled_from(["killed_by_process", "oom_host", "python_exception", "segfault"]))
+    moments = st.integers(1, 900).map(lambda count: FAILURE + count * MILLISECOND)
+    culprit_ends = draw(moments)
+    lanes = [failure_of(culprit, cause, culprit_ends)]
+    for peer in (each for each in RANKS if each is not culprit):
+        if draw(st.booleans()):
+            end = draw(moments)
+            lost = raises(peer, end - 1000, "RuntimeError", PEER_LOST)
+            hung_up = events.Disconnected(peer.key, culprit.key, FAILURE + 1000, True)
+            lanes.append([hung_up, lost, exits(peer, end, 1 << 8)])
+        else:
+            end = culprit_ends + draw(moments) - FAILURE
+            lanes.append([signalled(peer, end - 1000, 15, LAUNCHER), exits(peer, end, 15)])
+    return culprit, cause, lanes
+
+
+@st.composite
+def interleaved(draw, lanes):
+    turns = draw(st.permutations([at for at, lane in enumerate(lanes) for _ in lane]))
+    waiting = [iter(lane) for lane in lanes]
+    return [next(waiting[at]) for at in turns]
+
+
+def jobs_after(arrivals):
+    tracker = Tracker(Node("node", "boot", "libbpf", ProcessKey(2, 2), 1, 0, 0))
+    for event in arrivals:
+        tracker.apply(event)
+    return [job for job in tracker.jobs.values() if not job.tentative]
+
+
+ENDS = exits(LAUNCHER, FAILURE + 3 * SECOND, 1 << 8)
+STARTS = st.permutations([starts(number) for number in range(4)])
+
+
+@given(STARTS, stories(), st.data())
+def test_order_of_arrival_does_not_change_the_verdict(beginning, story, data):
+    culprit, cause, lanes = story
+    (job,) = jobs_after([*beginning, *data.draw(interleaved([*lanes, [ENDS]]))])
+    report = diagnose(job)
+    root = report.root_cause
+    assert (root.pid, root.cause, report.final) == (culprit.key.pid, cause, True)
+    peers = [each for each in report.findings if each.role == "rank" and each.id != root.id]
+    assert {each.cause for each in peers} <= {"peer_lost", "launcher_teardown"}
+    assert [each.caused_by for each in peers] == [root.id] * 3
+
+
+@given(stories(), st.data())
+def test_lost_repeated_and_jumbled_events_still_give_a_sound_report(story, data):
+    happened = [*map(starts, range(4)), *(each for lane in story[2] for each in lane), ENDS]
+    arrivals = data.draw(st.lists(st.sampled_from(happened), max_size=40))
+    for job in jobs_after([*happened[: data.draw(st.integers(0, 4))], *arrivals]):
+        report = diagnose(job)
+        assert diagnose(JobEvidence.from_dict(job.to_dict())) == report
+        assert render_answer(report).replace("\n", "").isprintable()
+        causes = {each.id: each.caused_by for each in report.findings}
+        for current in causes:
+            for _ in causes:
+                current = current and causes[current]
+            assert current is None, "the findings blame each other in a circle"
