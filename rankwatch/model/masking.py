@@ -9,8 +9,8 @@ MASK = "***"
 _SECRET_NAME = (
     r"(?:token|secret|password|passwd|passphrase|pass|pwd|credentials?|auth|key)(?:[-_]id)?"
 )
-# A repr spells a line break as a letter, and a URL a separator as digits.
-_AFTER_AN_ESCAPE = r"(?<=\\[nrt])|(?<=%[0-9A-Fa-f]{2})"
+# A repr spells a line break as a letter, a URL a separator as digits, and a colour ends in m.
+_AFTER_AN_ESCAPE = r"(?<=\\[nrt])|(?<=%[0-9A-Fa-f]{2})|(?<=[\d\[]m)"
 _WORD_START = (
     rf"(?:(?<![a-z])|{_AFTER_AN_ESCAPE}|(?-i:(?<=[a-z])(?=[A-Z]))"
     r"|(?<=api)|(?<=access)|(?<=auth)|(?<=secret)|(?<=pg)|(?<=hf))"

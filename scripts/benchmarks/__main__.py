@@ -2,19 +2,25 @@ import os
 import platform
 import sys
 
-from benchmarks import cost, heartbeats, jobs, latency, logs, merge
+from benchmarks import beside, cost, heartbeats, jobs, latency, logs, merge, scale
 
 BENCHMARKS = {
+    "beside": beside.side_by_side,
+    "exec": beside.fork_and_exec,
     "probes": latency.probe_start_up,
     "finding": latency.death_to_answer,
     "why": latency.command_start_up,
     "cost": cost.daemon_cost,
+    "ranks": scale.many_ranks,
+    "findings": scale.many_findings,
+    "endurance": scale.many_jobs,
     "logs": logs.long_logs,
     "merge": merge.many_nodes,
     "slowdown": jobs.slowdown,
     "heartbeats": heartbeats.probe_cost,
     "stall": heartbeats.time_to_flag,
     "catalogue": jobs.catalogue,
+    "guest-tools": jobs.guest_tools,
     "guest-catalogue": jobs.guest_catalogue,
 }
 

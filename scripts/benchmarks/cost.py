@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 import rankwatch
-from benchmarks.harness import Result, daemon, start_rank
+from benchmarks.harness import Result, cpu_percent, daemon, rss_megabytes, start_rank
 
 RANKS = WORKERS = 8
 # A job is sampled faster in its first seconds.
@@ -25,36 +25,18 @@ signal.pause()
 
 def daemon_cost() -> Iterator[Result]:
     with daemon() as process:
-        yield Result("CPU with no job, of one core", _cpu_share(process.pid, 20), "%", 0.05)
+        yield Result("CPU with no job, of one core", cpu_percent(process.pid, 20), "%", 0.05)
         command = [sys.executable, "-c", RANK_WITH_WORKERS]
         ranks = [start_rank(command, rank, RANKS, 1) for rank in range(RANKS)]
         try:
             time.sleep(SETTLE_SECONDS)
-            share = _cpu_share(process.pid, MEASURE_SECONDS)
+            share = cpu_percent(process.pid, MEASURE_SECONDS)
             assert sum(row.workers for row in rankwatch.Client().ranks()) == RANKS * WORKERS
             yield Result(
                 f"CPU with {RANKS} ranks of {WORKERS} workers, of one core", share, "%", 0.5
             )
-            yield Result("RSS then", _rss(process.pid) / 1e6, "MB", 48)
+            yield Result("RSS then", rss_megabytes(process.pid), "MB", 48)
         finally:
             for rank in ranks:
                 os.killpg(rank.pid, signal.SIGKILL)
                 rank.wait()
-
-
-def _cpu_share(pid: int, seconds: float) -> float:
-    def used() -> int:
-        total = 0
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with open(f"/proc/{pid}/task/{thread}/schedstat") as statistics:
-                total += int(statistics.read().split()[0])
-        return total
-
-    before = used()
-    time.sleep(seconds)
-    return 100 * (used() - before) / 1e9 / seconds
-
-
-def _rss(pid: int) -> int:
-    with open(f"/proc/{pid}/statm") as pages:
-        return int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")

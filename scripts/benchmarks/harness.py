@@ -1,11 +1,16 @@
 """What the benchmarks share."""
 
 import os
+import statistics
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+
+IDLE_RANK = ["sh", "-c", "echo; exec sleep 600"]
 
 
 @dataclass
@@ -27,10 +32,16 @@ class Result:
 
 
 @contextmanager
-def daemon() -> Iterator["subprocess.Popen[str]"]:
+def daemon(state: str | None = None) -> Iterator["subprocess.Popen[str]"]:
     """One that watches this process's tree, and that clients started from here will find."""
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(RANKWATCH_SOCKET=f"{folder}/socket", RANKWATCH_STATE_DIR=folder)
+        settings = Path(folder, "config.toml")
+        settings.write_text(f"metrics_file = '{folder}/rankwatch.prom'")  # all else is on anyway
+        os.environ.update(
+            RANKWATCH_SOCKET=f"{folder}/socket",
+            RANKWATCH_STATE_DIR=state or folder,
+            RANKWATCH_CONFIG=str(settings),
+        )
         command = ["rankwatch", "daemon", "--under", str(os.getpid()), "--tier", "libbpf"]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             assert process.stderr
@@ -52,3 +63,47 @@ def start_rank(
     with process.stdout:
         process.stdout.readline()
     return process
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, past and present."""
+    return time.clock_gettime(~pid << 3 | 2)  # what clock_getcpuclockid(3) gives
+
+
+def cpu_percent(pid: int, seconds: float) -> float:
+    before = cpu_seconds(pid)
+    time.sleep(seconds)
+    return 100 * (cpu_seconds(pid) - before) / seconds
+
+
+def rss_megabytes(pid: int) -> float:
+    with open(f"/proc/{pid}/statm") as pages:
+        return int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def standard_error(values: list[float]) -> float:
+    """Of their median."""
+    low, _, high = statistics.quantiles(values, n=4)
+    return float(0.93 * (high - low) / len(values) ** 0.5)
+
+
+class Worker:
+    """A program that answers each line of its input with a number."""
+
+    def __init__(self, *command: str, **variables: str) -> None:
+        self.process = subprocess.Popen(
+            command,
+            env=os.environ | variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+        )
+
+    def ask(self, line: str = "") -> float:
+        assert self.process.stdin and self.process.stdout
+        self.process.stdin.write(f"{line}\n".encode())
+        return float(self.process.stdout.readline())
+
+    def close(self) -> None:
+        self.process.communicate()

@@ -5,10 +5,10 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
-from benchmarks.harness import Result
+from benchmarks.harness import Result, Worker, standard_error
 from rankwatch.sources import proc
 from rankwatch.sources.base import Interest
 from rankwatch.sources.bpf.source import BpfSource
@@ -57,6 +57,14 @@ def guest_catalogue() -> Iterator[Result]:
     return _scoreboard("guest")
 
 
+def guest_tools() -> Iterator[Result]:
+    command = [str(TORCH_PYTHON), "-m", "support.footprints"]
+    for line in subprocess.check_output(command, cwd=CHECKOUT / "tests", text=True).splitlines():
+        name, seconds, megabytes = line.split()
+        yield Result(f"in the guest, start-up of {name}", float(seconds), "s")
+        yield Result("  its RSS", float(megabytes), "MB")
+
+
 def slowdown() -> Iterator[Result]:
     """The probe is switched every epoch, since a machine drifts by more than it costs."""
     own = proc.stat(os.getpid())
@@ -66,11 +74,12 @@ def slowdown() -> Iterator[Result]:
         added = [on - off for on, off in _pairs(source, _system_call)]
         yield Result("added to a system call, median", statistics.median(added) * 1e9, "ns")
         for what, side in (("only reads small files", 0), ("also resizes them", 96)):
-            with _loader(side) as epoch:
-                changes = [100 * (on / off - 1) for on, off in _pairs(source, epoch)]
+            loader = Worker(str(TORCH_PYTHON), "-c", LOADER, str(side), OMP_NUM_THREADS="1")
+            with closing(loader):
+                loader.ask()
+                changes = [100 * (on / off - 1) for on, off in _pairs(source, loader.ask)]
             yield Result(f"slowdown of a loader that {what}", statistics.median(changes), "%", 1)
-            low, _, high = statistics.quantiles(changes, n=4)
-            yield Result("  its standard error", 0.93 * (high - low) / PAIRS**0.5, "%")
+            yield Result("  its standard error", standard_error(changes), "%")
 
 
 def _pairs(source: BpfSource, measure: Measure) -> Iterator[tuple[float, float]]:
@@ -88,26 +97,6 @@ def _system_call(count: int = 10_000) -> float:
     for _ in range(count):
         os.getppid()
     return (time.perf_counter() - start) / count
-
-
-@contextmanager
-def _loader(side: int) -> Iterator[Measure]:
-    with subprocess.Popen(
-        [str(TORCH_PYTHON), "-c", LOADER, str(side)],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        bufsize=0,
-    ) as job:
-
-        def epoch() -> float:
-            assert job.stdin and job.stdout
-            job.stdin.write(b"\n")
-            return float(job.stdout.readline())
-
-        epoch()
-        yield epoch
 
 
 def _scoreboard(where: str) -> Iterator[Result]:

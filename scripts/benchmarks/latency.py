@@ -9,10 +9,9 @@ import time
 from collections.abc import Iterator
 
 import rankwatch
-from benchmarks.harness import Result, daemon, start_rank
+from benchmarks.harness import IDLE_RANK, Result, daemon, start_rank
 
 DEATHS = 300
-IDLE_RANK = ["sh", "-c", "echo; exec sleep 600"]
 LOAD_PROBES = """
 import time
 start = time.perf_counter()
@@ -38,20 +37,23 @@ def death_to_answer() -> Iterator[Result]:
     """From just before kill(2) until the client holds the finding, in jobs of eight ranks."""
     delays = []
     with daemon():
-        client = rankwatch.Client()
         for port in range(DEATHS):
             ranks = [start_rank(IDLE_RANK, rank, 8, port) for rank in range(8)]
-            start = time.perf_counter()
-            ranks[3].kill()
-            while not (root := client.why(ranks[3].pid).root_cause):
-                pass
-            delays.append(1000 * (time.perf_counter() - start))
-            assert root.sender and root.sender.pid == os.getpid(), root.summary
+            delays.append(milliseconds_to_finding(ranks[3]))
             for rank in ranks:
                 rank.kill()
                 rank.wait()
     yield Result("death to finding, median", statistics.median(delays), "ms")
     yield Result("death to finding, p99", statistics.quantiles(delays, n=100)[98], "ms", 50)
+
+
+def milliseconds_to_finding(victim: "subprocess.Popen[bytes]") -> float:
+    client, start = rankwatch.Client(), time.perf_counter()
+    victim.kill()
+    while not (root := client.why(victim.pid).root_cause):
+        pass
+    assert root.sender and root.sender.pid == os.getpid(), root.summary
+    return 1000 * (time.perf_counter() - start)
 
 
 def command_start_up() -> Iterator[Result]:

@@ -1,4 +1,4 @@
-"""Programs out of Debian packages that would start a service if they were installed."""
+"""Programs out of Debian packages, without the services that installing those would start."""
 
 import shutil
 import subprocess
@@ -20,5 +20,5 @@ def program_from(package, name):
             script = f"apt-get -qq download {package} && dpkg-deb --extract *.deb ."
             if subprocess.run(script, shell=True, cwd=scratch).returncode:
                 unavailable(f"the package {package}")
-            Path(scratch, "usr/bin", name).rename(CACHE / name)
+            next(Path(scratch).glob(f"usr/*bin/{name}")).rename(CACHE / name)
     return CACHE / name

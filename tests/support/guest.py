@@ -1,13 +1,16 @@
 """The QEMU guest, where tests may use the whole node: systemd, cgroups, OOM kills, other users."""
 
+import contextlib
 import json
 import re
 import shlex
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
-from support.machine import Machine, Started, free_port
+from support.guest_image import base_image, checkout_disk
+from support.machine import CHECKOUT, Machine, Started, free_port
 
 MEMORY_MIB = 2048
 NUMA_NODES = 2
@@ -190,3 +193,18 @@ class Guest(Machine):
     def _await_boot(self):
         booted = self._booted.acquire(timeout=600) and self._qemu.poll() is None
         assert booted, "the guest did not boot:\n" + "".join(self.console[-40:])
+
+
+@contextlib.contextmanager
+def guest_with_checkout(folder, files=()):
+    """For the benchmarks, which have no fixtures."""
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder]
+    subprocess.run([*build, CHECKOUT], check=True, capture_output=True)
+    (sockets := folder / "ssh").mkdir()
+    disk = checkout_disk(next(folder.glob("*.whl")), folder, files)
+    guest = Guest(base_image(), disk, "6.12", sockets)
+    try:
+        guest.start_afresh()
+        yield guest
+    finally:
+        guest.stop()

@@ -4,16 +4,14 @@ scripts/bench runs it: python -m support.scoreboard host|guest
 """
 
 import re
-import subprocess
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
 
 from support.catalogue import CATALOGUE, FURTHER
-from support.guest import Guest
-from support.guest_image import base_image, checkout_disk
-from support.machine import CHECKOUT, Host
+from support.guest import guest_with_checkout
+from support.machine import Host
 
 REPEATS = 20
 ROW = "{:<48} {:>4} {:>7} {:>5} {:>5}   {:>7}  {}"
@@ -77,23 +75,8 @@ def on_host(folder):
 
 
 def in_guest(folder):
-    build = [
-        sys.executable,
-        "-m",
-        "build",
-        "--wheel",
-        "--no-isolation",
-        "--outdir",
-        folder,
-        CHECKOUT,
-    ]
-    subprocess.run(build, check=True, capture_output=True)
-    guest = Guest(base_image(), checkout_disk(next(folder.glob("*.whl")), folder), "6.12", folder)
-    try:
-        guest.install()
+    with guest_with_checkout(folder) as guest:
         return score_all(guest, [each for each in CATALOGUE + FURTHER if each.kernel])
-    finally:
-        guest.stop()
 
 
 if __name__ == "__main__":

@@ -72,7 +72,9 @@ def test_launchers_log(tmp_path, content):
 @given(damaged(LOGS), st.booleans())
 def test_output_of_a_job(content, cut):
     tail = Tail(content, [Mark(0, 1, "unknown")], cut)
-    assert_can_be_stored([describe_output(tail, tail), transcribe(tail), statuses_told(tail)])
+    transcript = transcribe(tail)
+    tracebacks = [each.traceback for each in transcript.printouts]
+    assert_can_be_stored([describe_output(tail, tail), tracebacks, statuses_told(tail)])
 
 
 @given(damaged(st.just(SETTINGS)))

@@ -5,6 +5,7 @@ import os
 import re
 
 from rankwatch.model.errors import BadRequest
+from rankwatch.model.text import printable
 
 _SLURM_VARIABLES = ("SLURM_JOB_NODELIST", "SLURM_NODELIST")
 _MOST_NODES = 1 << 16
@@ -83,8 +84,9 @@ def _expand(pattern: str, where: str) -> list[str]:
         _check_count(len(nodes), where)
         names = [str(each) for each in nodes]
     except (NodeSetException, RangeSetException, GroupResolverError, GroupSourceError) as error:
+        reason = printable(str(error)[:80])
         raise BadRequest(
-            f"{where}: cannot read {pattern[:60]!r} ({error!s:.80}); write as in 'gpu[01-64]'"
+            f"{where}: cannot read {pattern[:60]!r} ({reason}); write as in 'gpu[01-64]'"
         ) from None
     if bad := next((each for each in names if not _NAME.fullmatch(each)), None):
         raise BadRequest(
