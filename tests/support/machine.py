@@ -23,6 +23,16 @@ def free_port():
         return free.getsockname()[1]
 
 
+def descendants(host, pid):
+    listed = host.run("pgrep", "-P", pid, check=False).stdout.split()
+    return [each for child in map(int, listed) for each in (child, *descendants(host, child))]
+
+
+def command_of(pid):
+    with open(f"/proc/{pid}/cmdline") as file:
+        return file.read()
+
+
 class Started:
     """A command in the background."""
 

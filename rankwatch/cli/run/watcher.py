@@ -127,6 +127,7 @@ class Watcher:
             raise Unreachable("/proc does not show this pid namespace")
         ours, theirs = socket.socketpair()
         # A command line of its own, so that `pkill -f train.py` spares the engine.
+        # Not isolated like a helper: a user's Python may need PYTHONHOME.
         program = (
             f"import sys; sys.path[:] = {[os.path.abspath(each) for each in sys.path]!r}; "
             "from rankwatch.daemon.embedded import main; "

@@ -29,10 +29,6 @@ def has_libbpf() -> bool:
     return True
 
 
-def may_load_probes() -> bool:
-    return why_probes_are_refused() is None
-
-
 def why_probes_are_refused() -> str | None:
     """Tries a tracing program that does nothing."""
     lift_memory_lock_limit()
