@@ -73,6 +73,13 @@ def test_slow_loading_by_every_rank():
     assert kill_rank_0(720, *[lambda time: time / 48] * 4, opened=[shard])[0] == "replicas"
 
 
+@pytest.mark.parametrize("opened", [[], [FileUse("/m/model-3.safetensors", GIB, "reading")]])
+def test_latest_shard_is_the_one_being_loaded(opened):
+    mapped = [("/m/model-1.safetensors", 100), ("/m/model-2.safetensors", 400)]
+    _, advice = kill_rank_0(720, *[lambda time: time / 48] * 4, mapped=mapped, opened=opened)
+    assert f"(model-{3 if opened else 2}.safetensors)" in advice
+
+
 @pytest.mark.parametrize(
     "files",
     [

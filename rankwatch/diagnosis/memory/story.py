@@ -86,7 +86,12 @@ class Story:
         recent = [
             each for each in files if since.get(each.path, time) >= self.onset - _MAPPED_JUST_BEFORE
         ]
-        self.loading = next((each for each in recent if each.access != "writing"), None)
+        # Open files are seen at the death, and mappings some time before it.
+        self.loading = max(
+            (each for each in recent if each.access != "writing"),
+            key=lambda each: (each.access == "reading", since.get(each.path, time)),
+            default=None,
+        )
         self.pattern = self._pattern() if shortage.scope in ("host", "cgroup") else None
 
     def held_by(self, *kinds: str) -> int:
