@@ -124,10 +124,10 @@ def explain_early_leaver(case: Case) -> Verdict | None:
 
 def explain_peer_lost_elsewhere(case: Case) -> Verdict | None:
     """In a job whose other ranks are out of sight, a connection closed on it just before."""
-    seat, closed = case.member.seat, case.member.disconnected_from_outside
+    seat, closings = case.member.seat, case.member.outside_disconnections
     if not seat or case.member.role != "rank" or not ended_by_itself(case):
         return None
-    just_closed = bool(closed) and 0 <= (case.time or 0) - (closed or 0) <= PEER_REACTION
+    just_closed = any(0 <= (case.time or 0) - each <= PEER_REACTION for each in closings)
     if case.raised:
         just_closed = is_lost_peer(case.raised) or (just_closed and is_lost_connection(case.raised))
     local = sum(

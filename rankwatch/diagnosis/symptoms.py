@@ -198,4 +198,8 @@ def _find_hang_ups(cases: dict[ProcessKey, Case]) -> None:
                 and 0 <= ends[key] - closed <= reaction
                 and closed < (closer.time or 0)
             ):
-                closer.time, closer.hung_up_on = closed, ranks[key]
+                requests = _shutdown_requests(closer, closed, PROMPTLY)
+                if requests and peer not in self_ended:  # it was obeying one when it was stopped
+                    closer.trigger, closer.time = requests[0], requests[0].time
+                else:
+                    closer.time, closer.hung_up_on = closed, ranks[key]

@@ -61,7 +61,7 @@ def _discreet(job: JobEvidence, member: Member) -> Member:
         oom_kill=member.oom_kill,
         oom_log=member.oom_log,
         disconnected_by=member.disconnected_by,
-        disconnected_from_outside=member.disconnected_from_outside,
+        outside_disconnections=member.outside_disconnections,
         memory=member.memory,
         surroundings=member.surroundings,
         gpu_sample=member.gpu_sample,

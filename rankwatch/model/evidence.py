@@ -92,7 +92,7 @@ class Member(Record):
     oom_kill: OomKill | None = None
     oom_log: OomLogEntry | None = None
     disconnected_by: dict[ProcessKey, int] = {}  # peer -> when it last hung up
-    disconnected_from_outside: int | None = None  # the same, by what is not in this job
+    outside_disconnections: list[int] = []  # the same, by what is not in this job
     memory: ProcessMemory | None = None
     surroundings: Surroundings | None = None
     open_files: list[FileUse] = []  # as it died

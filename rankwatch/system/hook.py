@@ -25,28 +25,29 @@ class Hook:
         self._command, self._complain, self._in_own_unit = command, complain, in_own_unit
         self._waiting: queue.Queue[EventRow | None] = queue.Queue()
         self._process: subprocess.Popen[bytes] | None = None
+        self._submitted = self._finished = 0
         self._has_given_up = False
+        self._starting = threading.Lock()
         self._done = threading.Event()
         threading.Thread(target=self._work, name="hook", daemon=True).start()
 
     def submit(self, event: EventRow) -> None:
         if self._waiting.qsize() < MAX_WAITING:
+            self._submitted += 1
             self._waiting.put(event)
         else:
             self._complain(f"the on-event command is {MAX_WAITING} events behind; one is left out")
 
     def finish(self, deadline: float | None = None) -> None:
-        """If the time runs out, or the wait is interrupted, the rest is given up."""
         self._waiting.put(None)
-        try:
-            self._done.wait(deadline)
-        finally:
-            if not self._done.is_set():
-                self._give_up()
+        if not self._done.wait(deadline):
+            self.give_up()
 
-    def _give_up(self) -> None:
-        self._has_given_up = True
-        self._complain(f"the on-event command did not finish {self._waiting.qsize()} event(s)")
+    def give_up(self) -> None:
+        with self._starting:
+            self._has_given_up = True
+        if unfinished := self._submitted - self._finished:
+            self._complain(f"the on-event command did not finish {unfinished} event(s)")
         if (process := self._process) and process.returncode is None:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGTERM)
@@ -59,6 +60,7 @@ class Hook:
                 problem = self._run(event, blocked)
             except OSError as error:
                 problem = f"cannot be started: {error.strerror}"
+            self._finished += 1
             if problem and not self._has_given_up:
                 self._complain(f"the on-event command for a {event.kind} event {problem}")
         self._done.set()
@@ -69,7 +71,9 @@ class Hook:
         if self._in_own_unit:
             command = _in_a_unit(variables | {"RANKWATCH_COMMAND": self._command})
         # From a file, so that a command that does not read its input blocks nothing.
-        with os.fdopen(os.memfd_create("event"), "w+") as given:
+        with os.fdopen(os.memfd_create("event"), "w+") as given, self._starting:
+            if self._has_given_up:
+                return None
             print(json.dumps(event.to_dict()), file=given, flush=True)
             given.seek(0)
             process = self._process = subprocess.Popen(

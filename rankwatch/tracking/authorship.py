@@ -200,7 +200,9 @@ def _fatal(printouts: list[Printout], member: Member) -> Traceback | None:
     for each in sorted(printouts, key=lambda each: each.traceback.time, reverse=True):
         traceback = each.traceback
         went_on = each.went_on_at is not None and each.went_on_at <= end.time + _USUAL_LAG
-        if traceback.time > end.time + _LAG or (went_on and not traceback.from_the_top):
+        # A shell goes on after a step that was too short to be seen.
+        can_go_on = not traceback.from_the_top or member.process.is_shell
+        if traceback.time > end.time + _LAG or (went_on and can_go_on):
             continue
         # A child of multiprocessing prints the same, and its parent may well go on.
         ends_it = traceback.ends_the_process and end.code == 1 and end.time - traceback.time < _LAG

@@ -340,8 +340,10 @@ def _remember_disconnection(job: JobEvidence, member: Member, event: Disconnecte
     if member.exit and event.time > (member.exit.time or 0):
         return
     if event.peer not in job.members:
-        if event.unprovoked:
-            member.disconnected_from_outside = event.time
+        # Others close too while it fails, and must not push out the one that made it fail.
+        before = member.outside_disconnections
+        if event.unprovoked and (not before or event.time - before[-1] > SECOND):
+            member.outside_disconnections = [*before[1 - MAX_PEERS :], event.time]
         return
     known = member.disconnected_by
     # Two ranks can have several connections, and the first to close is the symptom.

@@ -1,4 +1,4 @@
-"""The service on a node without BTF. Each variant costs one compile, so CI runs only one."""
+"""The service on a node without BTF. Each variant costs a compile, which emulated takes minutes."""
 
 import pytest
 
@@ -16,17 +16,13 @@ VARIANTS = {
     "old verifier": "ExecStart=\nExecStart=/opt/rankwatch/bin/python -I"
     " /opt/rankwatch/jobs/old_verifier.py daemon",
 }
-IN_CI = {"killed_by_process: -9", "segfault: segfault", "python_exception: raise error"}
+BASIC = {"killed_by_process: -9", "segfault: segfault", "python_exception: raise error"}
 ALONE = {"RANKWATCH_SOCKET": "/run/none", "RANKWATCH_STATE_DIR": "/tmp/bcc-tier"}
 RESTART = "systemctl daemon-reload; systemctl restart rankwatch"
 
 
 @pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(name, marks=[] if name == "perf buffer" else pytest.mark.full)
-        for name in VARIANTS
-    ],
+    scope="module", params=[pytest.param(name, marks=pytest.mark.full) for name in VARIANTS]
 )
 def chosen(request, guest):
     if guest.kernel != "6.1":
@@ -62,9 +58,9 @@ def test_it_is_chosen_and_keeps_no_compiler(guest, variant):
 @pytest.mark.parametrize(
     "scenario",
     [
-        pytest.param(each, id=each.name, marks=[] if each.name in IN_CI else pytest.mark.full)
+        pytest.param(each, id=each.name)
         for each in CATALOGUE
-        if each.name in IN_CI
+        if each.name in BASIC
         or each.cause in ("abort", "bus_error", "disk_full", "exit_status", "cpu_limit")
         or each.kernel == "6.1"
     ],

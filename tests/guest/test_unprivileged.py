@@ -53,7 +53,7 @@ def check_creep(guest, uid, runs):
     assert (root["memory"]["limit"], root["memory"]["pattern"]) == (200 * MIB, "leak")
     assert "its container reached its memory limit of 200 MiB" in text
     assert report["job"]["warnings"][0]["limit"] == 200 * MIB
-    assert "give the container more memory" in text
+    assert "more memory only delays the kill" in text
     assert rank(report, 0)["caused_by"] == root["id"]
     return text
 

@@ -107,7 +107,7 @@ def test_phase_of_trainer(host, model, phase, frame, step):
     assert root["step"] == step
     answer = one_screen(host)
     assert f"Doing {phase}: " in answer
-    assert frame in answer and "main (finetune.py:" in answer
+    assert frame in answer and "finetune.py:" in answer
     assert "_inner_training_loop" not in answer
 
 

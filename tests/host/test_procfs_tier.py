@@ -270,9 +270,18 @@ def test_helper_that_a_rank_killed_does_not_hide_its_exception(host):
     root_cause(host.report(job), "python_exception", pid)
 
 
+STEP = """
+import os, sys, rankwatch
+int(sys.argv[1])
+while not any(row.pid == os.getpid() for row in rankwatch.Client().ranks()):
+    pass
+sys.exit("loss is NaN")
+"""
+
+
 @pytest.mark.parametrize("inside", [False, True])
 def test_traceback_of_an_earlier_step_is_not_this_ones(host, inside):
-    (host.folder / "step.py").write_text("import sys; int(sys.argv[1]); sys.exit('loss is NaN')")
+    (host.folder / "step.py").write_text(STEP)
     (host.folder / "other.py").write_text("int('x')")
     run = f"rankwatch run --tier procfs --report {host.report_file} --"
     script = (

@@ -113,6 +113,41 @@ def test_order_of_arrival_does_not_change_the_verdict(beginning, story, data):
     assert [each.caused_by for each in peers] == [root.id] * 3
 
 
+def test_rank_that_is_stopped_while_it_obeys_a_signal():
+    culprit, peer = RANKS[:2]
+    asked = signalled(culprit, FAILURE, signal.SIGTERM, STRANGER)
+    asked.signal.handled = True
+    then = [FAILURE + count * MILLISECOND for count in range(1, 6)]
+    (job,) = jobs_after(
+        [
+            *map(starts, range(2)),
+            asked,
+            events.Disconnected(peer.key, culprit.key, then[0], True),
+            raises(peer, then[1], "RuntimeError", PEER_LOST),
+            exits(peer, then[2], 1 << 8),
+            signalled(culprit, then[3], signal.SIGTERM, LAUNCHER),
+            exits(culprit, then[4], signal.SIGTERM),
+        ]
+    )
+    root = diagnose(job).root_cause
+    assert (root.pid, root.cause) == (culprit.key.pid, "killed_by_process")
+    assert root.sender.pid == STRANGER.key.pid
+
+
+def test_peer_elsewhere_is_remembered_although_more_of_them_hang_up_later():
+    rank, elsewhere = RANKS[0], ProcessKey(0, 0)
+    closings = [FAILURE - 1, FAILURE + 1, FAILURE + 3 * SECOND]
+    (job,) = jobs_after(
+        [
+            starts(0),
+            *(events.Disconnected(rank.key, elsewhere, time, True) for time in closings),
+            raises(rank, FAILURE, "ConnectionError", "connection closed by peer"),
+            exits(rank, FAILURE + 4 * SECOND, 1 << 8),
+        ]
+    )
+    assert diagnose(job).root_cause.cause == "peer_lost"
+
+
 @given(stories(), st.data())
 def test_lost_repeated_and_jumbled_events_still_give_a_sound_report(story, data):
     happened = [*map(starts, range(4)), *(each for lane in story[2] for each in lane), ENDS]

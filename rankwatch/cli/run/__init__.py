@@ -65,6 +65,7 @@ def run(
         tell(_verdict(report))
     if forwarder:
         unless_interrupted(forwarder.finish)
+        forwarder.give_up()
     watcher.close(report)
     return exit_like(status)
 

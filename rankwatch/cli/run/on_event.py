@@ -30,6 +30,10 @@ class EventForwarder:
                 self._forward(event)
         self._hook.finish()
 
+    def give_up(self) -> None:
+        self._finished = True
+        self._hook.give_up()
+
     def _follow(self) -> None:
         try:
             for event in self._stream:
