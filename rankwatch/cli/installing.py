@@ -16,7 +16,7 @@ _RELOAD = "A reload of systemd can cut running containers off from their GPUs"
 
 
 def install() -> int:
-    settings = read_settings()
+    settings, earlier = read_settings(), unit.installed_text()
     try:
         replaced = unit.install(settings)
     except unit.UnsafeInstallation as refusal:
@@ -29,12 +29,15 @@ def install() -> int:
         )
         return refusal.exit_status
 
-    if replaced:
+    if replaced and unit.installed_text() != earlier:
         steps = (
-            "To use it (jobs notice nothing):\n\n"
-            "    systemctl stop rankwatch\n"
-            "    systemctl enable --now --no-reload rankwatch"
+            "It has changed. To use it:\n\n"
+            "    systemctl daemon-reload\n"
+            "    systemctl restart rankwatch\n\n"
+            f"{_RELOAD}:\nif any are running, leave it out. The next boot reads the unit too."
         )
+    elif replaced:
+        steps = "To run this release (jobs notice nothing):\n\n    systemctl restart rankwatch"
     elif unit.containers_are_running():
         steps = (
             f"Containers are running here.\n{_RELOAD},\nso start it without one:\n\n"

@@ -62,6 +62,15 @@ def install(settings: Settings | None = None) -> bool:
     return existed
 
 
+def installed_text() -> bytes | None:
+    """Of the installed unit."""
+    try:
+        with open(UNIT, "rb") as file:
+            return file.read()
+    except OSError:
+        return None
+
+
 def uninstall() -> bool:
     """Returns whether it was installed."""
     _require_root_and_systemd("uninstall")

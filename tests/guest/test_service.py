@@ -170,11 +170,11 @@ def test_on_event_runs_outside_the_sandbox(guest):
     assert (event["kind"], event["pid"], event["user"]) == ("death", victim, "alice")
 
 
-@pytest.mark.ci_kernel("6.12")
+@pytest.mark.full
 def test_unit_allows_metrics_only_once_they_are_set(guest):
     settings = "metrics_port = 9465\nmetrics_file = '/var/metrics/rankwatch.prom'"
     guest.shell(f"mkdir -p /etc/rankwatch /var/metrics; cat > {SETTINGS} <<'END'\n{settings}\nEND")
-    reinstall = "rankwatch install; systemctl stop rankwatch; systemctl start rankwatch"
+    reinstall = "rankwatch install | grep '^    systemctl' | sh -e"
     scrape = r"exec 3<>/dev/tcp/127.0.0.1/9465; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3"
     try:
         guest.run("systemctl", "restart", "rankwatch")

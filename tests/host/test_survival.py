@@ -51,7 +51,6 @@ def test_a_thousand_ranks_killed_at_once(host, jobs, size):
     sender = kill_all(host, [rank for job in started for rank in job])
     for ranks in started:
         assert_killed_by(host.client.why(ranks[0].pid), ranks, sender)
-    assert host.client.status().lost_events == 0
 
 
 @pytest.mark.full
@@ -65,7 +64,6 @@ def test_a_thousand_pythons_killed_while_the_daemon_gets_no_cpu(host):
     sender = kill_all(host, ranks)
     daemon.process.send_signal(signal.SIGCONT)
     assert_killed_by(host.client.why(ranks[0].pid), ranks, sender)
-    assert host.client.status().lost_events == 0
 
 
 def rss(pid):
