@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
@@ -29,6 +29,8 @@ RETRY_DELAY = 10.0
 # A large job takes long to diagnose, and changes all the time while it starts or ends.
 PAUSE_PER_SECOND_SPENT = 4
 JOBS_IN_A_TRANSACTION = 32
+# An answer waits for the transaction under way. So it is short, unless jobs are piling up.
+SECONDS_TO_PREPARE_A_TRANSACTION = 0.003
 MAX_UNSAVED = 1000
 MAX_UNSAVED_IN_A_BURST = 5000
 STUCK_AFTER = 5.0
@@ -166,22 +168,29 @@ class Archive:
                     self.save(job)
 
     async def _write_all_changed(self) -> None:
-        waiting = list(self._changed)
-        for start in range(0, len(waiting), JOBS_IN_A_TRANSACTION):
-            await self._write_changed(waiting[start : start + JOBS_IN_A_TRANSACTION])
+        waiting = deque(self._changed)
+        while waiting:
+            await self._write_some(waiting)
             if self._failure:
                 break
         if self._last_write:
             await asyncio.wait(set(self._last_write.values()))
 
-    async def _write_changed(self, ids: list[str]) -> None:
-        start, jobs = time.thread_time(), []
-        for job in [self.unsaved[each] for each in ids if each in self._changed]:
+    async def _write_some(self, waiting: deque[str]) -> None:
+        start = time.thread_time()
+        enough = (
+            start
+            + SECONDS_TO_PREPARE_A_TRANSACTION * (1 + len(waiting) // JOBS_IN_A_TRANSACTION) ** 2
+        )
+        jobs: list[tuple[JobEvidence, Snapshot]] = []
+        while waiting and len(jobs) < JOBS_IN_A_TRANSACTION and time.thread_time() < enough:
+            if (job_id := waiting.popleft()) not in self._changed:
+                continue
             try:
-                jobs.append((job, snapshot(job)))
+                jobs.append((self.unsaved[job_id], snapshot(self.unsaved[job_id])))
             except Exception:
-                log.exception("cannot save job %s", job.id)
-                self._forget(job.id)
+                log.exception("cannot save job %s", job_id)
+                self._forget(job_id)
         if jobs:
             written = self._write(jobs)
             self._seconds_spent = max(self._seconds_spent, time.thread_time() - start)

@@ -17,7 +17,7 @@ from rankwatch.daemon.gpu_monitor import GpuMonitor
 from rankwatch.daemon.inspecting import Inspecting
 from rankwatch.daemon.listening import Listening
 from rankwatch.daemon.placing import Placing
-from rankwatch.daemon.sampling import DORMANT_INTERVAL, Sampling, is_dormant
+from rankwatch.daemon.sampling import Sampling, is_dormant, pause_for
 from rankwatch.daemon.stack_sampling import StackSampling
 from rankwatch.daemon.user_names import UserNames
 from rankwatch.daemon.verdicts import Verdicts
@@ -310,7 +310,7 @@ class Engine:
         interval = self._settings.sample_seconds
         while True:
             self._is_dozing = all(map(is_dormant, self.tracker.jobs.values()))
-            pause = DORMANT_INTERVAL if self._is_dozing else interval
+            pause = pause_for(self.tracker.jobs.values(), interval)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._new_rank.wait(), pause if self.tracker.jobs else None)
                 await asyncio.sleep(FASTEST)

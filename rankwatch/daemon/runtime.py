@@ -1,6 +1,7 @@
 """How an engine's process starts and ends."""
 
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -10,6 +11,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from rankwatch.model.text import printable
+
+_M_ARENA_MAX = -8
 
 
 class _OneSafeLine(logging.Formatter):
@@ -27,6 +30,10 @@ def run_and_exit(main: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    # Threads take turns anyway, so a heap for each would only hold memory. musl has no such call.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
     # Both shorten the pauses that an answer can meet: a full collection of all that was imported,
     # and a turn of another thread.

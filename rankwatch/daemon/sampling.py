@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from rankwatch.daemon.background import Background
@@ -13,6 +13,7 @@ from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.sources.address_space import mapped_files, measure_workers
 from rankwatch.sources.census import take_census
 from rankwatch.sources.sampler import Sampler
+from rankwatch.tracking.discovery import is_own_script
 from rankwatch.tracking.headroom import Ceiling
 from rankwatch.tracking.memory import record_census
 
@@ -24,7 +25,8 @@ LOW_MEMORY_SHARE = 0.01
 # What a rank may take or give back before its mappings are read again.
 NOTABLE_CHANGE = 0.1
 # A Python that has shown no sign of being a job is looked at seldom, in case it starts to train.
-DORMANT_INTERVAL = 10.0
+_DORMANT_INTERVAL = 10.0
+_SMALL_TOOL_INTERVAL = 5.0
 _CANDIDATE_INTERVAL = 1.0
 _DORMANT_AFTER = 60 * SECOND
 _SMALLEST_WITH_A_FRAMEWORK = 64 << 20
@@ -34,10 +36,28 @@ def is_dormant(job: JobEvidence) -> bool:
     return job.is_candidate and time.time_ns() - job.started > _DORMANT_AFTER
 
 
+def pause_for(jobs: Collection[JobEvidence], interval: float) -> float:
+    """Until the next beat; longer than `interval` while nothing looks like a job."""
+    if all(map(is_dormant, jobs)):
+        return _DORMANT_INTERVAL
+    if all(is_dormant(job) or _is_small_tool(job) for job in jobs):
+        return max(interval, _SMALL_TOOL_INTERVAL)
+    return interval
+
+
+def _is_small_tool(job: JobEvidence) -> bool:
+    return job.is_candidate and all(
+        each.memory
+        and each.memory.rss < _SMALLEST_WITH_A_FRAMEWORK
+        and not is_own_script(each.command)
+        for each in job.members.values()
+    )
+
+
 def _is_due(job: JobEvidence, member: Member) -> bool:
     if not job.is_candidate or not member.memory or member.doomed_at:
         return member.role != "worker" or member.is_step
-    interval = DORMANT_INTERVAL if is_dormant(job) else _CANDIDATE_INTERVAL
+    interval = _DORMANT_INTERVAL if is_dormant(job) else _CANDIDATE_INTERVAL
     return time.monotonic_ns() - member.memory.time >= 0.9 * interval * SECOND
 
 

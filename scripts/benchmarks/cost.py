@@ -25,7 +25,9 @@ signal.pause()
 
 def daemon_cost() -> Iterator[Result]:
     with daemon() as process:
-        yield Result("CPU with no job, of one core", cpu_percent(process.pid, 20), "%", 0.05)
+        time.sleep(2)  # the rest of its start
+        idle = cpu_percent(process.pid, MEASURE_SECONDS)
+        yield Result("CPU with no job, of one core", idle, "%", 0.05)
         command = [sys.executable, "-c", RANK_WITH_WORKERS]
         ranks = [start_rank(command, rank, RANKS, 1) for rank in range(RANKS)]
         try:

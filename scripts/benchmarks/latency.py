@@ -35,16 +35,18 @@ def probe_start_up() -> Iterator[Result]:
 
 def death_to_answer() -> Iterator[Result]:
     """From just before kill(2) until the client holds the finding, in jobs of eight ranks."""
-    delays = []
-    with daemon():
-        for port in range(DEATHS):
-            ranks = [start_rank(IDLE_RANK, rank, 8, port) for rank in range(8)]
-            delays.append(milliseconds_to_finding(ranks[3]))
-            for rank in ranks:
-                rank.kill()
-                rank.wait()
-    yield Result("death to finding, median", statistics.median(delays), "ms")
-    yield Result("death to finding, p99", statistics.quantiles(delays, n=100)[98], "ms", 50)
+    for pace, pause in (("3 jobs a second", 0.3), ("jobs back to back", 0)):
+        delays = []
+        with daemon():
+            for port in range(DEATHS):
+                ranks = [start_rank(IDLE_RANK, rank, 8, port) for rank in range(8)]
+                time.sleep(pause)
+                delays.append(milliseconds_to_finding(ranks[3]))
+                for rank in ranks:
+                    rank.kill()
+                    rank.wait()
+        yield Result(f"death to finding, {pace}, median", statistics.median(delays), "ms")
+        yield Result("  p99", statistics.quantiles(delays, n=100)[98], "ms", 50)
 
 
 def milliseconds_to_finding(victim: "subprocess.Popen[bytes]") -> float:
