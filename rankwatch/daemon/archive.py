@@ -177,11 +177,8 @@ class Archive:
             await asyncio.wait(set(self._last_write.values()))
 
     async def _write_some(self, waiting: deque[str]) -> None:
-        start = time.thread_time()
-        enough = (
-            start
-            + SECONDS_TO_PREPARE_A_TRANSACTION * (1 + len(waiting) // JOBS_IN_A_TRANSACTION) ** 2
-        )
+        start, backlog = time.thread_time(), len(waiting) // JOBS_IN_A_TRANSACTION
+        enough = start + SECONDS_TO_PREPARE_A_TRANSACTION * (1 + backlog) ** 2
         jobs: list[tuple[JobEvidence, Snapshot]] = []
         while waiting and len(jobs) < JOBS_IN_A_TRANSACTION and time.thread_time() < enough:
             if (job_id := waiting.popleft()) not in self._changed:

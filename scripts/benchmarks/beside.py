@@ -170,5 +170,4 @@ def _bpftrace(trainer: int) -> Iterator[Watcher]:
             await_line("ready")
             yield Watcher(process.pid, time.time() - start, answer_time)
         finally:
-            process.terminate()
-            process.communicate()
+            process.kill()  # it misses a SIGTERM that comes while it prints

@@ -36,7 +36,8 @@ def many_ranks() -> Iterator[Result]:
         with daemon() as process, _running(count) as ranks:
             time.sleep(20)  # a job is sampled faster at first
             cpu = cpu_percent(process.pid, 30)
-            taken.append((cpu, _why_milliseconds([each.pid for each in ranks])))
+            # About as many jobs each time, since the first question about one also saves it.
+            taken.append((cpu, _why_milliseconds([each.pid for each in ranks[-64:]])))
             yield Result(f"CPU with {count} ranks in jobs of {RANKS_OF_A_JOB}", cpu, "%")
             yield Result("  RSS", rss_megabytes(process.pid), "MB")
             yield Result("  `why` of one of them, median", taken[-1][1], "ms")
@@ -62,14 +63,16 @@ def many_findings() -> Iterator[Result]:
 
 
 def many_jobs() -> Iterator[Result]:
+    """In bursts, each once the last is over: jobs that wait for the store do take memory."""
     sizes = []
     with daemon() as process:
-        for port in range(1, JOBS + 1):
-            pid = _fail(2, port)
-            if port % 10 == 0:
-                assert rankwatch.Client().why(pid).root_cause
-            if port % (JOBS // 100) == 0:
-                sizes.append(rss_megabytes(process.pid))
+        client = rankwatch.Client()
+        for first in range(0, JOBS, JOBS // 100):
+            pids = [_fail(2, port) for port in range(first, first + JOBS // 100)]
+            assert all(client.why(pid).root_cause for pid in pids[::10])
+            while not client.why(pids[-1]).final:
+                time.sleep(0.2)
+            sizes.append(rss_megabytes(process.pid))
     early, late = statistics.median(sizes[10:20]), statistics.median(sizes[-10:])
     yield Result(f"RSS after {JOBS:,} failed jobs", late, "MB")
     yield Result(f"  its growth since job {JOBS * 15 // 100:,}", late - early, "MB", 1)

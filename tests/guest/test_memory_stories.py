@@ -89,6 +89,7 @@ def trainer(guest, *wrapper, layers, width):
     job = guest.start(*wrapper, *guest.torchrun(model, program="finetune"))
     pid = job.expect("loading", 2)[0]["pid"]
     job.wait()
+    print(job.stderr[-3000:])  # the README sets it beside the answer
     return answer(guest, pid)
 
 
