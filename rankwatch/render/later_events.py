@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from rankwatch.model.nodes import MergedReport
 
+_CLOCKS_DIFFER = 1.0
 _MAX_LATER_EVENTS = 4
 _STOPPERS = {
     "service_stop": "systemd",
@@ -50,8 +51,9 @@ def later_events(report: Report, first: Finding) -> list[str]:
     rows = []
     for kind, what in (sorted(groups, key=when) if many else list(groups))[:_MAX_LATER_EVENTS]:
         group = groups[kind, what]
-        delay = duration(seconds_between(first.time or "", when((kind, what))))
-        rows.append(f"{'+' + delay:<8} {what.replace('{who}', _who(report, kind, group))}")
+        seconds = seconds_between(first.time or "", when((kind, what)))
+        delay = f"-{duration(-seconds)}" if seconds < -_CLOCKS_DIFFER else f"+{duration(seconds)}"
+        rows.append(f"{delay:<8} {what.replace('{who}', _who(report, kind, group))}")
     if len(groups) > _MAX_LATER_EVENTS:
         rows[-1] = f"and {len(groups) - _MAX_LATER_EVENTS + 1} more; see --json"
     return rows

@@ -52,7 +52,7 @@ def _ask_and_merge(
     match = find_job(heard)
     if not match:
         raise _nothing_found(arguments, heard)
-    if match.missing:
+    if match.missing or match.may_be_mixed:
         speakers = {each.name: each.reply.host for each in heard if each.reply}
         question = Question(like=match.anchor.job, heard=sorted(set(speakers.values())))
         with_records = [each.name for each in heard if each.reply and not each.state]
@@ -60,7 +60,7 @@ def _ask_and_merge(
         known = {each.node for each in match.shares}
         # A node that has given its part is not missed if it fails to give it again.
         heard = [
-            later if (later := again.get(each.name)) and (later.reply or each.name not in known)
+            later if (later := again.get(each.name)) and not (later.state and each.name in known)
             else each
             for each in heard
         ]  # fmt: skip

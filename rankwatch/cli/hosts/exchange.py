@@ -9,7 +9,7 @@ import re
 
 from rankwatch.diagnosis.nodes import check_times
 from rankwatch.diagnosis.nodes.parts import UNREADABLE
-from rankwatch.model.errors import Unreachable
+from rankwatch.model.errors import NotFound, Unreachable
 from rankwatch.model.nodes import (
     BAD_REPLY,
     NO_RANKWATCH,
@@ -34,8 +34,11 @@ _SSH_ERROR = 255
 _NOT_RUN = (126, 127)
 _CENTURY = 100 * 365 * 86400 * SECOND
 # What ssh says of a node that is down or cut off, and not of one that turns the user away.
+# A login's banner can say anything, hence the beginnings.
 _DOWN = re.compile(
-    r"timed out|No route to host|Host is down|Connection refused|not responding|Broken pipe"
+    r"^(ssh: |nc: |channel \d+: |client_loop: |kex_\w+: |Connection |Timeout, server )"
+    r".*(timed out|No route to host|Host is down|Connection refused|not responding|Broken pipe)",
+    re.MULTILINE,
 )
 _SSH_PREFIX = re.compile(r"^(ssh: (connect to host \S+ port \d+: )?|\S+@\S+: )")
 
@@ -125,9 +128,10 @@ class Exchange:
         except UNREADABLE as error:
             return self._failed(BAD_REPLY, f"it cannot be read: {error}")
         clock = min(self._readings, key=lambda each: each.uncertainty, default=None)
-        if reply.error == Unreachable.code:
-            return Heard(self._name, reply, clock, NO_RECORDS, (reply.message or "")[: 2 * _REASON])
-        return Heard(self._name, reply, clock)
+        if reply.error in (None, NotFound.code):
+            return Heard(self._name, reply, clock)
+        state = NO_RECORDS if reply.error == Unreachable.code else BAD_REPLY
+        return Heard(self._name, reply, clock, state, (reply.message or "")[: 2 * _REASON])
 
     def _failed(self, state: str, reason: str) -> Heard:
         return Heard(self._name, state=state, reason=reason[:_REASON])

@@ -16,7 +16,7 @@ _RENDEZVOUS_PATIENCE = 2
 _TIMES_THE_EARLIER_PAUSE = 3
 _GOOD_REASONS = ("saving", "evaluating")
 # How a server's first rank hands out requests.
-_HANDING_OUT = ("broadcast", "recv", "scatter")
+HANDING_OUT = ("broadcast", "recv", "scatter")
 _SAME_SIZE_EVERYWHERE = ("all_reduce", "all_gather", "broadcast", "reduce", "reduce_scatter")
 
 
@@ -113,7 +113,7 @@ def _excuse(position: Position, waiting: list[Position], silence: Silence) -> st
 
 def _await_requests(waiting: list[Position]) -> bool:
     return bool(waiting) and all(
-        each.op in _HANDING_OUT and not each.shows_training for each in waiting
+        each.op in HANDING_OUT and not each.shows_training for each in waiting
     )
 
 

@@ -28,7 +28,7 @@ def node_states(heard: list[Heard], match: Match) -> list[NodeState]:
 
 def find_suspects(match: Match, states: list[NodeState]) -> list[NodeState]:
     """The silent nodes that the missing ranks must be on, unless a node has been left out."""
-    if not match.missing:
+    if not match.missing or match.has_a_near_miss:
         return []
     stale = {each.node for each in match.shares if each.is_stale}
     silent = [each for each in states if each.state == SILENT]

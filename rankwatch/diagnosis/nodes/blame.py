@@ -7,7 +7,7 @@ import re
 from typing import Literal
 
 from rankwatch.diagnosis.known_errors import DISTRIBUTED, LOST_CONNECTION
-from rankwatch.diagnosis.nodes.share import Share
+from rankwatch.diagnosis.nodes.share import SHUTDOWN, Share
 from rankwatch.model.nodes import Brief
 from rankwatch.model.process import SHELLS
 from rankwatch.model.tiers import WITH_PROBES
@@ -24,6 +24,9 @@ _STOPS = (
 _SLURM_LOST_A_NODE = "lost one of its nodes"
 _SLURM_LOST_A_TASK = "had a task fail"
 _LOST_THE_RENDEZVOUS = re.compile(r"Rendezvous(Closed|Connection|Timeout)Error|DistNetworkError")
+_LOST_A_PEER = re.compile(
+    f"{LOST_CONNECTION}|No route to host|Host is (down|unreachable)|Connection (refused|timed out)"
+)
 # A stop or an exit this long after trouble elsewhere is the cleaning up, whatever the clocks do.
 _MUCH_LATER = 10.0
 # Without probes a symptom is an exit, which a rank that raises can reach long after its peers.
@@ -33,12 +36,12 @@ _SLOW_EXIT = 60.0
 class Blame:
     """`held_since` is when a hang began, if a node has seen its culprit for itself."""
 
-    def __init__(self, shares: list[Share], held_since: float | None) -> None:
+    def __init__(self, shares: list[Share], held_since: float | None, has_suspect: bool) -> None:
         failed = [each for each in shares if each.root]
         slurm_said_why = any(
             _root(each).cause == "scheduler" and not _root(each).lacks_evidence for each in failed
         )
-        self.kinds = {each: _kind(each, slurm_said_why) for each in failed}
+        self.kinds = {each: _kind(each, slurm_said_why, has_suspect) for each in failed}
         lost = [each for each in failed if self.kinds[each] == "lost"]
         self.first_loss = min(lost, key=_time, default=None)
         self.lost_at = min(filter(None, map(_gave_up, lost)), default=None)
@@ -61,6 +64,17 @@ class Blame:
     def rivals(self) -> list[Share]:
         """The causes that may have come before the first, for all that the clocks tell."""
         return [each for each in self.causes if each in self._rivals]
+
+    def earlier_hangs(self) -> list[Share]:
+        """Those that a node saw for itself, well before the first cause."""
+        first = self.first
+        if not first or first.trouble is None:
+            return []
+        return [
+            each
+            for each, kind in self.kinds.items()
+            if kind == "hang" and first.trouble - _time(each) > SHUTDOWN + first.uncertainty
+        ]
 
     def _first(self) -> Share | None:
         self._rivals: set[Share] = set()
@@ -93,7 +107,7 @@ def is_stopped_by_its_launcher(share: Share, brief: Brief) -> bool:
     return any(each.pid == sender.pid and each is not brief for each in launchers)
 
 
-def _kind(share: Share, slurm_said_why: bool) -> Kind:
+def _kind(share: Share, slurm_said_why: bool, has_suspect: bool) -> Kind:
     root = _root(share)
     raised = f"{root.exception.type}: {root.exception.message}" if root.exception else ""
     if share.job.stall and share.job.stall.since == root.time and root.cause != "gpu_fault":
@@ -107,7 +121,7 @@ def _kind(share: Share, slurm_said_why: bool) -> Kind:
         return "lost"
     if root.cause == "python_exception" and (
         (root.role == "launcher" and _LOST_THE_RENDEZVOUS.search(raised))
-        or (re.search(LOST_CONNECTION, raised) and re.search(DISTRIBUTED, raised))
+        or (_LOST_A_PEER.search(raised) and re.search(DISTRIBUTED, raised))
     ):
         return "lost"
     if root.cause == "launcher_teardown" or is_stopped_by_its_launcher(share, root):
@@ -116,6 +130,9 @@ def _kind(share: Share, slurm_said_why: bool) -> Kind:
         _SLURM_LOST_A_TASK in root.summary or (root.lacks_evidence and slurm_said_why)
     ):
         return "teardown"
+    # Slurm gives its reason only on the job's first node, which may be the one that is gone.
+    if root.cause == "scheduler" and root.lacks_evidence and has_suspect:
+        return "lost"
     if root.cause in _STOPS:
         return "stop"
     if root.cause == "unknown" and root.signal == "SIGKILL":

@@ -1,5 +1,6 @@
 """Joins the ranks that wait on some nodes to the rank that holds them up on another."""
 
+from rankwatch.diagnosis.hangs.standstill import HANDING_OUT
 from rankwatch.diagnosis.nodes.parts import corrected
 from rankwatch.diagnosis.nodes.share import Share, name_ranks, with_node
 from rankwatch.model.nodes import Brief
@@ -9,10 +10,10 @@ from rankwatch.model.text import sentence
 Placed = tuple[Share, Brief]
 
 _GOOD_REASONS = ("saving", "evaluating", "loading")
-# How a server's first rank hands out requests.
-_HANDING_OUT = ("broadcast", "recv", "scatter")
 # A rank may be at work for long before it has entered this many collectives.
 _STARTING = 8
+# A rank that loses a peer this long before the waiting ones give up has lost someone else.
+_WELL_BEFORE = 10.0
 _LONGER_TIMEOUT = "If it may take so long, pass a longer timeout to init_process_group."
 
 
@@ -107,12 +108,15 @@ def _late_ranks(shares: list[Share], waiting: list[Placed], over: bool) -> Holdu
         ),
         default=float("inf"),
     )
+    ends = (share.when(each.exit.time) for share, each in waiting if each.exit and each.exit.time)
+    still_there = min([gave_up, *ends]) - _WELL_BEFORE
     waiters = {each.id for _, each in waiting}
     late = [
         (share, each)
         for share in shares
         for each in share.ranks
         if each.id not in waiters and not share.is_stale
+        if not (each.cause == "peer_lost" and each.time and share.when(each.time) < still_there)
         if (last := each.collective) and _are_comparable(last, awaited, share.job.world_size)
         if last.count < awaited.count or share.when(last.time) - share.uncertainty > gave_up
     ]
@@ -168,7 +172,7 @@ def _is_excused(lead: Brief, awaited: Collective, shares: list[Share]) -> bool:
     if any(each.job.stall for each in shares):
         return False
     is_starting = awaited.count <= _STARTING
-    is_serving = lead.rank == 0 and awaited.op in _HANDING_OUT
+    is_serving = lead.rank == 0 and awaited.op in HANDING_OUT
     has_reason = bool(lead.phase and lead.phase.name in _GOOD_REASONS)
     return is_starting or is_serving or has_reason or lead.busy is None
 

@@ -1,6 +1,6 @@
 """Decides which job is meant, and which of the nodes' parts are parts of it."""
 
-from rankwatch.diagnosis.nodes.share import Share, shares_in, short_name
+from rankwatch.diagnosis.nodes.share import SHUTDOWN, Share, shares_in, short_name
 from rankwatch.model.nodes import Heard
 from rankwatch.model.report import Job
 
@@ -16,6 +16,26 @@ class Match:
         self.anchor, self.shares, self.others = anchor, shares, others
         seen = {rank for each in shares if not each.is_stale for rank in each.numbers}
         self.missing = [each for each in range(anchor.job.world_size or 0) if each not in seen]
+
+    @property
+    def may_be_mixed(self) -> bool:
+        """Each node first tells of its latest failure, which can be of another run."""
+        anchor = self.anchor
+        return any(
+            abs(each.ended - anchor.ended) > SHUTDOWN
+            or abs(each.started - anchor.started) > _STARTED_TOGETHER
+            for each in self.shares
+        )
+
+    @property
+    def has_a_near_miss(self) -> bool:
+        """Whether a part that was left out may yet be the one with the missing ranks."""
+        return any(
+            could_be_one_job(each.job, self.anchor.job)
+            and abs(each.started - self.anchor.started) <= _STARTED_TOGETHER
+            and not set(each.numbers).isdisjoint(self.missing)
+            for each in self.others
+        )
 
 
 def find_job(heard: list[Heard]) -> Match | None:
@@ -61,7 +81,7 @@ def _gather(anchor: Share, shares: list[Share], answers: list[Share]) -> Match:
     )
     alike = [each for each in alike if not _was_left_behind(each, *latest)]
     chosen, taken = [anchor], set(anchor.numbers)
-    for share in sorted(alike, key=lambda each: abs(each.started - anchor.started)):
+    for share in sorted(alike, key=lambda each: _unlikeness(each, anchor)):
         if share.numbers and taken.isdisjoint(share.numbers):
             chosen.append(share)
             taken.update(share.numbers)
@@ -70,10 +90,22 @@ def _gather(anchor: Share, shares: list[Share], answers: list[Share]) -> Match:
     return Match(anchor, chosen, [each for each in answers if each.job.id not in ids])
 
 
+def _unlikeness(share: Share, anchor: Share) -> tuple[bool, bool, float]:
+    """Decides between parts with the same ranks, such as a false start and the real one."""
+    is_earlier_run = bool(anchor.went_on_without(share))
+    if share.job.rendezvous and anchor.job.rendezvous:
+        return is_earlier_run, False, abs(share.started - anchor.started)
+    # The jobs of a sweep begin together, but each ends by itself.
+    return is_earlier_run, share.job.command != anchor.job.command, abs(share.ended - anchor.ended)
+
+
 def _belongs(share: Share, anchor: Share) -> bool:
     if not anchor.numbers or not could_be_one_job(share.job, anchor.job):
         return False
     slack = share.uncertainty + anchor.uncertainty
+    # A step's id is given once, and a requeued job waits for longer than this.
+    if share.job.launcher == "srun" and share.job.rendezvous == anchor.job.rendezvous:
+        slack += _STARTED_TOGETHER
     # A part that had already failed when the other began is of an earlier run.
     if share.started > anchor.ended + slack or anchor.started > share.ended + slack:
         return False

@@ -1,5 +1,7 @@
 """Makes one report, with one root cause, of the parts of a job."""
 
+import re
+
 from rankwatch.diagnosis.nodes.absence import (
     blame_silence,
     describe_missing,
@@ -16,7 +18,7 @@ from rankwatch.diagnosis.nodes.parts import (
     finding_in_full,
     seconds_of,
 )
-from rankwatch.diagnosis.nodes.share import Share, name_ranks, with_node
+from rankwatch.diagnosis.nodes.share import SHUTDOWN, Share, name_ranks, with_node
 from rankwatch.diagnosis.retrying import with_retry_advice
 from rankwatch.model.folding import some_nodes
 from rankwatch.model.nodes import Brief, Heard, MergedReport
@@ -24,8 +26,7 @@ from rankwatch.model.report import SCHEMA, Finding, Job, JobState, OtherMatch, S
 from rankwatch.model.text import duration, sentence
 
 _OTHER_MATCHES = 2
-# From closing its connections to the exit of a rank that has finished.
-_SHUTDOWN = 60.0
+_NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 # What a node says for lack of the others' findings.
 _OUT_OF_SIGHT = "on other nodes"
 
@@ -133,9 +134,12 @@ class _Merge:
         # A rank that is merely behind may be so because it was killed.
         seen = culprit.share.job.stall if culprit else None
         since = seconds_of(culprit.stall.since) if culprit and seen and seen.ranks else None
-        blame = Blame(self._shares, since)
+        suspects = find_suspects(self._match, self._states)
+        blame = Blame(self._shares, since, has_suspect=bool(suspects))
         if blame.first:
             root = self._own_cause(blame)
+            if suspects and blame.kinds[blame.first] != "fault":
+                _lower_confidence(root)
         elif culprit:
             root = self._hang(culprit)
         else:
@@ -150,6 +154,8 @@ class _Merge:
         self._root = root
         for share in blame.kinds:
             assert share.root
+            if blame.first and share in blame.earlier_hangs():
+                continue
             if share.root.id != root.id and (share is self._home or not blame.is_its_own(share)):
                 self._follow(share, share.root, root)
         if self._match.missing and root.pid:
@@ -190,8 +196,20 @@ class _Merge:
                 0, f"Which node was first: {nodes} had the same at about that time."
             )
         lead = first.trouble - blame.lost_at if first.trouble and blame.lost_at else 0
-        if lead > _SHUTDOWN + first.uncertainty:
+        if lead > SHUTDOWN + first.uncertainty:
             root.missing.append(f"Why another node lacked a peer {duration(lead)} before this.")
+            _lower_confidence(root)
+        for share in blame.earlier_hangs()[:1]:
+            assert share.root
+            hang = self._in_full(share, share.root).summary
+            before = duration((first.trouble or 0) - (share.trouble or 0))
+            root.missing.insert(0, f"Why the job had hung {before} before this: {hang}")
+            _lower_confidence(root)
+        others = [each for each in self._shares if each is not first]
+        if seconds := max((each.went_on_without(first) for each in others), default=0):
+            root.missing.insert(
+                0, f"Whether this is of the same run: other nodes went on for {duration(seconds)}."
+            )
             _lower_confidence(root)
         return root
 
@@ -241,7 +259,7 @@ class _Merge:
             for share in self._shares
             for each in share.ranks
             if each.cause == "completed" and each.exit and each.exit.time and share is not first
-            if share.when(each.exit.time) <= (first.trouble or 0) + _SHUTDOWN
+            if share.when(each.exit.time) <= (first.trouble or 0) + SHUTDOWN
         ]
         if gone and root.cause == "peer_lost":
             title = f"{sentence(root.name)} (pid {root.pid} on {first.node})"
@@ -302,8 +320,13 @@ class _Merge:
 
 def _are_alike(one: Brief | None, other: Brief) -> bool:
     assert one
-    raised = [each.exception and each.exception.type for each in (one, other)]
-    return one.cause == other.cause and raised[0] == raised[1] and one.cause != "exit_status"
+    return one.cause == other.cause != "exit_status" and _raised(one) == _raised(other)
+
+
+def _raised(brief: Brief) -> tuple[str, str] | None:
+    """Without the numbers, which differ from rank to rank."""
+    error = brief.exception
+    return (error.type, _NUMBER.sub("", error.message.partition("\n")[0])) if error else None
 
 
 def _lower_confidence(finding: Finding) -> None:

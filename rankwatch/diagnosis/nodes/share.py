@@ -6,10 +6,15 @@ from rankwatch.diagnosis.nodes.parts import seconds_of
 from rankwatch.model.folding import some_nodes, some_ranks
 from rankwatch.model.nodes import Brief, Clock, Heard, Part
 
+# From closing its connections to the exit of a rank, and to its peers' noticing.
+SHUTDOWN = 60.0
 # How far two clocks may have drifted apart, in each second from an event to their comparison.
 _DRIFT = 20e-6
 # A clock that was not read is taken to be set, but not well.
 _UNREAD_CLOCK = Clock(0.0, 5.0)
+# How long a launcher waits for the other nodes, and a rank for its peers, by default at most.
+_RENDEZVOUS_TIMEOUT = 900.0
+_COLLECTIVE_TIMEOUT = 2100.0
 
 
 class Share:
@@ -47,9 +52,9 @@ class Share:
         elif self.standstill and self.has_communicated:
             self.ended = self.when(self.standstill.since)
         elif part.final:
-            self.ended = self._last_exit(part.briefs) or (
-                self.started if self.root is None else now
-            )
+            # A restart of the node has no time, but the job's other parts had begun before it.
+            unseen = self._last_collective() or self.started + _RENDEZVOUS_TIMEOUT
+            self.ended = self._last_exit(part.briefs) or (unseen if self.root else self.started)
 
     def when(self, time: str) -> float:
         return seconds_of(time) - self.ahead
@@ -58,6 +63,15 @@ class Share:
     def has_communicated(self) -> bool:
         return any(each.collective for each in self.ranks)
 
+    def went_on_without(self, other: "Share") -> float:
+        """For how long after that one's failure it surely still worked, as a peer could not."""
+        if other.trouble is None or not other.root:
+            return 0.0
+        failed = self.trouble and self.trouble - _COLLECTIVE_TIMEOUT
+        worked_until = self._last_collective() or failed or self.started
+        seconds = worked_until - other.trouble - self.uncertainty - other.uncertainty
+        return seconds if seconds > SHUTDOWN else 0.0
+
     @property
     def restarted(self) -> float | None:
         """When the attempt before its last one was over."""
@@ -65,6 +79,10 @@ class Share:
             return None
         earlier = (each for each in self.part.briefs if each.attempt not in (None, self.attempt))
         return self._last_exit(earlier)
+
+    def _last_collective(self) -> float | None:
+        lasts = (self.when(each.collective.time) for each in self.ranks if each.collective)
+        return max(lasts, default=None)
 
     def _last_exit(self, briefs: Iterable[Brief]) -> float | None:
         exits = (self.when(each.exit.time) for each in briefs if each.exit and each.exit.time)
