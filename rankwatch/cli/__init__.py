@@ -1,6 +1,5 @@
 """The `rankwatch` command. Each subcommand is imported only when it runs."""
 
-import os
 import sys
 
 from rankwatch.cli.arguments import parse
@@ -59,7 +58,6 @@ def main(argv: list[str] | None = None) -> int:
         return error.exit_status
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        # As with `| head`. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    except BrokenPipeError:  # as with `| head`
+        pass
     return 0

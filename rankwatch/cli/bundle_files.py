@@ -1,17 +1,14 @@
 """Bundles as files. One that is read came from anybody, so every part of it is checked."""
 
-import contextlib
 import gzip
 import json
 import math
-import os
-import stat
 import sys
-import tempfile
 import zlib
 from typing import BinaryIO
 
 from rankwatch import __version__
+from rankwatch.cli.saving import save
 from rankwatch.model.bundle import FORMAT, VERSION, Bundle
 from rankwatch.model.errors import BadRequest
 from rankwatch.model.record import Malformed, Record
@@ -31,22 +28,10 @@ def encode(bundle: Bundle) -> str:
 
 
 def write(text: str, path: str) -> int:
-    """All or nothing, with mode 0600 whatever was there. Returns the size."""
+    """Returns the size."""
     data = f"{text}\n".encode()
     data = gzip.compress(data, 6) if path.endswith(".gz") else data
-    try:
-        if os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode):
-            raise OSError("it is not a regular file")
-        descriptor, draft = tempfile.mkstemp(prefix=".rankwatch-", dir=os.path.dirname(path) or ".")
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(data)
-            os.replace(draft, path)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(draft)
-    except OSError as error:
-        raise BadRequest(f"cannot write {path}: {error.strerror or error}") from None
+    save(data, path)
     return len(data)
 
 

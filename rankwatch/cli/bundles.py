@@ -12,7 +12,7 @@ from rankwatch.cli.output import show, tell
 from rankwatch.cli.reading import own_store
 from rankwatch.client import Client, NoDaemon
 from rankwatch.daemon.bundling import from_store
-from rankwatch.daemon.sharing import diagnose_bundle
+from rankwatch.daemon.sharing import diagnose_bundle, verdict_of
 from rankwatch.model.bundle import Bundle
 from rankwatch.model.errors import BadRequest, NotFound, Unreachable
 from rankwatch.model.report import Report
@@ -28,6 +28,8 @@ DIAGNOSIS_DEADLINE = 60.0
 
 
 def write_bundle(arguments: Namespace) -> None:
+    if (slip := arguments.output or "").isdigit():
+        raise BadRequest(f"-o takes a file, as in: rankwatch bundle {slip} -o bundle.json.gz")
     bundle = _ask(Why(arguments.pid, arguments.job))
     text = bundle_files.encode(bundle)
     if arguments.output == "-":
@@ -56,8 +58,7 @@ def explain_bundle(arguments: Namespace) -> Report:
         raise BadRequest(
             f"{arguments.bundle} is damaged: its evidence cannot be diagnosed ({error!r:.100})"
         ) from None
-    verdict = report.root_cause.summary if report.root_cause else None
-    if verdict != bundle.verdict:
+    if verdict_of(report) != bundle.verdict:
         then = f"rankwatch {bundle.made_by:.20} said: {bundle.verdict or 'no failure':.400}"
         tell("\n".join(wrap(f"rankwatch: when this bundle was made, {then}")))
     return report

@@ -34,7 +34,7 @@ function _rankwatch_command
   set -l words (commandline -opc)
   set -l last (contains -i -- -- $words; or echo 2)
   set -e words[1..$last]
-  complete -C (string join ' ' -- (string escape -- $words) (commandline -ct))
+  complete --do-complete=(string join ' ' -- (string escape -- $words) (commandline -ct))
 end
 """,
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from rankwatch.model.errors import BadRequest
 from rankwatch.model.record import to_plain
 from rankwatch.model.text import printable
 from rankwatch.render.colour import coloured, plain
@@ -28,8 +29,17 @@ def paint_for(stream: TextIO | None) -> Paint:
 def show(text: str, stream: TextIO | None) -> None:
     if stream:
         encoding = stream.encoding or "ascii"
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
-        stream.flush()
+        try:
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+            stream.flush()
+        except OSError as error:
+            if stream is not sys.stdout:
+                raise
+            # Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            if isinstance(error, BrokenPipeError):
+                raise
+            raise BadRequest(f"cannot write the output: {error.strerror}") from None
 
 
 def tell(text: str) -> None:

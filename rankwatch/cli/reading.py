@@ -37,7 +37,7 @@ def read(arguments: Namespace) -> None:
     if arguments.subcommand == "why" and arguments.html is not None:
         from rankwatch.cli.page import check_target, write_page
 
-        check_target(arguments.html, inputs=[arguments.log, arguments.hostfile])
+        check_target(arguments.html)
         write_page(_explain(arguments), arguments.html)
         return
 

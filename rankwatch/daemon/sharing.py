@@ -7,7 +7,7 @@ from rankwatch import __version__
 from rankwatch.daemon.privacy import as_seen_by
 from rankwatch.diagnosis import diagnose
 from rankwatch.diagnosis.stops import is_manager
-from rankwatch.model.bundle import FORMAT, HOLDS, VERSION, Bundle
+from rankwatch.model.bundle import ALSO_OF_ROOT, FORMAT, HOLDS, VERSION, Bundle
 from rankwatch.model.discretion import without_secrets_of_members
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.lookup import Caller
@@ -21,10 +21,14 @@ from rankwatch.model.watchdogs import memory_watchdog
 def make_bundle(job: JobEvidence, subject: str | None) -> Bundle:
     """It holds what the job's owner may see, also when root asks: it is made to be passed on."""
     evidence = _without_strangers(without_secrets_of_members(job))
-    root = diagnose(evidence).root_cause
-    now = timestamp(time.time_ns())
-    verdict = root.summary if root else None
-    return Bundle(FORMAT, VERSION, __version__, now, HOLDS, subject, verdict, evidence)
+    now, verdict = timestamp(time.time_ns()), verdict_of(diagnose(evidence))
+    holds = HOLDS + [ALSO_OF_ROOT] * (job.uid == 0 and _has_other_users(job))
+    return Bundle(FORMAT, VERSION, __version__, now, holds, subject, verdict, evidence)
+
+
+def verdict_of(report: Report) -> str | None:
+    told = report.root_cause or report.job.stall
+    return told.summary if told else None
 
 
 def diagnose_bundle(bundle: Bundle) -> Report:
@@ -32,6 +36,10 @@ def diagnose_bundle(bundle: Bundle) -> Report:
     subject = report.finding(bundle.subject)
     owner = Caller(bundle.evidence.uid, 0, None)
     return as_seen_by(owner, report.replace(subject=subject.id if subject else None))
+
+
+def _has_other_users(job: JobEvidence) -> bool:
+    return any(each.process.uid != job.uid for each in job.members.values())
 
 
 def _without_strangers(job: JobEvidence) -> JobEvidence:

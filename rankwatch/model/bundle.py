@@ -14,6 +14,7 @@ HOLDS = [
     "No environment, apart from what the launcher said of ranks and where they meet.",
     "Secrets are masked if their name or format is known. Others are not: look before you share.",
 ]
+ALSO_OF_ROOT = "The job is root's, so its processes that ran as other users are there in full."
 
 
 class Bundle(Record):
@@ -23,5 +24,5 @@ class Bundle(Record):
     made: str
     holds: list[str]
     subject: str | None  # the id of the finding that was asked about
-    verdict: str | None  # the summary of the root cause, as that release gave it
+    verdict: str | None  # the summary of the root cause or stall, as that release gave it
     evidence: JobEvidence

@@ -6,8 +6,12 @@ from functools import lru_cache
 MASK = "***"
 
 # The last word decides, so --tokenizer and --max-tokens stay readable.
+_NOT_A_TOKENIZERS = "".join(
+    f"(?<!{each}[-_])" for each in ("pad", "eos", "bos", "unk", "sep", "cls", "mask")
+)
 _SECRET_NAME = (
-    r"(?:token|secret|password|passwd|passphrase|pass|pwd|credentials?|auth|key)(?:[-_]id)?"
+    rf"(?:{_NOT_A_TOKENIZERS}token|password|passwd|passphrase|pass|pwd|credentials?|auth"
+    r"|(?:key|secret)(?:[-_]id)?)"
 )
 # A repr spells a line break as a letter, a URL a separator as digits, and a colour ends in m.
 _AFTER_AN_ESCAPE = r"(?<=\\[nrt])|(?<=%[0-9A-Fa-f]{2})|(?<=[\d\[]m)"
@@ -15,14 +19,22 @@ _WORD_START = (
     rf"(?:(?<![a-z])|{_AFTER_AN_ESCAPE}|(?-i:(?<=[a-z])(?=[A-Z]))"
     r"|(?<=api)|(?<=access)|(?<=auth)|(?<=secret)|(?<=pg)|(?<=hf))"
 )
-_VALUE = r"""(?:"[^"]*"?|'[^']*'?|[^\s"',;&]+)"""
+_BARE = r"""[^\s"',;&]"""
+_VALUE = (
+    r"""(?:[bru]?"[^"]*"?|[bru]?'[^']*'?|\\"[^"]*"?"""
+    rf"|\w{{0,32}}[(\[][^)\]\n]{{0,256}}[)\]]?{_BARE}*|{_BARE}+)"
+)
+# As in a shell, JSON, a subscript, an annotated default and Megatron's table of arguments.
+_ASSIGNED = r"""(?:\\?["']\]?)?[ \t]*(?:=|:(?: \w+ =)?|(?<= )\.{3,})\s?[ \t]*"""
 _OPTION_START = rf"--?(?:[\w.-]{{0,64}}?{_WORD_START})?"
 _SECRET_OPTION = re.compile(rf"{_OPTION_START}{_SECRET_NAME}(=|$)|(?:--re)?login$", re.I)
+_SECRET_SETTING = re.compile(rf"([\w.+-]{{0,128}}?{_WORD_START}{_SECRET_NAME}=)\S+$", re.I)
 _AFTER_PREFIX = [
     re.compile(pattern, re.I)
     for pattern in (
-        r"""(\b(?:bearer|authorization:\s*(?:basic|token))\s+)[^\s"']+""",
-        rf"""({_WORD_START}{_SECRET_NAME}["']?\s?[=:]\s?){_VALUE}""",
+        r"""(\b(?:bearer|authorization["']?:\s*["']?(?:basic|token))\s+)[^\s"']+""",
+        rf"({_WORD_START}{_SECRET_NAME}{_ASSIGNED}){_VALUE}",
+        rf"""(["']{_OPTION_START}{_SECRET_NAME}["'],\s*)(?!["']-){_VALUE}""",
         rf"((?<!\S){_OPTION_START}{_SECRET_NAME}\s+)(?!-){_VALUE}",
         rf"(\bwandb\s+login\s+(?:--\S+\s+)*)(?!-){_VALUE}",
         r"(://[^/\s:@]{0,256}:)[^/\s]+(?=@)",
@@ -59,6 +71,8 @@ def mask_command(arguments: list[str]) -> list[str]:
             masked.append(MASK)
         elif option and option[1]:
             masked.append(option[0] + MASK)
+        elif setting := _SECRET_SETTING.match(argument):
+            masked.append(setting[1] + MASK)
         else:
             masked.append(mask_text(argument))
         value_is_secret = bool(option and not option[1]) or argument in flags

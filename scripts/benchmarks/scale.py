@@ -98,11 +98,7 @@ def _running(count: int) -> Iterator[list["subprocess.Popen[bytes]"]]:
 
 
 def _fail(size: int, port: int) -> int:
-    shared = {"WORLD_SIZE": str(size), "MASTER_PORT": str(port)}
-    ranks = [
-        subprocess.Popen(["/bin/sleep", "600"], env=shared | {"RANK": str(rank)})
-        for rank in range(size)
-    ]
+    ranks = [start_rank(IDLE_RANK, rank, size, port) for rank in range(size)]
     for rank in ranks:
         rank.kill()
         rank.wait()

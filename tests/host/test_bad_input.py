@@ -30,11 +30,18 @@ def assert_one_line(host, arguments, status, text, **options):
         (["why", "abc"], "not a positive whole number"),
         (["why", "-9"], "not a positive whole number"),
         (["why", "9" * 30], "not a positive whole number"),
+        (["bundle", "-o", "4242"], "rankwatch bundle 4242 -o"),
         (["why", "1", "--job", "abcd"], "not allowed with"),
     ],
 )
 def test_bad_usage(host, arguments, text):
     assert_one_line(host, arguments, 2, text)
+
+
+def test_output_that_cannot_be_written(host):
+    result = host.run("sh", "-c", "rankwatch completion bash >/dev/full", check=False)
+    assert result.returncode == 2
+    assert result.stderr == "rankwatch: cannot write the output: No space left on device\n"
 
 
 @pytest.mark.parametrize("command", ["why", "ps", "jobs"])

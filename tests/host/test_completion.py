@@ -36,6 +36,7 @@ def test_tab(host, name):
         ("completion z", "completion zsh"),
         ("events --fo", "events --follow"),
         ("top --once --int", "top --once --interval"),
+        ("run --rep", "run --report"),
         ("run --tier net", "run --tier netlink"),
         ("why --log trai", "why --log training.log"),
         (f"why --job {job['id'][:2]}", f"why --job {job['id'][:8]}"),
@@ -50,6 +51,7 @@ def test_tab(host, name):
         line = shell.until(
             lambda text, typed=typed: typed in text and "END" in text.split(typed)[-1]
         )
+        assert "unknown option" not in line
         assert f"rankwatch {completed}" in line.splitlines()[-1], line
         shell.type("\x15")
         shell.until(lambda text: "END" not in text)

@@ -60,7 +60,8 @@ def test_mistakes_overwrite_nothing(host):
     (log := host.folder / "job.log").write_text(sample("deepspeed"))
     for arguments, status, text in [
         (["--log", log, "--html", "job.log"], 2, "would overwrite job.log"),
-        (["--html", "job.log"], 3, "no daemon"),
+        (["--html", "job.log"], 2, "would overwrite job.log"),
+        (["--html", "page.html"], 3, "no daemon"),
         (["--html", "4242"], 2, "why 4242 --html why.html"),
         (["--html", "page.html", "--json"], 2, "not allowed with"),
         (["--log", log, "--html", "nowhere/page.html"], 2, "No such file"),

@@ -113,6 +113,7 @@ def test_stall_and_heartbeats(host, ebpf):
     screen = Screen(host, *TOP, columns=100)
     shown = screen.until(lambda text: "Stalled:" in text and "all_reduce" in row_of(pids[0], text))
     assert (row_of(pids[1], shown)[2], row_of(pids[0], shown)[2]) == ("stalled", "waiting")
+    assert "blocked writing to a pipe" in " ".join(host.run("rankwatch", "bundle").stdout.split())
 
 
 @pytest.mark.full

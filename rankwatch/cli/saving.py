@@ -1,0 +1,25 @@
+"""Writes the files that people pass on: bundles and pages."""
+
+import contextlib
+import os
+import stat
+import tempfile
+
+from rankwatch.model.errors import BadRequest
+
+
+def save(data: bytes, path: str) -> None:
+    """All or nothing, with mode 0600 whatever was there."""
+    try:
+        if os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode):
+            raise OSError("it is not a regular file")
+        descriptor, draft = tempfile.mkstemp(prefix=".rankwatch-", dir=os.path.dirname(path) or ".")
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(data)
+            os.replace(draft, path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+    except OSError as error:
+        raise BadRequest(f"cannot write {path}: {error.strerror or error}") from None
