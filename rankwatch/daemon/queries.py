@@ -66,12 +66,12 @@ class Queries:
     def jobs(self, limit: int) -> list[JobRow]:
         _check_limit(limit)
         reports = self._merged(self._store.newest(self._uid, limit) if self._store else [])
-        reports.sort(key=lambda report: report.job.started or "", reverse=True)
+        reports.sort(key=_beginning, reverse=True)
         return [job_row(report) for report in reports[:limit]]
 
     def ranks(self) -> list[RankRow]:
         reports = self._merged(self._store.unfinished(self._uid) if self._store else [])
-        reports.sort(key=lambda report: report.job.started or "")
+        reports.sort(key=_beginning)
         return [row for report in reports if not report.final for row in rank_rows(report)]
 
     def recent_events(self, limit: int) -> list[EventRow]:
@@ -165,6 +165,11 @@ class Queries:
 
         evidence = abandoned_job(self._store, job.report.job.id)
         return StoredJob(job.uid, diagnose(evidence)) if evidence else job
+
+
+def _beginning(report: Report) -> tuple[str, str]:
+    """Jobs that began in one tick of the clock keep their order too."""
+    return report.job.started or "", report.job.id
 
 
 def _went_wrong(report: Report) -> str:

@@ -22,7 +22,7 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 library = ctypes.CDLL("/mnt/data/site-packages/libsum.so")
 print(os.getpid(), flush=True)
 signal.sigwait([signal.SIGUSR1])
-library.crc32(0, 8, 100)
+library.crc32_z(0, 8, 100)
 """
 
 
