@@ -15,9 +15,10 @@ from rankwatch.sources.netlink import netlink_obstacle
 from support.machine import CHECKOUT, Host
 from support.requirements import unavailable
 
-# A shell's background job ignores these, and the test jobs would inherit that.
+# A shell's background job and nohup ignore these, and the test jobs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # Seeded, so that a failure repeats. FUZZ=5000 searches at random, with so many examples a test.
 hypothesis.settings.register_profile(

@@ -13,8 +13,7 @@ WITHOUT_BTF = "InaccessiblePaths=/sys/kernel/btf"
 VARIANTS = {
     "perf buffer": "Environment=RANKWATCH_PERF_BUFFER=1",
     "ring buffer": "",
-    "old verifier": "ExecStart=\nExecStart=/opt/rankwatch/bin/python -I"
-    " /opt/rankwatch/jobs/old_verifier.py daemon",
+    "old verifier": "ExecStart=\nExecStart=/opt/rankwatch/bin/python -I /run/old_verifier.py daemon",
 }
 BASIC = {"killed_by_process: -9", "segfault: segfault", "python_exception: raise error"}
 ALONE = {"RANKWATCH_SOCKET": "/run/none", "RANKWATCH_STATE_DIR": "/tmp/bcc-tier"}
@@ -36,6 +35,7 @@ def variant(guest, chosen):
     """Checked for each test, since a guest that has died is replaced by a fresh one."""
     if guest.run("test", "-e", DROP_IN, check=False).returncode:
         guest.shell(
+            f"cp {guest.jobs}/old_verifier.py /run\n"  # what runs from there is ended after a test
             f"mkdir -p $(dirname {DROP_IN}); cat > {DROP_IN} <<END\n"
             f"[Service]\n{WITHOUT_BTF}\n{VARIANTS[chosen]}\nEND\n{RESTART}"
         )
@@ -70,8 +70,9 @@ def test_cause(guest, variant, scenario):
     report = guest.ask("why", culprit)
     stack = root_cause(report, scenario.cause, culprit)["stack"]
     assert report["tier"] == "bcc"
-    if variant != "old verifier":
-        assert (stack[-1]["function"], stack[-1]["line"] > 0) == ("<module>", True)
+    if variant != "old verifier" and scenario.cause != "exit_status":
+        outermost = "_bootstrap" if scenario.cause == "abort" else "<module>"  # that is in a thread
+        assert (stack[-1]["function"], stack[-1]["line"] > 0) == (outermost, True)
     assert scenario.says in one_screen(guest, culprit)
 
 

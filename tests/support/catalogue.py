@@ -21,7 +21,8 @@ def check_in_tier(report, scenario, culprit, tier):
     )
     promise = row.strip("| ").split(" | ")[1 + TIERS.index(tier)]
     allowed = {scenario.cause, *re.findall(r"`(\w+)`", promise)}
-    assert (report["tier"], root["cause"] in allowed) == (tier, True), root.get("summary")
+    told = [(each["time"], each["summary"]) for each in report["findings"]]
+    assert (report["tier"], root["cause"] in allowed) == (tier, True), told
     if root["cause"] == "unknown":
         assert (root["confidence"], bool(root["missing"])) == ("unknown", True)
     else:
