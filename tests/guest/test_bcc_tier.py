@@ -13,7 +13,7 @@ WITHOUT_BTF = "InaccessiblePaths=/sys/kernel/btf"
 VARIANTS = {
     "perf buffer": "Environment=RANKWATCH_PERF_BUFFER=1",
     "ring buffer": "",
-    "old verifier": "ExecStart=\nExecStart=/opt/rankwatch/bin/python -I /run/old_verifier.py daemon",
+    "old verifier": "ExecStart=\nExecStart=/opt/rankwatch/bin/python -I /run/verifier.py daemon",
 }
 BASIC = {"killed_by_process: -9", "segfault: segfault", "python_exception: raise error"}
 ALONE = {"RANKWATCH_SOCKET": "/run/none", "RANKWATCH_STATE_DIR": "/tmp/bcc-tier"}
@@ -35,7 +35,7 @@ def variant(guest, chosen):
     """Checked for each test, since a guest that has died is replaced by a fresh one."""
     if guest.run("test", "-e", DROP_IN, check=False).returncode:
         guest.shell(
-            f"cp {guest.jobs}/old_verifier.py /run\n"  # what runs from there is ended after a test
+            f"cp {guest.jobs}/old_verifier.py /run/verifier.py\n"  # jobs are ended after a test
             f"mkdir -p $(dirname {DROP_IN}); cat > {DROP_IN} <<END\n"
             f"[Service]\n{WITHOUT_BTF}\n{VARIANTS[chosen]}\nEND\n{RESTART}"
         )
