@@ -340,9 +340,11 @@ def _remember_disconnection(job: JobEvidence, member: Member, event: Disconnecte
     if member.exit and event.time > (member.exit.time or 0):
         return
     if event.peer not in job.members:
-        # Others close too while it fails, and must not push out the one that made it fail.
+        # Others close too while it fails. They are told of in any order, and the first counts.
         before = member.outside_disconnections
-        if event.unprovoked and (not before or event.time - before[-1] > SECOND):
+        if event.unprovoked and before and abs(event.time - before[-1]) <= SECOND:
+            before[-1] = min(before[-1], event.time)
+        elif event.unprovoked:
             member.outside_disconnections = [*before[1 - MAX_PEERS :], event.time]
         return
     known = member.disconnected_by

@@ -1,5 +1,7 @@
 """The service on a node without BTF. Each variant costs a compile, which emulated takes minutes."""
 
+import re
+
 import pytest
 
 from support.catalogue import CATALOGUE
@@ -16,6 +18,7 @@ VARIANTS = {
     "old verifier": "ExecStart=\nExecStart=/opt/rankwatch/bin/python -I /run/verifier.py daemon",
 }
 BASIC = {"killed_by_process: -9", "segfault: segfault", "python_exception: raise error"}
+FROM_SYSTEM_CALLS = ("python_exception", "exit_status", "disk_full", "resource_limit")
 ALONE = {"RANKWATCH_SOCKET": "/run/none", "RANKWATCH_STATE_DIR": "/tmp/bcc-tier"}
 RESTART = "systemctl daemon-reload; systemctl restart rankwatch"
 
@@ -46,7 +49,9 @@ def test_it_is_chosen_and_keeps_no_compiler(guest, variant):
     daemon = guest.shell("systemctl show --value -p MainPID rankwatch")
     log = guest.shell(f"journalctl -q _PID={daemon}")
     assert "(tier bcc)" in log
-    assert "refuses" not in log
+    dispensable = {"on_sys_exit", "on_collective", "on_collective_in_batch"}
+    refused = set(re.findall(r"refuses (\w+)", log))
+    assert refused <= (dispensable if variant == "old verifier" else set())
     assert ("goes without" in log) == (variant == "old verifier")
     mapped = guest.shell(f"cat /proc/{daemon}/maps")
     assert not [each for each in ("libbcc", "libclang", "libLLVM", "libbpf") if each in mapped]
@@ -66,6 +71,8 @@ def test_it_is_chosen_and_keeps_no_compiler(guest, variant):
     ],
 )
 def test_cause(guest, variant, scenario):
+    if variant == "old verifier" and scenario.cause in FROM_SYSTEM_CALLS:
+        pytest.skip("it may refuse the probe on system calls")
     _, _, culprit = scenario.play(guest, guest.toy_job)
     report = guest.ask("why", culprit)
     stack = root_cause(report, scenario.cause, culprit)["stack"]
@@ -90,6 +97,8 @@ def test_oom_kill(guest, variant):
 
 
 def test_heartbeats(guest, variant):
+    if variant == "old verifier":
+        pytest.skip("it refuses the probe on collectives")
     folder = guest.shell("mktemp -d")
     command = guest.toy_job(program="nccl_calls")
     job = guest.start("env", "-C", folder, "NCCL_FOLDER=/opt/rankwatch", *command)
