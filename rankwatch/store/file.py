@@ -8,6 +8,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from rankwatch.model.errors import Unreachable
 from rankwatch.store import schema
@@ -40,7 +41,7 @@ class StoreFile:
     @contextmanager
     def using(self, action: str) -> Iterator[sqlite3.Connection]:
         try:
-            yield self._connection()
+            yield self._for_reading() if action == "read" else self._connection()
         except (OSError, sqlite3.Error, zlib.error, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             problem = f"cannot {action} the store {self.path}: {reason}"
@@ -59,6 +60,16 @@ class StoreFile:
         if self._database:
             self._database.close()
         self._database = None
+
+    def _for_reading(self) -> sqlite3.Connection:
+        """A store that a full disk has kept from being made is known to hold nothing."""
+        try:
+            return self._connection()
+        except (OSError, sqlite3.Error) as error:
+            has_content = os.path.exists(self.path) and os.path.getsize(self.path)
+            if has_content or not _is_lack_of_room(error):
+                raise
+        return _empty_store()
 
     def _connection(self) -> sqlite3.Connection:
         if self._database and self._is_still_there():
@@ -109,6 +120,13 @@ class StoreFile:
         except (OSError, sqlite3.Error) as error:
             outcome = f"nothing could be copied from it: {error}"
         return Replaced(f"{problem}; it is kept as {aside}, and {outcome}")
+
+
+@cache
+def _empty_store() -> sqlite3.Connection:
+    database = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+    schema.upgrade(database)
+    return database
 
 
 def _is_damage(error: Exception) -> bool:
