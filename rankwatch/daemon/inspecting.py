@@ -47,6 +47,8 @@ class Inspecting:
         if not self._insight or not member.alive:
             return
         self._insight.follow_system_calls(self._system_calls)
+        if is_rank:  # also of a tentative job, which may prove itself only by being killed
+            self._insight.give_priority(member.key)
         if member.process.is_interpreter or embeds_python:
             if is_rank or member.is_step:
                 self._insight.reserve_output(member.key)
