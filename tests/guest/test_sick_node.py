@@ -68,7 +68,8 @@ def test_mount_that_does_not_answer_holds_up_no_answer(guest):
             job.wait()
         for pid in pids[::4]:
             root = root_cause(guest.ask("why", pid), "segfault", pid)
-            assert (root["fault"]["module"], functions(root)) == ("libsum.so", ["<module>"])
+            assert root["fault"]["module"] == "/mnt/data/site-packages/libsum.so"
+            assert functions(root) == ["<module>"]
         daemon = guest.shell("systemctl show --value -p MainPID rankwatch")
         guest.await_true(f"grep -q fuse /proc/{daemon}/task/*/stack")
         victim = killed_job(guest)

@@ -15,7 +15,8 @@ from rankwatch.model.memory import (
     WorkersReading,
 )
 from rankwatch.model.process import SECOND, OomKill, Process, ProcessExit, ProcessKey, ProcessMemory
-from rankwatch.model.report import FileUse
+from rankwatch.model.remains import ThreadStack
+from rankwatch.model.report import FileUse, Frame
 from rankwatch.sources.node import this_node
 from rankwatch.tracking.memory import record_memory
 
@@ -25,7 +26,15 @@ HOUR = 3600
 
 
 def kill_rank_0(
-    seconds, *ranks, workers=None, shmem=0, mapped=(), opened=(), neighbours=(), tmpfs=()
+    seconds,
+    *ranks,
+    workers=None,
+    shmem=0,
+    mapped=(),
+    opened=(),
+    neighbours=(),
+    tmpfs=(),
+    doing=None,
 ):
     """Each rank is its size in GiB as a function of time; `mapped` has paths and times."""
     job = JobEvidence("job", this_node("libbpf"), 0, "torchrun", 0)
@@ -53,6 +62,9 @@ def kill_rank_0(
     victim = job.members[ProcessKey(100, 1)]
     victim.oom_kill = OomKill(time, "cgroup", False, "/job.slice", LIMIT, LIMIT)
     victim.exit, victim.open_files = ProcessExit(time + 1, 9), list(opened)
+    if doing:
+        frames = [Frame("train.py", 9, doing), Frame("train.py", 20, "<module>")]
+        victim.stacks = [ThreadStack(time, 100, "python", True, True, frames, 9)]
     job.censuses = [Census(time, list(neighbours), list(tmpfs))]
     root = diagnose(job).root_cause
     return root.memory.pattern, " ".join(root.advice)
@@ -66,6 +78,12 @@ def level(size, then=0, after=0):
 def test_loading_is_no_leak(mapped):
     pattern, advice = kill_rank_0(90, lambda time: time / 1.5, mapped=mapped)
     assert (pattern, "loss.item()" in advice) == ("start_up", False)
+
+
+def test_steady_growth_that_ends_in_an_evaluation_points_there_first():
+    advice = kill_rank_0(2400, level(12, then=0.02), doing="evaluate")[1]
+    assert advice.startswith("Memory grew by 1.2 GiB a minute, and ran out while evaluating.")
+    assert "If it grew in training too" in advice
 
 
 def test_slow_loading_by_every_rank():

@@ -92,6 +92,13 @@ def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
             return [f"{spike}.", setting_for(situation, frameworks)]
         case "leak" if growth:
             rate = size(growth.size / growth.seconds * 60)
+            # A slow evaluation after a short training shows no level stretch.
+            if story.phase == "evaluating":
+                return [
+                    f"{memory} grew by {rate} a minute, and ran out while evaluating.",
+                    setting_for("evaluating", frameworks),
+                    "If it grew in training too, look for what is kept from every step.",
+                ]
             unless = (
                 "More" if story.phase or not story.is_early else "Unless it was still loading, more"
             )
