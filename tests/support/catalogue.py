@@ -13,7 +13,10 @@ from support.managers import CONTAINER, in_container, start_slurm
 
 def check_in_tier(report, scenario, culprit, tier):
     """A lower tier may know less, and must know what the manual's table says that it does."""
-    root = report["root_cause"] or {"cause": None}
+    # With every exit status lost, it is not even known that the job failed.
+    root = report["root_cause"] or next(
+        each for each in report["findings"] if each["pid"] == culprit
+    )
     print("RESULT", tier, scenario.name, "=>", root["cause"], "|", root.get("summary"))
     manual = (CHECKOUT / "docs/tiers.md").read_text()
     row = next(
