@@ -33,7 +33,7 @@ def test_stack_in_pages_that_numa_balancing_has_hidden(guest):
     assert (root["stack"], root["stack_age"]) == (ready["main"], 0)
 
 
-@pytest.mark.ci_kernel("6.12")
+@pytest.mark.full
 def test_stack_of_a_rank_that_was_swapping(guest):
     guest.shell("fallocate -l 64M /var/swap; mkswap -q /var/swap; swapon /var/swap")
     try:

@@ -71,7 +71,7 @@ def test_stall_and_then_an_xid(guest, folder):
     assert not any("nvml" in each["command"] for each in guest.ask("jobs"))
 
 
-@pytest.mark.ci_kernel("6.1")
+@pytest.mark.full
 def test_link_in_another_network_namespace(guest, folder):
     command = [*guest.job("cut_off"), *guest.job("nccl_calls")]
     job = guest.start("env", "-C", folder, "NCCL_FOLDER=/opt/rankwatch", "unshare", "-n", *command)

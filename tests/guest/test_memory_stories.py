@@ -46,7 +46,7 @@ def test_save(guest):
     assert_follows_root(report, rank(report, 0))
 
 
-@pytest.mark.ci_kernel("6.12")
+@pytest.mark.full
 def test_creep(guest):
     wrapper = guest.scope(CONTAINER, "MemoryMax=200M")
     for run in range(2):

@@ -34,7 +34,7 @@ def test_first_to_hang_up_is_blamed(guest):
     assert rank(report, 0)["cause"] == "peer_lost"
 
 
-@pytest.mark.ci_kernel("6.1")
+@pytest.mark.full
 def test_users_see_their_own_jobs_and_little_of_other_users_processes(guest):
     job = guest.start("rankwatch", "run", "--", *guest.toy_job(), user="alice")
     victim = job.ready()[1]

@@ -91,7 +91,7 @@ def alive(guest, *pids):
     "home",
     [
         pytest.param("session", marks=pytest.mark.ci_kernel("6.1")),
-        pytest.param("user scope", marks=pytest.mark.ci_kernel("6.12")),
+        pytest.param("user scope", marks=pytest.mark.full),
         pytest.param("service", marks=pytest.mark.full),
     ],
     indirect=True,

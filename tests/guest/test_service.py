@@ -63,7 +63,7 @@ def test_it_feeds_the_watchdog_and_comes_back_after_a_crash(guest):
     root_cause(guest.ask("why", victim), "killed_by_process", victim)
 
 
-@pytest.mark.ci_kernel("6.1")
+@pytest.mark.full
 def test_settings_turn_placement_off(guest):
     guest.shell(
         "mkdir -p /etc/rankwatch;"

@@ -97,7 +97,7 @@ def test_kill_is_not_taken_for_an_earlier_oom_kill_in_the_container(guest):
     check_kill_after_anothers_oom_kill(guest)
 
 
-@pytest.mark.ci_kernel("6.12")
+@pytest.mark.full
 def test_container_that_is_killed_from_outside_is_not_called_an_oom_kill(guest):
     command = [*RUN, *guest.toy_job("--hold", 50)]
     resources = LIMIT | {"unified": {"memory.oom.group": "1"}}

@@ -108,6 +108,7 @@ def test_first_rank_of_a_training_job_is_not_an_idle_server(host):
     assert "rank 1 waits in broadcast" in text
 
 
+@pytest.mark.full
 def test_pause_that_has_cleared_once_is_no_alarm_the_next_time(host):
     job, pids = start(host, "pause_twice")
     host.await_report(pids[0], lambda report: (report["job"]["stall"] or {}).get("seconds", 0) > 3)
@@ -119,6 +120,7 @@ def test_pause_that_has_cleared_once_is_no_alarm_the_next_time(host):
     assert kinds_of_events(host) == ["stall", "stall_cleared"]
 
 
+@pytest.mark.full
 def test_cache_lock_with_a_living_holder(host):
     script = "while [ ! -e done ]; do echo > part; done; exec sleep 600"
     holder = host.start("flock", "--no-fork", "taken.lock", "sh", "-c", f"echo; {script}")

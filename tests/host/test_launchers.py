@@ -95,6 +95,7 @@ def test_spawned_ranks_that_exit_with_0_when_their_parent_is_killed(host):
 
 
 @slow
+@pytest.mark.full
 def test_lightning_whose_first_rank_then_kills_itself(host):
     report = kill_rank(host, host.watch(*host.job("spawned"), "lightning"), 1, "lightning")
     first = rank(report, 0)

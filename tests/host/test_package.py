@@ -28,7 +28,7 @@ def git_url(host):
     return f"git+file://{copy}"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git_url"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git_url", marks=pytest.mark.full)])
 def test_install(host, request, source):
     tools, environment = host.folder / "tools", host.folder / "venv"
     tools.mkdir()

@@ -130,6 +130,7 @@ def test_sample_with_its_age_stands_in(host, tier):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_unknown_kind_of_build_gives_no_wrong_stack(host):
     root, _ = kill_deep(host, conda_python("3.14", free_threaded=True))
     assert root["stack_age"] != 0  # none, or a sample
