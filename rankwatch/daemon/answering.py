@@ -26,14 +26,12 @@ async def answer(engine: Engine, caller: Caller, query: Query) -> object:
     await engine.settle()
     if isinstance(query, ListEvents):
         engine.announce_verdicts(only_ended=True)
-    for job in list(engine.tracker.jobs.values()):
-        if caller.may_see(job.uid) and _concerns(query, job) and not job.ended:
+    known = archive.with_unsaved(engine.tracker.jobs.values())
+    concerned = [job for job in known if caller.may_see(job.uid) and _concerns(query, job)]
+    for job in concerned:
+        if not job.ended:
             _bring_up_to_date(engine, job, query)
-    answered = [
-        (job, snapshot(job))
-        for job in archive.with_unsaved(engine.tracker.jobs.values())
-        if caller.may_see(job.uid) and _concerns(query, job)
-    ]
+    answered = [(job, snapshot(job)) for job in concerned]
     await archive.secure(answered, SECURING_DEADLINE)
     recent = [current for _, current in answered]
     events = archive.feed.entries.copy() if isinstance(query, ListEvents) else ()

@@ -12,7 +12,8 @@ RUNS = 3
 # Each prints its first line once its probes are attached.
 TOOL = """
 start=$(date +%s.%N)
-read -r _ < <(echo $BASHPID > /run/tool; exec stdbuf -oL /opt/rankwatch/{})
+exec 3< <(echo $BASHPID > /run/tool; exec stdbuf -oL /opt/rankwatch/{})
+read -r -u3 _
 echo $start $(date +%s.%N) $(ps -o rss= $(< /run/tool))
 kill $(< /run/tool)
 """
