@@ -1,6 +1,7 @@
 """What needs PyTorch: the catalogue of causes, and how much a watched job slows down."""
 
 import os
+import re
 import statistics
 import subprocess
 import time
@@ -59,8 +60,8 @@ def guest_catalogue() -> Iterator[Result]:
 
 def guest_tools() -> Iterator[Result]:
     command = [str(TORCH_PYTHON), "-m", "support.footprints"]
-    for line in subprocess.check_output(command, cwd=CHECKOUT / "tests", text=True).splitlines():
-        name, seconds, megabytes = line.split()
+    printed = subprocess.check_output(command, cwd=CHECKOUT / "tests", text=True)
+    for name, seconds, megabytes in re.findall(r"^FOOTPRINT (\S+) (\S+) (\S+)$", printed, re.M):
         yield Result(f"in the guest, start-up of {name}", float(seconds), "s")
         yield Result("  its RSS", float(megabytes), "MB")
 

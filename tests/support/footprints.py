@@ -28,7 +28,7 @@ echo $start $(date +%s.%N) $(ps -o rss= $(systemctl show --value -p MainPID rank
 def show(guest, name, script):
     runs = [[float(each) for each in guest.shell(script).split()] for _ in range(RUNS)]
     seconds = statistics.median(end - start for start, end, _ in runs)
-    print(name, seconds, statistics.median(kib for *_, kib in runs) * 1024 / 1e6)
+    print("FOOTPRINT", name, seconds, statistics.median(kib for *_, kib in runs) * 1024 / 1e6)
 
 
 if __name__ == "__main__":
