@@ -21,7 +21,7 @@ def test_cause(host, scenario):
     report = host.report(job)
     root = root_cause(report, scenario.cause, culprit)
     assert root["ruled_out"]
-    assert root["stack"] or root["role"] == "launcher" or scenario.options == "log_go_on_and_exit"
+    assert root["stack"] or root["role"] == "launcher" or "log_go_on" in scenario.options
     assert rank(report, 0)["caused_by"] == root["id"]
     assert scenario.says in one_screen(host)
 
