@@ -70,7 +70,7 @@ def test_creep(guest):
     assert [each["RANKWATCH_EVENT"] for each in entries] == ["memory_warning", "death"]
 
 
-@pytest.mark.ci_kernel("6.12")
+@pytest.mark.full
 def test_eval(guest):
     wrapper = guest.limited_slice("evaluating", "MemoryMax=500M")
     _, root, advice = run_story(guest, wrapper, "evaluate", "--hold", 40, "--do_eval", ranks=4)
@@ -148,7 +148,7 @@ def test_workers_growing_by_copy_on_write(guest, placed):
     assert "numpy array" in advice
 
 
-@pytest.mark.ci_kernel("6.1")
+@pytest.mark.full
 def test_largest_rank_is_killed_for_the_growth_of_another(guest):
     wrapper = guest.limited_slice("unequal", "MemoryMax=220M")
     _, root, advice = run_story(guest, wrapper, "neighbouring_rank_spikes")
@@ -156,7 +156,7 @@ def test_largest_rank_is_killed_for_the_growth_of_another(guest):
     assert advice.startswith("The memory of rank 1 was flat")
 
 
-@pytest.mark.ci_kernel("6.12")
+@pytest.mark.full
 def test_full_tmpfs(guest):
     wrapper = guest.limited_slice("caching", "MemoryMax=200M")
     try:
@@ -168,7 +168,7 @@ def test_full_tmpfs(guest):
     assert "delete /dev/shm/dataset-cache" in advice
 
 
-@pytest.mark.ci_kernel("6.1")
+@pytest.mark.full
 def test_pinned_memory(guest):
     _, root, advice = run_story(
         guest, guest.limited_slice("pinning", "MemoryMax=250M"), "pin", ranks=1

@@ -19,7 +19,7 @@ def assert_one_incident(report):
     assert {each["caused_by"] for each in report["findings"] if each != root} == {root["id"]}
 
 
-@pytest.mark.ci_kernel("6.1")
+@pytest.mark.full
 def test_numa_policy(guest):
     report, victim = overflow(guest, "numactl", "--membind=1")
     root = root_cause(report, "oom_numa", victim)
@@ -41,7 +41,7 @@ def test_earlyoom(guest):
     assert root["memory"]["host"]["available"] > 800 * MIB
 
 
-@pytest.mark.ci_kernel("6.1")
+@pytest.mark.full
 def test_systemd_oomd(guest):
     guest.shell(
         "mkdir -p /run/systemd/oomd.conf.d; cd /run/systemd/oomd.conf.d;"

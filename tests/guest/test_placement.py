@@ -73,7 +73,7 @@ class Home:
     params=[
         pytest.param("session", marks=pytest.mark.ci_kernel("6.1")),
         pytest.param("user scope", marks=pytest.mark.ci_kernel("6.12")),
-        pytest.param("service", marks=pytest.mark.ci_kernel("6.1")),
+        pytest.param("service", marks=pytest.mark.full),
     ]
 )
 def home(request, guest):

@@ -98,7 +98,7 @@ def test_install_refuses_code_that_a_user_can_change(guest):
     assert guest.shell(f"cat {UNIT}") == before
 
 
-@pytest.mark.ci_kernel("6.1")
+@pytest.mark.full
 def test_uninstall_undoes_it_and_nothing_reloads_the_manager(guest):
     def reloads():
         return guest.shell("journalctl -q _PID=1 | grep -c 'Reloading\\.$' || true")

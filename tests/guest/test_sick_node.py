@@ -55,6 +55,7 @@ def test_clock_step_changes_no_duration_and_no_order(guest, step):
     assert all(abs(seconds_between(each["time"], now)) < 600 for each in root["memory"]["history"])
 
 
+@pytest.mark.full
 def test_mount_that_does_not_answer_holds_up_no_answer(guest):
     guest.shell("install -D /usr/lib/*/libz.so.1 /mnt/data/site-packages/libsum.so")
     command = ["RANK=0", "WORLD_SIZE=1", "python", "-c", CRASHES_IN_A_LIBRARY]
