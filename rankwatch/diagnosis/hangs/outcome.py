@@ -11,11 +11,12 @@ from rankwatch.model.process import SECOND
 from rankwatch.model.report import Stall
 from rankwatch.model.text import duration, timestamp
 
-# How a job that hangs comes to its end. Any other cause is one in its own right.
-_STOPPED = (
+STOPS = (
     "killed_by_process", "interrupted", "scheduler", "service_stop", "container_stop",
-    "terminal_hangup", "parent_death", "unknown",
+    "terminal_hangup", "parent_death",
 )  # fmt: skip
+# How a job that hangs comes to its end. Any other cause is one in its own right.
+_STOPPED = (*STOPS, "unknown")
 _GAVE_UP = ("collective_timeout", "peer_lost", "abort", "exit_status")
 
 

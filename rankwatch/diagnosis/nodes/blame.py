@@ -6,6 +6,7 @@ Causality comes first. Clocks only decide between causes, and say so when they c
 import re
 from typing import Literal
 
+from rankwatch.diagnosis.hangs.outcome import STOPS
 from rankwatch.diagnosis.known_errors import DISTRIBUTED, LOST_CONNECTION
 from rankwatch.diagnosis.nodes.share import SHUTDOWN, Share
 from rankwatch.model.nodes import Brief
@@ -17,10 +18,6 @@ from rankwatch.model.tiers import WITH_PROBES
 # lost: it lacked a peer. teardown: its launcher or Slurm ended it, for a reason elsewhere.
 Kind = Literal["fault", "stop", "exit", "hang", "lost", "teardown"]
 
-_STOPS = (
-    "killed_by_process", "interrupted", "scheduler", "service_stop", "container_stop",
-    "terminal_hangup", "parent_death",
-)  # fmt: skip
 _SLURM_LOST_A_NODE = "lost one of its nodes"
 _SLURM_LOST_A_TASK = "had a task fail"
 _LOST_THE_RENDEZVOUS = re.compile(r"Rendezvous(Closed|Connection|Timeout)Error|DistNetworkError")
@@ -55,6 +52,7 @@ class Blame:
         ]
         self.causes.sort(key=_time)
         self.first = self._first()
+        self.earlier_hangs = self._earlier_hangs()
 
     def is_its_own(self, share: Share) -> bool:
         """Whether it would have ended like that without the first cause."""
@@ -65,7 +63,7 @@ class Blame:
         """The causes that may have come before the first, for all that the clocks tell."""
         return [each for each in self.causes if each in self._rivals]
 
-    def earlier_hangs(self) -> list[Share]:
+    def _earlier_hangs(self) -> list[Share]:
         """Those that a node saw for itself, well before the first cause."""
         first = self.first
         if not first or first.trouble is None:
@@ -133,7 +131,7 @@ def _kind(share: Share, slurm_said_why: bool, has_suspect: bool) -> Kind:
     # Slurm gives its reason only on the job's first node, which may be the one that is gone.
     if root.cause == "scheduler" and root.lacks_evidence and has_suspect:
         return "lost"
-    if root.cause in _STOPS:
+    if root.cause in STOPS:
         return "stop"
     if root.cause == "unknown" and root.signal == "SIGKILL":
         return "stop"

@@ -154,7 +154,7 @@ class _Merge:
         self._root = root
         for share in blame.kinds:
             assert share.root
-            if blame.first and share in blame.earlier_hangs():
+            if share in blame.earlier_hangs:
                 continue
             if share.root.id != root.id and (share is self._home or not blame.is_its_own(share)):
                 self._follow(share, share.root, root)
@@ -199,7 +199,7 @@ class _Merge:
         if lead > SHUTDOWN + first.uncertainty:
             root.missing.append(f"Why another node lacked a peer {duration(lead)} before this.")
             _lower_confidence(root)
-        for share in blame.earlier_hangs()[:1]:
+        for share in blame.earlier_hangs[:1]:
             assert share.root
             hang = self._in_full(share, share.root).summary
             before = duration((first.trouble or 0) - (share.trouble or 0))
