@@ -44,9 +44,7 @@ def after_kill(job: JobEvidence, step: Member) -> Member | None:
 
 
 def after_exit(job: JobEvidence, member: Member) -> Member | None:
-    if not member.seat or not member.exit or (member.role == "rank" and not member.is_step):
-        return None
-    if not (holder := _holder(job, member)):
+    if not member.seat or not member.exit or not (holder := _holder(job, member)):
         return None
     family = list(job.seated(member.seat))
     if member is holder and member.is_step:
@@ -68,7 +66,8 @@ def after_exit(job: JobEvidence, member: Member) -> Member | None:
         and _shell_status(each) == member.exit.code
     ]
     if passed_on:
-        return max(passed_on, key=lambda each: each.exit.time or 0 if each.exit else 0)
+        failed = [each for each in passed_on if not _was_dismissed(job, each)] or passed_on
+        return max(failed, key=lambda each: each.exit.time or 0 if each.exit else 0)
     end = holder.exit
     tolerated = end and end.code and (member.exit.time or 0) - (end.time or 0) > _AT_ONCE
     return member if tolerated else None

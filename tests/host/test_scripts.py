@@ -59,12 +59,40 @@ def test_monitor_that_its_script_stops_is_no_failure(host):
     assert (host.report(job)["job"]["state"], job.stderr) == ("completed", "")
 
 
-def test_failing_step_is_blamed_and_not_the_monitor(host):
-    job = script(
-        host, f"read < <({MONITOR}); trap 'kill $!' EXIT; train", "exit_with_3", "--steps", 1
-    )
+ENDINGS = {
+    "either ends first": "trap 'kill $!' EXIT; train",
+    "the monitor ends first": "trap 'kill $!; wait' EXIT; train",
+    "the status is kept": "train; status=$?; kill $!; wait; exit $status",
+    "the script ends first": "train; exit $?",
+}
+each_ending = pytest.mark.parametrize("ending", ENDINGS.values(), ids=ENDINGS)
+# It ends with its script, and is large enough to hold the seat until then.
+LARGE_MONITOR = (
+    "python -c 'import os, select; held = b\"x\" * 50_000_000; script = os.pidfd_open('$$');"
+    " print(flush=True); select.select([script], [], [])'"
+)
+
+
+@each_ending
+def test_failing_step_is_blamed_and_not_the_monitor(host, ending):
+    job = script(host, f"read < <({LARGE_MONITOR}); {ending}", "exit_with_3", "--steps", 1)
     (pid,) = job.ready(1).values()
     assert root_cause(host.report(job), "exit_status", pid)["exit"]["code"] == 3
+
+
+@each_ending
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_killed_step_is_blamed_and_not_the_monitor(host, ending, number):
+    job = script(host, f"read < <({LARGE_MONITOR}); {ending}")
+    (pid,) = job.ready(1).values()
+    os.kill(pid, number)
+    assert root_cause(host.report(job), "killed_by_process", pid)["sender"]["pid"] == os.getpid()
+
+
+def test_step_that_its_script_gives_up_on_explains_the_status(host):
+    report = host.report(script(host, f"read < <({MONITOR}); kill $!; wait $!"))
+    root = report["root_cause"]
+    assert (root["cause"], root["sender"]["comm"]) == ("killed_by_process", "bash")
 
 
 def test_tolerated_failure_is_not_the_cause_of_a_later_one(host):
