@@ -33,6 +33,10 @@ def command_of(pid):
         return file.read()
 
 
+def state_of(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
 class Started:
     """A command in the background."""
 
@@ -187,6 +191,10 @@ class Host(Machine):
             for rank in range(count)
         ]
         self._idle += ranks
+        # Popen returns in the middle of the exec, which a kill could still cut short.
+        for rank in ranks:
+            while state_of(rank.pid) in "RD":
+                os.sched_yield()
         return ranks
 
     def failed_job(self):
