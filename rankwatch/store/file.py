@@ -82,6 +82,8 @@ class StoreFile:
             self.path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
         )
         try:
+            # The service may write to no temporary folder, and a job's text belongs in none.
+            database.execute("PRAGMA temp_store = MEMORY")
             schema.upgrade(database)
             # The rollback journal, unlike WAL, also works in a home folder on NFS.
             database.execute("PRAGMA journal_mode = TRUNCATE")

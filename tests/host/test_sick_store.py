@@ -138,3 +138,21 @@ def test_flood_of_one_user_removes_only_that_users_oldest_records(host):
     assert_all_known(host, [others[0].pid])
     assert 5 < len(host.client.jobs(100)) < 40
     assert (host.state / "rankwatch.db").stat().st_size < 500_000
+
+
+def test_store_needs_no_temporary_folder(host):
+    """The service may write to none."""
+    temporary = host.folder / "temporary"
+    temporary.mkdir()
+    os.utime(temporary, (0, 0))
+    host.environment["SQLITE_TMPDIR"] = str(temporary)
+    daemon = host.start_daemon()
+    ranks = host.idle_ranks(300)
+    host.client.why(ranks[0].pid)
+    for rank in ranks:
+        rank.kill()
+    for rank in ranks:
+        rank.wait()
+    assert len(host.client.why(ranks[0].pid).findings) >= len(ranks)
+    stop(daemon)
+    assert temporary.stat().st_mtime == 0
