@@ -10,7 +10,7 @@ from support.guest import EmulatorFault, Guest
 from support.guest_image import base_image, checkout_disk
 from support.requirements import unavailable
 
-KERNELS = ["6.1", "6.12"]
+KERNELS = ["6.1", "6.12", pytest.param("newest", marks=pytest.mark.full)]
 TOOLS = ["qemu-system-x86_64", "mmdebstrap", "mke2fs", "ssh", "setpriv"]
 
 
@@ -85,4 +85,5 @@ def daemon_log_is_clean(guest):
     # What a failed test leaves running must not fail the next.
     guest.run("pkill", "-KILL", "-f", f"{guest.jobs}/", check=False)
     log = guest.new_service_log()
-    assert not re.search("Traceback|cannot (place|remove|lock)|Failed with|Watchdog", log), log
+    trouble = "Traceback|cannot (place|remove|lock|write)|Failed with|Watchdog"
+    assert not re.search(trouble, log), log

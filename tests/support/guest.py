@@ -11,11 +11,12 @@ from pathlib import Path
 
 from support.guest_image import base_image, checkout_disk
 from support.machine import CHECKOUT, Machine, Started, free_port
+from support.newest_kernel import newest_kernel
 
 MEMORY_MIB = 2048
 NUMA_NODES = 2
 # With four and with five levels of page tables.
-PROCESSORS = {"6.1": "Nehalem", "6.12": "Nehalem,+la57"}
+PROCESSORS = {"6.1": "Nehalem", "6.12": "Nehalem,+la57", "newest": "Nehalem"}
 # How long a kernel that has begun to crash gets to say why.
 LAST_WORDS = 3
 KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet mitigations=off no_timer_check"
@@ -55,8 +56,15 @@ class Guest(Machine):
         crashes = [line for line in self.console if re.search(CRASH, line)]
         return bool(crashes) and "int3" in crashes[0]
 
+    def _boot_files(self):
+        if self.kernel == "newest":
+            return newest_kernel(self._base)
+        names = ("vmlinuz", "initrd.img")
+        return [next(self._base.glob(f"{name}-{self.kernel}.*")) for name in names]
+
     def _boot(self):
         base, kernel = self._base, self.kernel
+        image, initrd = self._boot_files()
         self._booted = threading.Semaphore(0)
         self.console = []
         self._port = free_port()
@@ -75,8 +83,7 @@ class Guest(Machine):
                 "qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", PROCESSORS[kernel],
                 "-smp", f"{NUMA_NODES},sockets={NUMA_NODES}", "-m", str(MEMORY_MIB), *numa,
                 "-nodefaults", "-display", "none", "-serial", "stdio",
-                "-kernel", next(base.glob(f"vmlinuz-{kernel}.*")),
-                "-initrd", next(base.glob(f"initrd.img-{kernel}.*")),
+                "-kernel", image, "-initrd", initrd,
                 "-append", f"{KERNEL_OPTIONS} {self.kernel_options}",
                 "-drive", f"file={base}/root.img,format=raw,if=virtio,snapshot=on",
                 "-drive", f"file={self._checkout_disk},format=raw,if=virtio,readonly=on",

@@ -79,7 +79,7 @@ def _build_base(scratch):
     _run(
         "mmdebstrap", "--variant=apt", f"--include={','.join(PACKAGES)}",
         *(f"--aptopt={line}" for line in apt_options if line.startswith("Acquire::Check-")),
-        RELEASE, root, *_apt_sources(),
+        RELEASE, root, *apt_sources(),
     )  # fmt: skip
     for name, text in FILES.items():
         (root / name).write_text(text)
@@ -93,7 +93,7 @@ def _build_base(scratch):
     return output
 
 
-def _apt_sources():
+def apt_sources():
     """This machine's Debian mirrors, or mmdebstrap's defaults on another distribution."""
     targets = _output(
         "apt-get", "indextargets", "--format", "deb $(REPO_URI) $(RELEASE) $(COMPONENT)",

@@ -1,0 +1,68 @@
+"""The newest kernel of Debian's backports, with an initrd that boots the older guest system."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from support.guest_image import CACHE, RELEASE, apt_sources
+from support.requirements import unavailable
+
+SUITE = "trixie-backports"
+# The guest's disk has no modules for this kernel, so those that tests need are loaded first.
+MODULES = ["virtio_blk", "virtio_net", "virtio_rng", "autofs4", "fuse", "loop", "overlay", "veth"]
+
+
+def newest_kernel(base):
+    """The kernel and its initrd."""
+    folder = base / "newest"
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            _build(base, Path(scratch)).rename(folder)
+    return folder / "vmlinuz", folder / "initrd.img"
+
+
+def _build(base, scratch):
+    packages, overlay, output = (scratch / name for name in ("packages", "overlay", "output"))
+    release = _download(scratch)
+    for package in scratch.glob("*.deb"):
+        _run("dpkg-deb", "--extract", package, packages)
+    modules = overlay / "usr/lib/modules" / release
+    shutil.move(packages / "usr/lib/modules" / release, modules)
+    output.mkdir()
+    (modules / "vmlinuz").rename(output / "vmlinuz")
+    (overlay / "lib").symlink_to("usr/lib")
+    _run("depmod", "--basedir", overlay, release)
+    (overlay / "conf").mkdir()
+    (overlay / "conf/modules").write_text("".join(f"{name}\n" for name in MODULES))
+
+    # The kernel unpacks one archive after another, each from a multiple of four bytes.
+    older = next(base.glob("initrd.img-6.12.*")).read_bytes()
+    names = "".join(f"{each.relative_to(overlay)}\n" for each in sorted(overlay.rglob("*")))
+    added = _run("cpio", "--quiet", "-o", "-H", "newc", cwd=overlay, input=names.encode())
+    (output / "initrd.img").write_bytes(older + bytes(-len(older) % 4) + added)
+    return output
+
+
+def _download(scratch):
+    """Returns its release, as uname gives it."""
+    mirror = next((line for line in apt_sources() if f" {RELEASE} " in line), None)
+    if not mirror:
+        unavailable("the newest kernel needs a Debian mirror")
+    (scratch / "sources.list").write_text(mirror.replace(f" {RELEASE} ", f" {SUITE} ") + "\n")
+    (scratch / "lists").mkdir()
+    apart = [
+        f"-oDir::Etc::SourceList={scratch}/sources.list", "-oDir::Etc::SourceParts=/dev/null",
+        f"-oDir::State::Lists={scratch}/lists", f"-oDir::Cache={scratch}",
+    ]  # fmt: skip
+    _run("apt-get", *apart, "update")
+    needs = _run("apt-cache", *apart, "depends", f"linux-image-cloud-amd64/{SUITE}").decode()
+    release = re.search(r"linux-image-(\d\S+)", needs)[1]
+    wanted = [f"linux-{part}-{release}" for part in ("base", "binary", "modules")]
+    _run("apt-get", *apart, "download", *wanted, cwd=scratch)
+    return release
+
+
+def _run(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, **options).stdout
