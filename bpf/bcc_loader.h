@@ -79,6 +79,7 @@ INLINE const void *only_if_user(const void *pointer)
 #define PREFIX_MAP(name, key, value, entries) MAP(name, 11, 1, sizeof(key), sizeof(value), entries)
 #define GLOBAL_SLOT(name, value) MAP(name, 2, 0, sizeof(u32), sizeof(value), 1)
 #define PER_CPU_SLOT(name, value) MAP(name, 6, 0, sizeof(u32), sizeof(value), 1)
+#define PER_CPU_LANES(name, value) MAP(name, 6, 0, sizeof(u32), sizeof(value), 2)
 
 #define MAP_OF(map) ((void *)bpf_pseudo_fd(1, number_of_##map))
 #define LOOKUP(map, key) HELPER(1, void *, void *, const void *)(MAP_OF(map), key)
@@ -86,7 +87,8 @@ INLINE const void *only_if_user(const void *pointer)
 #define UPDATE(map, key, value) STORE(MAP_OF(map), key, value, 0)
 #define INSERT(map, key, value) STORE(MAP_OF(map), key, value, 1)
 #define DELETE(map, key) HELPER(3, int, void *, const void *)(MAP_OF(map), key)
-#define SLOT(map) LOOKUP(map, &(u32){ 0 })
+#define LANE(map, lane) LOOKUP(map, &(u32){ lane })
+#define SLOT(map) LANE(map, 0)
 
 #define BUFFER_SIZE (4 << 20)
 // OUTPUT is nonzero when the event did not fit. A perf buffer does not tell its backlog.
@@ -108,6 +110,8 @@ MAP(events, 4, 0, sizeof(u32), sizeof(u32), POSSIBLE_CPUS);
 
 #define PROGRAM(name, context) EXPORTED(name) int name(context)
 #define RAW_TRACEPOINT(name) PROGRAM(on_##name, u64 *ctx)
+// Kernels that need standbys get the libbpf tier.
+#define STANDBY(name, work)
 // A kprobe, since fentry needs BTF.
 #define FUNCTION_ENTRY(name) PROGRAM(on_##name, void *ctx)
 #define USER_FUNCTION_ENTRY(name) PROGRAM(on_##name, void *ctx)

@@ -107,12 +107,12 @@ INLINE void note_closed_second(void *ctx, struct sock *socket)
 		EMIT(ctx, &event);
 }
 
-RAW_TRACEPOINT(inet_sock_set_state)
+GUARDED_TRACEPOINT(inet_sock_set_state)
 {
 	struct sock *socket = (struct sock *)ARGUMENT(0);
 	u32 from = ARGUMENT(1), to = ARGUMENT(2);
 
-	if (from != STATE_ESTABLISHED && from != STATE_CLOSE_WAIT)
+	if ((from != STATE_ESTABLISHED && from != STATE_CLOSE_WAIT) || !has_turn(lane, AT_SOCKET))
 		return 0;
 
 	// An error means that a packet or a timer ended it, and the current task is a bystander.

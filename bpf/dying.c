@@ -8,13 +8,10 @@
 	(FAULT_SIGNALS | SIGNAL_BIT(3) | SIGNAL_BIT(6) | SIGNAL_BIT(24) | SIGNAL_BIT(25) | SIGNAL_BIT(31))
 #define MAX_STACKS 256
 
-// Not on the stack, most of whose 512 bytes the walk of a Python stack needs.
-PER_CPU_SLOT(exit_scratch, struct exit_event);
-
 INLINE void report_death(void *ctx, struct watch *watch, struct process_key *key, bool failed)
 {
 	struct task_struct *task = current_task();
-	struct exit_event *event = SLOT(exit_scratch);
+	struct exit_event *event = LANE(exit_scratch, SPARE_LANE);
 
 	if (!event)
 		return;
@@ -22,7 +19,7 @@ INLINE void report_death(void *ctx, struct watch *watch, struct process_key *key
 	describe_memory(&event->memory, task);
 	EMIT(ctx, event);
 	if (failed)
-		report_open_files(ctx, task, key);
+		report_open_files(ctx, task, key, SPARE_LANE);
 	if (watch->needs_description)
 		report_arguments(ctx, task, key);
 }

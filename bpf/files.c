@@ -6,11 +6,11 @@
 #define LARGE_FILE (8 << 20)
 #define OPENED_FOR_WRITING 0x2
 
-PER_CPU_SLOT(files_scratch, struct files_event);
+PER_CPU_LANES(files_scratch, struct files_event);
 
-SUBPROGRAM(int, note_file, u64 address)
+SUBPROGRAM(int, note_file, u64 address, u32 lane)
 {
-	struct files_event *event = SLOT(files_scratch);
+	struct files_event *event = LANE(files_scratch, lane);
 	struct file *file = (struct file *)address;
 	struct inode *inode = READ(file, f_inode);
 	u64 size = READ(inode, i_size);
@@ -29,18 +29,18 @@ SUBPROGRAM(int, note_file, u64 address)
 	return 0;
 }
 
-SUBPROGRAM(int, note_descriptor, u64 table, u32 size, u32 descriptor)
+SUBPROGRAM(int, note_descriptor, u64 table, u32 size, u32 descriptor, u32 lane)
 {
 	u64 file = 0;
 
 	if (descriptor < size)
 		bpf_probe_read_kernel(&file, sizeof(file), (u64 *)table + descriptor);
-	return file ? note_file(file) : 0;
+	return file ? note_file(file, lane) : 0;
 }
 
-INLINE void report_open_files(void *ctx, struct task_struct *task, struct process_key *key)
+INLINE void report_open_files(void *ctx, struct task_struct *task, struct process_key *key, const enum lane lane)
 {
-	struct files_event *event = SLOT(files_scratch);
+	struct files_event *event = LANE(files_scratch, lane);
 	struct files_struct *files = READ(task, files);
 	struct fdtable *table = READ(files, fdt);
 	u64 entries = (u64)READ(table, fd);
@@ -53,7 +53,7 @@ INLINE void report_open_files(void *ctx, struct task_struct *task, struct proces
 	// Downwards, so that if there are too many, the most recently opened tend to be kept.
 	LOOP_OF_CALLS
 	for (u32 descriptor = MAX_DESCRIPTORS - 1; descriptor >= FIRST_OWN_DESCRIPTOR; descriptor--)
-		note_descriptor(entries, size, descriptor);
+		note_descriptor(entries, size, descriptor, lane);
 	if (event->count)
 		EMIT_DETAIL(ctx, event, SIZE_WITH_TEXT(event));
 }
@@ -61,7 +61,7 @@ INLINE void report_open_files(void *ctx, struct task_struct *task, struct proces
 // A relative core_pattern starts there.
 INLINE void report_working_folder(void *ctx, struct task_struct *task, struct process_key *key)
 {
-	struct files_event *event = SLOT(files_scratch);
+	struct files_event *event = LANE(files_scratch, USUAL_LANE);
 	struct fs_struct *folders = READ(task, fs);
 
 	if (!event)
@@ -74,7 +74,7 @@ INLINE void report_working_folder(void *ctx, struct task_struct *task, struct pr
 
 INLINE void report_arguments(void *ctx, struct task_struct *task, struct process_key *key)
 {
-	struct files_event *event = SLOT(files_scratch);
+	struct files_event *event = LANE(files_scratch, SPARE_LANE);
 
 	if (!event)
 		return;

@@ -50,12 +50,14 @@ HELPER(134, u64, bpf_ringbuf_query, void *, u64);
 #define PREFIX_MAP(name, key, value, entries) MAP(name, 11, 1, key, value, entries)
 #define GLOBAL_SLOT(name, value) MAP(name, 2, 0, u32, value, 1)
 #define PER_CPU_SLOT(name, value) MAP(name, 6, 0, u32, value, 1)
+#define PER_CPU_LANES(name, value) MAP(name, 6, 0, u32, value, 2)
 
 #define LOOKUP(map, key) bpf_map_lookup_elem(&map, key)
 #define UPDATE(map, key, value) bpf_map_update_elem(&map, key, value, 0)
 #define INSERT(map, key, value) bpf_map_update_elem(&map, key, value, 1)
 #define DELETE(map, key) bpf_map_delete_elem(&map, key)
-#define SLOT(map) LOOKUP(map, &(u32){ 0 })
+#define LANE(map, lane) LOOKUP(map, &(u32){ lane })
+#define SLOT(map) LANE(map, 0)
 
 #define BUFFER_SIZE (4 << 20)
 struct {
@@ -68,6 +70,7 @@ struct {
 #define BACKLOG bpf_ringbuf_query(&events, 0)
 
 #define RAW_TRACEPOINT(name) SECTION("raw_tp/" #name) int on_##name(u64 *ctx)
+#define STANDBY(name, work) SECTION("raw_tp/" #name) int standby_##name(u64 *ctx) { return work; }
 #define FUNCTION_ENTRY(name) SECTION("fentry/" #name) int on_##name(u64 *ctx)
 #define USER_FUNCTION_ENTRY(name) SECTION("uprobe/" #name) int on_##name(void *ctx)
 #define ARGUMENT(index) (ctx[index])

@@ -1,11 +1,9 @@
 // SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
-// Fork, exec and exit. A process becomes watched by descent, or at exec by its variables or
+// Fork and exec. A process becomes watched by descent, or at exec by its variables or
 // by being Python.
 
 #define MAX_VARIABLES LOOP_BOUND(4096, 512)
 #define CHUNK_SIZE 1024
-#define TASK_IS_SIGNALLED 0x400
-#define CORE_WAS_DUMPED 0x80
 
 struct environment_scan {
 	u64 cursor;
@@ -19,11 +17,14 @@ struct environment_scan {
 
 // "NAME=" of each variable to keep; the value is 1 if having it makes a process a rank.
 PREFIX_MAP(kept_variables, struct variable_prefix, u32, 128);
-PER_CPU_SLOT(scan_scratch, struct environment_scan);
-PER_CPU_SLOT(exec_scratch, struct exec_event);
+PER_CPU_LANES(scan_scratch, struct environment_scan);
+PER_CPU_LANES(exec_scratch, struct exec_event);
 
-RAW_TRACEPOINT(sched_process_fork)
+GUARDED_TRACEPOINT(sched_process_fork)
 {
+	if (!has_turn(lane, AT_FORK))
+		return 0;
+
 	struct task_struct *child = (struct task_struct *)ARGUMENT(1);
 	struct process_key parent;
 	struct watch *watch = find_watch((struct task_struct *)ARGUMENT(0), &parent);
@@ -42,10 +43,10 @@ RAW_TRACEPOINT(sched_process_fork)
 }
 
 // Zero at the end of the environment. Variables that are not listed never leave the kernel.
-SUBPROGRAM(int, scan_next_variable, void)
+SUBPROGRAM(int, scan_next_variable, u32 lane)
 {
-	struct environment_scan *scan = SLOT(scan_scratch);
-	struct exec_event *event = SLOT(exec_scratch);
+	struct environment_scan *scan = LANE(scan_scratch, lane);
+	struct exec_event *event = LANE(exec_scratch, lane);
 
 	if (!scan || !event || scan->cursor >= scan->end)
 		return 0;
@@ -67,9 +68,9 @@ SUBPROGRAM(int, scan_next_variable, void)
 	return 1;
 }
 
-SUBPROGRAM(int, scan_environment, void)
+SUBPROGRAM(int, scan_environment, u32 lane)
 {
-	struct environment_scan *scan = SLOT(scan_scratch);
+	struct environment_scan *scan = LANE(scan_scratch, lane);
 	struct mm_struct *mm = READ(current_task(), mm);
 
 	if (!scan)
@@ -80,7 +81,7 @@ SUBPROGRAM(int, scan_environment, void)
 	scan->prefix_bits = 8 * VARIABLE_PREFIX_SIZE;
 	LOOP_OF_CALLS
 	for (int count = 0; count < MAX_VARIABLES; count++)
-		if (!scan_next_variable())
+		if (!scan_next_variable(lane))
 			break;
 	return scan->marks_rank;
 }
@@ -107,8 +108,11 @@ INLINE bool runs_python(struct task_struct *task)
 	return (name_start(exe, 0) & 0xFFFFFFFFFFFF) == WORD('p', 'y', 't', 'h', 'o', 'n', 0, 0);
 }
 
-RAW_TRACEPOINT(sched_process_exec)
+GUARDED_TRACEPOINT(sched_process_exec)
 {
+	if (!has_turn(lane, AT_EXEC))
+		return 0;
+
 	struct task_struct *task = current_task();
 	struct settings *config = SLOT(settings);
 	struct process_key key;
@@ -117,13 +121,13 @@ RAW_TRACEPOINT(sched_process_exec)
 	if (!config || !(watch || (config->whole_node && visible_pid((u64)task))))
 		return 0;
 
-	struct exec_event *event = SLOT(exec_scratch);
+	struct exec_event *event = LANE(exec_scratch, lane);
 
 	if (!event)
 		return 0;
 	event->text.used = 0;
 
-	bool is_rank = scan_environment();
+	bool is_rank = scan_environment(lane);
 
 	if (!watch && !is_rank && !runs_python(task))
 		return 0;
@@ -146,55 +150,5 @@ RAW_TRACEPOINT(sched_process_exec)
 	event->arguments_end = append_arguments(&event->text, task);
 	describe_lineage(event->lineage, task);
 	EMIT_WITH_TEXT(ctx, event);
-	return 0;
-}
-
-RAW_TRACEPOINT(sched_process_exit)
-{
-	struct task_struct *task = current_task();
-	struct process_key key;
-	struct watch *watch = find_watch(task, &key);
-
-	if (!watch)
-		return 0;
-
-	struct signal_struct *group = READ(task, signal);
-	u64 peak_before_exec = watch->peak_before_exec;
-
-	// Since Linux 6.16 its memory is still there, so a thread that called _exit has a stack.
-	if (READ(task, exit_code) && !(READ(task, flags) & TASK_IS_SIGNALLED) && READ(task, mm))
-		report_stack(ctx, task, &key, 0);
-	if (READ(group, live.counter))
-		return 0;
-
-	bool files_reported = watch->dying;
-
-	UPDATE(departed, &key.pid, &key.start);
-	// Two threads can both find none left; only one of them deletes the entry.
-	if (DELETE(watched, &key.pid))
-		return 0;
-
-	struct exit_event *event = SLOT(exit_scratch);
-	struct task_struct *leader = READ(task, group_leader);
-
-	if (!event)
-		return 0;
-	*event = (struct exit_event){ .header = new_header(EXITED, &key) };
-	if (READ(group, flags) & GROUP_IS_EXITING)
-		event->status = READ(group, group_exit_code);
-	else
-		event->status = READ(leader, exit_code);
-	DELETE(interpreters, &key.pid);
-	if (event->status && !files_reported)
-		report_open_files(ctx, task, &key);
-	if (event->status & CORE_WAS_DUMPED)
-		report_working_folder(ctx, task, &key);
-	event->core_limit = READ(limit_of(task, LIMIT_CORE), rlim_cur);
-	event->file_limit = READ(limit_of(task, LIMIT_FILES), rlim_cur);
-	describe_memory(&event->memory, task);
-	// maxrss outlives the memory map, but also counts the launcher's image before the exec.
-	if (READ(group, maxrss) > peak_before_exec)
-		event->memory.peak = READ(group, maxrss);
-	EMIT(ctx, event);
 	return 0;
 }

@@ -5,6 +5,7 @@
 #include "kernel.h"
 #include "events.h"
 #include "watched.h"
+#include "standbys.h"
 #include "user_memory.h"
 #include "describe.h"
 #include "python_frames.h"
@@ -15,6 +16,7 @@
 // oom.c comes first: where its optional probe is refused, loading fails before any other work.
 #include "oom.c"
 #include "files.c"
+#include "exits.c"
 #include "signals.c"
 #include "dying.c"
 #include "output.c"

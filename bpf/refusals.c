@@ -3,7 +3,7 @@
 
 #define NO_DESCRIPTOR (~0U)
 
-PER_CPU_SLOT(refusal_scratch, struct refusal_event);
+PER_CPU_LANES(refusal_scratch, struct refusal_event);
 
 INLINE void find_task_limit(struct refusal_event *event, struct task_struct *task)
 {
@@ -48,10 +48,10 @@ INLINE void find_mapping_limit(struct refusal_event *event, struct task_struct *
 }
 
 // `detail` is the descriptor that was written to, or the size of a mapping.
-INLINE void report_refusal(void *ctx, enum shortage shortage, u64 detail)
+INLINE void report_refusal(void *ctx, enum shortage shortage, u64 detail, const enum lane lane)
 {
 	struct task_struct *task = current_task();
-	struct refusal_event *event = SLOT(refusal_scratch);
+	struct refusal_event *event = LANE(refusal_scratch, lane);
 	struct process_key key;
 	struct watch *watch = find_watch(task, &key);
 

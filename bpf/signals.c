@@ -2,6 +2,7 @@
 // Signals to watched processes: who sent them, and the victim's memory at that moment.
 
 #define SIGNAL_KILL 9
+#define SIGNAL_CHILD 17
 #define SIGNAL_CPU_LIMIT 24
 #define SIGNAL_BIT(number) (1ULL << ((number) - 1))
 // CHLD, CONT, TSTP, TTIN, TTOU, URG and WINCH never end a process. Nor does STOP, but it hangs a job.
@@ -158,6 +159,8 @@ RAW_TRACEPOINT(signal_generate)
 	struct task_struct *target = (struct task_struct *)ARGUMENT(2);
 	struct process_key key;
 
+	if (number == SIGNAL_CHILD)
+		report_skipped_exit(ctx);
 	if (HARMLESS_SIGNALS & SIGNAL_BIT(number))
 		return 0;
 	if (result != RESULT_DELIVERED && result != RESULT_INFO_LOST)

@@ -20,7 +20,7 @@
 
 enum { TRY_AGAIN = 11, NO_MEMORY = 12, TABLE_FULL = 23, TOO_MANY_FILES = 24, NO_SPACE = 28, OVER_QUOTA = 122 };
 
-INLINE void note_failure(void *ctx, u64 registers, u64 error)
+INLINE void note_failure(void *ctx, u64 registers, u64 error, const enum lane lane)
 {
 	if (error != TRY_AGAIN && error != NO_MEMORY && error != TABLE_FULL && error != TOO_MANY_FILES &&
 	    error != NO_SPACE && error != OVER_QUOTA)
@@ -47,7 +47,8 @@ INLINE void note_failure(void *ctx, u64 registers, u64 error)
 	} else {
 		shortage = error == TABLE_FULL ? NODE_FILES : OPEN_FILES;
 	}
-	report_refusal(ctx, shortage, detail);
+	if (has_turn(lane, AT_CALL))
+		report_refusal(ctx, shortage, detail, lane);
 }
 
 // The moment to look for an embedded Python, and to put probes on PyTorch and NCCL, well before
@@ -71,23 +72,27 @@ INLINE void note_library(void *ctx, u32 descriptor)
 		EMIT(ctx, &event);
 }
 
-RAW_TRACEPOINT(sys_exit)
+GUARDED_TRACEPOINT(sys_exit)
 {
 	u64 registers = ARGUMENT(0);
 	s64 result = ARGUMENT(1);
 
 	if (result <= 0) {
-		note_failure(ctx, registers, -result);
+		note_failure(ctx, registers, -result, lane);
 		return 0;
 	}
 
 	u64 number = SYSCALL_NUMBER(registers);
 
+	if (!IS_WRITE && !IS_WRITEV && !(IS_MMAP && ARGUMENT_3(registers) & EXECUTABLE))
+		return 0;
+	if (!has_turn(lane, AT_CALL))
+		return 0;
 	if (IS_WRITE)
 		note_write(SYSCALL_ARGUMENT_1(registers), ARGUMENT_2(registers), result);
 	else if (IS_WRITEV)
 		note_vector_write(SYSCALL_ARGUMENT_1(registers), ARGUMENT_2(registers), result);
-	else if (IS_MMAP && ARGUMENT_3(registers) & EXECUTABLE)
+	else
 		note_library(ctx, SYSCALL_ARGUMENT_5(registers));
 	return 0;
 }

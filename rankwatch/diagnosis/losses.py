@@ -19,5 +19,5 @@ def admit_losses(root: Case) -> None:
     if verdict.confidence == "observed":
         verdict.confidence = "inferred"
     verdict.missing.append(
-        "Some events of that moment, such as a worker's end: the probes' buffer overflowed."
+        "Some events of that moment, such as a worker's end: too many came at once."
     )

@@ -116,7 +116,7 @@ def test_verdict_admits_what_was_lost_in_an_overflow(host):
     daemon.process.send_signal(signal.SIGCONT)
     root = host.client.why(job.pid).root_cause
     assert (root.rank, root.cause, root.confidence) == (1, "python_exception", "inferred")
-    assert "buffer overflowed" in " ".join(root.missing)
+    assert "too many came at once" in " ".join(root.missing)
 
 
 def essence(report):

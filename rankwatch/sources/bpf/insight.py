@@ -16,6 +16,7 @@ from rankwatch.sources.bpf.heartbeats import Heartbeats
 from rankwatch.sources.bpf.loader import SYSTEM_CALL_PROBE, Link, Probes
 from rankwatch.sources.bpf.outputs import Outputs
 from rankwatch.sources.bpf.polled_files import PolledFiles
+from rankwatch.sources.bpf.standbys import Standbys
 from rankwatch.sources.output import describe_output, find_progress
 from rankwatch.sources.python.interpreter import find_interpreter
 
@@ -33,6 +34,7 @@ class BpfInsight:
         self._groups = GroupProbes(probes, interest.whole_node)
         self.heartbeats = Heartbeats(probes, interest.hits_per_second)
         self._polled_files = PolledFiles(probes)
+        self.standbys = Standbys(probes)
         self._chores = ThreadPoolExecutor(1, "probes")
         self._system_calls: Link | None = None
         self._direct_map_sought = threading.Lock()
@@ -50,6 +52,7 @@ class BpfInsight:
         elif self._system_calls and not wanted:
             self._probes.detach(self._system_calls)
             self._system_calls = None
+        self.standbys.guard_system_calls(bool(self._system_calls))
 
     def reserve_output(self, key: ProcessKey) -> None:
         if self._outputs.reserve(key) and self._has_passed_its_exit(key):

@@ -7,7 +7,7 @@ from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_void_p
 from functools import cache
 
 from rankwatch.sources.base import TierUnavailable
-from rankwatch.sources.bpf import batches
+from rankwatch.sources.bpf import batches, standbys
 from rankwatch.sources.bpf.loader import MAX_RECORDS_AT_ONCE, Link, Probes
 from rankwatch.sources.bpf.maps import Map
 
@@ -93,7 +93,8 @@ class BpfObject(Probes):
         self._object = _pointer(
             library().bpf_object__open_file(os.fsencode(path), None), f"open {path}"
         )
-        for name in without:
+        self.has_standbys = standbys.probes_can_be_preempted()
+        for name in without if self.has_standbys else (*without, *standbys.STANDBYS):
             library().bpf_program__set_autoload(self._program(name), False)
         for name in batched:
             library().bpf_program__set_expected_attach_type(

@@ -1,9 +1,11 @@
 """Probes that are loaded in the kernel, whether by libbpf or after bcc has compiled them."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
+from rankwatch.sources import proc
 from rankwatch.sources.bpf import batches
 from rankwatch.sources.bpf.maps import Map
 
@@ -50,6 +52,7 @@ class Probes(ABC):
     """Raises OSError when the kernel refuses something."""
 
     reads_stacks = True
+    has_standbys = False
 
     def __init__(self) -> None:
         self._links: set[Link] = set()
@@ -86,6 +89,12 @@ class Probes(ABC):
                 self.detach(link)
             raise
         return links
+
+    def times_skipped(self, name: str) -> int:
+        """By the kernel, because another run of the program was under way on that CPU."""
+        told = proc.read_file(f"/proc/self/fdinfo/{self._descriptor_of(name)}") or b""
+        count = re.search(rb"recursion_misses:\s*(\d+)", told)
+        return int(count[1]) if count else 0
 
     def detach(self, link: Link) -> None:
         self._links.remove(link)

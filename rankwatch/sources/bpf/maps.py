@@ -10,7 +10,7 @@ from rankwatch.sources.bpf import syscalls
 _MAX_KEYS = 1 << 16
 _Request = c_uint64 * 4
 
-Data = ctypes.Structure | c_uint32
+Data = ctypes.Structure | c_uint32 | c_uint64
 Key = TypeVar("Key", bound=ctypes.Structure)
 
 

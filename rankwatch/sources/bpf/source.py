@@ -43,6 +43,7 @@ class BpfSource:
             self._buffer = self._probes.open_events()
             for name in REQUIRED_PROBES:
                 self._probes.attach(name)
+            self.insight.standbys.attach()
         except OSError as error:
             self._probes.close()
             raise TierUnavailable(error.strerror) from None
@@ -94,7 +95,7 @@ class BpfSource:
         self._probes.map("settings").lookup(_SLOT, settings)
         # Both count a full perf buffer, except that an old kernel does not tell the probes.
         dropped = max(int(settings.lost), self._buffer.dropped)
-        return dropped + self._unwatchable + self.insight.overflows
+        return dropped + self._unwatchable + self.insight.overflows + self.insight.standbys.lost()
 
     def close(self) -> None:
         self._buffer.close()
