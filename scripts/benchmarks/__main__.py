@@ -1,7 +1,9 @@
+import compileall
 import os
 import platform
 import sys
 
+import rankwatch
 from benchmarks import beside, cost, heartbeats, jobs, latency, logs, merge, scale
 
 BENCHMARKS = {
@@ -32,6 +34,7 @@ def main() -> int:
     if os.geteuid() != 0:
         sys.exit("the benchmarks load eBPF probes, which needs root")
     print(f"Linux {platform.release()}, Python {platform.python_version()}, {os.cpu_count()} cores")
+    compileall.compile_dir(os.path.dirname(rankwatch.__file__), quiet=1)  # as pip does
     all_met = True
     for name in names:
         for result in BENCHMARKS[name]():

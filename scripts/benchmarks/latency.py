@@ -1,6 +1,5 @@
 """How soon rankwatch is ready, knows, and answers."""
 
-import compileall
 import os
 import statistics
 import subprocess
@@ -59,7 +58,6 @@ def milliseconds_to_finding(victim: "subprocess.Popen[bytes]") -> float:
 
 
 def command_start_up() -> Iterator[Result]:
-    compileall.compile_dir(os.path.dirname(rankwatch.__file__), quiet=1)  # as pip does
     imports = [subprocess.check_output([sys.executable, "-c", IMPORT_CLIENT]) for _ in range(31)]
     yield Result("`import rankwatch`, median", statistics.median(map(float, imports)), "ms", 30)
     with daemon():
