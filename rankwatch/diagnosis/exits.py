@@ -74,13 +74,17 @@ def explain_plain_end(case: Case) -> Verdict:
 
 def explain_overtaken_shutdown(case: Case) -> Verdict:
     """It began to shut down first, and was stopped before it could say with which status."""
+    advice = f"Read the output of {case.short_name} first: an exception there is the likely cause."
+    if case.job.node.sees_signals and not (case.member.output and case.member.output.traceback):
+        advice = (
+            "It had printed no exception yet. It may have finished early: check that all ranks run "
+            f"the same number of steps, and read the last output of {case.short_name}."
+        )
     return Verdict(
         "unknown",
         "unknown",
         f"{case.title} was the first to leave the job; the launcher then stopped it mid-exit.",
-        advice=[
-            f"Read the output of {case.short_name} first: an exception there is the likely cause."
-        ],
+        advice=[advice],
         basis=_hang_up(case),
         ruled_out=["A kill or an OOM kill: no signal came before the launcher's."],
         missing=["Its own exit status, which the launcher's signal replaced."],

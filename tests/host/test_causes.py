@@ -179,11 +179,18 @@ def test_rank_that_obeys_a_signal_with_status_0_is_still_the_cause(host):
 
 
 def test_peer_that_left_early_is_named(host):
-    job, pids = start(host, "finish_early")
+    job, pids = start(host, "finish_early", env={"NO_TEARDOWN": "1"})
     os.kill(pids[1], signal.SIGUSR1)
     root = root_cause(host.report(job), "peer_lost", pids[0])
     assert root["confidence"] == "inferred"
     assert "rank 1 had finished and left" in root["summary"]
+
+
+def test_peer_that_is_stopped_while_leaving_early_is_not_said_to_have_raised(host):
+    job, pids = start(host, "leave_slowly")
+    os.kill(pids[1], signal.SIGUSR1)
+    (advice,) = root_cause(host.report(job), "unknown", pids[1])["advice"]
+    assert "printed no exception" in advice and "same number of steps" in advice
 
 
 def test_time_limit_of_timeout(host):
