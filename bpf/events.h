@@ -64,7 +64,8 @@ struct watch {
 	u32 follow_forks;
 	u32 dying;
 	u32 stacks_taken;
-	u32 needs_description;
+	u16 needs_description;
+	u16 variables_size; // of the kept variables that it got at its exec, or inherited
 	u8 signals_reported[32]; // the first counts refused system calls
 };
 

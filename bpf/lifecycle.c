@@ -36,7 +36,7 @@ GUARDED_TRACEPOINT(sched_process_fork)
 
 	describe_process(&event.child, child);
 	event.header = new_header(FORKED, &event.child.key);
-	start_watching(&event.child.key, 1);
+	start_watching(&event.child.key, 1, watch->variables_size);
 	inherit_interpreter(&parent, &event.child.key);
 	EMIT(ctx, &event);
 	return 0;
@@ -93,10 +93,10 @@ INLINE void watch_new_rank(struct task_struct *task, struct process_key *key)
 	struct process_key parent_key;
 
 	*key = key_of(task);
-	start_watching(key, 1);
+	start_watching(key, 1, 0);
 	if (!find_watch(parent, &parent_key)) {
 		parent_key = key_of(parent);
-		start_watching(&parent_key, 0);
+		start_watching(&parent_key, 0, 0);
 	}
 }
 
@@ -135,15 +135,20 @@ GUARDED_TRACEPOINT(sched_process_exec)
 		watch_new_rank(task, &key);
 	} else if (!watch) {
 		key = key_of(task);
-		start_watching(&key, 0);
+		start_watching(&key, 0, 0);
 	}
 	DELETE(interpreters, &key.pid);
 	forget_errors(&key);
 
 	struct signal_struct *group = READ(task, signal);
 
-	if ((watch = LOOKUP(watched, &key.pid)))
+	if ((watch = LOOKUP(watched, &key.pid))) {
 		watch->peak_before_exec = READ(group, maxrss);
+		// A launcher adds variables, while a rank's helpers only inherit them.
+		if (is_rank && watch->variables_size != event->text.used)
+			UPDATE(newcomers, &key, &(u32){ 1 });
+		watch->variables_size = event->text.used;
+	}
 
 	event->header = new_header(EXECUTED, &key);
 	event->variables_end = event->text.used;

@@ -17,6 +17,8 @@ HASH_MAP(watched, u32, struct watch, 32768);
 LRU_MAP(departed, u32, u64, 1024);
 // Ranks and their launchers.
 LRU_MAP(priority, struct process_key, u32, 8192);
+// Likely ranks, which user space may not have read of yet.
+LRU_MAP(newcomers, struct process_key, u32, 2048);
 
 INLINE struct task_struct *current_task(void)
 {
@@ -83,9 +85,9 @@ INLINE void count_loss(void)
 		__sync_fetch_and_add(&config->lost, 1);
 }
 
-INLINE void start_watching(struct process_key *key, bool follow_forks)
+INLINE void start_watching(struct process_key *key, bool follow_forks, u16 variables_size)
 {
-	struct watch watch = { .start = key->start, .follow_forks = follow_forks };
+	struct watch watch = { .start = key->start, .follow_forks = follow_forks, .variables_size = variables_size };
 
 	if (key->pid && UPDATE(watched, &key->pid, &watch))
 		count_loss();
@@ -112,17 +114,20 @@ INLINE struct header new_header(enum event_kind kind, struct process_key *subjec
 	return (struct header){ .kind = kind, .time = bpf_ktime_get_ns(), .subject = *subject };
 }
 
-// A storm of other processes gets a quarter of the buffer, and the ranks' stacks and files half.
-// The rest is kept for what says that a rank died, and by whom.
+// A storm of other processes gets a quarter of the buffer, and newcomers and the ranks' stacks and
+// files half. The rest is kept for what says that a known rank died, and by whom.
 INLINE bool must_give_way(void *event, const bool is_detail)
 {
+	struct process_key *subject = &((struct header *)event)->subject;
 	u64 backlog = BACKLOG;
 
 	if (backlog <= BUFFER_SIZE / 4)
 		return 0;
-	if (is_detail && backlog > BUFFER_SIZE / 2)
-		return 1;
-	return !LOOKUP(priority, &((struct header *)event)->subject);
+	if (backlog > BUFFER_SIZE / 2)
+		return is_detail || !LOOKUP(priority, subject);
+	if (LOOKUP(newcomers, subject))
+		return 0;
+	return !LOOKUP(priority, subject);
 }
 
 #define EMIT_UNLESS_CROWDED(ctx, event, size, is_detail)                         \

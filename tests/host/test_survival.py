@@ -84,12 +84,25 @@ def test_storm_neither_hides_a_death_nor_grows_memory(host):
     assert sizes[-1] - sizes[1] < 4 * MIB, sizes
 
 
+@pytest.mark.parametrize("variables", [{}, {"RANK": "0", "WORLD_SIZE": "1"}], ids=["other", "rank"])
+def test_ranks_that_start_and_die_while_a_storm_is_unread_are_explained(host, variables):
+    daemon = host.start_daemon()
+    daemon.process.send_signal(signal.SIGSTOP)
+    host.run(*host.job("storm"), 1500, env=variables)
+    ranks = host.idle_ranks(2)
+    sender = kill_all(host, ranks)
+    daemon.process.send_signal(signal.SIGCONT)
+    assert_killed_by(host.client.why(ranks[0].pid), ranks, sender)
+    assert host.client.status().lost_events > 0
+
+
 def test_overflow_is_counted_shown_and_repaired_and_spares_the_ranks(host):
     daemon = host.start_daemon()
     known = host.idle_ranks(2)
     host.client.why(known[0].pid)
     daemon.process.send_signal(signal.SIGSTOP)
-    host.run(*host.job("storm"), 2500)
+    # To the probes each of these is a new rank, so they use up that share of the buffer too.
+    host.run(*host.job("storm"), 2500, "RANK=none")
     unseen = host.idle_ranks(2)
     sender = kill_all(host, known)
     daemon.process.send_signal(signal.SIGCONT)

@@ -50,7 +50,8 @@ class Watch(Structure):
         ("follow_forks", c_uint32),
         ("dying", c_uint32),
         ("stacks_taken", c_uint32),
-        ("needs_description", c_uint32),
+        ("needs_description", c_uint16),
+        ("variables_size", c_uint16),
         ("signals_reported", c_uint8 * 32),
     ]
 
