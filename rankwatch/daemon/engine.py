@@ -15,6 +15,7 @@ from rankwatch.daemon.archive import Archive
 from rankwatch.daemon.background import READ_DEADLINE, Background
 from rankwatch.daemon.gpu_monitor import GpuMonitor
 from rankwatch.daemon.inspecting import Inspecting
+from rankwatch.daemon.intake import LARGE_READ, Intake
 from rankwatch.daemon.listening import Listening
 from rankwatch.daemon.placing import Placing
 from rankwatch.daemon.sampling import Sampling, is_dormant, pause_for
@@ -31,7 +32,6 @@ from rankwatch.model.settings import Settings
 from rankwatch.sources import proc
 from rankwatch.sources.adoption import running_trees
 from rankwatch.sources.base import Interest
-from rankwatch.sources.kernel_log import KernelLog
 from rankwatch.sources.leases import take_lease
 from rankwatch.sources.node import follow_clock_steps, this_node
 from rankwatch.sources.tiers import open_source
@@ -45,10 +45,6 @@ from rankwatch.tracking.tracker import Tracker
 log = logging.getLogger(__name__)
 
 ADOPTION_DEADLINE = 30.0
-MAX_READS_TO_SETTLE = 8
-# A read of so many events may have left more, or may follow an overflow.
-LARGE_READ = 100
-MAX_READS_OF_A_BACKLOG = 128
 SECONDS_BETWEEN_REPAIRS = 2.0
 
 
@@ -71,9 +67,6 @@ class Engine:
             KEPT_VARIABLES, RANK_MARKERS, whole_node, settings.probe_hits_per_second
         )
         self._source, reason = open_source(self._interest, tier)
-        self._kernel_log = None
-        with contextlib.suppress(OSError):
-            self._kernel_log = KernelLog(with_oom_kills=tier != "procfs")
         self.node = this_node(self._source.tier, reason)
         self.tracker = Tracker(self.node, top)
         self.background = Background()
@@ -102,26 +95,15 @@ class Engine:
         self._progress = asyncio.Event()
         self._lost = self._repaired = 0
         self._repairing: asyncio.Task[None] | None = None
-        self._is_behind = False
         self._is_dozing = True
         self._is_short_of_memory = False
 
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._source.fileno(), self.pump)
-        if self._kernel_log:
-            self._loop.add_reader(self._kernel_log.fileno(), self.pump)
+        self._intake = Intake(self._source, tier != "procfs", self._take_in)
         self.background.spawn(self._beat_forever())
 
     def pump(self) -> bool:
         """Whether there were events."""
-        events = self._source.read() + (self._kernel_log.read() if self._kernel_log else [])
-        self._is_behind = len(events) >= LARGE_READ
-        if self._is_behind:
-            self._notice_losses()  # first, while the jobs that these events end are still alive
-        if events:
-            self._follow_clock()
-            self.apply(events)
-        return bool(events)
+        return bool(self._intake.read())
 
     def apply(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -193,9 +175,7 @@ class Engine:
     async def settle(self) -> None:
         """Takes in everything that has happened so far."""
         self._follow_clock()
-        for count in range(1, MAX_READS_OF_A_BACKLOG):
-            if not self.pump() or (count >= MAX_READS_TO_SETTLE and not self._is_behind):
-                break
+        self._intake.catch_up()
         await self.background.finish_lookups()
 
     async def until(self, condition: Callable[[], bool]) -> None:
@@ -246,9 +226,15 @@ class Engine:
         ]
         await asyncio.wait(last_work, timeout=READ_DEADLINE)
 
+    def _take_in(self, events: list[Event]) -> None:
+        if len(events) >= LARGE_READ:
+            self._notice_losses()  # first, while the jobs that these events end are still alive
+        self._follow_clock()
+        self.apply(events)
+
     def _watch(self, key: ProcessKey, descendants: bool) -> None:
         self._source.watch(key, descendants)
-        self._loop.call_soon(self.pump)  # if it has gone, its exit is now waiting
+        self._intake.read_soon()  # if it has gone, its exit is now waiting
 
     def _apply_readings(self, events: Iterable[Event]) -> None:
         self.pump()

@@ -63,6 +63,7 @@ class Insight(Protocol):
 
 class Source(Protocol):
     tier: str
+    has_backlog: bool  # the last read stopped at its limit
 
     @property
     def insight(self) -> Insight | None: ...

@@ -38,6 +38,7 @@ class Connector:
 
     def __init__(self) -> None:
         self.overflows = 0
+        self.has_backlog = False
         subscribed: Future[socket.socket] = Future()
         # pyroute2 runs an event loop of its own, which it cannot do inside the engine's.
         threading.Thread(target=_subscribe, args=[subscribed], daemon=True).start()
@@ -58,11 +59,12 @@ class Connector:
         return self._socket.fileno()
 
     def read(self) -> list[Notice]:
-        notices = []
+        notices, self.has_backlog = [], True
         for _ in range(_MAX_AT_ONCE):
             try:
                 message, (sender, _) = self._socket.recvfrom(256)
             except BlockingIOError:
+                self.has_backlog = False
                 break
             except OSError as error:
                 if error.errno != errno.ENOBUFS:

@@ -51,6 +51,7 @@ class NetlinkSource(ProcfsSource):
         with self._lock:
             for notice in self._connector.read():
                 self._take(notice)
+            self.has_backlog = self._connector.has_backlog
         return super().read()
 
     def watch(self, key: ProcessKey, descendants: bool) -> None:

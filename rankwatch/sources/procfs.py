@@ -46,6 +46,7 @@ class _Seen(Record):
 class ProcfsSource:
     tier = "procfs"
     insight = None
+    has_backlog = False
 
     def __init__(self, interest: Interest) -> None:
         self._interest = interest

@@ -73,8 +73,12 @@ def rss(pid):
 def test_storm_neither_hides_a_death_nor_grows_memory(host):
     daemon = host.start_daemon()
     storm = host.start(*host.job("storm"))
+    # The largest backlog comes first, so that what reading one takes does not count as growth.
+    daemon.process.send_signal(signal.SIGSTOP)
+    storm.expect("stormed")
+    daemon.process.send_signal(signal.SIGCONT)
     sizes = []
-    for thousands in range(1, 6):
+    for thousands in range(2, 7):
         ranks = host.idle_ranks(2)
         host.client.why(ranks[0].pid)
         storm.expect("stormed", thousands)

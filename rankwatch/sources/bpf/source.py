@@ -30,6 +30,7 @@ _SLOT = c_uint32(0)
 class BpfSource:
     def __init__(self, interest: Interest, tier: str = "libbpf") -> None:
         self.tier = tier
+        self.has_backlog = False
         self._variables = interest.variables
         self._gone: list[ProcessKey] = []
         # An entry added after its process passed the exit probe would otherwise stay for ever.
@@ -53,6 +54,7 @@ class BpfSource:
 
     def read(self) -> list[Event]:
         records = self._buffer.read()
+        self.has_backlog = len(records) >= MAX_RECORDS_AT_ONCE
         events: list[Event] = []
         for record in records:
             for event in decode_record(record, self._variables):
@@ -64,7 +66,7 @@ class BpfSource:
                     self.insight.heartbeats.pause(event.key)
                 events.append(event)
         # Only once the buffer is empty, since it may hold the real exit.
-        if self._gone and len(records) < MAX_RECORDS_AT_ONCE:
+        if self._gone and not self.has_backlog:
             for key in self._gone:
                 unseen = Exited(key, ProcessExit(time.monotonic_ns(), None))
                 events += [*self.insight.last_words(unseen), unseen]
