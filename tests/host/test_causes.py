@@ -9,6 +9,9 @@ from support.reports import assert_follows_root, launcher, rank, root_cause, sub
 
 pytestmark = pytest.mark.usefixtures("ebpf")
 
+# Without it the launcher's SIGTERM can replace the status of a rank that is on its way out.
+NO_TEARDOWN = {"NO_TEARDOWN": "1"}
+
 
 def start(host, *options, ranks=2, **settings):
     job = host.watch(*host.toy_job(*options, ranks=ranks), **settings)
@@ -16,7 +19,7 @@ def start(host, *options, ranks=2, **settings):
 
 
 def test_peer_that_fails_by_itself_is_peer_lost(host):
-    job, pids = start(host, env={"NO_TEARDOWN": "1"})
+    job, pids = start(host, env=NO_TEARDOWN)
     os.kill(pids[1], signal.SIGKILL)
     peer = rank(host.report(job), 0)
     assert (peer["cause"], peer["confidence"], peer["exit"]["code"]) == ("peer_lost", "inferred", 1)
@@ -26,7 +29,7 @@ def test_peer_that_fails_by_itself_is_peer_lost(host):
 
 
 def test_first_to_hang_up_is_the_root_cause_though_it_exits_last(host):
-    job, pids = start(host, "leave_then_exit", env={"NO_TEARDOWN": "1"})
+    job, pids = start(host, "leave_then_exit", env=NO_TEARDOWN)
     os.kill(pids[1], signal.SIGUSR1)
     host.await_exit(pids[0])
     os.kill(pids[1], signal.SIGUSR2)
@@ -36,7 +39,7 @@ def test_first_to_hang_up_is_the_root_cause_though_it_exits_last(host):
 
 
 def test_ranks_that_fail_alike_do_not_blame_each_other(host):
-    job = host.watch(*host.job("launch"), 2, "sh", "-c", "exit 7", env={"NO_TEARDOWN": "1"})
+    job = host.watch(*host.job("launch"), 2, "sh", "-c", "exit 7", env=NO_TEARDOWN)
     report = host.report(job)
     assert [rank(report, number)["cause"] for number in (0, 1)] == ["exit_status"] * 2
 
@@ -53,10 +56,18 @@ def test_teardown_escalates_to_sigkill(host):
 
 
 def test_handled_signal_that_starts_a_shutdown_is_the_cause(host):
-    job, pids = start(host, "--shut-down-on", "SIGTERM")
+    job, pids = start(host, "--shut-down-on", "SIGTERM", env=NO_TEARDOWN)
     os.kill(pids[1], signal.SIGTERM)
     root = root_cause(host.report(job), "killed_by_process", pids[1])
     assert (root["exit"]["code"], root["confidence"]) == (1, "inferred")
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_obeyed_signal_is_the_cause_though_the_launcher_cuts_the_exit_short(host, status):
+    job, pids = start(host, "--shut-down-on", "SIGTERM", "--with-status", status, "--linger")
+    os.kill(pids[1], signal.SIGTERM)
+    root = root_cause(host.report(job), "killed_by_process", pids[1])
+    assert (root["exit"]["signal"], root["sender"]["pid"]) == ("SIGTERM", os.getpid())
 
 
 def test_survived_signal_does_not_hide_a_later_crash(host):
@@ -76,8 +87,9 @@ def test_storm_of_handled_signals_does_not_hide_the_kill(host):
     assert root_cause(host.report(job), "killed_by_process", pids[1])["sender"]["pid"] == sender.pid
 
 
-def test_killed_worker_is_the_root_cause_when_its_rank_fails(host):
-    job, _ = start(host, "--worker", "needed")
+@pytest.mark.parametrize("leaving", [[], ["--linger"]], ids=["at once", "slowly"])
+def test_killed_worker_is_the_root_cause_when_its_rank_fails(host, leaving):
+    job, _ = start(host, "--worker", "needed", *leaving)
     worker = job.expect("ready", 2)[1]["worker"]
     os.kill(worker, signal.SIGKILL)
     report = host.report(job)
@@ -171,7 +183,7 @@ def test_inherited_rank_variables_do_not_make_the_launcher_a_rank(host):
 
 
 def test_rank_that_obeys_a_signal_with_status_0_is_still_the_cause(host):
-    job, pids = start(host, "--shut-down-on", "SIGTERM", "--with-status", 0)
+    job, pids = start(host, "--shut-down-on", "SIGTERM", "--with-status", 0, env=NO_TEARDOWN)
     os.kill(pids[1], signal.SIGTERM)
     report = host.report(job)
     assert root_cause(report, "killed_by_process", pids[1])["exit"]["code"] == 0
@@ -179,7 +191,7 @@ def test_rank_that_obeys_a_signal_with_status_0_is_still_the_cause(host):
 
 
 def test_peer_that_left_early_is_named(host):
-    job, pids = start(host, "finish_early", env={"NO_TEARDOWN": "1"})
+    job, pids = start(host, "finish_early", env=NO_TEARDOWN)
     os.kill(pids[1], signal.SIGUSR1)
     root = root_cause(host.report(job), "peer_lost", pids[0])
     assert root["confidence"] == "inferred"

@@ -53,6 +53,12 @@ def raise_and_linger():
     failures.raise_error()
 
 
+def leave_until_stopped():
+    """As the interpreter's last moments, drawn out: it has given up its signal handlers."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    leave_slowly()
+
+
 def clean_up_and_raise():
     """Its peer fails before it has printed anything."""
     try:
@@ -126,6 +132,7 @@ parser.add_argument("--wait-to-be-stopped", action="store_true", help="when a pe
 parser.add_argument("--survive", default="", help="a signal to handle and carry on after")
 parser.add_argument("--shut-down-on", default="", help="a signal to handle by exiting")
 parser.add_argument("--with-status", type=int, default=1)
+parser.add_argument("--linger", action="store_true", help="rank 1 does not finish its exit")
 parser.add_argument("--worker", choices=["needed", "optional"])
 options, _ = parser.parse_known_args()
 
@@ -136,6 +143,8 @@ if options.survive:
     signal.signal(signal.Signals[options.survive], lambda *_: report("survived"))
 if options.shut_down_on:
     signal.signal(signal.Signals[options.shut_down_on], lambda *_: sys.exit(options.with_status))
+if options.linger and os.environ["RANK"] == "1":
+    atexit.register(leave_until_stopped)
 held = [b"x" * (options.hold * MIB)]
 group = peers.join()
 worker = options.worker and start_worker()
