@@ -123,7 +123,7 @@ class Engine:
                 case requests.Inspect():
                     self.inspecting.inspect(request.job, request.member, request.embeds_python)
                     if self.listening:
-                        self.listening.follow(request.job)
+                        self.listening.on_exec(request.job)
                 case requests.ProbeGroups():
                     self.inspecting.probe_groups(request.key)
                 case requests.ProbeCollectives():

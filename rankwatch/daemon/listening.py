@@ -50,6 +50,10 @@ class Listening:
             follower.follow(_writers(job), copy)
         return follower
 
+    def on_exec(self, job: JobEvidence) -> None:
+        if follower := self.follow(job):
+            follower.expect_redirection()
+
     def on_beat(self, jobs: Collection[JobEvidence]) -> None:
         for job_id in self._followers.keys() - {job.id for job in jobs}:
             self._followers.pop(job_id).close()

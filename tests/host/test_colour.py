@@ -17,8 +17,8 @@ def on_terminal(host, *arguments, **env):
 
 def test_colour_adds_nothing_but_colour(host):
     host.start_daemon("--tier", "procfs")
-    quiet = ["sh", "-c", 'exec "$@" 2>log', "-", sys.executable, "-c", HOSTILE]
-    verdict = on_terminal(host, "run", "--", *quiet)
+    shown = on_terminal(host, "run", "--", sys.executable, "-c", HOSTILE)
+    verdict = shown.partition("- rankwatch -")[2]  # before it, the job itself has the terminal
     assert COLOUR.search(verdict) and "\x1b" not in COLOUR.sub("", verdict)
     for command in ("why", "jobs", "events", "doctor"):
         shown, piped = on_terminal(host, command), host.run("rankwatch", command).stdout
@@ -26,6 +26,7 @@ def test_colour_adds_nothing_but_colour(host):
         assert (COLOUR.sub("", shown), "\x1b" in piped) == (piped, False)
     answer = host.run("rankwatch", "why").stdout
     assert r"\x1b]0;title\x07 [red]markup[/red]" in answer
+    assert answer.rstrip() in COLOUR.sub("", verdict)
     assert on_terminal(host, "why", NO_COLOR="1") == on_terminal(host, "why", TERM="dumb") == answer
     assert "\x1b" not in on_terminal(host, "why", "--json")
 

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from support.machine import command_of, descendants
+from support.machine import command_of, descendants, has_open
 from support.reports import MIB, functions, launcher, one_screen, rank, root_cause
 
 
@@ -99,6 +99,20 @@ def test_exception_is_seen_wherever_stderr_leads(host, stderr):
     assert "OldError" not in str(root)
 
 
+def test_output_is_followed_from_the_exec_that_redirects_it(host):
+    """A script's last step can fail before the next round."""
+    no_rounds = "from rankwatch.sources.streams import follower; follower._ROUND = 10**15"
+    daemon = host.start_daemon("--tier", "procfs", altered_by=no_rounds)
+    script = 'echo preparing; read; exec python -c "input(); {}[1]" 2>log'
+    job = host.watch("bash", "-c", script, stdin=subprocess.PIPE)
+    job.read_line()
+    os.write(job.process.stdin.fileno(), b"\n")
+    while not has_open(daemon.pid, host.folder / "log"):
+        pass
+    os.write(job.process.stdin.fileno(), b"\n")
+    assert host.report(job)["root_cause"]["exception"]["type"] == "KeyError"
+
+
 def test_unlabelled_traceback_goes_to_the_rank_that_wrote_it(host):
     job, pids = start(host, "raise_error", "--wait-to-be-stopped")
     os.kill(job.launcher, signal.SIGSTOP)
@@ -176,14 +190,9 @@ def test_job_that_outlives_its_engine_is_not_called_a_failure(host):
 @pytest.mark.slow
 def test_status_that_the_kernel_did_not_keep_is_taken_from_the_launchers_output(host):
     as_before_linux_6_15 = (
-        "import sys, rankwatch.cli, rankwatch.sources.procfs as procfs\n"
-        "procfs._reaped_status = lambda pidfd: None\n"
-        "rankwatch.cli.main(sys.argv[1:])"
+        "from rankwatch.sources import procfs; procfs._reaped_status = lambda pidfd: None"
     )
-    options = ["daemon", "--tier", "procfs", "--under", os.getpid()]
-    daemon = host.start("python", "-c", as_before_linux_6_15, *options, stderr=subprocess.STDOUT)
-    while "listening on" not in daemon.read_line():
-        pass
+    daemon = host.start_daemon("--tier", "procfs", altered_by=as_before_linux_6_15)
     job = host.start(*host.torchrun())
     pids = job.ready()
     host.await_ranks(2)

@@ -33,6 +33,14 @@ def command_of(pid):
         return file.read()
 
 
+def has_open(pid, path):
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if descriptor.samefile(path):
+                return True
+    return False
+
+
 def state_of(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
 
@@ -163,10 +171,12 @@ class Host(Machine):
         assert self.report_file.exists(), started.stderr
         return json.loads(self.report_file.read_text())
 
-    def start_daemon(self, *options, under=None, inside=()):
+    def start_daemon(self, *options, under=None, inside=(), altered_by=None):
+        """`altered_by` is Python that runs in the daemon first."""
+        altered = f"{altered_by}\nimport sys, rankwatch.cli\nrankwatch.cli.main(sys.argv[1:])"
         daemon = self.start(
             *inside,
-            "rankwatch",
+            *(["python", "-c", altered] if altered_by else ["rankwatch"]),
             "daemon",
             "--under",
             under or os.getpid(),

@@ -28,6 +28,7 @@ _GLANCE = 4096
 _READINGS = 128
 _POLL_INTERVAL = 0.05
 _ROUND = SECOND
+_LOOKS_AFTER_AN_EXEC = 20
 _MAX_STREAMS = 256
 
 Reading = tuple[list[Transcript], list[Writer]]
@@ -66,6 +67,7 @@ class Follower:
         self._requests: deque[tuple[Future[Reading], bool]] = deque()
         self._wake = threading.Event()
         self._closed = False
+        self._extra_looks = 0
         self._processes: dict[ProcessKey, _Process] = {}
         self._streams: dict[Identity, Stream] = {}
         self._copied: dict[Identity | None, Identity] = {}  # into the copier, and out of it
@@ -75,6 +77,11 @@ class Follower:
         if (keys, copy) != self._wanted:
             self._wanted = keys, copy
             self._wake.set()
+
+    def expect_redirection(self) -> None:
+        """A process has executed: it may write elsewhere now or soon, and fail within a round."""
+        self._extra_looks = _LOOKS_AFTER_AN_EXEC
+        self._wake.set()
 
     def read(self, with_statuses: bool) -> "Future[Reading]":
         reading: Future[Reading] = Future()
@@ -88,13 +95,16 @@ class Follower:
     def _run(self) -> None:
         followed, last_round, glanced = None, 0, 0
         while not self._closed:
-            self._wake.wait(_POLL_INTERVAL if self._streams else _ROUND / SECOND)
+            is_busy = self._streams or self._extra_looks
+            self._wake.wait(_POLL_INTERVAL if is_busy else _ROUND / SECOND)
             self._wake.clear()
             requests = [self._requests.popleft() for _ in range(len(self._requests))]
             now, wanted = time.monotonic_ns(), self._wanted
             # A process can redirect its output at any time.
             if in_full := wanted != followed or now - last_round > _ROUND:
                 followed, last_round = wanted, now
+            if in_full or self._extra_looks:
+                self._extra_looks = max(self._extra_looks - 1, 0)
                 self._find_streams(*wanted)
             self._poll(always_count=in_full or bool(requests))
             if in_full and (self.written_at or 0) > glanced:
@@ -121,7 +131,11 @@ class Follower:
             if not any(found) or not proc.is_alive(key):
                 continue
             process = self._processes[key] = self._processes.get(key) or _Process(key)
-            process.destinations = [self._copied.get(each, each) for each in found]
+            # An exit can take the descriptors away between the two looks.
+            process.destinations = [
+                self._copied.get(each, each) if each else earlier
+                for each, earlier in zip(found, process.destinations, strict=True)
+            ]
             for number, identity in enumerate(process.destinations, 1):
                 is_unread = identity and identity not in self._streams
                 if identity and is_unread and len(self._streams) < _MAX_STREAMS:
