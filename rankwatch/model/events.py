@@ -31,6 +31,7 @@ class Executed(Record):
     ancestors: list[Process]
     command: list[str]
     variables: dict[str, str]
+    only_forked: bool = False  # it still shows its parent's program
 
 
 class Noticed(Record):

@@ -71,6 +71,8 @@ class Roles:
         key = event.process.key
         if any(not member.alive for _, member in self._registry.memberships(key)):
             return  # an adoption scan that was overtaken by the exit
+        if event.only_forked and key in self._registry.commands:
+            return  # still a copy of `run`, whose name would stay if the exec were missed
         self.seating.withdraw(key)
         memberships = self._registry.memberships(key)
         # Reading /proc gives this event for a process that has only forked, too.

@@ -1,10 +1,12 @@
 """Processors deliver events in any order, and a sick node drops some."""
 
+import os
 import signal
 
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankwatch.cli.run.child import Child
 from rankwatch.diagnosis import diagnose
 from rankwatch.model import events
 from rankwatch.model.evidence import JobEvidence, Node
@@ -19,6 +21,8 @@ from rankwatch.model.process import (
 )
 from rankwatch.model.remains import Output, Traceback
 from rankwatch.render.answer import render_answer
+from rankwatch.sources import proc
+from rankwatch.sources.adoption import as_executed
 from rankwatch.tracking.tracker import Tracker
 
 FAILURE, MILLISECOND = 100 * SECOND, SECOND // 1000
@@ -90,8 +94,12 @@ def interleaved(draw, lanes):
     return [next(waiting[at]) for at in turns]
 
 
+def new_tracker():
+    return Tracker(Node("node", "boot", "libbpf", ProcessKey(2, 2), 1, 0, 0))
+
+
 def jobs_after(arrivals):
-    tracker = Tracker(Node("node", "boot", "libbpf", ProcessKey(2, 2), 1, 0, 0))
+    tracker = new_tracker()
     for event in arrivals:
         tracker.apply(event)
     return [job for job in tracker.jobs.values() if not job.tentative]
@@ -161,3 +169,17 @@ def test_lost_repeated_and_jumbled_events_still_give_a_sound_report(story, data)
             for _ in causes:
                 current = current and causes[current]
             assert current is None, "the findings blame each other in a circle"
+
+
+def test_command_keeps_its_name_when_polling_sees_its_fork_and_misses_its_exec():
+    held = Child(["python", "train.py"])
+    seen = as_executed(proc.stat(held.pid), {})
+    os.kill(held.pid, signal.SIGKILL)
+    os.waitpid(held.pid, 0)
+    held.release()
+    tracker = new_tracker()
+    tracker.begin_command(seen.process, proc.stat(os.getpid()).key, ["python", "train.py"])
+    tracker.apply(seen)
+    tracker.apply(exits(seen.process, FAILURE, 3 << 8))
+    (job,) = tracker.jobs_of_command(seen.process.key)
+    assert diagnose(job).root_cause.summary.startswith("train.py (pid")
