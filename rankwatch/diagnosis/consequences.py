@@ -153,6 +153,8 @@ def find_lost_worker(case: Case, family: list[Case]) -> Case | None:
     named = workers_named(case.raised) if case.raised else set()
     if blamed := [each for each in failed if each.member.process.ns_pid in named]:
         return min(blamed, key=lambda each: each.time or 0)
+    if _was_left_by_a_rank(case):
+        return None
     # A helper may well raise; that matters only if its rank then says so.
     exceptions_count = bool(case.raised and blames_a_child(case.raised))
     window = INTERPRETER_SHUTDOWN if exceptions_count else PROMPTLY
@@ -176,6 +178,20 @@ def find_lost_worker(case: Case, family: list[Case]) -> Case | None:
         # A shell passes on the status of the command that failed.
         victims = [each for each in victims if case.exit_code == 128 + (each.exit_signal or 0)]
     return min(victims, key=lambda each: each.time or 0, default=None)
+
+
+def _was_left_by_a_rank(case: Case) -> bool:
+    """That explains its exception better than a worker's death that it had lived with."""
+    if not case.raised or not is_lost_connection(case.raised):
+        return False
+    members = case.job.members
+    return any(
+        peer in members
+        and members[peer].role == "rank"
+        and peer != case.key
+        and 0 <= case.raised.time - closed <= PEER_REACTION
+        for peer, closed in case.member.disconnected_by.items()
+    )
 
 
 def is_victim(worker: Case) -> bool:

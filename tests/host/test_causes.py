@@ -99,9 +99,14 @@ def test_killed_worker_is_the_root_cause_when_its_rank_fails(host, leaving):
     assert_follows_root(report, rank(report, 0))
 
 
-def test_killed_worker_is_no_root_cause_when_its_rank_goes_on(host):
+@pytest.mark.parametrize(
+    ("options", "env"),
+    [(["--wait-to-be-stopped"], {}), ([], NO_TEARDOWN)],
+    ids=["and is stopped", "and loses its peer"],
+)
+def test_killed_worker_is_no_root_cause_when_its_rank_goes_on(host, options, env):
     host.start_daemon()
-    job, pids = start(host, "--worker", "optional")
+    job, pids = start(host, "--worker", "optional", *options, env=env)
     worker = job.expect("ready", 2)[1]["worker"]
     host.kill(worker)
     report = host.ask("why", worker)
