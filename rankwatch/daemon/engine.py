@@ -124,6 +124,8 @@ class Engine:
                     self.inspecting.inspect(request.job, request.member, request.embeds_python)
                     if self.listening:
                         self.listening.on_exec(request.job)
+                case requests.InspectFork():
+                    self.inspecting.inspect_fork(request.member)
                 case requests.ProbeGroups():
                     self.inspecting.probe_groups(request.key)
                 case requests.ProbeCollectives():

@@ -18,6 +18,8 @@ from rankwatch.sources.native_code import name_code
 _SOON_AND_AGAIN = (0.002, 0.008, 0.03, 0.1, 0.4, 2.0)
 # For a program of another name, which is seldom a Python.
 _ONCE = (0.5,)
+# Most forks only precede an exec.
+_UNLESS_IT_EXECUTES = (0.03,)
 _PROGRESS_INTERVAL = 5.0
 _MAX_NEIGHBOURS = 8
 
@@ -55,6 +57,12 @@ class Inspecting:
             self._background.spawn(self._find_interpreter(self._insight, member, _SOON_AND_AGAIN))
         elif is_rank and not member.process.is_wrapper:
             self._background.spawn(self._find_interpreter(self._insight, member, _ONCE))
+
+    def inspect_fork(self, member: Member) -> None:
+        """The probes pass on a parent's interpreter only if it had been found by then."""
+        insight = self._insight
+        if insight and member.process.is_interpreter and not insight.reads_stacks_of(member.key):
+            self._background.spawn(self._find_interpreter(insight, member, _UNLESS_IT_EXECUTES))
 
     def give_priority(self, job: JobEvidence, rank: Member) -> None:
         for member in (rank, job.launcher_member):

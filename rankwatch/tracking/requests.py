@@ -28,6 +28,12 @@ class Describe(Record):
     key: ProcessKey
 
 
+class InspectFork(Record):
+    """Find its interpreter, unless it has inherited its parent's."""
+
+    member: Member
+
+
 class Inspect(Record):
     """It runs a new program: follow its output, and find its interpreter."""
 
@@ -116,6 +122,7 @@ Request: TypeAlias = (
     | Adopt
     | Describe
     | Inspect
+    | InspectFork
     | ProbeGroups
     | ProbeCollectives
     | LookAtRanks

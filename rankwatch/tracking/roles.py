@@ -15,7 +15,7 @@ from rankwatch.tracking.launchers import (
     supervises,
 )
 from rankwatch.tracking.registry import Command, Registry
-from rankwatch.tracking.requests import Inspect, ProbeGroups, Save, Unwatch
+from rankwatch.tracking.requests import Inspect, InspectFork, ProbeGroups, Save, Unwatch
 from rankwatch.tracking.seating import Seating
 
 MAX_DEAD_WORKERS = 32
@@ -53,6 +53,7 @@ class Roles:
             job, member = parent
             worker = Member(event.process, "worker", member.seat, member.command, member.key)
             self._registry.add(job, worker, already_watched=True)
+            self._registry.requests.append(InspectFork(worker))
             if "torch" in job.frameworks and late_ranks.may_form_unnamed_group(job, worker):
                 self._registry.requests.append(ProbeGroups(worker.key))
             return

@@ -8,8 +8,9 @@ import sys
 import pytest
 
 from support.machine import CHECKOUT
+from support.probe_maps import await_interpreter
 from support.pythons import conda_python, shared_python
-from support.reports import functions, one_screen, rank, root_cause
+from support.reports import functions, one_screen, rank, root_cause, subject
 
 pytestmark = pytest.mark.usefixtures("ebpf")
 RELEASES = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
@@ -105,6 +106,16 @@ def test_forked_worker_and_stopped_rank_have_their_own_stacks(host):
     report = host.report(job)
     assert "start_worker" in functions(root_cause(report, "killed_by_process", worker))
     assert "start_worker" not in functions(rank(report, 0)) != []
+
+
+def test_worker_that_was_forked_before_its_ranks_python_was_found_has_a_stack(host):
+    daemon = host.start_daemon()
+    daemon.process.send_signal(signal.SIGSTOP)
+    ready = host.start(*host.toy_job("--worker", "needed")).expect("ready", 2)[1]
+    daemon.process.send_signal(signal.SIGCONT)
+    await_interpreter(worker := ready["worker"], ready["namespace"])
+    host.kill(worker)
+    assert "start_worker" in functions(subject(host.ask("why", worker)))
 
 
 def await_sample(host, job):

@@ -1,0 +1,68 @@
+"""Looks into the maps of the watchers that this process has started, without disturbing them."""
+
+import contextlib
+import ctypes
+import os
+from pathlib import Path
+
+from rankwatch.sources import proc
+from rankwatch.sources.bpf import layout, syscalls
+from rankwatch.sources.bpf.maps import Map
+from rankwatch.sources.python.interpreter import find_interpreter
+
+MAP_BY_ID, DESCRIBE = 14, 15
+NAME_IN_DESCRIPTION = slice(24, 40)
+
+
+def await_interpreter(pid, namespace):
+    """A test's rank is ready within 50 ms, which a busy watcher may need to find its Python."""
+    own = proc.stat(os.getpid()).key
+    started = [each for each in map(proc.stat, proc.pids()) if proc.descends_from(each, own)]
+    rank = next((each for each in started if _is_known_as(each, pid, namespace)), None)
+    if not rank or not find_interpreter(rank.key):
+        return
+    for watcher in started:
+        with contextlib.ExitStack() as opened:
+            maps = _maps_of(watcher.key.pid, opened)
+            while (
+                _has(maps.get("watched"), layout.Watch(), rank.key, pid)
+                and not _has(maps.get("interpreters"), layout.Interpreter(), rank.key, pid)
+                and _is_running(watcher.key.pid)
+            ):
+                os.sched_yield()
+
+
+def _is_known_as(found, pid, namespace):
+    process = proc.process(found)
+    return process and (process.ns_pid, process.pid_namespace) == (pid, namespace)
+
+
+def _is_running(pid):
+    state = (proc.read_file(f"/proc/{pid}/stat") or b") X").rpartition(b") ")[2][:1]
+    return state not in b"TXZ"
+
+
+def _has(table, entry, key, inner_pid):
+    """The watcher may be in the rank's pid namespace or in ours."""
+    return table and any(
+        table.lookup(ctypes.c_uint32(pid), entry) and entry.start == key.start
+        for pid in (key.pid, inner_pid)
+    )
+
+
+def _maps_of(pid, opened):
+    maps = {}
+    with contextlib.suppress(OSError):
+        for file in list(Path(f"/proc/{pid}/fdinfo").iterdir()):
+            for number in proc.field(proc.read_file(str(file)) or b"", b"map_id"):
+                descriptor = syscalls.bpf(MAP_BY_ID, (ctypes.c_uint32 * 3)(int(number)))
+                opened.callback(os.close, descriptor)
+                maps[_name_of(descriptor)] = Map(descriptor)
+    return maps
+
+
+def _name_of(descriptor):
+    description = ctypes.create_string_buffer(NAME_IN_DESCRIPTION.stop)
+    request = descriptor | len(description) << 32, ctypes.addressof(description)
+    syscalls.bpf(DESCRIBE, (ctypes.c_uint64 * 2)(*request))
+    return description.raw[NAME_IN_DESCRIPTION].rstrip(b"\0").decode()
