@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 import signal
@@ -12,13 +13,16 @@ import pytest
 from rankwatch.sources.base import Interest, TierUnavailable
 from rankwatch.sources.bpf.source import BpfSource
 from rankwatch.sources.netlink import netlink_obstacle
-from support.machine import CHECKOUT, Host
+from support.machine import CHECKOUT, JITTER, Host
 from support.requirements import unavailable
 
 # A shell's background job and nohup ignore these, and the test jobs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+if JITTER:
+    importlib.import_module("support.jitter.sitecustomize")
 
 # Seeded, so that a failure repeats. FUZZ=5000 searches at random, with so many examples a test.
 hypothesis.settings.register_profile(

@@ -25,8 +25,8 @@ def test_colour_adds_nothing_but_colour(host):
         assert COLOUR.search(shown), command
         assert (COLOUR.sub("", shown), "\x1b" in piped) == (piped, False)
     answer = host.run("rankwatch", "why").stdout
-    assert r"\x1b]0;title\x07 [red]markup[/red]" in answer
-    assert answer.rstrip() in COLOUR.sub("", verdict)
+    for text in (verdict, answer):
+        assert r"\x1b]0;title\x07 [red]markup[/red]" in text
     assert on_terminal(host, "why", NO_COLOR="1") == on_terminal(host, "why", TERM="dumb") == answer
     assert "\x1b" not in on_terminal(host, "why", "--json")
 

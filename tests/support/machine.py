@@ -14,8 +14,10 @@ from pathlib import Path
 
 from rankwatch import Client
 from rankwatch.store import Store
+from support.probe_maps import await_interpreter
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+JITTER = CHECKOUT / "tests/support/jitter" if "JITTER" in os.environ else None
 
 
 def free_port():
@@ -157,7 +159,10 @@ class Host(Machine):
     def start(self, *argv, env=None, **options):
         argv = [each if isinstance(each, bytes) else str(each) for each in argv]
         options = {"start_new_session": True, "cwd": self.folder, **options}
-        self._started.append(Started(self, argv, env=self.environment | (env or {}), **options))
+        env = self.environment | (env or {})
+        if JITTER:
+            env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), str(JITTER)]))
+        self._started.append(Started(self, argv, env=env, **options))
         return self._started[-1]
 
     def watch(self, *command, tier=None, **options):
@@ -230,11 +235,13 @@ class Host(Machine):
             return store.evidence(job_id)
 
     def note_reported(self, event):
-        # A pid from another namespace would name a stranger here.
-        if event["namespace"] == os.stat("/proc/self/ns/pid").st_ino:
-            for pid in filter(None, [event["pid"], event.get("worker")]):
+        for pid in filter(None, [event["pid"], event.get("worker")]):
+            # A pid from another namespace would name a stranger here.
+            if event["namespace"] == os.stat("/proc/self/ns/pid").st_ino:
                 with contextlib.suppress(ProcessLookupError):
                     self._pidfds.setdefault(pid, os.pidfd_open(pid))
+            if event["event"] == "ready":
+                await_interpreter(pid, event["namespace"])
 
     def kill(self, pid, number=signal.SIGKILL):
         """Returns once the process has exited."""
