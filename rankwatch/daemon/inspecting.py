@@ -9,7 +9,7 @@ from rankwatch.daemon.sampling import is_dormant
 from rankwatch.daemon.shares import Shares
 from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member
-from rankwatch.model.process import ProcessKey
+from rankwatch.model.process import Process, ProcessKey
 from rankwatch.sources.base import Insight
 from rankwatch.sources.leftovers import files_made, shared_memory_device
 from rankwatch.sources.native_code import name_code
@@ -19,7 +19,7 @@ _SOON_AND_AGAIN = (0.002, 0.008, 0.03, 0.1, 0.4, 2.0)
 # For a program of another name, which is seldom a Python.
 _ONCE = (0.5,)
 # Most forks only precede an exec.
-_UNLESS_IT_EXECUTES = (0.03,)
+_TIME_TO_EXECUTE = 0.03
 _PROGRESS_INTERVAL = 5.0
 _MAX_NEIGHBOURS = 8
 
@@ -40,6 +40,7 @@ class Inspecting:
         self._apply = apply
         self._changed = changed
         self._progress_read = 0.0
+        self._forks: list[tuple[Member, Process]] = []
 
     def inspect(self, job: JobEvidence, member: Member, embeds_python: bool) -> None:
         is_rank = member.role == "rank" and not job.is_candidate
@@ -62,7 +63,9 @@ class Inspecting:
         """The probes pass on a parent's interpreter only if it had been found by then."""
         insight = self._insight
         if insight and member.process.is_interpreter and not insight.reads_stacks_of(member.key):
-            self._background.spawn(self._find_interpreter(insight, member, _UNLESS_IT_EXECUTES))
+            if not self._forks:  # one task for many, since a job can fork in a storm
+                self._background.spawn(self._inspect_forks(insight))
+            self._forks.append((member, member.process))
 
     def give_priority(self, job: JobEvidence, rank: Member) -> None:
         for member in (rank, job.launcher_member):
@@ -115,6 +118,13 @@ class Inspecting:
 
         if job.shared_memory_device:
             self._background.spawn(look(job.shared_memory_device), lookup=True)
+
+    async def _inspect_forks(self, insight: Insight) -> None:
+        await asyncio.sleep(_TIME_TO_EXECUTE)
+        forks, self._forks = self._forks, []
+        for member, process in forks:
+            if member.alive and member.process is process:
+                self._background.spawn(self._find_interpreter(insight, member, (0,)))
 
     async def _find_interpreter(
         self, insight: Insight, member: Member, pauses: tuple[float, ...]

@@ -9,7 +9,7 @@ import struct
 import subprocess
 import termios
 
-from support.machine import command_of, descendants
+from support.processes import command_of, descendants, engine_of
 
 
 def test_copied_output_is_whole_and_in_order(host):
@@ -57,7 +57,8 @@ def test_output_goes_on_when_all_of_rankwatch_is_killed(host):
         return job.read_line()
 
     assert echo("before\n") == "before\n"
-    own = [job.pid, *descendants(host, job.pid)]
+    engine = engine_of(job.pid)
+    own = [job.pid, *(each.key.pid for each in descendants(job.pid) if each.parent != engine)]
     ours = [os.pidfd_open(each) for each in own if "rankwatch" in command_of(each)]
     assert len(ours) == 3  # run, its engine and the copier
     for pidfd in ours:

@@ -9,7 +9,10 @@ import subprocess
 
 import pytest
 
-from support.machine import command_of, descendants, has_open
+from rankwatch import Client
+from rankwatch.client.finding import engine_address
+from rankwatch.sources import proc
+from support.processes import await_open, descendants, engine_of
 from support.reports import MIB, functions, launcher, one_screen, rank, root_cause
 
 
@@ -107,8 +110,7 @@ def test_output_is_followed_from_the_exec_that_redirects_it(host):
     job = host.watch("bash", "-c", script, stdin=subprocess.PIPE)
     job.read_line()
     os.write(job.process.stdin.fileno(), b"\n")
-    while not has_open(daemon.pid, host.folder / "log"):
-        pass
+    await_open(daemon.pid, host.folder / "log")
     os.write(job.process.stdin.fileno(), b"\n")
     assert host.report(job)["root_cause"]["exception"]["type"] == "KeyError"
 
@@ -162,7 +164,10 @@ def test_watcher_that_is_killed_with_its_job_has_saved_enough(host):
     job = host.watch(*host.toy_job("--hold", 30), tier="procfs")
     pids = job.ready()
     host.await_report(pids[1], lambda report: rank(report, 1)["stack"])
-    everything = [os.pidfd_open(each) for each in (job.pid, *descendants(host, job.pid))]
+    everything = [os.pidfd_open(job.pid)]
+    for each in descendants(job.pid):
+        with contextlib.suppress(ProcessLookupError):
+            everything.append(os.pidfd_open(each.key.pid))
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for pidfd in everything:
             with contextlib.suppress(ProcessLookupError):
@@ -180,8 +185,7 @@ def test_job_that_outlives_its_engine_is_not_called_a_failure(host):
     job = host.watch(*host.job("rank"), "finish_early", tier="procfs")
     pid = job.ready(1)[-1]
     host.await_report(pid, lambda report: report["findings"])
-    (engine,) = [each for each in descendants(host, job.pid) if "embedded" in command_of(each)]
-    os.kill(engine, signal.SIGKILL)
+    os.kill(engine_of(job.pid), signal.SIGKILL)
     os.kill(pid, signal.SIGUSR1)
     assert job.wait() == 0
     assert host.ask("why", pid)["job"]["state"] == "completed"
@@ -208,7 +212,7 @@ def test_status_that_the_kernel_did_not_keep_is_taken_from_the_launchers_output(
 BYSTANDER = """
 import os, signal, sys, time, traceback
 from progress import report
-rank = int(os.environ["RANK"])
+rank = int(os.environ.get("RANK", 0))
 woken, wake = os.pipe()
 signal.signal(signal.SIGUSR1, lambda *_: os.write(wake, b"x"))
 {before}
@@ -226,9 +230,9 @@ for batch in range(15):
 """
 
 
-def run_script(host, text, ranks=2):
+def run_script(host, text, launch=True):
     (host.folder / "train.py").write_text(text)
-    command = [*host.job("launch"), ranks, "python", "train.py"]
+    command = [*([*host.job("launch"), 2] if launch else []), "python", "train.py"]
     return host.watch(*command, tier="procfs", env={"PYTHONPATH": str(host.jobs)})
 
 
@@ -269,11 +273,12 @@ def test_handled_sigterm_is_not_called_a_plain_exit(host):
 
 
 def test_helper_that_a_rank_killed_does_not_hide_its_exception(host):
-    host.start_daemon("--tier", "procfs")
     before = "import subprocess; helper = subprocess.Popen(['sleep', '600'])"
-    job = run_script(host, BYSTANDER.format(before=before, failure="helper.kill(); {}['x']"), 1)
+    script = BYSTANDER.format(before=before, failure="helper.kill(); helper.wait(); {}['x']")
+    job = run_script(host, script, launch=False)
     (pid,) = job.ready(1).values()
-    while not any(row.workers for row in host.client.ranks()):
+    client = Client(engine_address(*proc.stat(job.pid).key), timeout=120)
+    while not any(row.workers for row in client.ranks()):
         pass
     os.kill(pid, signal.SIGUSR1)
     root_cause(host.report(job), "python_exception", pid)

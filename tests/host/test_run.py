@@ -1,11 +1,12 @@
 """A job cannot tell that `run` wraps it."""
 
 import os
+import select
 import signal
-import subprocess
 
 import pytest
 
+from support.processes import descendants, engine_of
 from support.reports import root_cause
 from support.terminal import Terminal
 
@@ -22,13 +23,6 @@ SHOW_PROCESS_STATE = (
     "grep -E '^(Sig(Blk|Ign)|Umask|NoNewPrivs)' /proc/self/status; cat /proc/self/limits; "
     "ls /proc/self/fd; pwd; env | sort"
 )
-
-
-def children(pid):
-    listed = subprocess.run(["ps", "-wwo", "pid=,args=", "--ppid", str(pid)], capture_output=True)
-    return {
-        line.split(None, 1)[1]: int(line.split()[0]) for line in listed.stdout.decode().splitlines()
-    }
 
 
 @pytest.mark.parametrize(
@@ -98,14 +92,17 @@ def test_stopping_only_the_command_does_not_strand_run(host):
 def test_crash_of_the_engine_changes_nothing_for_the_job(host):
     job = host.watch(*host.job("rank"), "exit_with_3")
     (pid,) = job.ready(1).values()
-    (engine,) = [each for command, each in children(job.pid).items() if "embedded" in command]
-    os.kill(engine, signal.SIGKILL)
+    host.await_report(pid, lambda report: report["findings"])  # it has been saved
+    engine = os.pidfd_open(engine_of(job.pid))
+    signal.pidfd_send_signal(engine, signal.SIGKILL)
+    select.select([engine], [], [])
+    os.close(engine)
     os.kill(pid, signal.SIGUSR1)
     report = host.report(job)
     assert (job.wait(), report["tier"]) == (3, None)
     assert root_cause(report, "exit_status", pid)["exit"]["code"] == 3
     assert "lost sight of this job" in job.stderr
-    assert [each["state"] for each in host.ask("jobs")] in ([], ["unknown"])
+    assert [each["state"] for each in host.ask("jobs")] == ["failed"]
 
 
 def test_killing_run_spares_the_job(host):
@@ -120,7 +117,7 @@ def test_killing_run_spares_the_job(host):
 def test_nothing_is_left_running(host):
     job = host.watch(*host.job("rank"), "exit_with_3")
     (pid,) = job.ready(1).values()
-    helpers = children(job.pid).values()
+    helpers = [each.key.pid for each in descendants(job.pid) if each.parent == job.pid]
     os.kill(pid, signal.SIGUSR1)
     job.wait()
     assert [each for each in helpers if os.path.exists(f"/proc/{each}")] == []

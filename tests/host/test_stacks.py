@@ -9,6 +9,7 @@ import pytest
 
 from support.machine import CHECKOUT
 from support.probe_maps import await_interpreter
+from support.processes import find_started
 from support.pythons import conda_python, shared_python
 from support.reports import functions, one_screen, rank, root_cause, subject
 
@@ -63,15 +64,8 @@ def test_interpreter_that_was_deleted_in_its_own_namespaces(host):
     contained = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", script, "sh"]
     job = host.watch(*contained, host.jobs / "deep.py", 70, env={"PYTHONHOME": sys.base_prefix})
     ready = job.expect("ready")[-1]
-    os.kill(next(row["pid"] for row in descendants(host, job.pid) if row["own"] == ready["pid"]), 9)
+    os.kill(find_started(ready["pid"], ready["namespace"]).pid, signal.SIGKILL)
     assert_exact(host.report(job)["root_cause"], ready)
-
-
-def descendants(host, pid):
-    for child in map(int, host.run("pgrep", "-P", pid, check=False).stdout.split()):
-        own = host.run("grep", "NSpid", f"/proc/{child}/status").stdout.split()[-1]
-        yield {"pid": child, "own": int(own)}
-        yield from descendants(host, child)
 
 
 def test_stack_beyond_the_limit_keeps_its_inner_frames_and_says_so(host):

@@ -15,6 +15,7 @@ from pathlib import Path
 from rankwatch import Client
 from rankwatch.store import Store
 from support.probe_maps import await_interpreter
+from support.processes import state_of
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 JITTER = CHECKOUT / "tests/support/jitter" if "JITTER" in os.environ else None
@@ -23,28 +24,6 @@ JITTER = CHECKOUT / "tests/support/jitter" if "JITTER" in os.environ else None
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return free.getsockname()[1]
-
-
-def descendants(host, pid):
-    listed = host.run("pgrep", "-P", pid, check=False).stdout.split()
-    return [each for child in map(int, listed) for each in (child, *descendants(host, child))]
-
-
-def command_of(pid):
-    with open(f"/proc/{pid}/cmdline") as file:
-        return file.read()
-
-
-def has_open(pid, path):
-    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(OSError):
-            if descriptor.samefile(path):
-                return True
-    return False
-
-
-def state_of(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
 
 
 class Started:

@@ -9,6 +9,7 @@ from rankwatch.sources import proc
 from rankwatch.sources.bpf import layout, syscalls
 from rankwatch.sources.bpf.maps import Map
 from rankwatch.sources.python.interpreter import find_interpreter
+from support.processes import descendants, find_started, state_of
 
 MAP_BY_ID, DESCRIBE = 14, 15
 NAME_IN_DESCRIPTION = slice(24, 40)
@@ -16,30 +17,18 @@ NAME_IN_DESCRIPTION = slice(24, 40)
 
 def await_interpreter(pid, namespace):
     """A test's rank is ready within 50 ms, which a busy watcher may need to find its Python."""
-    own = proc.stat(os.getpid()).key
-    started = [each for each in map(proc.stat, proc.pids()) if proc.descends_from(each, own)]
-    rank = next((each for each in started if _is_known_as(each, pid, namespace)), None)
-    if not rank or not find_interpreter(rank.key):
+    rank = find_started(pid, namespace)
+    if not rank or not find_interpreter(rank):
         return
-    for watcher in started:
+    for watcher in descendants(os.getpid()):
         with contextlib.ExitStack() as opened:
             maps = _maps_of(watcher.key.pid, opened)
             while (
-                _has(maps.get("watched"), layout.Watch(), rank.key, pid)
-                and not _has(maps.get("interpreters"), layout.Interpreter(), rank.key, pid)
-                and _is_running(watcher.key.pid)
+                _has(maps.get("watched"), layout.Watch(), rank, pid)
+                and not _has(maps.get("interpreters"), layout.Interpreter(), rank, pid)
+                and state_of(watcher.key.pid) not in "TXZ"
             ):
                 os.sched_yield()
-
-
-def _is_known_as(found, pid, namespace):
-    process = proc.process(found)
-    return process and (process.ns_pid, process.pid_namespace) == (pid, namespace)
-
-
-def _is_running(pid):
-    state = (proc.read_file(f"/proc/{pid}/stat") or b") X").rpartition(b") ")[2][:1]
-    return state not in b"TXZ"
 
 
 def _has(table, entry, key, inner_pid):

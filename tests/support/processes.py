@@ -1,0 +1,45 @@
+"""The processes that a test has started. A watcher's helpers come and go at any moment."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from rankwatch.sources import proc
+
+
+def descendants(pid):
+    top = proc.stat(pid).key
+    everyone = filter(None, map(proc.stat, proc.pids()))
+    return [each for each in everyone if each.key != top and proc.descends_from(each, top)]
+
+
+def find_started(pid, namespace):
+    """By its pid in its own namespace."""
+    processes = filter(None, map(proc.process, descendants(os.getpid())))
+    return next(
+        (each.key for each in processes if (each.ns_pid, each.pid_namespace) == (pid, namespace)),
+        None,
+    )
+
+
+def engine_of(run):
+    children = [each.key.pid for each in descendants(run) if each.parent == run]
+    (engine,) = [each for each in children if "embedded" in command_of(each)]
+    return engine
+
+
+def command_of(pid):
+    return (proc.read_file(f"/proc/{pid}/cmdline") or b"").decode(errors="replace")
+
+
+def state_of(pid):
+    return (proc.read_file(f"/proc/{pid}/stat") or b") X").rpartition(b") ")[2][:1].decode()
+
+
+def await_open(pid, path):
+    def leads_there(descriptor):
+        with contextlib.suppress(OSError):
+            return os.readlink(descriptor) == str(path)
+
+    while not any(map(leads_there, Path(f"/proc/{pid}/fd").iterdir())):
+        os.sched_yield()
