@@ -125,7 +125,7 @@ class Engine:
                     if self.listening:
                         self.listening.on_exec(request.job)
                 case requests.InspectFork():
-                    self.inspecting.inspect_fork(request.member)
+                    self.inspecting.inspect_fork(request.child)
                 case requests.ProbeGroups():
                     self.inspecting.probe_groups(request.key)
                 case requests.ProbeCollectives():

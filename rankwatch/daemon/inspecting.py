@@ -10,6 +10,7 @@ from rankwatch.daemon.shares import Shares
 from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.process import Process, ProcessKey
+from rankwatch.sources import proc
 from rankwatch.sources.base import Insight
 from rankwatch.sources.leftovers import files_made, shared_memory_device
 from rankwatch.sources.native_code import name_code
@@ -40,7 +41,7 @@ class Inspecting:
         self._apply = apply
         self._changed = changed
         self._progress_read = 0.0
-        self._forks: list[tuple[Member, Process]] = []
+        self._forks: list[Process] = []
 
     def inspect(self, job: JobEvidence, member: Member, embeds_python: bool) -> None:
         is_rank = member.role == "rank" and not job.is_candidate
@@ -59,13 +60,13 @@ class Inspecting:
         elif is_rank and not member.process.is_wrapper:
             self._background.spawn(self._find_interpreter(self._insight, member, _ONCE))
 
-    def inspect_fork(self, member: Member) -> None:
+    def inspect_fork(self, child: Process) -> None:
         """The probes pass on a parent's interpreter only if it had been found by then."""
         insight = self._insight
-        if insight and member.process.is_interpreter and not insight.reads_stacks_of(member.key):
+        if insight and child.is_interpreter and not insight.reads_stacks_of(child.key):
             if not self._forks:  # one task for many, since a job can fork in a storm
                 self._background.spawn(self._inspect_forks(insight))
-            self._forks.append((member, member.process))
+            self._forks.append(child)
 
     def give_priority(self, job: JobEvidence, rank: Member) -> None:
         for member in (rank, job.launcher_member):
@@ -122,9 +123,10 @@ class Inspecting:
     async def _inspect_forks(self, insight: Insight) -> None:
         await asyncio.sleep(_TIME_TO_EXECUTE)
         forks, self._forks = self._forks, []
-        for member, process in forks:
-            if member.alive and member.process is process:
-                self._background.spawn(self._find_interpreter(insight, member, (0,)))
+        for child in forks:
+            found = proc.stat(child.key.pid)
+            if found and found.key == child.key and found.only_forked and not found.exited:
+                await self._shares.call(child.uid, insight.prepare_stacks, child.key)
 
     async def _find_interpreter(
         self, insight: Insight, member: Member, pauses: tuple[float, ...]

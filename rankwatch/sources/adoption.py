@@ -7,15 +7,13 @@ from rankwatch.model.process import ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.base import Interest
 
-_FORKED_WITHOUT_EXEC = 0x40
-
 
 def as_executed(found: proc.Stat, variables: dict[str, str]) -> Executed | None:
     process = proc.process(found)
     if not process:
         return None
     event = Executed(process, proc.ancestors(found), proc.command(found.key.pid), variables)
-    event.only_forked = bool(found.flags & _FORKED_WITHOUT_EXEC)
+    event.only_forked = found.only_forked
     # All of it was read by pid, which may meanwhile have passed to another process.
     return event if proc.is_alive(found.key) else None
 

@@ -18,6 +18,7 @@ MAX_VARIABLE = 127
 MAX_MOUNT_TABLE = 4 << 20
 CAP_NET_ADMIN = 12
 PAGE = os.sysconf("SC_PAGE_SIZE")
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 class Stat(NamedTuple):
@@ -29,6 +30,10 @@ class Stat(NamedTuple):
     layout: bytes  # where its arguments and environment lie; exec changes that
     start_stack: int
     flags: int
+
+    @property
+    def only_forked(self) -> bool:
+        return bool(self.flags & _FORKED_WITHOUT_EXEC)
 
 
 class Mount(NamedTuple):

@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 from rankwatch.model.evidence import JobEvidence, Member
-from rankwatch.model.process import ProcessKey
+from rankwatch.model.process import Process, ProcessKey
 from rankwatch.model.record import Record
 
 
@@ -31,7 +31,7 @@ class Describe(Record):
 class InspectFork(Record):
     """Find its interpreter, unless it has inherited its parent's."""
 
-    member: Member
+    child: Process
 
 
 class Inspect(Record):

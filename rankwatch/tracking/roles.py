@@ -53,7 +53,7 @@ class Roles:
             job, member = parent
             worker = Member(event.process, "worker", member.seat, member.command, member.key)
             self._registry.add(job, worker, already_watched=True)
-            self._registry.requests.append(InspectFork(worker))
+            self._registry.requests.append(InspectFork(event.process))
             if "torch" in job.frameworks and late_ranks.may_form_unnamed_group(job, worker):
                 self._registry.requests.append(ProbeGroups(worker.key))
             return

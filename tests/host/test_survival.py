@@ -70,22 +70,39 @@ def rss(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+TELLS_ITS_HEAP = """
+import gc, signal, sys
+def tell(*_): gc.collect(); print("blocks", sys.getallocatedblocks(), flush=True)
+signal.signal(signal.SIGUSR2, tell)
+"""
+
+
+def live_blocks(daemon):
+    daemon.process.send_signal(signal.SIGUSR2)
+    while not (line := daemon.read_line()).startswith("blocks"):
+        pass
+    return int(line.split()[1])
+
+
 def test_storm_neither_hides_a_death_nor_grows_memory(host):
-    daemon = host.start_daemon()
+    daemon = host.start_daemon(altered_by=TELLS_ITS_HEAP)
     storm = host.start(*host.job("storm"))
-    # The largest backlog comes first, so that what reading one takes does not count as growth.
-    daemon.process.send_signal(signal.SIGSTOP)
-    storm.expect("stormed")
-    daemon.process.send_signal(signal.SIGCONT)
-    sizes = []
-    for thousands in range(2, 7):
+    while not host.client.ranks():  # the storm is a script, and soon counts as a job
+        pass
+    for thousands in range(1, 7):
         ranks = host.idle_ranks(2)
         host.client.why(ranks[0].pid)
         storm.expect("stormed", thousands)
         sender = kill_all(host, ranks)
         assert_killed_by(host.client.why(ranks[0].pid), ranks, sender)
-        sizes.append(rss(daemon.pid))
-    assert sizes[-1] - sizes[1] < 4 * MIB, sizes
+        if thousands == 2:
+            blocks, size = live_blocks(daemon), rss(daemon.pid)
+    # RSS also holds the largest backlog so far, which depends on how much CPU the daemon got.
+    assert rss(daemon.pid) - size < 24 * MIB
+    # Since then there were 4,000 processes and 84,000 signals. What is in transit goes away.
+    storm.process.send_signal(signal.SIGSTOP)
+    while live_blocks(daemon) - blocks > 4000:
+        host.client.status()
 
 
 @pytest.mark.parametrize("variables", [{}, {"RANK": "0", "WORLD_SIZE": "1"}], ids=["other", "rank"])

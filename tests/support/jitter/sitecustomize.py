@@ -1,9 +1,9 @@
 """Pauses Python processes as a busy machine would, to bring out races. See docs/development.md."""
 
 import atexit
+import ctypes
 import os
 import random
-import selectors
 import sys
 import threading
 import time
@@ -52,11 +52,20 @@ def waking_late(wait):
     return late
 
 
+def freeze_now_and_then():
+    """With the interpreter's lock held, which stops the event loop too."""
+    sleep_holding_the_lock = ctypes.PyDLL(None).usleep
+    while True:
+        time.sleep(chance.uniform(0, 0.6 if WANTED == "all" else 0.1))
+        sleep_holding_the_lock(int(1e6 * chance.uniform(*SECONDS)))
+
+
 WANTED, SIDE = os.environ.get("JITTER"), own_side()
 if WANTED in ("all", SIDE):
     sys.addaudithook(before_event)
     atexit.register(pause)
     os.register_at_fork(after_in_child=lambda: vars(thread).clear())
     if SIDE == "watchers":  # a job's stacks are compared
-        selectors.DefaultSelector.select = waking_late(selectors.DefaultSelector.select)
         threading.Event.wait = waking_late(threading.Event.wait)
+        if "daemon" in sys.orig_argv or "rankwatch.daemon.embedded" in sys.orig_argv[-1]:
+            threading.Thread(target=freeze_now_and_then, daemon=True).start()
