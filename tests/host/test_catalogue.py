@@ -263,7 +263,14 @@ CRASHED_HELPER = (
     ],
 )
 def test_which_error_ended_it(host, script, cause, exception):
-    root = host.report(host.watch("python", "-c", script))["root_cause"]
+    # Whether a traceback was printed by the script or after it is read from the interpreter.
+    held = f"import progress; progress.report('ready'); input()\n{script}"
+    job = host.watch(
+        "python", "-c", held, stdin=subprocess.PIPE, env={"PYTHONPATH": str(host.jobs)}
+    )
+    job.ready(1)
+    job.process.communicate(b"\n")
+    root = host.report(job)["root_cause"]
     assert (root["cause"], root["exception"] and root["exception"]["type"]) == (cause, exception)
 
 

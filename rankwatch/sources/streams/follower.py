@@ -123,6 +123,9 @@ class Follower:
         if copy and is_trusted and not self._copied and (stream := open_copy(copy)):
             self._copied[stream.source] = stream.sink
             self._streams[stream.sink] = stream
+            # One may have been seen writing to the copier before that was known, and be dead now.
+            for known in self._processes.values():
+                known.destinations = [self._copied.get(each, each) for each in known.destinations]
         for key in self._processes.keys() - keys:
             if (counters := self._processes.pop(key).counters) is not None:
                 os.close(counters)
