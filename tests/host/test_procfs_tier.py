@@ -17,10 +17,12 @@ from support.reports import MIB, functions, launcher, one_screen, rank, root_cau
 
 
 def start(host, *options):
-    host.start_daemon("--tier", "procfs")
+    daemon = host.start_daemon("--tier", "procfs")
     job = host.watch(*host.toy_job(*options))
     pids = job.ready()
     host.await_ranks(2)
+    for pid in pids.values():
+        await_open(daemon.pid, f"/proc/{pid}/io")  # what it writes is counted
     return job, pids
 
 
@@ -119,7 +121,7 @@ def test_unlabelled_traceback_goes_to_the_rank_that_wrote_it(host):
     job, pids = start(host, "raise_error", "--wait-to-be-stopped")
     os.kill(job.launcher, signal.SIGSTOP)
     host.kill(pids[1], signal.SIGUSR1)
-    root_cause(host.ask("why", pids[1]), "python_exception", pids[1])
+    host.await_report(pids[1], lambda report: report["root_cause"]["cause"] == "python_exception")
     os.kill(job.launcher, signal.SIGCONT)
     report = host.report(job)
     assert functions(root_cause(report, "python_exception", pids[1]))[0] == "raise_error"
@@ -225,7 +227,7 @@ CAUGHT = """
 if rank == 0:
     try: import absent
     except ImportError: traceback.print_exc()
-for batch in range(15):
+for batch in range(40):
     print("batch", batch, file=sys.stderr); time.sleep(0.1)
 """
 

@@ -158,11 +158,15 @@ def essence(report):
     return report.job.id, root.id, root.pid, root.cause, root.time, root.sender
 
 
+def ask_about_a_new_job(host, answers):
+    pid = host.failed_job()
+    answers[pid] = essence(host.client.why(pid))
+
+
 def ask_until_it_dies(host, answers):
     try:
         while True:
-            pid = host.failed_job()
-            answers[pid] = essence(host.client.why(pid))
+            ask_about_a_new_job(host, answers)
     except (NoDaemon, LostDaemon):
         pass
 
@@ -176,6 +180,7 @@ def test_daemon_killed_at_random_moments(host, crashes):
     pids = job.ready()
     first = host.client.why(pids[0])
     for _ in range(crashes):
+        ask_about_a_new_job(host, answers)
         threading.Timer(chance.uniform(0, 0.5), daemon.process.kill).start()
         ask_until_it_dies(host, answers)
         assert daemon.wait() == -signal.SIGKILL
@@ -186,7 +191,6 @@ def test_daemon_killed_at_random_moments(host, crashes):
             starting.wait()
         daemon = host.start_daemon()
 
-    assert len(answers) > crashes
     assert {pid: essence(host.client.why(pid)) for pid in answers} == answers
     with sqlite3.connect(host.state / "rankwatch.db") as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
