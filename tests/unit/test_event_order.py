@@ -3,6 +3,7 @@
 import os
 import signal
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -94,12 +95,12 @@ def interleaved(draw, lanes):
     return [next(waiting[at]) for at in turns]
 
 
-def new_tracker():
-    return Tracker(Node("node", "boot", "libbpf", ProcessKey(2, 2), 1, 0, 0))
+def new_tracker(tier="libbpf"):
+    return Tracker(Node("node", "boot", tier, ProcessKey(2, 2), 1, 0, 0))
 
 
-def jobs_after(arrivals):
-    tracker = new_tracker()
+def jobs_after(arrivals, tier="libbpf"):
+    tracker = new_tracker(tier)
     for event in arrivals:
         tracker.apply(event)
     return [job for job in tracker.jobs.values() if not job.tentative]
@@ -140,6 +141,21 @@ def test_rank_that_is_stopped_while_it_obeys_a_signal():
     root = diagnose(job).root_cause
     assert (root.pid, root.cause) == (culprit.key.pid, "killed_by_process")
     assert root.sender.pid == STRANGER.key.pid
+
+
+@pytest.mark.parametrize(
+    ("gap", "cause"), [(-50, "unknown"), (50, "unknown"), (900, "python_exception")]
+)
+def test_polling_cannot_order_an_exception_and_a_silent_exit_close_to_it(gap, cause):
+    raiser, silent = RANKS[:2]
+    happened = [
+        raises(raiser, FAILURE, "ZeroDivisionError", "division by zero"),
+        exits(silent, FAILURE + gap * MILLISECOND, 1 << 8),
+        exits(raiser, FAILURE + SECOND, 1 << 8),
+    ]
+    (job,) = jobs_after([*map(starts, range(2)), *happened], "procfs")
+    root = diagnose(job).root_cause
+    assert (root.cause, "ZeroDivisionError" in root.summary) == (cause, True)
 
 
 def test_peer_elsewhere_is_remembered_although_more_of_them_hang_up_later():

@@ -41,6 +41,8 @@ def order_without_probes(job: JobEvidence, cases: list[Case]) -> None:
             is_victim = case.raised or case.exit_code == 1 or case.status_unknown
             if case not in told and is_victim and 0 <= lead <= _longest_lead(case, first):
                 first.time, first.overtaken_by = (case.time or 0) - 1, case
+            elif -_OVERTAKING <= lead < 0 and _may_have_come_first(case, first):
+                first.overtaken_by = first.overtaken_by or case
     launcher = next((each for each in cases if each.member.role == "launcher"), None)
     earliest = min(ranks, key=lambda each: each.time or 0, default=None)
     # A launcher stops its ranks first, and says why last.
@@ -59,6 +61,13 @@ def signal_behind_status(case: Case) -> int | None:
     """By the convention of handlers that exit with 128 and the signal's number."""
     number = (case.exit_code or 0) - 128
     return number if number in _STOPS else None
+
+
+def _may_have_come_first(silent: Case, raiser: Case) -> bool:
+    """An exit can be noticed after the exception with which its launcher's signal was met."""
+    unclaimed = any(map(is_lost_connection, silent.job.stray_tracebacks))
+    gave_up = silent.exit_code == 1 and not silent.raised and not unclaimed
+    return gave_up and bool(raiser.raised and raiser.exit_code)
 
 
 def _longest_lead(victim: Case, cause: Case) -> int:
