@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from rankwatch.model.errors import LostDaemon, NoDaemon
-from support.reports import MIB
+from rankwatch.model.text import seconds_between
+from support.reports import MIB, subject
 
 pytestmark = pytest.mark.usefixtures("ebpf")
 
@@ -158,6 +159,11 @@ def essence(report):
     return report.job.id, root.id, root.pid, root.cause, root.time, root.sender
 
 
+def saved_history(host, pid):
+    report = host.ask("why", pid, env={"RANKWATCH_SOCKET": str(host.folder / "none")})
+    return (subject(report)["memory"] or {}).get("history")
+
+
 def ask_about_a_new_job(host, answers):
     pid = host.failed_job()
     answers[pid] = essence(host.client.why(pid))
@@ -179,6 +185,8 @@ def test_daemon_killed_at_random_moments(host, crashes):
     job = host.start(*host.toy_job("--hold", 20))
     pids = job.ready()
     first = host.client.why(pids[0])
+    while not (before := saved_history(host, pids[1])):
+        pass
     for _ in range(crashes):
         ask_about_a_new_job(host, answers)
         threading.Timer(chance.uniform(0, 0.5), daemon.process.kill).start()
@@ -199,9 +207,9 @@ def test_daemon_killed_at_random_moments(host, crashes):
     host.kill(pids[1])
     last = host.client.why(pids[1])
     assert (last.job.id, last.root_cause.cause) == (first.job.id, "killed_by_process")
-    (before,) = [each.memory.history for each in first.findings if each.pid == pids[1]]
-    assert last.root_cause.memory.history[0].anon == before[0].anon
-    assert last.root_cause.memory.history[0].time[:21] == before[0].time[:21]
+    kept = last.root_cause.memory.history[0]
+    assert kept.anon == before[0]["anon"]
+    assert abs(seconds_between(kept.time, before[0]["time"])) < 0.1
 
 
 def test_job_that_died_between_two_daemons_is_not_guessed_at(host):
