@@ -42,7 +42,9 @@ def test_rank_that_holds_up_the_job(host, options, cause):
     _, pids = start(host, *options)
     stall = await_stall(host, pids[0])
     assert (stall["cause"], stall["confidence"]) == (cause, "inferred")
-    assert (stall["ranks"], stall["waiting"]) == ([1], [0])
+    assert stall["ranks"] == [1]
+    # Its peer is known to wait only once that has stood still between two looks.
+    host.await_report(pids[0], lambda each: (each["job"]["stall"] or {}).get("waiting") == [0])
     assert f"{options[0]} (hanging.py:" in one_screen(host)
     os.kill(pids[1], signal.SIGCONT)
     os.kill(pids[1], signal.SIGUSR1)
