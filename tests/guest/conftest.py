@@ -2,23 +2,25 @@ import os
 import re
 import shutil
 import tempfile
+import time
 
 import pytest
 
 from support.gpus import build_fake_nvml, nccl_library
-from support.guest import EmulatorFault, Guest
+from support.guest import EmulatorFault, Guest, SecondOomKill
 from support.guest_image import base_image, checkout_disk
 from support.requirements import unavailable
 
 KERNELS = ["6.1", "6.12", pytest.param("newest", marks=pytest.mark.full)]
 TOOLS = ["qemu-system-x86_64", "mmdebstrap", "mke2fs", "ssh", "setpriv"]
+WORTH_REPEATING = [EmulatorFault.__name__, SecondOomKill.__name__]
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if "guest" in item.fixturenames:
             item.add_marker(pytest.mark.guest)
-            item.add_marker(pytest.mark.flaky(reruns=2, only_rerun=[EmulatorFault.__name__]))
+            item.add_marker(pytest.mark.flaky(reruns=2, only_rerun=WORTH_REPEATING))
             item.add_marker(
                 pytest.mark.timeout(900 if item.get_closest_marker("slow") else 240, func_only=True)
             )
@@ -30,13 +32,16 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Only that fault gets a test repeated."""
+    """Only these two get a test repeated."""
+    start = time.monotonic()
     try:
         return (yield)
     except (Exception, pytest.fail.Exception) as error:
         guest = item.funcargs.get("guest")
         if guest and guest.met_emulator_fault():
             raise EmulatorFault from error
+        if guest and guest.responds() and guest.met_second_oom_kill(time.monotonic() - start):
+            raise SecondOomKill from error
         raise
 
 

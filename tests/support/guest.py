@@ -1,6 +1,7 @@
 """The QEMU guest, where tests may use the whole node: systemd, cgroups, OOM kills, other users."""
 
 import contextlib
+import itertools
 import json
 import re
 import shlex
@@ -19,6 +20,8 @@ NUMA_NODES = 2
 PROCESSORS = {"6.1": "Nehalem", "6.12": "Nehalem,+la57", "newest": "Nehalem"}
 # How long a kernel that has begun to crash gets to say why.
 LAST_WORDS = 3
+# Seconds in which a victim's memory is given back.
+FREEING = 0.5
 KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet mitigations=off no_timer_check"
 CRASH = r"Oops: |int3: |Kernel panic"
 
@@ -27,6 +30,12 @@ class EmulatorFault(Exception):
     """With two threads, QEMU 7.2 and 10.0 now and then run a stale translation of kernel code that
     is being patched, and the guest dies of "Oops: int3". Turning any tracepoint on and off in a
     loop shows it within minutes, without rankwatch. One thread would double the tests' time.
+    """
+
+
+class SecondOomKill(Exception):
+    """The kernel has killed again before its first victim's memory was free; see docs/memory.md.
+    Emulation makes the moment in which that can happen many times longer.
     """
 
 
@@ -55,6 +64,14 @@ class Guest(Machine):
     def met_emulator_fault(self):
         crashes = [line for line in self.console if re.search(CRASH, line)]
         return bool(crashes) and "int3" in crashes[0]
+
+    def met_second_oom_kill(self, seconds):
+        """Within the last so many."""
+        log = self.shell("cat /proc/uptime; dmesg")
+        since = float(log.split()[0]) - seconds
+        found = map(float, re.findall(r"^\[ *([\d.]+)\] .* invoked oom-killer", log, re.M))
+        times = [each for each in found if each > since]
+        return any(later - earlier < FREEING for earlier, later in itertools.pairwise(times))
 
     def _boot_files(self):
         if self.kernel == "newest":
