@@ -113,7 +113,7 @@ def _drain(source: str, destination: str, then: Callable[[], object]) -> None:
 def _move(pid: int, source: str, destination: str) -> None:
     """The kernel takes a bare pid, so the last step checks that it is still in `source`."""
     with contextlib.suppress(ProcessLookupError):
-        pidfd = os.pidfd_open(pid)
+        pidfd = _open_pidfd(pid)
         try:
             with open(f"{CGROUP_ROOT}{destination}/cgroup.procs", "wb", buffering=0) as processes:
                 while _may_be_moving_itself(pid) and _is_in(pid, source):
@@ -124,6 +124,16 @@ def _move(pid: int, source: str, destination: str) -> None:
                     processes.write(b"%d" % pid)
         finally:
             os.close(pidfd)
+
+
+def _open_pidfd(pid: int) -> int:
+    try:
+        return os.pidfd_open(pid)
+    except OSError as error:
+        # A pid that is being reaped, like a thread's, is refused as leading no process.
+        if error.errno in (errno.EINVAL, errno.ENOENT):
+            raise ProcessLookupError from None
+        raise
 
 
 def _is_in(pid: int, cgroup: str) -> bool:
