@@ -2,14 +2,13 @@
 
 import fcntl
 import os
-import select
 import shlex
 import signal
 import struct
 import subprocess
 import termios
 
-from support.processes import command_of, descendants, engine_of
+from support.processes import command_of, descendants, engine_of, kill_and_await
 
 
 def test_copied_output_is_whole_and_in_order(host):
@@ -62,9 +61,7 @@ def test_output_goes_on_when_all_of_rankwatch_is_killed(host):
     ours = [os.pidfd_open(each) for each in own if "rankwatch" in command_of(each)]
     assert len(ours) == 3  # run, its engine and the copier
     for pidfd in ours:
-        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-        select.select([pidfd], [], [])
-        os.close(pidfd)
+        kill_and_await(pidfd)
     assert echo("after\n") == "after\n"
     job.process.stdin.close()
     assert job.process.stdout.read() == b""

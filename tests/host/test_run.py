@@ -1,12 +1,11 @@
 """A job cannot tell that `run` wraps it."""
 
 import os
-import select
 import signal
 
 import pytest
 
-from support.processes import descendants, engine_of
+from support.processes import children, engine_of, kill_and_await
 from support.reports import root_cause
 from support.terminal import Terminal
 
@@ -93,10 +92,7 @@ def test_crash_of_the_engine_changes_nothing_for_the_job(host):
     job = host.watch(*host.job("rank"), "exit_with_3")
     (pid,) = job.ready(1).values()
     host.await_report(pid, lambda report: report["findings"])  # it has been saved
-    engine = os.pidfd_open(engine_of(job.pid))
-    signal.pidfd_send_signal(engine, signal.SIGKILL)
-    select.select([engine], [], [])
-    os.close(engine)
+    kill_and_await(os.pidfd_open(engine_of(job.pid)))
     os.kill(pid, signal.SIGUSR1)
     report = host.report(job)
     assert (job.wait(), report["tier"]) == (3, None)
@@ -117,7 +113,7 @@ def test_killing_run_spares_the_job(host):
 def test_nothing_is_left_running(host):
     job = host.watch(*host.job("rank"), "exit_with_3")
     (pid,) = job.ready(1).values()
-    helpers = [each.key.pid for each in descendants(job.pid) if each.parent == job.pid]
+    helpers = children(job.pid)
     os.kill(pid, signal.SIGUSR1)
     job.wait()
     assert [each for each in helpers if os.path.exists(f"/proc/{each}")] == []

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import select
+import signal
 from pathlib import Path
 
 from rankwatch.sources import proc
@@ -22,10 +24,20 @@ def find_started(pid, namespace):
     )
 
 
+def children(pid):
+    return [each.key.pid for each in descendants(pid) if each.parent == pid]
+
+
 def engine_of(run):
-    children = [each.key.pid for each in descendants(run) if each.parent == run]
-    (engine,) = [each for each in children if "embedded" in command_of(each)]
+    (engine,) = [each for each in children(run) if "embedded" in command_of(each)]
     return engine
+
+
+def kill_and_await(pidfd):
+    """Closes the descriptor too."""
+    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+    select.select([pidfd], [], [])
+    os.close(pidfd)
 
 
 def command_of(pid):
