@@ -1,5 +1,8 @@
 """Says why a rank of a distributed training job died, and who killed it."""
 
+import sys
+
+from rankwatch._moved import MovedModules
 from rankwatch.client import Client, EventStream
 from rankwatch.model.errors import BadRequest, NoDaemon, NotFound, RankwatchError, Unreachable
 from rankwatch.model.listings import EventRow, JobRow, JobStacks, RankRow
@@ -23,6 +26,8 @@ __all__ = [
     "Report",
     "Unreachable",
 ]
+
+sys.meta_path.append(MovedModules())
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

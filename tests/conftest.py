@@ -10,7 +10,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from rankwatch.sources.base import Interest, TierUnavailable
+from rankwatch.sources.base import TierUnavailable, WatchFilter
 from rankwatch.sources.bpf.source import BpfSource
 from rankwatch.sources.netlink import netlink_obstacle
 from support.machine import CHECKOUT, JITTER, Host
@@ -49,7 +49,7 @@ def host():
 @pytest.fixture(scope="session")
 def ebpf():
     try:
-        BpfSource(Interest(frozenset(), frozenset(), whole_node=False)).close()
+        BpfSource(WatchFilter(frozenset(), frozenset(), whole_node=False)).close()
     except TierUnavailable as error:
         unavailable(f"eBPF: {error}")
 

@@ -45,7 +45,7 @@ def main(argv: list[str] | None = None) -> int:
             print_completion(arguments.shell)
             return 0
         if arguments.subcommand == "bundle":
-            from rankwatch.cli.bundles import write_bundle
+            from rankwatch.cli.bundle import write_bundle
 
             write_bundle(arguments)
             return 0

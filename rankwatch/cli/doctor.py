@@ -7,8 +7,8 @@ from rankwatch.client import Client, NoDaemon
 from rankwatch.model.checkup import Checkup, DaemonStatus, Piece
 from rankwatch.model.errors import RankwatchError
 from rankwatch.model.tiers import TIERS
-from rankwatch.render.checkup import render_checkup
-from rankwatch.sources.checkup import check_cluster_shell, check_evidence
+from rankwatch.render.doctor import render_checkup
+from rankwatch.sources.doctor import check_cluster_shell, check_evidence
 
 
 def doctor(json: bool) -> None:

@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from rankwatch.cli.output import complain
 from rankwatch.client import Client, NoDaemon
-from rankwatch.daemon.queries import Queries
 from rankwatch.diagnosis.logs import (
     Failure,
     answer_from_record,
@@ -18,8 +17,9 @@ from rankwatch.model.listings import JobRow
 from rankwatch.model.logs import Log
 from rankwatch.model.report import Report
 from rankwatch.model.requests import Why
+from rankwatch.query.reports import Queries
 from rankwatch.sources.logs import read_log
-from rankwatch.sources.logs.traces import read_traces
+from rankwatch.sources.logs.local_evidence import read_traces
 from rankwatch.store import Store, state_folder
 
 _PIDS_TRIED = 8

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import TypeVar
 
-    from rankwatch.daemon.queries import Queries
     from rankwatch.model.listings import JobStacks
+    from rankwatch.query.reports import Queries
 
     T = TypeVar("T")
 
@@ -29,7 +29,7 @@ REPLYING = ":reply"
 
 def read(arguments: Namespace) -> None:
     if arguments.subcommand == "why" and arguments.hosts == REPLYING:
-        from rankwatch.cli.hosts.replying import reply_to_the_asker
+        from rankwatch.cli.hosts.remote import reply_to_the_asker
 
         reply_to_the_asker()
         return
@@ -42,7 +42,7 @@ def read(arguments: Namespace) -> None:
         return
 
     if arguments.subcommand == "events" and arguments.follow:
-        from rankwatch.cli.following import follow
+        from rankwatch.cli.events import follow
 
         follow(arguments.limit, arguments.json)
         return
@@ -77,7 +77,7 @@ def read(arguments: Namespace) -> None:
 
 def _explain(arguments: Namespace) -> Report:
     if arguments.bundle is not None:
-        from rankwatch.cli.bundles import explain_bundle
+        from rankwatch.cli.bundle import explain_bundle
 
         return explain_bundle(arguments)
     if arguments.hosts is not None or arguments.hostfile is not None:
@@ -118,15 +118,15 @@ def ask_stacks(query: TakeStacks, deadline: float) -> list[JobStacks]:
     try:
         return Client(timeout=deadline).stacks(query.pid, job=query.job)
     except NoDaemon as absent:
-        from rankwatch.daemon.live_stacks import take_without_daemon
+        from rankwatch.daemon.collect.stacks import take_without_daemon
 
         own = own_store(absent)
         return take_without_daemon(query, own.caller, own.unfinished_evidence())
 
 
 def own_store(reason: Exception) -> Queries:
-    from rankwatch.daemon.queries import Queries
     from rankwatch.model.lookup import Caller
+    from rankwatch.query.reports import Queries
     from rankwatch.store import Store, state_folder
 
     folder = state_folder()

@@ -8,8 +8,8 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from rankwatch.client import connection, plans, protocol
-from rankwatch.client.finding import Finder
+from rankwatch.client import calls, connection, protocol
+from rankwatch.client.locate import Finder
 from rankwatch.model.bundle import Bundle
 from rankwatch.model.checkup import DaemonStatus
 from rankwatch.model.errors import Unreachable
@@ -41,7 +41,7 @@ class AsyncClient:
     async def why(
         self, pid: int | None = None, *, job: str | None = None, wait: float = 0
     ) -> Report:
-        return await self._carry_out(plans.why(pid, job, wait))
+        return await self._carry_out(calls.why(pid, job, wait))
 
     async def jobs(self, limit: int = 20) -> list[JobRow]:
         return await self._ask(ListJobs(limit), list[JobRow])
@@ -58,7 +58,7 @@ class AsyncClient:
         timeout: float | None = None,
     ) -> AsyncEventStream:
         """For `async for`. It begins at this call, though the daemon is first asked later."""
-        reader = plans.Reader(after, job, pid, timeout)
+        reader = calls.Reader(after, job, pid, timeout)
         reader.begin_later()
         return AsyncEventStream(reader, self._carry_out)
 
@@ -97,7 +97,7 @@ class AsyncClient:
                 raise connection.too_slow(self.timeout + wait) from None
         return connection.result_of(body, result_type)
 
-    async def _carry_out(self, plan: plans.Plan[T]) -> T:
+    async def _carry_out(self, plan: calls.Plan[T]) -> T:
         try:
             step = next(plan)
             while True:
@@ -121,8 +121,8 @@ class AsyncEventStream:
 
     def __init__(
         self,
-        reader: plans.Reader,
-        carry_out: Callable[[plans.Plan[EventRow | None]], Awaitable[EventRow | None]],
+        reader: calls.Reader,
+        carry_out: Callable[[calls.Plan[EventRow | None]], Awaitable[EventRow | None]],
     ) -> None:
         self._reader = reader
         self._carry_out = carry_out

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import time
 
-from rankwatch.client import plans
+from rankwatch.client import calls
 from rankwatch.client.connection import Connection
-from rankwatch.client.finding import Finder
+from rankwatch.client.locate import Finder
 from rankwatch.model.checkup import DaemonStatus
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.listings import EventRow, JobRow, JobStacks, RankRow
@@ -52,7 +52,7 @@ class Client:
         Waits up to `wait` seconds for it to end and for the verdict to settle, and then gives the
         best answer so far. True waits without a limit.
         """
-        return self._carry_out(plans.why(pid, job, wait))
+        return self._carry_out(calls.why(pid, job, wait))
 
     def jobs(self, limit: int = 20) -> list[JobRow]:
         """The caller's jobs, newest first."""
@@ -74,7 +74,7 @@ class Client:
 
         `job` or `pid` keeps it to one job. It ends when none has come for `timeout` seconds.
         """
-        reader = plans.Reader(after, job, pid, timeout)
+        reader = calls.Reader(after, job, pid, timeout)
         self._carry_out(reader.begin())
         return EventStream(reader, self._carry_out)
 
@@ -117,7 +117,7 @@ class Client:
         finally:
             connection.close()
 
-    def _carry_out(self, plan: plans.Plan[T]) -> T:
+    def _carry_out(self, plan: calls.Plan[T]) -> T:
         try:
             step = next(plan)
             while True:
@@ -141,8 +141,8 @@ class EventStream:
 
     def __init__(
         self,
-        reader: plans.Reader,
-        carry_out: Callable[[plans.Plan[EventRow | None]], EventRow | None],
+        reader: calls.Reader,
+        carry_out: Callable[[calls.Plan[EventRow | None]], EventRow | None],
     ) -> None:
         self._reader = reader
         self._carry_out = carry_out

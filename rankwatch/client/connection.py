@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 
 from rankwatch.client import protocol
-from rankwatch.client.finding import connect
+from rankwatch.client.locate import connect
 from rankwatch.model.errors import BadRequest, LostDaemon, Unreachable
 from rankwatch.model.errors import NoDaemon as NoDaemon
 from rankwatch.model.record import Malformed, Record, from_plain

@@ -11,11 +11,11 @@ import socket
 from typing import NoReturn
 
 from rankwatch.client import protocol
-from rankwatch.client.finding import engine_address, peer_of
-from rankwatch.daemon.archive import Archive
+from rankwatch.client.locate import engine_address, peer_of
+from rankwatch.daemon.api.server import Server
 from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.runtime import run_and_exit
-from rankwatch.daemon.server import Server
+from rankwatch.daemon.store_writer import StoreWriter
 from rankwatch.model.errors import BadRequest, Unreachable
 from rankwatch.model.lookup import Caller
 from rankwatch.model.settings import Settings
@@ -49,7 +49,7 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
         store = None
         warnings.append(f"{error}; this job's report will not be kept (see RANKWATCH_STATE_DIR)")
     try:
-        engine = Engine(Archive(store), settings, whole_node=False, top=None, tier=tier)
+        engine = Engine(StoreWriter(store), settings, whole_node=False, top=None, tier=tier)
     except TierUnavailable as error:
         channel.recv(protocol.MAX_REQUEST)
         channel.sendall(

@@ -9,20 +9,18 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from rankwatch import __version__
-from rankwatch.daemon import checkpoints
-from rankwatch.daemon.announcing import Announcer
-from rankwatch.daemon.archive import Archive
-from rankwatch.daemon.background import READ_DEADLINE, Background
-from rankwatch.daemon.gpu_monitor import GpuMonitor
-from rankwatch.daemon.inspecting import Inspecting
-from rankwatch.daemon.intake import LARGE_READ, Intake
-from rankwatch.daemon.listening import Listening
-from rankwatch.daemon.placing import Placing
-from rankwatch.daemon.sampling import Sampling, is_dormant, pause_for
-from rankwatch.daemon.stack_sampling import StackSampling
-from rankwatch.daemon.user_names import UserNames
-from rankwatch.daemon.verdicts import Verdicts
-from rankwatch.daemon.vigil import Vigil
+from rankwatch.daemon import store_writer
+from rankwatch.daemon.collect.gpus import GpuMonitor
+from rankwatch.daemon.collect.hangs import HangCollector
+from rankwatch.daemon.collect.memory import Sampling, is_dormant, pause_for
+from rankwatch.daemon.collect.output import Listening
+from rankwatch.daemon.collect.processes import Inspecting, UserNames
+from rankwatch.daemon.collect.stacks import StackSampling
+from rankwatch.daemon.event_reader import LARGE_READ, EventReader
+from rankwatch.daemon.notify import Announcer, Verdicts
+from rankwatch.daemon.placement import Placing
+from rankwatch.daemon.store_writer import StoreWriter
+from rankwatch.daemon.threads import READ_DEADLINE, Background
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.checkup import DaemonStatus
 from rankwatch.model.events import Described, Event
@@ -30,16 +28,15 @@ from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import ProcessKey
 from rankwatch.model.settings import Settings
 from rankwatch.sources import proc
-from rankwatch.sources.adoption import running_trees
-from rankwatch.sources.base import Interest
+from rankwatch.sources.base import WatchFilter
+from rankwatch.sources.existing_processes import running_trees
 from rankwatch.sources.leases import take_lease
 from rankwatch.sources.node import follow_clock_steps, this_node
 from rankwatch.sources.tiers import open_source
 from rankwatch.system import manager
 from rankwatch.tracking import requests
-from rankwatch.tracking.forecast import warn
-from rankwatch.tracking.headroom import FASTEST, ceilings, sampling_interval
 from rankwatch.tracking.launchers import KEPT_VARIABLES, RANK_MARKERS
+from rankwatch.tracking.memory_warning import FASTEST, ceilings, sampling_interval, warn
 from rankwatch.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -53,7 +50,7 @@ class Engine:
 
     def __init__(
         self,
-        archive: Archive,
+        archive: StoreWriter,
         settings: Settings,
         *,
         whole_node: bool,
@@ -63,7 +60,7 @@ class Engine:
         self.archive = archive
         self.top = top
         self._settings = settings
-        self._interest = Interest(
+        self._interest = WatchFilter(
             KEPT_VARIABLES, RANK_MARKERS, whole_node, settings.probe_hits_per_second
         )
         self._source, reason = open_source(self._interest, tier)
@@ -85,7 +82,9 @@ class Engine:
         self.inspecting = Inspecting(
             insight, self.background, self.apply, archive.save, settings.system_calls
         )
-        self.vigil = Vigil(insight, self.background, settings, self.apply, self._judge_silence)
+        self.vigil = HangCollector(
+            insight, self.background, settings, self.apply, self._judge_silence
+        )
         self.listening = None if insight else Listening(self.background, self._changed)
         self._gpus = GpuMonitor(settings, self._apply_readings)
         self.announcer = Announcer(archive, self.owns_node and settings.journal)
@@ -98,7 +97,7 @@ class Engine:
         self._is_dozing = True
         self._is_short_of_memory = False
 
-        self._intake = Intake(self._source, tier != "procfs", self._take_in)
+        self._intake = EventReader(self._source, tier != "procfs", self._take_in)
         self.background.spawn(self._beat_forever())
 
     def pump(self) -> bool:
@@ -130,7 +129,7 @@ class Engine:
                     self.inspecting.probe_groups(request.key)
                 case requests.ProbeCollectives():
                     self.vigil.probe(request.key, request.just_mapped)
-                case requests.LookAtRanks():
+                case requests.ExamineRanks():
                     self.vigil.on_failure(request.job)
                 case requests.ReadOutput():
                     self.inspecting.read_output(request.keys)
@@ -146,7 +145,7 @@ class Engine:
                     self.background.spawn(self._describe(request.key), lookup=True)
                 case requests.NameUser():
                     self._user_names.enter(request.job, request.uid)
-                case requests.Place():
+                case requests.PlaceRank():
                     self.inspecting.give_priority(request.job, request.rank)
                     self.background.spawn(self._place(request))
                 case requests.Recall():
@@ -271,7 +270,7 @@ class Engine:
                 self._user_names.enter(job, neighbour.process.uid)
         self.archive.save(job)
 
-    async def _place(self, request: requests.Place) -> None:
+    async def _place(self, request: requests.PlaceRank) -> None:
         await self.placing.place(request.job, request.rank)
         placement = request.job.record_of(request.rank).placement
         if placement and placement.placed and request.rank.alive:
@@ -316,7 +315,7 @@ class Engine:
             self._progress.set()
             shares_their_fate = not self.node.is_service and not self.top
             for job in list(self.tracker.jobs.values()):
-                if checkpoints.is_due(job, shares_their_fate, self._is_short_of_memory):
+                if store_writer.is_due(job, shares_their_fate, self._is_short_of_memory):
                     self.archive.save(job)
 
     async def _sample(self) -> float:

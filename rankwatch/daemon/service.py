@@ -9,17 +9,16 @@ from functools import partial
 from typing import TypeVar
 
 from rankwatch.client.protocol import socket_path
-from rankwatch.daemon.archive import Archive
+from rankwatch.daemon.api.server import Listener, Server
 from rankwatch.daemon.engine import Engine
-from rankwatch.daemon.listener import Listener
 from rankwatch.daemon.metrics import publish_metrics
-from rankwatch.daemon.paging import check_author, pass_events_on
-from rankwatch.daemon.recovery import abandoned_job
-from rankwatch.daemon.server import Server
+from rankwatch.daemon.on_event import check_author, pass_events_on
+from rankwatch.daemon.store_writer import StoreWriter
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.errors import BadRequest, NotFound, Unreachable
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import ProcessKey
+from rankwatch.query.recovery import abandoned_job
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.config import read_settings, settings_path
@@ -48,7 +47,7 @@ async def serve(under: int | None, tier: str | None) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     try:
-        engine = Engine(Archive(store), settings, whole_node=not top, top=top, tier=tier)
+        engine = Engine(StoreWriter(store), settings, whole_node=not top, top=top, tier=tier)
     except TierUnavailable as error:
         raise BadRequest(f"the {tier} tier is unavailable: {error}") from None
 

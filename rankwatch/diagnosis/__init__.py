@@ -1,6 +1,6 @@
 """Evidence in, report out. Pure functions: no I/O and no clock."""
 
-from rankwatch.diagnosis.assembly import diagnose
-from rankwatch.diagnosis.retrying import with_retry_advice
+from rankwatch.diagnosis.report import diagnose
+from rankwatch.diagnosis.retry import with_retry_advice
 
 __all__ = ["diagnose", "with_retry_advice"]

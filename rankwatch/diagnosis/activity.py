@@ -2,11 +2,10 @@
 
 import re
 
-from rankwatch.diagnosis.case import Case
-from rankwatch.diagnosis.indexed import IndexedJob
+from rankwatch.diagnosis.case import Case, IndexedJob
+from rankwatch.model.last_moments import ThreadStack
 from rankwatch.model.process import SECOND
 from rankwatch.model.record import Record
-from rankwatch.model.remains import ThreadStack
 from rankwatch.model.report import Frame, Phase, Step, Thread
 from rankwatch.model.text import is_library
 

@@ -1,11 +1,15 @@
-"""One process's end as diagnosis works on it, and the verdict that it arrives at."""
+"""What diagnosis works on: an indexed job, and each process's end with its verdict."""
 
-from rankwatch.diagnosis.memory.story import Story
-from rankwatch.model.evidence import JobEvidence, Member
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+from rankwatch.diagnosis.memory.patterns import MemoryPattern
+from rankwatch.model.evidence import JobEvidence, Member, RankSlot, Role
 from rankwatch.model.gpu_evidence import GpuIncident
+from rankwatch.model.last_moments import Progress, ThreadStack, Traceback
 from rankwatch.model.process import CountedKill, ProcessKey, Signal, SignalSender
 from rankwatch.model.record import Record
-from rankwatch.model.remains import ThreadStack, Traceback
 from rankwatch.model.report import Cause, Confidence, Fault
 from rankwatch.model.text import printable, program_name, signal_name
 
@@ -36,7 +40,7 @@ class Case:
         self.overtaken_by: Case | None = None  # without probes: an earlier end, taken for an effect
         self.follows: Case | None = None
         self.verdict: Verdict | None = None
-        self.story: Story | None = None  # of a kill for lack of memory
+        self.story: MemoryPattern | None = None  # of a kill for lack of memory
         self.counted_kill: CountedKill | None = None  # that is taken for its own
         self.left_by: Case | None = None  # a peer that hung up on it and exited with 0
         self.gpu_incident: GpuIncident | None = None  # that began its end
@@ -124,3 +128,40 @@ class Case:
 
 def sender_key(signal: Signal | None) -> ProcessKey | None:
     return signal.sender.process.key if signal and signal.sender else None
+
+
+class IndexedJob(JobEvidence):
+    @classmethod
+    def of(cls, job: JobEvidence) -> "IndexedJob":
+        return job if isinstance(job, IndexedJob) else cls(**vars(job))
+
+    def with_role(self, *roles: Role) -> Iterator[Member]:
+        if roles not in self._by_roles:
+            self._by_roles[roles] = list(super().with_role(*roles))
+        return iter(self._by_roles[roles])
+
+    def seated(self, seat: RankSlot | None) -> Iterator[Member]:
+        return iter(self._families.get(seat.first, ()) if seat else ())
+
+    @cached_property
+    def attempt(self) -> int:
+        return super().attempt
+
+    @cached_property
+    def latest_progress(self) -> dict[int, Progress]:
+        """By attempt."""
+        told = [(each.seat, each.progress) for each in self.with_role("rank")]
+        known = [(seat.attempt, progress) for seat, progress in told if seat and progress]
+        return dict(sorted(known, key=lambda pair: pair[1].time))
+
+    @cached_property
+    def _by_roles(self) -> dict[tuple[Role, ...], list[Member]]:
+        return {}
+
+    @cached_property
+    def _families(self) -> dict[ProcessKey, list[Member]]:
+        families = defaultdict(list)
+        for member in self.members.values():
+            if member.seat:
+                families[member.seat.first].append(member)
+        return families

@@ -5,8 +5,8 @@ from signal import SIGTERM
 
 from rankwatch.diagnosis.case import Case, sender_key
 from rankwatch.diagnosis.known_errors import DISTRIBUTED, LOST_CONNECTION
+from rankwatch.model.last_moments import Traceback
 from rankwatch.model.process import SECOND
-from rankwatch.model.remains import Traceback
 
 # From printing an exception that it caught to the exit of a script that gives up on it.
 _GIVING_UP = 2 * SECOND

@@ -3,9 +3,9 @@
 from signal import SIGABRT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM
 
 from rankwatch.diagnosis.case import Case, sender_key
+from rankwatch.diagnosis.no_ebpf.oom_victim import find_counted_kills
+from rankwatch.diagnosis.no_ebpf.order import order_without_probes
 from rankwatch.diagnosis.raised import blames_a_child, fatal_traceback
-from rankwatch.diagnosis.unprobed.counted_kills import find_counted_kills
-from rankwatch.diagnosis.unprobed.order import order_without_probes
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import SECOND, ProcessKey, Signal
 

@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from rankwatch.model.gpu_evidence import GpuIncident, GpuSample
 from rankwatch.model.heartbeats import Heartbeat
+from rankwatch.model.last_moments import CoreDump, FailedSyscall, Output, Progress, ThreadStack
 from rankwatch.model.memory import Surroundings, WorkersReading
 from rankwatch.model.process import (
     OomKill,
@@ -15,7 +16,6 @@ from rankwatch.model.process import (
     Signal,
 )
 from rankwatch.model.record import Record
-from rankwatch.model.remains import CoreDump, Output, Progress, Refusal, ThreadStack
 from rankwatch.model.report import FileUse
 
 
@@ -113,7 +113,7 @@ class Progressed(Record):
 
 class Refused(Record):
     key: ProcessKey
-    refusal: Refusal
+    refusal: FailedSyscall
 
 
 class CoreDumped(Record):

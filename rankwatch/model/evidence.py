@@ -6,8 +6,16 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 from rankwatch.model.gpu_evidence import GpuIncident, GpuSample
 from rankwatch.model.heartbeats import Heartbeat, Rhythm, Silence
 from rankwatch.model.history import CgroupSample, HostSample, RankSample
+from rankwatch.model.last_moments import (
+    CoreDump,
+    FailedSyscall,
+    Output,
+    Progress,
+    ThreadStack,
+    Traceback,
+)
 from rankwatch.model.lookup import PastDeath
-from rankwatch.model.memory import Census, Surroundings, WorkersReading
+from rankwatch.model.memory import MemoryHolders, Surroundings, WorkersReading
 from rankwatch.model.process import (
     CLOCK_TICK,
     OomKill,
@@ -19,7 +27,6 @@ from rankwatch.model.process import (
     Signal,
 )
 from rankwatch.model.record import Record
-from rankwatch.model.remains import CoreDump, Output, Progress, Refusal, ThreadStack, Traceback
 from rankwatch.model.report import FileUse, LeftFile, MemoryWarning, Placement
 from rankwatch.model.tiers import WITH_PROBES
 
@@ -70,7 +77,7 @@ class RankValues(Record):
     rendezvous: str | None = None
 
 
-class Seat(Record):
+class RankSlot(Record):
     """One rank of one attempt, shared by its interpreter, wrappers and workers."""
 
     values: RankValues
@@ -83,7 +90,7 @@ class Seat(Record):
 class Member(Record):
     process: Process
     role: Role
-    seat: Seat | None = None
+    seat: RankSlot | None = None
     command: list[str] = []
     parent: ProcessKey | None = None
     joined_group: bool = False
@@ -122,7 +129,7 @@ class Member(Record):
         return None if self.process.ns_pid == 1 and self.alive else next(fatal, None)
 
 
-class SeatRecord(Record):
+class SlotRecord(Record):
     """What is known of a rank together with its workers."""
 
     history: list[RankSample] = []
@@ -130,7 +137,7 @@ class SeatRecord(Record):
     mapped_files: list[FileUse] = []
     mapped_since: dict[str, int] = {}
     placement: Placement | None = None
-    refusals: list[Refusal] = []
+    refusals: list[FailedSyscall] = []
 
 
 class WatcherKilled(Record):
@@ -157,10 +164,10 @@ class JobEvidence(Record):
     inside_interpreter: bool = False  # started by Python code that has a seat in another job
     discovered: bool = False  # a job of one that was found without `run` or any variable
     ancestors: list[Process] = []  # of a discovered job
-    seats: dict[ProcessKey, SeatRecord] = {}  # by Seat.first
+    seats: dict[ProcessKey, SlotRecord] = {}  # by Seat.first
     cgroup_histories: dict[str, list[CgroupSample]] = {}
     host_history: list[HostSample] = []
-    censuses: list[Census] = []
+    censuses: list[MemoryHolders] = []
     frameworks: list[str] = []  # the variables and loaded packages that give one away
     warnings: list[MemoryWarning] = []
     earlier_deaths: list[PastDeath] = []  # of the same command, oldest first
@@ -192,12 +199,12 @@ class JobEvidence(Record):
     def with_role(self, *roles: Role) -> Iterator[Member]:
         return (member for member in self.members.values() if member.role in roles)
 
-    def seated(self, seat: Seat | None) -> Iterator[Member]:
+    def seated(self, seat: RankSlot | None) -> Iterator[Member]:
         first = seat and seat.first
         return (each for each in self.members.values() if each.seat and each.seat.first == first)
 
-    def record_of(self, member: Member) -> SeatRecord:
-        return (member.seat and self.seats.get(member.seat.first)) or SeatRecord()
+    def record_of(self, member: Member) -> SlotRecord:
+        return (member.seat and self.seats.get(member.seat.first)) or SlotRecord()
 
     @property
     def launcher_member(self) -> Member | None:
@@ -250,3 +257,8 @@ class JobEvidence(Record):
 
     def user_name(self, uid: int) -> str:
         return self.user_names.get(uid, str(uid))
+
+
+# Names of earlier releases.
+Seat = RankSlot
+SeatRecord = SlotRecord

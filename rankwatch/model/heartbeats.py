@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
+from rankwatch.model.last_moments import ThreadStack
 from rankwatch.model.process import ProcessKey
 from rankwatch.model.record import Record
-from rankwatch.model.remains import ThreadStack
 from rankwatch.model.report import Frame
 from rankwatch.model.stalls import Link
 from rankwatch.model.text import is_library
@@ -77,7 +77,7 @@ class Wait(Record):
     holder: int | None = None  # of a file lock
 
 
-class Look(Record):
+class RankState(Record):
     """Counters that show whether a rank does anything. CPU times are nanoseconds."""
 
     time: int
@@ -94,7 +94,7 @@ class RankView(Record):
     """A rank as it was during a silence. What compares two looks is None after only one."""
 
     heartbeat: Heartbeat | None = None
-    look: Look | None = None
+    look: RankState | None = None
     still: bool | None = None  # its main thread has not run at all
     busy: bool | None = None  # some thread or worker of it uses a processor
     working: bool | None = None  # its main thread or a worker computes, or it moves much data
@@ -178,3 +178,7 @@ class Rhythm(Record):
     pauses: dict[str, int] = {}  # how long stalls that cleared had lasted, by their place
     in_stride: bool = False  # its start-up is over
     pulse: int = 0  # without probes, the latest sign of life in its CPU use and output
+
+
+# Names of earlier releases.
+Look = RankState

@@ -58,7 +58,7 @@ class Clue(Record):
     facts: dict[str, str] = {}
 
 
-class Traceback(Record):
+class LogTraceback(Record):
     start: int
     end: int
     exception: PythonException
@@ -89,7 +89,7 @@ class Progress(Record):
 class Log(Record):
     text: str  # the part that was kept; not masked
     clues: list[Clue]
-    tracebacks: list[Traceback]
+    tracebacks: list[LogTraceback]
     crash_stacks: list[CrashStack]
     progress: list[Progress]
     modified: float | None = None  # None for a pipe
@@ -116,3 +116,7 @@ def quotation(text: str, most: int = 500) -> str:
     """A job's text as it may be shown: on one line, masked before it is cut, and harmless."""
     line = printable(mask_text(" ".join(text[: most + 500].split())))
     return line if len(line) <= most else line[: most - 3] + "..."
+
+
+# Names of earlier releases.
+Traceback = LogTraceback

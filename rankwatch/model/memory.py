@@ -81,7 +81,7 @@ class Tmpfs(Record):
     largest_size: int = 0
 
 
-class Census(Record):
+class MemoryHolders(Record):
     """Who held memory besides the job. Taken when memory runs low, and after an OOM kill."""
 
     time: int
@@ -91,3 +91,7 @@ class Census(Record):
 
 def is_within(cgroup: str | None, ancestor: str) -> bool:
     return ancestor == "/" or f"{cgroup}/".startswith(f"{ancestor}/")
+
+
+# Names of earlier releases.
+Census = MemoryHolders

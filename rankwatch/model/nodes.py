@@ -24,7 +24,7 @@ SSH_FAILED = "ssh_failed"
 SILENT = "silent"
 
 
-class Brief(Record):
+class FindingSummary(Record):
     """As much of a finding as it takes to place it in the job's story."""
 
     id: str
@@ -51,7 +51,7 @@ class Brief(Record):
     busy: bool | None = None  # whether it used a processor as its node was asked
 
 
-class Part(Record):
+class NodeReport(Record):
     """What one watcher saw of a job.
 
     `stacks` and `in_full` hold JSON texts, since few of them are ever needed and reading them all
@@ -60,7 +60,7 @@ class Part(Record):
 
     host: str
     job: Job
-    briefs: list[Brief]
+    briefs: list[FindingSummary]
     tier: str | None = None
     final: bool = False
     root_cause: str | None = None
@@ -85,7 +85,7 @@ class Reply(Record):
     host: str
     time: str
     user: str | None = None
-    parts: list[Part] = []
+    parts: list[NodeReport] = []
     error: str | None = None  # the code of a RankwatchError
     message: str | None = None
 
@@ -97,7 +97,7 @@ class Clock(Record):
     uncertainty: float = 86400.0
 
 
-class Heard(Record):
+class NodeResult(Record):
     """From one node: its reply, or else its state and the reason for that."""
 
     name: str
@@ -123,3 +123,9 @@ class NodeState(Record):
 class MergedReport(Report):
     nodes: list[NodeState] = []
     missing_ranks: list[int] = []
+
+
+# Names of earlier releases.
+Part = NodeReport
+Brief = FindingSummary
+Heard = NodeResult

@@ -84,7 +84,7 @@ class SignalSender(Record):
     ancestors: list[Process] = []
 
 
-class Place(Record):
+class FileLocation(Record):
     """A file, and where in it something happened."""
 
     path: str
@@ -107,8 +107,8 @@ class Trap(Record):
 
     instruction: int | None
     access: str | None  # "read", "write" or "execute"
-    library: Place | None
-    file: Place | None  # mapped at the faulting address
+    library: FileLocation | None
+    file: FileLocation | None  # mapped at the faulting address
     code: NativeCode | None = None
 
 
@@ -181,3 +181,7 @@ class ProcessExit(Record):
     @property
     def code(self) -> int | None:
         return None if self.status is None or self.signal else os.WEXITSTATUS(self.status)
+
+
+# Names of earlier releases.
+Place = FileLocation

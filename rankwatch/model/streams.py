@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from rankwatch.model.last_moments import Progress, Traceback
 from rankwatch.model.process import ProcessKey
 from rankwatch.model.record import Record
-from rankwatch.model.remains import Progress, Traceback
 
 
 class StreamLine(NamedTuple):

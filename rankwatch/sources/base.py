@@ -11,7 +11,7 @@ class TierUnavailable(Exception):
     """The message says why, and completes 'the tier is unavailable: ...'."""
 
 
-class Interest(Record):
+class WatchFilter(Record):
     """What a source looks for."""
 
     variables: frozenset[str]  # the only ones that are kept
@@ -20,7 +20,7 @@ class Interest(Record):
     hits_per_second: float = 500.0  # on one rank's collectives, in the long run
 
 
-class Insight(Protocol):
+class ProcessInspector(Protocol):
     """What only probes can see of a process."""
 
     def follow_system_calls(self, wanted: bool) -> None:
@@ -66,7 +66,7 @@ class Source(Protocol):
     has_backlog: bool  # the last read stopped at its limit
 
     @property
-    def insight(self) -> Insight | None: ...
+    def insight(self) -> ProcessInspector | None: ...
 
     def fileno(self) -> int:
         """Readable while events wait."""
@@ -84,3 +84,8 @@ class Source(Protocol):
         """How many events have been dropped so far."""
 
     def close(self) -> None: ...
+
+
+# Names of earlier releases.
+Insight = ProcessInspector
+Interest = WatchFilter

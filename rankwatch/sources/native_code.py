@@ -7,12 +7,11 @@ from functools import partial
 from itertools import islice
 
 from rankwatch.model.masking import mask_text
-from rankwatch.model.process import NativeCode, Place
+from rankwatch.model.process import FileLocation, NativeCode
 from rankwatch.model.text import decode
 from rankwatch.sources import proc
 from rankwatch.sources.elf import BadElf, Elf
-from rankwatch.sources.job_files import open_file, open_folder
-from rankwatch.sources.rights import Rights, rights_of_user
+from rankwatch.sources.job_files import Rights, open_file, open_folder, rights_of_user
 
 _IN_PACKAGES = re.compile(r"(.*/(?:site|dist)-packages)/(.+)")
 _DISTRIBUTION = re.compile(r"([\w.]+)-([\w.+!]+)\.dist-info")
@@ -23,7 +22,7 @@ _MAX_OF_ALL_RECORDS = 64 << 20
 _NAME_PART = re.compile(r"L?(\d+)")
 
 
-def name_code(place: Place, uid: int, neighbours: list[int]) -> NativeCode | None:
+def name_code(place: FileLocation, uid: int, neighbours: list[int]) -> NativeCode | None:
     """The process has gone, so its files are reached through `neighbours` in its namespace."""
     rights = rights_of_user(uid, neighbours)
     for pid in (os.getpid(), *neighbours):

@@ -16,9 +16,9 @@ from rankwatch.model.events import Event, Exited
 from rankwatch.model.process import ProcessExit, ProcessKey
 from rankwatch.model.record import Record
 from rankwatch.sources import proc
-from rankwatch.sources.adoption import as_executed, runs_python
-from rankwatch.sources.base import Interest
-from rankwatch.sources.oom_counters import OomCounters
+from rankwatch.sources.base import WatchFilter
+from rankwatch.sources.existing_processes import as_executed, runs_python
+from rankwatch.sources.memory.cgroups import OomCounters
 
 # A new process is likely to exec soon, so it is looked at in every round for a while.
 YOUNG_SECONDS = 2.0
@@ -48,7 +48,7 @@ class ProcfsSource:
     insight = None
     has_backlog = False
 
-    def __init__(self, interest: Interest) -> None:
+    def __init__(self, interest: WatchFilter) -> None:
         self._interest = interest
         self._lock = threading.RLock()
         self._watched: dict[ProcessKey, _Watched] = {}

@@ -1,10 +1,10 @@
 """Chooses the best evidence tier that works here."""
 
 from rankwatch.model.tiers import TIERS, WITH_PROBES
-from rankwatch.sources.base import Interest, Source, TierUnavailable
+from rankwatch.sources.base import Source, TierUnavailable, WatchFilter
 
 
-def open_source(interest: Interest, forced: str | None) -> tuple[Source, str | None]:
+def open_source(interest: WatchFilter, forced: str | None) -> tuple[Source, str | None]:
     """The source, and why the eBPF tiers above it fail. A forced tier can raise TierUnavailable."""
     if forced:
         reason = None if forced == TIERS[0] else f"--tier {forced} was given"
@@ -20,7 +20,7 @@ def open_source(interest: Interest, forced: str | None) -> tuple[Source, str | N
     return open_tier(TIERS[-1], interest), "; ".join(reasons.values())
 
 
-def open_tier(tier: str, interest: Interest) -> Source:
+def open_tier(tier: str, interest: WatchFilter) -> Source:
     """Each is imported only when it is tried."""
     if tier in ("libbpf", "bcc"):
         from rankwatch.sources.bpf.source import open_probes

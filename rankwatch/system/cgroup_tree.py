@@ -16,7 +16,7 @@ import select
 import time
 from collections.abc import Callable, Iterator
 
-from rankwatch.model.home import CGROUP_ROOT, JOB_SLICE, REST, job_slice, rank_cgroup
+from rankwatch.model.placement import CGROUP_ROOT, JOB_SLICE, REST, job_slice, rank_cgroup
 
 # A process that forks while it is being moved leaves a child behind, which the next round gets.
 _ROUNDS = 50

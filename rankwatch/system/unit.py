@@ -11,7 +11,7 @@ import sysconfig
 from collections.abc import Iterator
 
 from rankwatch.model.errors import BadRequest, RankwatchError
-from rankwatch.model.home import CGROUP_ROOT
+from rankwatch.model.placement import CGROUP_ROOT
 from rankwatch.model.settings import Settings
 from rankwatch.system import cgroup_tree
 from rankwatch.system.ownership import first_user_writable

@@ -1,9 +1,9 @@
 """Keeps each job's memory readings and histories."""
 
 from rankwatch.model.events import FilesMapped, FilesOpen, Measured, MemoryEvent, WorkersMeasured
-from rankwatch.model.evidence import JobEvidence, Member, SeatRecord
+from rankwatch.model.evidence import JobEvidence, Member, SlotRecord
 from rankwatch.model.history import CgroupSample, HostSample, RankSample, extend
-from rankwatch.model.memory import Census, Surroundings
+from rankwatch.model.memory import MemoryHolders, Surroundings
 from rankwatch.model.process import ProcessMemory
 from rankwatch.tracking.launchers import FRAMEWORK_PACKAGES
 
@@ -33,7 +33,7 @@ def record_memory(job: JobEvidence, member: Member, event: MemoryEvent) -> None:
             job.frameworks = sorted(known.union(job.frameworks))
 
 
-def record_census(job: JobEvidence, census: Census) -> None:
+def record_census(job: JobEvidence, census: MemoryHolders) -> None:
     """The censuses just before and just after a kill are the ones that explain it."""
     census.neighbours = [each for each in census.neighbours if each.process.key not in job.members]
     deaths = [
@@ -47,7 +47,7 @@ def record_census(job: JobEvidence, census: Census) -> None:
 
 
 def _record_sample(
-    job: JobEvidence, member: Member, event: Measured, record: SeatRecord | None
+    job: JobEvidence, member: Member, event: Measured, record: SlotRecord | None
 ) -> None:
     memory, previous = event.memory, member.memory
     # A sample can be overtaken by what a probe read later.
@@ -64,7 +64,7 @@ def _record_sample(
             extend(record.history, RankSample(memory.time, *sizes, workers))
 
 
-def _workers_share(memory: ProcessMemory, around: Surroundings, record: SeatRecord) -> int | None:
+def _workers_share(memory: ProcessMemory, around: Surroundings, record: SlotRecord) -> int | None:
     if not record.workers or not record.workers.count:
         return 0
     # A cgroup of its own counts each page once, and costs nothing to ask.

@@ -6,7 +6,7 @@ from rankwatch.model.evidence import JobEvidence, Member, RankValues
 from rankwatch.model.lookup import REGISTERED
 from rankwatch.model.process import Process
 from rankwatch.model.requests import RegisterRank
-from rankwatch.tracking.grouping import attempt_for, completes
+from rankwatch.tracking.job_detection import attempt_for, completes
 from rankwatch.tracking.launchers import SLURM_JOB, frameworks, rank_values, supervises
 from rankwatch.tracking.registry import Registry
 from rankwatch.tracking.requests import Adopt, Describe

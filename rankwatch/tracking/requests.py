@@ -55,7 +55,7 @@ class ProbeCollectives(Record):
     just_mapped: bool
 
 
-class LookAtRanks(Record):
+class ExamineRanks(Record):
     """The job has begun to fail, perhaps by a timeout: record where its ranks stand."""
 
     job: JobEvidence
@@ -87,7 +87,7 @@ class NameUser(Record):
     uid: int
 
 
-class Place(Record):
+class PlaceRank(Record):
     """Give the rank a cgroup of its own, and enter the outcome in its seat's record."""
 
     job: JobEvidence
@@ -125,14 +125,19 @@ Request: TypeAlias = (
     | InspectFork
     | ProbeGroups
     | ProbeCollectives
-    | LookAtRanks
+    | ExamineRanks
     | ReadOutput
     | NameFaults
     | ListLeftovers
     | NameUser
-    | Place
+    | PlaceRank
     | Recall
     | TakeCensus
     | Save
     | Discard
 )
+
+
+# Names of earlier releases.
+LookAtRanks = ExamineRanks
+Place = PlaceRank

@@ -1,11 +1,11 @@
 """Decides at each fork and exec what a process is: launcher, rank, wrapper or worker."""
 
 from rankwatch.model.events import Executed, Forked, GroupFormed
-from rankwatch.model.evidence import JobEvidence, Member, RankValues, Seat
+from rankwatch.model.evidence import JobEvidence, Member, RankSlot, RankValues
 from rankwatch.model.lookup import REGISTERED
 from rankwatch.model.process import Process, ProcessKey
-from rankwatch.tracking import late_ranks, steps
-from rankwatch.tracking.discovery import add_candidate, starts_other_work
+from rankwatch.tracking import ranks_without_env, wrappers
+from rankwatch.tracking.job_detection import add_candidate, starts_other_work
 from rankwatch.tracking.launchers import (
     JOB_OF_ONE,
     SLURM_JOB,
@@ -14,9 +14,9 @@ from rankwatch.tracking.launchers import (
     rank_values,
     supervises,
 )
+from rankwatch.tracking.rank_slots import RankSlots
 from rankwatch.tracking.registry import Command, Registry
 from rankwatch.tracking.requests import Inspect, InspectFork, ProbeGroups, Save, Unwatch
-from rankwatch.tracking.seating import Seating
 
 MAX_DEAD_WORKERS = 32
 MAX_OUTER_VALUES = 16
@@ -25,7 +25,7 @@ MAX_OUTER_VALUES = 16
 class Roles:
     def __init__(self, registry: Registry, top: ProcessKey | None) -> None:
         self._registry = registry
-        self.seating = Seating(registry, top)
+        self.seating = RankSlots(registry, top)
 
     def begin_command(self, root: Process, relay: ProcessKey, arguments: list[str]) -> None:
         """A command is a job of one until it turns out to be a launcher."""
@@ -42,7 +42,7 @@ class Roles:
                 self.seating.unseat(*forked)
             job = self._registry.found_job(None, root, root.uid)
             self.seating.add_rank(
-                job, Member(root, "rank", Seat(JOB_OF_ONE, 0, root.key), arguments)
+                job, Member(root, "rank", RankSlot(JOB_OF_ONE, 0, root.key), arguments)
             )
         command.add(job)
 
@@ -54,7 +54,7 @@ class Roles:
             worker = Member(event.process, "worker", member.seat, member.command, member.key)
             self._registry.add(job, worker, already_watched=True)
             self._registry.requests.append(InspectFork(event.process))
-            if "torch" in job.frameworks and late_ranks.may_form_unnamed_group(job, worker):
+            if "torch" in job.frameworks and ranks_without_env.may_form_unnamed_group(job, worker):
                 self._registry.requests.append(ProbeGroups(worker.key))
             return
         # A process that has forked one set of ranks can fork another.
@@ -127,7 +127,7 @@ class Roles:
             member.role == "wrapper" or self._is_started_by_wrapper(job, event.ancestors)
         ):
             member.is_step = True
-            self.hand_over(job, steps.after_exec(job, member))
+            self.hand_over(job, wrappers.after_exec(job, member))
 
     def group_formed(self, event: GroupFormed) -> None:
         """Only a process's first group counts, which is the world."""
@@ -135,13 +135,13 @@ class Roles:
         if not known or not 0 <= event.rank < event.size or event.size == 1:
             return
         job, member = known
-        if not member.alive or not late_ranks.may_form_unnamed_group(job, member):
+        if not member.alive or not ranks_without_env.may_form_unnamed_group(job, member):
             return
-        values = late_ranks.values_from_group(self._registry, job, member, event)
+        values = ranks_without_env.values_from_group(self._registry, job, member, event)
         member.joined_group = True
         if not values:
             return
-        together = late_ranks.spawned_together(job, member, values)
+        together = ranks_without_env.spawned_together(job, member, values)
         self.seating.seat_late(
             job, member, values.replace(local_rank=values.rank if together else None)
         )
@@ -201,7 +201,7 @@ class Roles:
                 self._registry.requests.append(Unwatch(parent.key))
 
 
-def _was_inherited(values: RankValues, seat: Seat | None) -> bool:
+def _was_inherited(values: RankValues, seat: RankSlot | None) -> bool:
     """A script may set RANK or the rendezvous variables for itself, so those do not count."""
     if not seat:
         return False

@@ -32,24 +32,30 @@ from rankwatch.model.events import (
     Wrote,
 )
 from rankwatch.model.evidence import JobEvidence, Member, Node
+from rankwatch.model.oom_daemons import memory_watchdog
 from rankwatch.model.process import SECOND, OomLogEntry, Process, ProcessKey
 from rankwatch.model.requests import RegisterRank
-from rankwatch.model.watchdogs import memory_watchdog
-from rankwatch.tracking import steps
-from rankwatch.tracking.clock import follow_step
+from rankwatch.tracking import wrappers
 from rankwatch.tracking.gpus import Gpus
-from rankwatch.tracking.late_ranks import may_form_unnamed_group
+from rankwatch.tracking.job_detection import only_hosted_others
 from rankwatch.tracking.memory import record_memory
+from rankwatch.tracking.process_facts import (
+    Relays,
+    follow_step,
+    record_remains,
+    remember_signal,
+    slurm_message,
+)
+from rankwatch.tracking.ranks_without_env import may_form_unnamed_group
 from rankwatch.tracking.registration import register_rank
 from rankwatch.tracking.registry import Registry
-from rankwatch.tracking.remains import record_remains, slurm_message
 from rankwatch.tracking.requests import (
+    ExamineRanks,
     Inspect,
     ListLeftovers,
-    LookAtRanks,
     NameFaults,
     NameUser,
-    Place,
+    PlaceRank,
     ProbeCollectives,
     ProbeGroups,
     ReadOutput,
@@ -60,8 +66,6 @@ from rankwatch.tracking.requests import (
     Watch,
 )
 from rankwatch.tracking.roles import Roles
-from rankwatch.tracking.signals import Relays, remember_signal
-from rankwatch.tracking.standing import only_hosted_others
 
 # How long a job whose ranks are dead waits for further ranks, or for its launcher's end.
 GRACE = 2 * SECOND
@@ -149,7 +153,7 @@ class Tracker:
             if member.heartbeat and member.alive:
                 member.heartbeat.blind_until = time.monotonic_ns()
         living = [each for each in job.with_role("rank") if each.alive]
-        self._registry.requests += [*(Place(job, each) for each in living), Save(job)]
+        self._registry.requests += [*(PlaceRank(job, each) for each in living), Save(job)]
         return self._take_requests()
 
     def follow_clock(self, step: int) -> list[Request]:
@@ -218,7 +222,7 @@ class Tracker:
                 if "torch" in job.frameworks and not had_torch:
                     self._torch_is_loaded(job, member)
                 if member.is_step and member.role == "worker":
-                    self._roles.hand_over(job, steps.after_sample(job, member))
+                    self._roles.hand_over(job, wrappers.after_sample(job, member))
             case PythonMapped() if not member.process.is_interpreter:
                 self._registry.requests.append(Inspect(job, member, embeds_python=True))
             case TorchMapped():
@@ -233,7 +237,7 @@ class Tracker:
                 if event.heartbeat.used or not (member.heartbeat and member.heartbeat.used):
                     member.heartbeat = event.heartbeat
             case CollectiveFailed() if _is_first_to_fail(job, member) and not _is_struck(job):
-                self._registry.requests.append(LookAtRanks(job))
+                self._registry.requests.append(ExamineRanks(job))
             case _ if isinstance(event, RemainsEvent) and member.alive:
                 record_remains(job, member, event)
             case Signalled():
@@ -281,11 +285,11 @@ class Tracker:
             if job.silences or (
                 not _is_struck(job) and (member.heartbeat or "torch" in job.frameworks)
             ):
-                self._registry.requests.append(LookAtRanks(job))
+                self._registry.requests.append(ExamineRanks(job))
         if member.role == "worker" and member.is_step:
-            self._roles.hand_over(job, steps.after_kill(job, member))
+            self._roles.hand_over(job, wrappers.after_kill(job, member))
         elif member.role != "worker":
-            self._roles.hand_over(job, steps.after_exit(job, member) if member.seat else None)
+            self._roles.hand_over(job, wrappers.after_exit(job, member) if member.seat else None)
         if member.role == "worker":
             if member.key in job.members:
                 self._roles.keep_or_drop_worker(job, member)

@@ -15,7 +15,7 @@ from rankwatch.model.process import SECOND
 from rankwatch.model.settings import Settings
 from rankwatch.model.text import seconds_between
 from rankwatch.sources import proc
-from rankwatch.sources.base import Interest
+from rankwatch.sources.base import WatchFilter
 from rankwatch.sources.bpf.source import BpfSource
 
 PAIRS = 30
@@ -116,7 +116,7 @@ def time_to_flag() -> Iterator[Result]:
 
 @contextmanager
 def _rank(library: str, hits_per_second: float) -> Iterator[_Rank]:
-    interest = Interest(frozenset(), frozenset(), False, hits_per_second)
+    interest = WatchFilter(frozenset(), frozenset(), False, hits_per_second)
     command = [str(TORCH_PYTHON), "-c", RANK, library]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     pipe = subprocess.PIPE

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.harness import Result, Worker, standard_error
 from rankwatch.sources import proc
-from rankwatch.sources.base import Interest
+from rankwatch.sources.base import WatchFilter
 from rankwatch.sources.bpf.source import BpfSource
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -70,7 +70,7 @@ def slowdown() -> Iterator[Result]:
     """The probe is switched every epoch, since a machine drifts by more than it costs."""
     own = proc.stat(os.getpid())
     assert own
-    with closing(BpfSource(Interest(frozenset(), frozenset(), whole_node=False))) as source:
+    with closing(BpfSource(WatchFilter(frozenset(), frozenset(), whole_node=False))) as source:
         source.watch(own.key, descendants=True)
         added = [on - off for on, off in _pairs(source, _system_call)]
         yield Result("added to a system call, median", statistics.median(added) * 1e9, "ns")

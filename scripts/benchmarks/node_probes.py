@@ -9,7 +9,7 @@ import sys
 from contextlib import closing
 
 from benchmarks.harness import Worker, standard_error
-from rankwatch.sources.base import Interest
+from rankwatch.sources.base import WatchFilter
 from rankwatch.sources.bpf.source import BpfSource
 from rankwatch.tracking.launchers import KEPT_VARIABLES, RANK_MARKERS
 
@@ -19,7 +19,9 @@ assert os.getpid() == 1
 changes = []
 with closing(Worker(sys.executable, "-m", "benchmarks.bystander")) as bystander:
     for _ in range(PAIRS):
-        with closing(BpfSource(Interest(KEPT_VARIABLES, RANK_MARKERS, whole_node=True))) as source:
+        with closing(
+            BpfSource(WatchFilter(KEPT_VARIABLES, RANK_MARKERS, whole_node=True))
+        ) as source:
             source.insight.follow_system_calls(True)
             bystander.ask("exec")
             watched = bystander.ask("exec")

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from rankwatch.model.home import home_of
+from rankwatch.model.placement import home_of
 from support.reports import MIB, launcher, rank, root_cause
 
 ROOT = "/sys/fs/cgroup"

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankwatch.cli import bundle_files, bundles, main
+from rankwatch.cli import bundle, main
 from support.machine import Host
 from support.reports import root_cause, subject
 
@@ -88,13 +88,13 @@ def test_daemon_bundles_from_memory_and_from_its_store(host):
 
 def test_writing_follows_no_link_and_leaves_nothing_readable(tmp_path):
     (tmp_path / "old").touch(0o666)
-    bundle_files.write("{}", str(tmp_path / "old"))
+    bundle.write("{}", str(tmp_path / "old"))
     assert stat.S_IMODE((tmp_path / "old").stat().st_mode) == 0o600
     (tmp_path / "link").symlink_to("old")
     os.mkfifo(tmp_path / "pipe")
     for name in ("link", "pipe", ".", "missing/file"):
-        with pytest.raises(bundle_files.BadRequest, match="cannot write"):
-            bundle_files.write("[]", str(tmp_path / name))
+        with pytest.raises(bundle.BadRequest, match="cannot write"):
+            bundle.write("[]", str(tmp_path / name))
     assert sorted(os.listdir(tmp_path)) == ["link", "old", "pipe"]
     assert (tmp_path / "old").read_text() == "{}\n"
 
@@ -141,8 +141,8 @@ def test_what_is_no_file_or_takes_too_long(recorded, monkeypatch):
         assert (status, says in errors) == (2, True)
     for conflicting in (["1"], ["--hosts", "node"], ["--log", "file"]):
         assert why(recorded[-1], *conflicting)[0] == 2
-    monkeypatch.setattr(bundles, "DIAGNOSIS_DEADLINE", 0.001)
-    monkeypatch.setattr(bundles, "render_answer", lambda _: [0 for _ in iter(int, 1) if False])
+    monkeypatch.setattr(bundle, "DIAGNOSIS_DEADLINE", 0.001)
+    monkeypatch.setattr(bundle, "render_answer", lambda _: [0 for _ in iter(int, 1) if False])
     assert "it takes over" in why(recorded[-1])[2]
 
 

@@ -14,7 +14,7 @@ import msgpack
 import pytest
 
 import rankwatch
-from rankwatch.client.finding import engine_address
+from rankwatch.client.locate import engine_address
 from rankwatch.sources import proc
 from support.machine import CHECKOUT
 from support.requirements import unavailable

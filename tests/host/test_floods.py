@@ -10,7 +10,7 @@ import pytest
 
 import rankwatch
 from rankwatch.client import protocol
-from rankwatch.daemon import turns
+from rankwatch.daemon.api import callers
 from rankwatch.model.requests import AskStatus, ListJobs, Why
 
 pytestmark = pytest.mark.usefixtures("ebpf")
@@ -55,7 +55,7 @@ def start_with_a_job_of_another_user(host):
 
 def test_connections_beyond_the_limit_are_refused_at_once(host, connect):
     start_with_a_job_of_another_user(host)
-    held = [connect() for _ in range(turns.MAX_CONNECTIONS_OF_A_USER)]
+    held = [connect() for _ in range(callers.MAX_CONNECTIONS_OF_A_USER)]
     for channel in held:
         channel.sendall(protocol.encode_request(AskStatus())[:6])
     with pytest.raises(rankwatch.Unreachable, match="over 256 connections"):
@@ -100,7 +100,7 @@ def test_replies_that_are_not_read_do_not_pile_up(host, connect):
     start_with_a_job_of_another_user(host)
     request = protocol.encode_request(Why(host.idle_ranks(500)[0].pid))
     with pytest.raises(rankwatch.Unreachable, match="not reading their replies"):
-        for _ in range(turns.MAX_CONNECTIONS_OF_A_USER):
+        for _ in range(callers.MAX_CONNECTIONS_OF_A_USER):
             channel = connect()
             channel.sendall(request)
             if int.from_bytes(channel.recv(4, socket.MSG_PEEK), "big") < 1000:

@@ -10,16 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rankwatch.model.process import Place
+from rankwatch.model.process import FileLocation
 from rankwatch.sources import proc
-from rankwatch.sources.file_locks import holder_of
 from rankwatch.sources.helper import bounded_output
-from rankwatch.sources.job_files import open_file
-from rankwatch.sources.leftovers import files_made, shared_memory_device
-from rankwatch.sources.looks import look_at
+from rankwatch.sources.job_files import Rights, acting_as, open_file, rights_of
+from rankwatch.sources.memory.holders import files_made, shared_memory_device
 from rankwatch.sources.native_code import name_code
 from rankwatch.sources.python import py_spy
-from rankwatch.sources.rights import Rights, acting_as, rights_of
+from rankwatch.sources.rank_state import holder_of, look_at
 from support.reports import root_cause
 from support.users import ALICE, BOB, PYTHON, as_user, let_users_in
 
@@ -63,7 +61,7 @@ def build_library(path):
 def place_of_crash(library):
     listed = subprocess.run(["nm", library], capture_output=True, text=True).stdout
     (offset,) = [int(each.split()[0], 16) for each in listed.splitlines() if " T crash" in each]
-    return Place(str(library), "/", offset, inode=library.stat().st_ino)
+    return FileLocation(str(library), "/", offset, inode=library.stat().st_ino)
 
 
 def waiting(host, *before):

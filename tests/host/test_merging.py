@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from rankwatch.cli.hosts.exchange import REPLY, Exchange, line
 from rankwatch.diagnosis.nodes import condense, find_job, merge
-from rankwatch.diagnosis.nodes.parts import corrected
-from rankwatch.model.nodes import NO_RANKWATCH, SILENT, Clock, Heard, Reply
+from rankwatch.diagnosis.nodes.node_report import corrected
+from rankwatch.model.nodes import NO_RANKWATCH, SILENT, Clock, NodeResult, Reply
 from rankwatch.model.report import Report
 from rankwatch.model.text import timestamp
 from rankwatch.render.answer import render_answer
@@ -58,7 +58,7 @@ def node(text, number, of, later=0.0, uncertainty=0.001, job=None, **root):
     for finding in (report.root_cause, report.finding(report.root_cause.id)):
         vars(finding).update(root)
     reply = Reply(name, timestamp(time.time_ns()), parts=[condense(report, name)])
-    return Heard(name, reply, Clock(0.0, uncertainty))
+    return NodeResult(name, reply, Clock(0.0, uncertainty))
 
 
 def merged(*heard):
@@ -84,7 +84,7 @@ def test_lost_peer_never_beats_a_cause_whatever_the_clocks_say(real):
 def test_kill_long_after_the_loss_is_the_cleaning_up(real):
     early = began_earlier(real["crashed"], 9)
     killed = node(real["crashed"], 1, 3, later=600, job=early, cause="killed_by_process")
-    report, _ = merged(node(real["lost"], 0, 3), killed, Heard("gpu0002", state=SILENT))
+    report, _ = merged(node(real["lost"], 0, 3), killed, NodeResult("gpu0002", state=SILENT))
     assert (report.root_cause.host, report.root_cause.rank) == ("gpu0002", 2)
 
 
@@ -114,7 +114,7 @@ def test_other_job_is_not_merged(real, differs):
 
 
 def test_silent_node_is_no_suspect_if_another_may_hold_the_ranks(real):
-    others = Heard("gpu0001", state=NO_RANKWATCH), Heard("gpu0002", state=SILENT)
+    others = NodeResult("gpu0001", state=NO_RANKWATCH), NodeResult("gpu0002", state=SILENT)
     report, text = merged(node(real["lost"], 0, 2), *others)
     assert report.root_cause.cause == "peer_lost"
     assert not any(each.suspect for each in report.nodes)
@@ -125,7 +125,7 @@ def test_many_nodes_fit_the_screen(real):
     def one(number):
         if number % 50 == 7:
             state = ["silent", "ssh_failed", "no_rankwatch", "bad_reply"][number // 50 % 4]
-            return Heard(f"gpu{number:04}", state=state, reason=f"reason {number} " * 9)
+            return NodeResult(f"gpu{number:04}", state=state, reason=f"reason {number} " * 9)
         return node(real["crashed" if number == 1300 else "lost"], number, 2048)
 
     report, text = merged(*map(one, range(2048)))

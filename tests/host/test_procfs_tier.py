@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from rankwatch import Client
-from rankwatch.client.finding import engine_address
+from rankwatch.client.locate import engine_address
 from rankwatch.sources import proc
 from support.processes import await_open, descendants, engine_of
 from support.reports import MIB, functions, launcher, one_screen, rank, root_cause

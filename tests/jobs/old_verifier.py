@@ -3,9 +3,9 @@
 import sys
 
 from rankwatch.cli import main
-from rankwatch.sources.bpf.bcc import features
+from rankwatch.sources.bpf.bcc import programs
 
-features.find_features = lambda: features.Features(
+programs.find_features = lambda: programs.Features(
     bounded_loops=True, separate_reads=False, global_subprograms=False, ring_buffer=False
 )
 sys.exit(main(sys.argv[1:]))

@@ -4,14 +4,14 @@ import os
 import sys
 
 from rankwatch.cli import main
-from rankwatch.sources.bpf import standbys
+from rankwatch.sources.bpf import backup_probes
 from rankwatch.sources.bpf.libbpf import BpfObject
 
 SKIPPABLE = ("sched_process_fork", "sched_process_exec", "sched_process_exit", "sys_exit")
 skipped = [f"on_{each}" for each in (*SKIPPABLE, "inet_sock_set_state") if "SKIPPED" in os.environ]
 attach, detach = BpfObject.attach, BpfObject.detach
 
-standbys.probes_can_be_preempted = lambda: True
+backup_probes.probes_can_be_preempted = lambda: True
 BpfObject.attach = lambda self, name: name if name in skipped else attach(self, name)
 BpfObject.detach = lambda self, link: link in skipped or detach(self, link)
 BpfObject.times_skipped = lambda self, name: int(name == "on_sys_exit")

@@ -4,7 +4,7 @@ import time
 
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.events import Measured
-from rankwatch.model.evidence import JobEvidence, Member, RankValues, Seat, SeatRecord
+from rankwatch.model.evidence import JobEvidence, Member, RankSlot, RankValues, SlotRecord
 from rankwatch.model.memory import CgroupReading, HostReading, Surroundings
 from rankwatch.model.process import SECOND, OomKill, Process, ProcessExit, ProcessKey, ProcessMemory
 from rankwatch.sources.node import this_node
@@ -20,10 +20,10 @@ def imagined_report(ranks, seconds=2400, killed=None, job_id="1a2b3c4d5e6f"):
     job = JobEvidence(job_id, node, 0, "torchrun", node.clock_offset)
     for number in range(ranks):
         key = ProcessKey(4_000_000 + number, 1)
-        seat = Seat(RankValues("torchrun", number, ranks), 0, key)
+        seat = RankSlot(RankValues("torchrun", number, ranks), 0, key)
         process = Process(key, 0, "python", "python")
         job.members[key] = Member(process, "rank", seat, ["python", "train.py"])
-        job.seats[key] = SeatRecord()
+        job.seats[key] = SlotRecord()
 
     def held(number, second):
         leap = max(second - seconds + 20, 0) / 20 * 2 * ranks**0.5 if number == killed else 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rankwatch.sources import proc
 from rankwatch.sources.bpf import layout, syscalls
-from rankwatch.sources.bpf.maps import Map
+from rankwatch.sources.bpf.syscalls import Map
 from rankwatch.sources.python.interpreter import find_interpreter
 from support.processes import descendants, find_started, state_of
 

@@ -11,6 +11,7 @@ from rankwatch.cli.run.child import Child
 from rankwatch.diagnosis import diagnose
 from rankwatch.model import events
 from rankwatch.model.evidence import JobEvidence, Node
+from rankwatch.model.last_moments import Output, Traceback
 from rankwatch.model.process import (
     SECOND,
     OomKill,
@@ -20,10 +21,9 @@ from rankwatch.model.process import (
     Signal,
     SignalSender,
 )
-from rankwatch.model.remains import Output, Traceback
 from rankwatch.render.answer import render_answer
 from rankwatch.sources import proc
-from rankwatch.sources.adoption import as_executed
+from rankwatch.sources.existing_processes import as_executed
 from rankwatch.tracking.tracker import Tracker
 
 FAILURE, MILLISECOND = 100 * SECOND, SECOND // 1000

@@ -8,9 +8,9 @@ import msgpack
 import pytest
 
 from rankwatch.daemon import feed
-from rankwatch.daemon.announcing import Announcer
-from rankwatch.daemon.archive import Archive
-from rankwatch.daemon.following import read_feed
+from rankwatch.daemon.api.events import read_feed
+from rankwatch.daemon.notify import Announcer
+from rankwatch.daemon.store_writer import StoreWriter
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.listings import EventRow
@@ -48,11 +48,11 @@ async def read(archive, uid, cursor="0-0"):
 
 def test_slow_reader_gets_all_from_the_store_although_the_clock_went_back(tmp_path, monkeypatch):
     async def play():
-        first = Archive(Store(tmp_path, create=True))
+        first = StoreWriter(Store(tmp_path, create=True))
         cursors = add(first, range(503))
         await first.flush()
         monkeypatch.setattr(feed.time, "time_ns", lambda: 5)
-        second = Archive(Store(tmp_path, create=True))
+        second = StoreWriter(Store(tmp_path, create=True))
         add(second, range(503, 700))
         await second.flush()
         add(second, [700])
@@ -65,7 +65,7 @@ def test_slow_reader_gets_all_from_the_store_although_the_clock_went_back(tmp_pa
 
 def test_without_a_store_memory_is_bounded_and_a_loss_is_told():
     async def play():
-        archive = Archive(None)
+        archive = StoreWriter(None)
         cursors = add(archive, range(feed.MAX_UNSAVED + 1))
         assert len(archive.feed.entries) == feed.MAX_UNSAVED
         assert await read(archive, ALICE) == ["gap", *range(2, feed.MAX_UNSAVED + 1, 2)]
@@ -76,7 +76,7 @@ def test_without_a_store_memory_is_bounded_and_a_loss_is_told():
 
 def test_failing_store_takes_the_events_later_and_leaves_a_cursor_good(tmp_path):
     async def play():
-        archive = Archive(Store(tmp_path, create=True))
+        archive = StoreWriter(Store(tmp_path, create=True))
         add(archive, range(100))
         await archive.flush()
         database = sqlite3.connect(tmp_path / "rankwatch.db", isolation_level=None)
@@ -88,7 +88,7 @@ def test_failing_store_takes_the_events_later_and_leaves_a_cursor_good(tmp_path)
             await read(archive, ROOT)
         database.execute("ALTER TABLE hidden RENAME TO events")
         await archive.flush()
-        assert await read(Archive(Store(tmp_path, create=True)), ROOT) == list(range(300))
+        assert await read(StoreWriter(Store(tmp_path, create=True)), ROOT) == list(range(300))
 
     asyncio.run(play())
 
@@ -106,7 +106,7 @@ def test_events_of_the_first_format_are_streamed(tmp_path):
 
     async def play():
         store = Store(tmp_path, create=False)
-        archive = Archive(store)
+        archive = StoreWriter(store)
         add(archive, [3])
         assert await read(archive, ROOT, store.events(None, 9)[0].cursor) == [1, 2, 3]
 
@@ -118,7 +118,7 @@ def test_subscribers_get_each_event_once_although_the_daemon_crashed(tmp_path):
 
     async def play():
         for _ in range(2):
-            archive = Archive(Store(tmp_path, create=True))
+            archive = StoreWriter(Store(tmp_path, create=True))
             announcer = Announcer(archive, to_journal=False)
             announcer.subscribe(lambda uid, event: 1 / 0)
             announcer.subscribe(lambda uid, event: heard.append((uid, event)))

@@ -1,6 +1,6 @@
 """Which rank an error of a GPU is given to."""
 
-from rankwatch.model.evidence import JobEvidence, Member, Node, RankValues, Seat
+from rankwatch.model.evidence import JobEvidence, Member, Node, RankSlot, RankValues
 from rankwatch.model.gpu_evidence import GpuIncident, GpuSample
 from rankwatch.model.gpus import Gpu, GpuProcess
 from rankwatch.model.process import SECOND, Process, ProcessKey
@@ -12,7 +12,7 @@ KEY, PCI = ProcessKey(7, 0), "0000:3b:00"
 def new_job():
     job = JobEvidence("job", Node("node", "boot", "libbpf", KEY, 1, 0, 0), 0, None, 0)
     process = Process(KEY, 0, "python", "python", kernel_pid=KEY.pid)
-    job.members[KEY] = Member(process, "rank", Seat(RankValues(None, 0, 1), 0, KEY))
+    job.members[KEY] = Member(process, "rank", RankSlot(RankValues(None, 0, 1), 0, KEY))
     return job, job.members[KEY]
 
 

@@ -6,8 +6,8 @@ from datetime import datetime, timezone
 import pytest
 
 from rankwatch.model.logs import OomCounter, Traces
-from rankwatch.sources.cgroups import MemoryHierarchy
-from rankwatch.sources.logs.traces import own_oom_counter, read_kernel_records
+from rankwatch.sources.logs.local_evidence import own_oom_counter, read_kernel_records
+from rankwatch.sources.memory.cgroups import MemoryHierarchy
 from support.logs import explain, sample
 
 DEATH = datetime(2024, 3, 5, 3, 4, 4, tzinfo=timezone.utc).timestamp()

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwatch.render.answer import render_answer
-from rankwatch.sources.logs import excerpt
+from rankwatch.sources.logs import reader
 from support.logs import SAMPLES, explain, sample
 
 BLOCK = 1 << 14
@@ -17,7 +17,7 @@ LINES = [line for each in sorted(SAMPLES.iterdir()) for line in sample(each.stem
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(excerpt, "BLOCK", BLOCK)
+    monkeypatch.setattr(reader, "BLOCK", BLOCK)
 
 
 def steps(blocks):
@@ -45,7 +45,7 @@ def test_memory_does_not_grow_with_the_log(tmp_path):
     path.write_text(steps(600).replace("\n", " "))
     tracemalloc.start()
     try:
-        excerpt.read_excerpt(str(path))
+        reader.read_excerpt(str(path))
         assert tracemalloc.get_traced_memory()[1] < 60 * BLOCK
     finally:
         tracemalloc.stop()

@@ -4,18 +4,18 @@ import pytest
 
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.events import FilesMapped, Measured, WorkersMeasured
-from rankwatch.model.evidence import JobEvidence, Member, RankValues, Seat, SeatRecord
+from rankwatch.model.evidence import JobEvidence, Member, RankSlot, RankValues, SlotRecord
+from rankwatch.model.last_moments import ThreadStack
 from rankwatch.model.memory import (
-    Census,
     CgroupReading,
     HostReading,
+    MemoryHolders,
     Neighbour,
     Surroundings,
     Tmpfs,
     WorkersReading,
 )
 from rankwatch.model.process import SECOND, OomKill, Process, ProcessExit, ProcessKey, ProcessMemory
-from rankwatch.model.remains import ThreadStack
 from rankwatch.model.report import FileUse, Frame
 from rankwatch.sources.node import this_node
 from rankwatch.tracking.memory import record_memory
@@ -40,9 +40,9 @@ def kill_rank_0(
     job = JobEvidence("job", this_node("libbpf"), 0, "torchrun", 0)
     for number in range(len(ranks)):
         key = ProcessKey(100 + number, 1)
-        seat = Seat(RankValues("torchrun", number, len(ranks)), 0, key)
+        seat = RankSlot(RankValues("torchrun", number, len(ranks)), 0, key)
         job.members[key] = Member(Process(key, 0, "python", "python"), "rank", seat, ["python"])
-        job.seats[key] = SeatRecord()
+        job.seats[key] = SlotRecord()
     for second in range(0, seconds + 1, 2):
         time = (1 + second) * SECOND
         sizes = [int(size(second) * GIB) for size in ranks]
@@ -65,7 +65,7 @@ def kill_rank_0(
     if doing:
         frames = [Frame("train.py", 9, doing), Frame("train.py", 20, "<module>")]
         victim.stacks = [ThreadStack(time, 100, "python", True, True, frames, 9)]
-    job.censuses = [Census(time, list(neighbours), list(tmpfs))]
+    job.censuses = [MemoryHolders(time, list(neighbours), list(tmpfs))]
     root = diagnose(job).root_cause
     return root.memory.pattern, " ".join(root.advice)
 

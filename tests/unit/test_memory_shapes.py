@@ -10,8 +10,7 @@ from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.history import CgroupSample, excerpt, extend
 from rankwatch.model.process import SECOND
 from rankwatch.sources.node import this_node
-from rankwatch.tracking.forecast import warn
-from rankwatch.tracking.headroom import Ceiling, sampling_interval
+from rankwatch.tracking.memory_warning import MemoryLimit, sampling_interval, warn
 
 GIB = 1 << 30
 LIMIT = 60 * GIB
@@ -35,7 +34,7 @@ def growth_of(*arguments, **options):
 def first_warning(*arguments, **options):
     job = JobEvidence("job", this_node(None), 0, "torchrun", 0)
     for history in sampled(*arguments, **options):
-        if warning := warn(job, [Ceiling("/job", LIMIT, history)], horizon=1800):
+        if warning := warn(job, [MemoryLimit("/job", LIMIT, history)], horizon=1800):
             return history[-1].time / SECOND, warning
     return None
 
@@ -120,7 +119,7 @@ def test_no_warning(shape):
 def test_sampling_speeds_up_as_headroom_shrinks():
     def interval(shape):
         *_, history = sampled(shape, 100)
-        return sampling_interval([Ceiling("/job", LIMIT, history)], relaxed=2)
+        return sampling_interval([MemoryLimit("/job", LIMIT, history)], relaxed=2)
 
     shapes = [lambda _: 20, lambda _: 50, lambda _: 57, lambda time: 0.59 * time]
     assert [interval(shape) for shape in shapes] == [2, 1, 0.5, 0.1]

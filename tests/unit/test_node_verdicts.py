@@ -9,8 +9,8 @@ import pytest
 from rankwatch.cli.hosts import _ask_and_merge
 from rankwatch.cli.hosts.exchange import REPLY, Exchange, encode, line
 from rankwatch.diagnosis.nodes import condense, could_be_one_job
-from rankwatch.diagnosis.nodes.parts import finding_in_brief
-from rankwatch.model.nodes import SILENT, Brief, Clock, Heard, Part, Reply
+from rankwatch.diagnosis.nodes.node_report import finding_in_brief
+from rankwatch.model.nodes import SILENT, Clock, FindingSummary, NodeReport, NodeResult, Reply
 from rankwatch.model.report import Collective, Exit, Job, PythonException, Report, Stall
 from rankwatch.model.text import timestamp
 from rankwatch.render.answer import render_answer
@@ -37,14 +37,16 @@ def part(rank, cause, ended, started=0, last=None, raised=None, missing=(), host
         "launcher": "generic", "world_size": 2, "command": "python train.py",
         "program": "train.py", "started": at(started), "rendezvous": "gpu0:29500",
     }  # fmt: skip
-    brief = Brief(
+    brief = FindingSummary(
         f"{pid}f", f"rank {rank}", "rank", cause, "observed", f"Rank {rank} (pid {pid}): {cause}.",
         pid=pid, rank=rank, attempt=0, time=at(ended), collective=last,
         exit=None if lives else Exit(1, None, at(ended)),
         exception=raised and PythonException(*raised),
     )  # fmt: skip
     whole = Job(**described | job)
-    finding = finding_in_brief(Part(host, whole, [brief]), brief, 0).replace(missing=list(missing))
+    finding = finding_in_brief(NodeReport(host, whole, [brief]), brief, 0).replace(
+        missing=list(missing)
+    )
     report = Report(1, "libbpf", not lives, whole, None, None if lives else finding, [finding])
     return condense(report, host, [(pid, False)] if lives else [])
 
@@ -54,13 +56,13 @@ def lost(rank, ended, **more):
 
 
 def silent(name):
-    return Heard(name, state=SILENT, reason="No route to host")
+    return NodeResult(name, state=SILENT, reason="No route to host")
 
 
 def why(*known, job=None, now=10 * HOUR):
     """Parts are given oldest first; each node first tells of its latest failure, or its wait."""
-    parts = [each for each in known if isinstance(each, Part)]
-    failures = {each.name: each for each in known if isinstance(each, Heard)}
+    parts = [each for each in known if isinstance(each, NodeReport)]
+    failures = {each.name: each for each in known if isinstance(each, NodeResult)}
 
     def hear(name, question):
         own = [each for each in parts if each.host == name]
@@ -71,7 +73,7 @@ def why(*known, job=None, now=10 * HOUR):
         else:
             told = [each for each in own if each.root_cause][-1:]
             told += [each for each in own if each.job.waiting]
-        return failures.get(name) or Heard(
+        return failures.get(name) or NodeResult(
             name, Reply(name, at(now), "alice", told), Clock(0, 1e-3)
         )
 

@@ -7,7 +7,14 @@ from collections.abc import Callable
 from rankwatch.cli.hosts.names import nodes_to_ask
 from rankwatch.diagnosis.nodes import find_job, gather_job, merge
 from rankwatch.model.errors import BadRequest, NotFound, RankwatchError, Unreachable
-from rankwatch.model.nodes import NO_RECORDS, NO_SUCH_JOB, Heard, MergedReport, NodeState, Question
+from rankwatch.model.nodes import (
+    NO_RECORDS,
+    NO_SUCH_JOB,
+    MergedReport,
+    NodeResult,
+    NodeState,
+    Question,
+)
 from rankwatch.render.nodes import describe_states
 
 DEFAULT_TIMEOUT = 20
@@ -41,7 +48,7 @@ def why_across_nodes(arguments: Namespace) -> MergedReport:
 
 
 def _ask_and_merge(
-    ask: Callable[[list[str], Question, int], list[Heard]],
+    ask: Callable[[list[str], Question, int], list[NodeResult]],
     names: list[str],
     arguments: Namespace,
     timeout: int,
@@ -68,14 +75,14 @@ def _ask_and_merge(
     return merge(match, heard)
 
 
-def _check_that_one_job_is_meant(prefix: str, heard: list[Heard]) -> None:
+def _check_that_one_job_is_meant(prefix: str, heard: list[NodeResult]) -> None:
     replies = [each.reply for each in heard if each.reply]
     ids = {part.job.id for each in replies for part in each.parts}
     if len(ids) > 1 or any(each.error == BadRequest.code for each in replies):
         raise BadRequest(f"several job ids begin with {prefix}; give more of the id")
 
 
-def _nothing_found(arguments: Namespace, heard: list[Heard]) -> RankwatchError:
+def _nothing_found(arguments: Namespace, heard: list[NodeResult]) -> RankwatchError:
     states = [NodeState(each.name, each.state or NO_SUCH_JOB, each.reason) for each in heard]
     told = "; ".join(describe_states(states))
     if not any(each.state in (NO_SUCH_JOB, NO_RECORDS) for each in states):

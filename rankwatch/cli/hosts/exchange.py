@@ -8,7 +8,7 @@ import json
 import re
 
 from rankwatch.diagnosis.nodes import check_times
-from rankwatch.diagnosis.nodes.parts import UNREADABLE
+from rankwatch.diagnosis.nodes.node_report import UNREADABLE
 from rankwatch.model.errors import NotFound, Unreachable
 from rankwatch.model.nodes import (
     BAD_REPLY,
@@ -17,7 +17,7 @@ from rankwatch.model.nodes import (
     SILENT,
     SSH_FAILED,
     Clock,
-    Heard,
+    NodeResult,
     Question,
     Reply,
 )
@@ -84,7 +84,7 @@ class Exchange:
     def hear_errors(self, output: bytes) -> None:
         self._errors = (self._errors + output)[-_KEPT_ERRORS:]
 
-    def outcome(self, status: int | None, timeout: int) -> Heard:
+    def outcome(self, status: int | None, timeout: int) -> NodeResult:
         """`status` is that of ssh, or None if it did not end by itself."""
         if self._reply is not None:
             return self._read(self._reply)
@@ -121,7 +121,7 @@ class Exchange:
         self._asked_at = now
         return line(TIME) if len(self._readings) < _READINGS else line(QUESTION, self._question)
 
-    def _read(self, content: bytes) -> Heard:
+    def _read(self, content: bytes) -> NodeResult:
         try:
             reply = Reply.from_dict(json.loads(content))
             check_times(reply)
@@ -129,12 +129,12 @@ class Exchange:
             return self._failed(BAD_REPLY, f"it cannot be read: {error}")
         clock = min(self._readings, key=lambda each: each.uncertainty, default=None)
         if reply.error in (None, NotFound.code):
-            return Heard(self._name, reply, clock)
+            return NodeResult(self._name, reply, clock)
         state = NO_RECORDS if reply.error == Unreachable.code else BAD_REPLY
-        return Heard(self._name, reply, clock, state, (reply.message or "")[: 2 * _REASON])
+        return NodeResult(self._name, reply, clock, state, (reply.message or "")[: 2 * _REASON])
 
-    def _failed(self, state: str, reason: str) -> Heard:
-        return Heard(self._name, state=state, reason=reason[:_REASON])
+    def _failed(self, state: str, reason: str) -> NodeResult:
+        return NodeResult(self._name, state=state, reason=reason[:_REASON])
 
     def _last_error(self) -> str:
         """Without the node's name, so that nodes with the same trouble fold."""

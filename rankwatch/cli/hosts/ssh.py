@@ -16,7 +16,7 @@ from ClusterShell.Worker.Ssh import SshClient, WorkerSsh
 from rankwatch.cli.hosts.exchange import Exchange, encode
 from rankwatch.cli.reading import REPLYING
 from rankwatch.model.errors import Unreachable
-from rankwatch.model.nodes import Heard, Question
+from rankwatch.model.nodes import NodeResult, Question
 
 _AT_ONCE = 128
 _DESCRIPTORS_FOR_EACH = 4
@@ -26,7 +26,7 @@ _OPTIONS = ["-T", "-oBatchMode=yes", "-oClearAllForwardings=yes"]
 _NO_PROMPTS = {"SSH_ASKPASS_REQUIRE": "force", "SSH_ASKPASS": "false"}
 
 
-def ask(names: list[str], question: Question, timeout: int) -> list[Heard]:
+def ask(names: list[str], question: Question, timeout: int) -> list[NodeResult]:
     """Each node has `timeout` seconds from when its turn comes."""
     if not shutil.which("ssh") and not all(map(_is_this_node, names)):
         raise Unreachable("asking other nodes takes ssh, which is not on the PATH")

@@ -8,7 +8,7 @@ import time
 from rankwatch.cli.output import as_json, complain, paint_for, tell
 from rankwatch.cli.run.child import Child, exit_like
 from rankwatch.cli.run.on_event import EventForwarder
-from rankwatch.cli.run.relay import Relay, unless_interrupted
+from rankwatch.cli.run.signals import Relay, unless_interrupted
 from rankwatch.cli.run.watcher import Watcher
 from rankwatch.model.errors import RankwatchError
 from rankwatch.model.report import Report

@@ -3,16 +3,16 @@
 import contextlib
 import os
 
-from rankwatch.daemon.recovery import abandoned_job
-from rankwatch.daemon.snapshot import snapshot
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.errors import RankwatchError
-from rankwatch.model.evidence import JobEvidence, Member, Seat
+from rankwatch.model.evidence import JobEvidence, Member, RankSlot
 from rankwatch.model.identity import job_id
 from rankwatch.model.masking import mask_command
 from rankwatch.model.process import CLOCK_TICK, Process, ProcessExit, ProcessKey
 from rankwatch.model.report import Report
 from rankwatch.model.signature import command_signature
+from rankwatch.query.recovery import abandoned_job
+from rankwatch.query.snapshot import snapshot
 from rankwatch.sources import proc
 from rankwatch.sources.node import this_node
 from rankwatch.store import Store, state_folder
@@ -29,7 +29,7 @@ def report_from_status(
     member = Member(
         Process(key, uid, name, name, ns_pid=pid),
         "rank",
-        Seat(JOB_OF_ONE, 0, key),
+        RankSlot(JOB_OF_ONE, 0, key),
         mask_command(command),
         exit=ProcessExit(ended, status),
     )

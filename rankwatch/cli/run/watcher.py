@@ -11,7 +11,7 @@ import time
 from rankwatch.cli.output import complain
 from rankwatch.client import Client
 from rankwatch.client.connection import Connection
-from rankwatch.client.finding import engine_address
+from rankwatch.client.locate import engine_address
 from rankwatch.client.protocol import socket_path
 from rankwatch.model.errors import RankwatchError, Unreachable
 from rankwatch.model.report import Report

@@ -3,8 +3,8 @@
 import logging
 from importlib.util import find_spec
 
+from rankwatch.daemon.api.server import Server
 from rankwatch.daemon.metrics.outlets import serve_on_port, write_forever
-from rankwatch.daemon.server import Server
 from rankwatch.model.settings import Settings
 
 log = logging.getLogger(__name__)

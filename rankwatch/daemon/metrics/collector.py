@@ -9,10 +9,10 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from rankwatch.daemon.server import Server
+from rankwatch.daemon.api.server import Server
 from rankwatch.model.known_causes import KnownCause
 from rankwatch.model.listings import EventRow
-from rankwatch.tracking.headroom import ceilings
+from rankwatch.tracking.memory_warning import ceilings
 
 _CAUSES = [each for each in get_args(KnownCause) if each not in ("completed", "running")]
 _HANGS = [each for each in _CAUSES if each.startswith("hang_") or each == "unknown"]

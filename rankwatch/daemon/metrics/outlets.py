@@ -10,7 +10,7 @@ import os
 import socket
 from typing import TYPE_CHECKING
 
-from rankwatch.daemon.background import Background
+from rankwatch.daemon.threads import Background
 from rankwatch.system import manager
 
 if TYPE_CHECKING:

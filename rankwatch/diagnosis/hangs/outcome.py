@@ -1,9 +1,9 @@
 """What a silence amounts to: a warning while the job lives, its root cause if it then fails."""
 
 from rankwatch.diagnosis.case import Case, Verdict
-from rankwatch.diagnosis.gpu_faults import explain_incident, standing_incident
-from rankwatch.diagnosis.hangs.standstill import Standstill, find_standstill
-from rankwatch.diagnosis.hangs.wording import Wording
+from rankwatch.diagnosis.hangs.classify import Hang, find_standstill
+from rankwatch.diagnosis.hangs.messages import Wording
+from rankwatch.diagnosis.rules.gpu import explain_incident, standing_incident
 from rankwatch.diagnosis.symptoms import PROMPTLY
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.heartbeats import Silence
@@ -65,7 +65,7 @@ def weigh_silence(
     return stall
 
 
-def _live(job: JobEvidence, standstill: Standstill, silence: Silence) -> Stall:
+def _live(job: JobEvidence, standstill: Hang, silence: Silence) -> Stall:
     for each in [*standstill.culprits, *standstill.waiting]:
         each.case.stood_at = each.view.stacks
     verdict, _ = _explain(standstill, silence, over=False)
@@ -75,7 +75,7 @@ def _live(job: JobEvidence, standstill: Standstill, silence: Silence) -> Stall:
     )
 
 
-def _explain(standstill: Standstill, silence: Silence, over: bool) -> tuple[Verdict, Case]:
+def _explain(standstill: Hang, silence: Silence, over: bool) -> tuple[Verdict, Case]:
     """Also the rank that stands for it."""
     everyone = [*standstill.culprits, *standstill.waiting]
     is_at_work = standstill.excuse and any(each.view.working for each in standstill.culprits)
@@ -96,7 +96,7 @@ def _explain(standstill: Standstill, silence: Silence, over: bool) -> tuple[Verd
     return Wording(standstill, silence, over).verdict(), lead.case
 
 
-def _began(standstill: Standstill, silence: Silence) -> int:
+def _began(standstill: Hang, silence: Silence) -> int:
     """Before the first step, a job can be at work for long without a collective."""
     if not silence.starting or standstill.excuse:
         return silence.since
@@ -104,7 +104,7 @@ def _began(standstill: Standstill, silence: Silence) -> int:
     return max([silence.since, *(each.progressed for each in views if not each.progressing)])
 
 
-def _stall(job: JobEvidence, standstill: Standstill, silence: Silence, verdict: Verdict) -> Stall:
+def _stall(job: JobEvidence, standstill: Hang, silence: Silence, verdict: Verdict) -> Stall:
     began = _began(standstill, silence)
     return Stall(
         since=timestamp(began + job.node.clock_offset),
@@ -124,7 +124,7 @@ def _stall(job: JobEvidence, standstill: Standstill, silence: Silence, verdict: 
 def _make_root(
     lead: Case,
     verdict: Verdict,
-    standstill: Standstill,
+    standstill: Hang,
     silence: Silence,
     first: Case,
     cases: list[Case],

@@ -2,7 +2,7 @@
 
 from rankwatch.diagnosis.logs.clock import same_host
 from rankwatch.diagnosis.logs.errors import Nature, nature_of, nature_of_words
-from rankwatch.model.logs import Clue, Stamp, Traceback
+from rankwatch.model.logs import Clue, LogTraceback, Stamp
 
 
 class Death:
@@ -19,7 +19,7 @@ class Death:
         self.signal: int | None = None
         self.stamp: Stamp | None = None
         self.stopped_with: list[int] = []  # by its launcher
-        self.traceback: Traceback | None = None
+        self.traceback: LogTraceback | None = None
 
     def learn(self, clue: Clue) -> "Death":
         self.clues.append(clue)

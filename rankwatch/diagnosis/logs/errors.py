@@ -10,7 +10,7 @@ from rankwatch.diagnosis.known_errors import (
     TIMEOUT,
     advice_on,
 )
-from rankwatch.model.logs import Traceback
+from rankwatch.model.logs import LogTraceback
 from rankwatch.model.report import Cause
 
 Nature = Literal["own", "relayed", "lost_peer", "lost_worker", "timeout"]
@@ -54,11 +54,11 @@ _KNOWN: list[tuple[str, Cause, str]] = [
 ]
 
 
-def words_of(traceback: Traceback) -> str:
+def words_of(traceback: LogTraceback) -> str:
     return f"{traceback.exception.type}: {traceback.detail}"
 
 
-def nature_of(traceback: Traceback) -> Nature:
+def nature_of(traceback: LogTraceback) -> Nature:
     words = words_of(traceback)
     if _RELAYED.search(words):
         return "relayed"

@@ -1,7 +1,7 @@
 """Ties the kernel's lines, pasted or still in this machine's log, to the death in a log."""
 
-from rankwatch.diagnosis.logs.blame import Failure
 from rankwatch.diagnosis.logs.clock import CLOCK_SKEW, falls_within, same_host
+from rankwatch.diagnosis.logs.root_cause import Failure
 from rankwatch.model.logs import Clue, Traces
 from rankwatch.model.record import Record
 

@@ -2,11 +2,11 @@
 
 from datetime import datetime
 
-from rankwatch.diagnosis.logs.blame import Failure
 from rankwatch.diagnosis.logs.clock import CLOCK_SKEW, falls_within, same_host
 from rankwatch.diagnosis.logs.death import Death
-from rankwatch.diagnosis.retrying import with_retry_advice
-from rankwatch.model.logs import Stamp, Traceback
+from rankwatch.diagnosis.logs.root_cause import Failure
+from rankwatch.diagnosis.retry import with_retry_advice
+from rankwatch.model.logs import LogTraceback, Stamp
 from rankwatch.model.report import Finding, Job, Report
 from rankwatch.model.text import signal_name
 
@@ -96,7 +96,7 @@ def _agree(death: Death, finding: Finding) -> bool:
     )
 
 
-def _same_exception(logged: Traceback, finding: Finding) -> bool:
+def _same_exception(logged: LogTraceback, finding: Finding) -> bool:
     """A message is cut and rewrapped in a log; the type and the lines are not."""
     assert finding.exception
     types = {each.type.rpartition(".")[2] for each in (logged.exception, finding.exception)}

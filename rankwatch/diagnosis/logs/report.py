@@ -5,13 +5,12 @@ import shlex
 
 from rankwatch.diagnosis.case import Verdict
 from rankwatch.diagnosis.logs import kernel
-from rankwatch.diagnosis.logs.blame import Failure
 from rankwatch.diagnosis.logs.death import Death
 from rankwatch.diagnosis.logs.kernel import KernelAccount
 from rankwatch.diagnosis.logs.kills import find_oom_kill
-from rankwatch.diagnosis.logs.naming import short_name
+from rankwatch.diagnosis.logs.root_cause import Failure, short_name
 from rankwatch.diagnosis.logs.verdicts import explain_other, explain_root
-from rankwatch.diagnosis.retrying import with_retry_advice
+from rankwatch.diagnosis.retry import with_retry_advice
 from rankwatch.model.identity import digest
 from rankwatch.model.logs import Traces, quotation
 from rankwatch.model.process import SECOND

@@ -14,12 +14,11 @@ from signal import (
 
 from rankwatch.diagnosis.case import Verdict
 from rankwatch.diagnosis.logs import kills
-from rankwatch.diagnosis.logs.blame import Failure
 from rankwatch.diagnosis.logs.death import Death
 from rankwatch.diagnosis.logs.errors import known_error, words_of
-from rankwatch.diagnosis.logs.hints import weigh_unexplained_kill
 from rankwatch.diagnosis.logs.kernel import KernelAccount
-from rankwatch.diagnosis.logs.naming import how_it_ended, title
+from rankwatch.diagnosis.logs.kills import weigh_unexplained_kill
+from rankwatch.diagnosis.logs.root_cause import Failure, how_it_ended, title
 from rankwatch.model.logs import Traces
 from rankwatch.model.report import Cause, Fault
 from rankwatch.model.text import duration, headline, is_library, signal_name

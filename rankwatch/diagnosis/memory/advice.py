@@ -3,13 +3,13 @@
 import os
 
 from rankwatch.diagnosis.memory.frameworks import frameworks_of, is_sharded, setting_for
-from rankwatch.diagnosis.memory.story import Story
+from rankwatch.diagnosis.memory.patterns import MemoryPattern
 from rankwatch.model.text import container_of, duration, printable, size, unit_of
 
 _PINNED_MATTERS = 0.2  # of the limit
 
 
-def advise(story: Story) -> list[str]:
+def advise(story: MemoryPattern) -> list[str]:
     frameworks = frameworks_of(story.job)
     advice = _for_pattern(story, frameworks)
     if story.limit and (pinned := story.held_by("pinned")) >= _PINNED_MATTERS * story.limit:
@@ -21,7 +21,7 @@ def advise(story: Story) -> list[str]:
     return advice
 
 
-def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
+def _for_pattern(story: MemoryPattern, frameworks: set[str]) -> list[str]:
     growth, own = story.growth, story.own
     largest = story.holders[0] if story.holders else None
     another = own and own.member.seat != story.victim.seat
@@ -129,7 +129,7 @@ def _for_pattern(story: Story, frameworks: set[str]) -> list[str]:
     return ["Lower the job's use of RAM, with fewer data workers or a smaller dataset in memory."]
 
 
-def _fewer_ranks(story: Story, frameworks: set[str]) -> list[str]:
+def _fewer_ranks(story: MemoryPattern, frameworks: set[str]) -> list[str]:
     if not story.limit or not story.ranks_are_alike or story.saving or story.phase == "saving":
         return []
     if is_sharded(frameworks):
@@ -144,7 +144,7 @@ def _fewer_ranks(story: Story, frameworks: set[str]) -> list[str]:
     return [f"If each is a full replica (DDP), {count} of this size would fit{still}."]
 
 
-def _more_memory(story: Story) -> list[str]:
+def _more_memory(story: MemoryPattern) -> list[str]:
     cgroup = story.shortage.cgroup
     if not cgroup:
         return []

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from rankwatch.diagnosis.case import Case
 from rankwatch.diagnosis.memory.holders import memory_at_death
-from rankwatch.diagnosis.memory.story import Story, files_of, surroundings_of
+from rankwatch.diagnosis.memory.patterns import MemoryPattern, files_of, surroundings_of
 from rankwatch.model.history import excerpt
 from rankwatch.model.memory import Surroundings
 from rankwatch.model.process import SECOND
@@ -82,7 +82,7 @@ def _add_surroundings(memory: Memory, case: Case, around: Surroundings) -> None:
         memory.limit_usage, memory.limit_page_cache = tightest.usage, tightest.page_cache
 
 
-def _add_story(memory: Memory, story: Story) -> None:
+def _add_story(memory: Memory, story: MemoryPattern) -> None:
     shortage = story.shortage
     reading = story.around and story.around.limit_at(shortage.cgroup)
     memory.limit = memory.host.total if shortage.scope == "host" else shortage.limit

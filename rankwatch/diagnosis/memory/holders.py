@@ -2,7 +2,7 @@
 
 from rankwatch.diagnosis.memory.growth import Point
 from rankwatch.model.evidence import JobEvidence, Member
-from rankwatch.model.memory import Census, Surroundings, is_within
+from rankwatch.model.memory import MemoryHolders, Surroundings, is_within
 from rankwatch.model.process import SECOND, ProcessMemory
 from rankwatch.model.record import Record
 from rankwatch.model.report import Holder
@@ -69,13 +69,17 @@ def ranks_at(job: JobEvidence, victim: Member, time: int, cgroup: str | None) ->
     return uses
 
 
-def census_near(job: JobEvidence, time: int) -> Census | None:
+def census_near(job: JobEvidence, time: int) -> MemoryHolders | None:
     near = [each for each in job.censuses if abs(each.time - time) <= _CENSUS_LIFETIME]
     return min(near, key=lambda each: abs(each.time - time), default=None)
 
 
 def credit_unmeasured_workers(
-    job: JobEvidence, ranks: list[RankUse], around: Surroundings, census: Census, cgroup: str | None
+    job: JobEvidence,
+    ranks: list[RankUse],
+    around: Surroundings,
+    census: MemoryHolders,
+    cgroup: str | None,
 ) -> None:
     """In a shared cgroup workers are measured seldom. What no other process holds is theirs."""
     reading = around.limit_at(cgroup) if cgroup else around.host
@@ -112,7 +116,7 @@ def list_holders(
     job: JobEvidence,
     ranks: list[RankUse],
     around: Surroundings | None,
-    census: Census | None,
+    census: MemoryHolders | None,
     cgroup: str | None,
     limit: int,
 ) -> list[Holder]:
@@ -157,7 +161,7 @@ def list_holders(
     return sorted(holders, key=lambda each: -each.size)
 
 
-def _shared_memory(size: int, census: Census | None) -> list[Holder]:
+def _shared_memory(size: int, census: MemoryHolders | None) -> list[Holder]:
     """A tmpfs is named only if it can account for most of it: others may have filled it."""
     mounts = census.tmpfs if census else []
     mount = min(mounts, key=lambda each: abs(each.used - size), default=None)

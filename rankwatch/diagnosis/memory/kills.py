@@ -3,10 +3,10 @@
 from rankwatch.diagnosis.activity import activity_of
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.memory.advice import advise
-from rankwatch.diagnosis.memory.shortage import COUNTED, Shortage, counted_shortage, find_shortage
-from rankwatch.diagnosis.memory.story import Story, surroundings_of
+from rankwatch.diagnosis.memory.oom_limit import COUNTED, Shortage, counted_shortage, find_shortage
+from rankwatch.diagnosis.memory.patterns import MemoryPattern, surroundings_of
+from rankwatch.model.oom_daemons import memory_watchdog
 from rankwatch.model.text import name_cgroup, size
-from rankwatch.model.watchdogs import memory_watchdog
 
 _NOT_THE_GPU = "GPU memory: a lack of that raises an exception, it does not kill."
 # Ray's monitor acts at 95% by default; with more free than this, raylet had another reason.
@@ -119,11 +119,11 @@ def _at_an_unseen_limit(killed: str) -> Verdict:
     )
 
 
-def memory_story(case: Case, shortage: Shortage) -> Story:
+def memory_story(case: Case, shortage: Shortage) -> MemoryPattern:
     activity = activity_of(case)
     is_current = activity.phase and (activity.stack_age or 0) <= _CURRENT_SAMPLE_SECONDS
     phase = activity.phase.name if activity.phase and is_current else None
     # A function named train can do anything, loading included.
-    return Story(
+    return MemoryPattern(
         case.job, case.member, case.time or 0, shortage, None if phase == "training" else phase
     )

@@ -2,7 +2,7 @@
 
 from rankwatch.diagnosis.nodes.matching import Match, could_be_one_job, find_job, gather_job
 from rankwatch.diagnosis.nodes.merging import merge
-from rankwatch.diagnosis.nodes.parts import check_times, condense
+from rankwatch.diagnosis.nodes.node_report import check_times, condense
 
 __all__ = [
     "Match",

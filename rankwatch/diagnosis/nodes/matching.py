@@ -1,7 +1,7 @@
 """Decides which job is meant, and which of the nodes' parts are parts of it."""
 
-from rankwatch.diagnosis.nodes.share import SHUTDOWN, Share, shares_in, short_name
-from rankwatch.model.nodes import Heard
+from rankwatch.diagnosis.nodes.node_report import SHUTDOWN, NodeView, shares_in, short_name
+from rankwatch.model.nodes import NodeResult
 from rankwatch.model.report import Job
 
 # Without a rendezvous to go by, as under mpirun, one launcher starts all nodes within this.
@@ -12,7 +12,7 @@ _THIS_NODE = ("localhost", "127.0.0.1", "127.0.1.1", "0.0.0.0", "::1", "[::1]", 
 class Match:
     """`anchor` is the part that was asked about; `others` are answers about other jobs."""
 
-    def __init__(self, anchor: Share, shares: list[Share], others: list[Share]) -> None:
+    def __init__(self, anchor: NodeView, shares: list[NodeView], others: list[NodeView]) -> None:
         self.anchor, self.shares, self.others = anchor, shares, others
         seen = {rank for each in shares if not each.is_stale for rank in each.numbers}
         self.missing = [each for each in range(anchor.job.world_size or 0) if each not in seen]
@@ -38,12 +38,12 @@ class Match:
         )
 
 
-def find_job(heard: list[Heard]) -> Match | None:
+def find_job(heard: list[NodeResult]) -> Match | None:
     """The latest of the jobs that the nodes answered with. Root's own come before others'."""
     shares = shares_in(heard)
     users = {each.reply.user for each in heard if each.reply}
 
-    def recency(share: Share) -> tuple[bool, float]:
+    def recency(share: NodeView) -> tuple[bool, float]:
         by_pid = bool(share.part.subject)
         return share.job.user in users, share.started if by_pid else share.trouble or share.started
 
@@ -51,7 +51,7 @@ def find_job(heard: list[Heard]) -> Match | None:
     return _gather(anchor, shares, shares) if anchor else None
 
 
-def gather_job(first: Match, heard: list[Heard]) -> Match:
+def gather_job(first: Match, heard: list[NodeResult]) -> Match:
     """With the parts that the nodes gave when they were asked for the rest of that job."""
     earlier = {each.job.id: each for each in (*first.shares, *first.others)}
     shares = dict(earlier)
@@ -73,7 +73,7 @@ def could_be_one_job(one: Job, other: Job) -> bool:
     return one.rendezvous.rpartition(":")[2] == other.rendezvous.rpartition(":")[2]
 
 
-def _gather(anchor: Share, shares: list[Share], answers: list[Share]) -> Match:
+def _gather(anchor: NodeView, shares: list[NodeView], answers: list[NodeView]) -> Match:
     alike = [each for each in shares if each is not anchor and _belongs(each, anchor)]
     latest = max(
         ((each.attempt, each.restarted or 0) for each in (anchor, *alike) if _got_going(each)),
@@ -90,7 +90,7 @@ def _gather(anchor: Share, shares: list[Share], answers: list[Share]) -> Match:
     return Match(anchor, chosen, [each for each in answers if each.job.id not in ids])
 
 
-def _unlikeness(share: Share, anchor: Share) -> tuple[bool, bool, float]:
+def _unlikeness(share: NodeView, anchor: NodeView) -> tuple[bool, bool, float]:
     """Decides between parts with the same ranks, such as a false start and the real one."""
     is_earlier_run = bool(anchor.went_on_without(share))
     if share.job.rendezvous and anchor.job.rendezvous:
@@ -99,7 +99,7 @@ def _unlikeness(share: Share, anchor: Share) -> tuple[bool, bool, float]:
     return is_earlier_run, share.job.command != anchor.job.command, abs(share.ended - anchor.ended)
 
 
-def _belongs(share: Share, anchor: Share) -> bool:
+def _belongs(share: NodeView, anchor: NodeView) -> bool:
     if not anchor.numbers or not could_be_one_job(share.job, anchor.job):
         return False
     slack = share.uncertainty + anchor.uncertainty
@@ -114,7 +114,7 @@ def _belongs(share: Share, anchor: Share) -> bool:
     return abs(share.started - anchor.started) <= _STARTED_TOGETHER + slack
 
 
-def _meets_at(share: Share, other: Share) -> bool:
+def _meets_at(share: NodeView, other: NodeView) -> bool:
     """The first node may know itself by another name than its peers do, such as localhost."""
     address = _address(share)
     if address == _address(other):
@@ -124,15 +124,15 @@ def _meets_at(share: Share, other: Share) -> bool:
     return 0 in other.numbers and address in names
 
 
-def _address(share: Share) -> str:
+def _address(share: NodeView) -> str:
     return short_name((share.job.rendezvous or "").rpartition(":")[0])
 
 
-def _got_going(share: Share) -> bool:
+def _got_going(share: NodeView) -> bool:
     """Whether its last attempt formed a group, which takes every node that is still in the job."""
     return bool(share.attempt) and share.has_communicated
 
 
-def _was_left_behind(share: Share, attempt: int, restarted: float) -> bool:
+def _was_left_behind(share: NodeView, attempt: int, restarted: float) -> bool:
     """An elastic job went on without it."""
     return share.attempt < attempt and bool(share.root) and share.ended < restarted

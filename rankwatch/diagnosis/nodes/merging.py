@@ -2,26 +2,29 @@
 
 import re
 
-from rankwatch.diagnosis.nodes.absence import (
+from rankwatch.diagnosis.nodes.hangs import Holdup, find_holdup
+from rankwatch.diagnosis.nodes.matching import Match
+from rankwatch.diagnosis.nodes.missing import (
     blame_silence,
     describe_missing,
     find_suspects,
     node_states,
 )
-from rankwatch.diagnosis.nodes.blame import Blame, is_stopped_by_its_launcher
-from rankwatch.diagnosis.nodes.holdups import Holdup, find_holdup
-from rankwatch.diagnosis.nodes.matching import Match
-from rankwatch.diagnosis.nodes.parts import (
+from rankwatch.diagnosis.nodes.node_report import (
+    SHUTDOWN,
+    NodeView,
     corrected,
     corrected_job,
     finding_in_brief,
     finding_in_full,
+    name_ranks,
     seconds_of,
+    with_node,
 )
-from rankwatch.diagnosis.nodes.share import SHUTDOWN, Share, name_ranks, with_node
-from rankwatch.diagnosis.retrying import with_retry_advice
+from rankwatch.diagnosis.nodes.root_cause import Blame, is_stopped_by_its_launcher
+from rankwatch.diagnosis.retry import with_retry_advice
 from rankwatch.model.folding import some_nodes
-from rankwatch.model.nodes import Brief, Heard, MergedReport
+from rankwatch.model.nodes import FindingSummary, MergedReport, NodeResult
 from rankwatch.model.report import SCHEMA, Finding, Job, JobState, OtherMatch, Stall
 from rankwatch.model.text import duration, sentence
 
@@ -31,12 +34,12 @@ _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 _OUT_OF_SIGHT = "on other nodes"
 
 
-def merge(match: Match, heard: list[Heard]) -> MergedReport:
+def merge(match: Match, heard: list[NodeResult]) -> MergedReport:
     return _Merge(match, heard).report()
 
 
 class _Merge:
-    def __init__(self, match: Match, heard: list[Heard]) -> None:
+    def __init__(self, match: Match, heard: list[NodeResult]) -> None:
         self._match, self._shares = match, match.shares
         self._states = node_states(heard, match)
         self._findings = {
@@ -89,7 +92,7 @@ class _Merge:
             merged.avoid_node, merged.avoid_node_reason = True, f"{suspects[0]} does not answer."
         return merged
 
-    def _in_full(self, share: Share, brief: Brief) -> Finding:
+    def _in_full(self, share: NodeView, brief: FindingSummary) -> Finding:
         if brief.id not in self._explained:
             self._explained.add(brief.id)
             finding = finding_in_full(share.part, brief, share.ahead)
@@ -226,7 +229,7 @@ class _Merge:
         root = root.replace(**{name: getattr(stall, name) for name in told})
         return root.replace(time=stall.since, caused_by=None, ruled_out=[], missing=[*root.missing])
 
-    def _blame_silence(self, holdup: Holdup | None, witness: Share) -> Finding | None:
+    def _blame_silence(self, holdup: Holdup | None, witness: NodeView) -> Finding | None:
         is_cut_off_itself = holdup and not all(each.up for each in holdup.stall.links)
         suspects = [] if is_cut_off_itself else find_suspects(self._match, self._states)
         if not suspects:
@@ -276,7 +279,7 @@ class _Merge:
             root.missing = ["Why it lost its peer."]
         return root
 
-    def _follow(self, share: Share, brief: Brief, root: Finding) -> None:
+    def _follow(self, share: NodeView, brief: FindingSummary, root: Finding) -> None:
         finding = self._findings[brief.id]
         finding.caused_by = root.id
         origin = f"{root.name} on {self._home.node}" if root.pid else root.name
@@ -318,12 +321,12 @@ class _Merge:
         return [*elsewhere, *anchor.part.other_matches][:_OTHER_MATCHES]
 
 
-def _are_alike(one: Brief | None, other: Brief) -> bool:
+def _are_alike(one: FindingSummary | None, other: FindingSummary) -> bool:
     assert one
     return one.cause == other.cause != "exit_status" and _raised(one) == _raised(other)
 
 
-def _raised(brief: Brief) -> tuple[str, str] | None:
+def _raised(brief: FindingSummary) -> tuple[str, str] | None:
     """Without the numbers, which differ from rank to rank."""
     error = brief.exception
     return (error.type, _NUMBER.sub("", error.message.partition("\n")[0])) if error else None

@@ -1,4 +1,4 @@
-"""Turns the probes' records into events."""
+"""Turns the probes' records into events and Python stacks."""
 
 from collections.abc import Iterable, Iterator
 from ctypes import sizeof
@@ -27,14 +27,15 @@ from rankwatch.model.events import (
     StackTaken,
     TorchMapped,
 )
-from rankwatch.model.masking import mask_text
+from rankwatch.model.last_moments import CoreDump, FailedSyscall, Resource, ThreadStack
+from rankwatch.model.masking import mask_path, mask_text
 from rankwatch.model.memory import NO_LIMIT
 from rankwatch.model.process import (
     SECOND,
+    FileLocation,
     OomKill,
     OomScope,
     Origin,
-    Place,
     Process,
     ProcessExit,
     ProcessKey,
@@ -43,13 +44,13 @@ from rankwatch.model.process import (
     SignalSender,
     Trap,
 )
-from rankwatch.model.remains import CoreDump, Refusal, Resource
-from rankwatch.model.report import FileUse
+from rankwatch.model.report import FileUse, Frame
 from rankwatch.model.text import decode
 from rankwatch.sources import proc
 from rankwatch.sources.bpf import layout
-from rankwatch.sources.bpf.stacks import decode_stack
 from rankwatch.sources.proc import PAGE
+
+_ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 
 _ORIGINS: list[Origin] = [
     "process",
@@ -68,6 +69,35 @@ _RESOURCES: list[Resource] = [
     "mappings", "address_space",
 ]  # fmt: skip
 _OOM_SCOPES: dict[int, OomScope] = {0: "host", 1: "cpuset", 2: "memory_policy", 3: "cgroup"}
+
+
+def decode_stack(record: bytes) -> ThreadStack:
+    event = layout.StackEvent.from_buffer_copy(record)
+    return ThreadStack(
+        time=event.header.time,
+        thread=event.thread,
+        name=decode(event.thread_name),
+        is_main=bool(event.is_main),
+        complete=bool(event.complete),
+        frames=list(_frames(record[sizeof(event) :])),
+        signal=event.signal,
+    )
+
+
+def _frames(data: bytes) -> Iterator[Frame]:
+    position, file = 0, ""
+    while position < len(data):
+        frame = layout.Frame.from_buffer_copy(data, position)
+        name_start = position + sizeof(frame) + frame.file_size
+        if frame.file_width:
+            file = mask_path(_text(data[position + sizeof(frame) : name_start], frame.file_width))
+        position = name_start + frame.name_size
+        function = mask_path(_text(data[name_start:position], frame.name_width))
+        yield Frame(file, frame.line if frame.line > 0 else None, function)
+
+
+def _text(characters: bytes, width: int) -> str:
+    return characters.decode(_ENCODINGS.get(width, "latin-1"), "replace")
 
 
 def decode_record(record: bytes, variables: frozenset[str]) -> Iterator[Event]:
@@ -175,10 +205,10 @@ def _signal(record: bytes) -> Signal:
     return signal
 
 
-def _refusal(record: bytes) -> Refusal | None:
+def _refusal(record: bytes) -> FailedSyscall | None:
     event = layout.RefusalEvent.from_buffer_copy(record)
     text = record[sizeof(event) :]
-    refusal = Refusal(event.header.time, _RESOURCES[event.shortage], used=event.used or None)
+    refusal = FailedSyscall(event.header.time, _RESOURCES[event.shortage], used=event.used or None)
     refusal.limit, refusal.place = _limit(event.limit) or None, _place(event.place, text, 0)
     if refusal.resource == "cgroup_tasks":
         refusal.cgroup = _cgroup_path(text)
@@ -190,13 +220,13 @@ def _refusal(record: bytes) -> Refusal | None:
     return refusal
 
 
-def _place(place: layout.Place, text: bytes, start: int) -> Place | None:
+def _place(place: layout.Place, text: bytes, start: int) -> FileLocation | None:
     path = _path(text[start : place.path_end]) if place.known else None
     if not path:
         return None
     mount = _path(text[place.mount_start : place.path_end]) or "/"
     tmpfs_size = place.capacity if place.tmpfs else None
-    return Place(
+    return FileLocation(
         mask_text(path), mask_text(mount), place.offset, place.size, place.inode, tmpfs_size
     )
 

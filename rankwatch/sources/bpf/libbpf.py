@@ -7,9 +7,9 @@ from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_void_p
 from functools import cache
 
 from rankwatch.sources.base import TierUnavailable
-from rankwatch.sources.bpf import batches, standbys
+from rankwatch.sources.bpf import backup_probes, syscalls
 from rankwatch.sources.bpf.loader import MAX_RECORDS_AT_ONCE, Link, Probes
-from rankwatch.sources.bpf.maps import Map
+from rankwatch.sources.bpf.syscalls import Map
 
 _RecordCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 _SIGNATURES = {
@@ -93,12 +93,12 @@ class BpfObject(Probes):
         self._object = _pointer(
             library().bpf_object__open_file(os.fsencode(path), None), f"open {path}"
         )
-        self.has_standbys = standbys.probes_can_be_preempted()
-        for name in without if self.has_standbys else (*without, *standbys.STANDBYS):
+        self.has_standbys = backup_probes.probes_can_be_preempted()
+        for name in without if self.has_standbys else (*without, *backup_probes.STANDBYS):
             library().bpf_program__set_autoload(self._program(name), False)
         for name in batched:
             library().bpf_program__set_expected_attach_type(
-                self._program(name), batches.ATTACH_TYPE
+                self._program(name), syscalls.ATTACH_TYPE
             )
         if library().bpf_object__load(self._object):
             error = ctypes.get_errno()

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
 from rankwatch.sources import proc
-from rankwatch.sources.bpf import batches
-from rankwatch.sources.bpf.maps import Map
+from rankwatch.sources.bpf import syscalls
+from rankwatch.sources.bpf.syscalls import Map
 
 # Function entries, which not every kernel allows.
 OPTIONAL_PROBES: tuple[str, ...] = ("on_oom_kill_process", "on_do_group_exit")
@@ -76,9 +76,9 @@ class Probes(ABC):
         """All or none, with either of two like programs. Each link comes with its offsets."""
         program = self._descriptor_of(batched)
         if self._batches_work is None:
-            self._batches_work = batches.batches_work(program)
+            self._batches_work = syscalls.batches_work(program)
         if self._batches_work:
-            link = Link(batches.attach_batch(program, path, offsets, pid), is_descriptor=True)
+            link = Link(syscalls.attach_batch(program, path, offsets, pid), is_descriptor=True)
             return {self._keep(link): offsets}
         links: dict[Link, list[int]] = {}
         try:

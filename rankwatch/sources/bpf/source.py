@@ -9,10 +9,10 @@ from ctypes import c_uint32
 from rankwatch.model.events import BeatingFast, Event, Exited
 from rankwatch.model.process import ProcessExit, ProcessKey
 from rankwatch.sources import proc
-from rankwatch.sources.base import Interest, TierUnavailable
+from rankwatch.sources.base import TierUnavailable, WatchFilter
 from rankwatch.sources.bpf import layout, prerequisites
 from rankwatch.sources.bpf.decoding import decode_record
-from rankwatch.sources.bpf.insight import BpfInsight
+from rankwatch.sources.bpf.inspector import BpfInsight
 from rankwatch.sources.bpf.libbpf import BpfObject
 from rankwatch.sources.bpf.loader import (
     COLLECTIVE_PROBES,
@@ -28,7 +28,7 @@ _SLOT = c_uint32(0)
 
 
 class BpfSource:
-    def __init__(self, interest: Interest, tier: str = "libbpf") -> None:
+    def __init__(self, interest: WatchFilter, tier: str = "libbpf") -> None:
         self.tier = tier
         self.has_backlog = False
         self._variables = interest.variables
@@ -113,7 +113,7 @@ class BpfSource:
         found = self._watched.lookup(c_uint32(key.pid), entry)
         return entry if found and entry.start == key.start else None
 
-    def _configure(self, interest: Interest) -> None:
+    def _configure(self, interest: WatchFilter) -> None:
         settings = layout.Settings(proc.pid_namespace("self"), interest.whole_node)
         settings.page_size = proc.PAGE
         self._probes.map("settings").update(_SLOT, settings)
@@ -124,7 +124,7 @@ class BpfSource:
             kept.update(key, c_uint32(name in interest.rank_markers))
 
 
-def open_probes(tier: str, interest: Interest) -> BpfSource:
+def open_probes(tier: str, interest: WatchFilter) -> BpfSource:
     return BpfSource(interest, tier)
 
 

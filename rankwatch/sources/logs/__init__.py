@@ -3,9 +3,8 @@
 import time
 
 from rankwatch.model.logs import Log
-from rankwatch.sources.logs.clues import find_clues
-from rankwatch.sources.logs.excerpt import read_excerpt
-from rankwatch.sources.logs.progress import find_progress
+from rankwatch.sources.logs.lines import find_clues, find_progress
+from rankwatch.sources.logs.reader import read_excerpt
 from rankwatch.sources.logs.tracebacks import find_crash_stacks, find_tracebacks
 
 __all__ = ["read_log"]

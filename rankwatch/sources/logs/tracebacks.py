@@ -5,7 +5,7 @@ from collections import deque
 from functools import lru_cache
 from typing import Literal
 
-from rankwatch.model.logs import CrashStack, Traceback, quotation
+from rankwatch.model.logs import CrashStack, LogTraceback, quotation
 from rankwatch.model.report import Frame, PythonException
 
 _NAME = r"(?:[A-Za-z_]\w{0,60}\.){0,10}_?[A-Z]\w{0,80}"
@@ -59,7 +59,7 @@ class _Open:
 _Closed = tuple[_Open, re.Match[str], Speaker]
 
 
-def find_tracebacks(text: str) -> list[Traceback]:
+def find_tracebacks(text: str) -> list[LogTraceback]:
     first = _WORTH_A_LOOK.search(text)
     done: deque[_Closed] = deque(maxlen=_MOST_TRACEBACKS)
     unfinished: dict[Speaker, list[_Open]] = {}
@@ -138,7 +138,7 @@ def _is_last_line(traceback: _Open, prefix: str, usual: bool) -> bool:
     return len(prefix) == traceback.margin and len(prefix) < _PREFIX - 2
 
 
-def _traceback(begun: _Open, last_line: re.Match[str], speaker: Speaker) -> Traceback:
+def _traceback(begun: _Open, last_line: re.Match[str], speaker: Speaker) -> LogTraceback:
     following = last_line.string[last_line.end() : last_line.end() + _MESSAGE]
     message = _NEXT_LINE.split(following.partition("\n")[0], 1)[0]
     if last_line.string.find("\n", begun.start, last_line.start()) < 0 and begun.frames:
@@ -147,7 +147,7 @@ def _traceback(begun: _Open, last_line: re.Match[str], speaker: Speaker) -> Trac
         following = following.replace(f"[rank{speaker[0]}]:", "")
     rank, local_rank, pid = speaker
     reach = _reach(begun)
-    return Traceback(
+    return LogTraceback(
         start=begun.start,
         end=last_line.end() + len(message),
         exception=PythonException(last_line["type"], quotation(message)),

@@ -14,8 +14,7 @@ from typing import NamedTuple
 from rankwatch.model.process import ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.elf import BadElf, Elf
-from rankwatch.sources.job_files import mapped_objects
-from rankwatch.sources.rights import rights_of
+from rankwatch.sources.job_files import mapped_objects, rights_of
 
 _OFFSETS = os.path.join(os.path.dirname(__file__), "offsets.json")
 _RELEASE_CANDIDATE = 0xC

@@ -11,13 +11,13 @@ from functools import cache
 from typing import Any
 
 from rankwatch.model.events import StacksSampled
+from rankwatch.model.last_moments import ThreadStack
 from rankwatch.model.masking import mask_path
 from rankwatch.model.process import ProcessKey
-from rankwatch.model.remains import ThreadStack
 from rankwatch.model.report import Frame
 from rankwatch.sources import proc
 from rankwatch.sources.helper import bounded_output
-from rankwatch.sources.rights import Rights, rights_of
+from rankwatch.sources.job_files import Rights, rights_of
 
 DEADLINE = 10.0
 _MAX_DUMP = 8 << 20

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
+from rankwatch.model.last_moments import ScriptState, Traceback
 from rankwatch.model.masking import mask_output, mask_path
-from rankwatch.model.remains import ScriptState, Traceback
 from rankwatch.model.report import Frame
 
 MAX_MESSAGE = 2000

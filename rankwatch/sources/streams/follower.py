@@ -7,8 +7,8 @@ import time
 from collections import deque
 from concurrent.futures import Future
 
+from rankwatch.model.last_moments import Progress
 from rankwatch.model.process import SECOND, ProcessKey
-from rankwatch.model.remains import Progress
 from rankwatch.model.streams import Transcript, Writer
 from rankwatch.sources import proc
 from rankwatch.sources.output import Tail, find_progress

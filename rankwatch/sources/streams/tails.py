@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rankwatch.sources import proc
-from rankwatch.sources.job_files import open_regular
+from rankwatch.sources.job_files import open_regular, rights_of_user
 from rankwatch.sources.output import Mark, Tail
-from rankwatch.sources.rights import rights_of_user
 from rankwatch.sources.streams import copier
 
 MOST = 2 * copier.CHUNK

@@ -47,7 +47,7 @@ def transcribe(tail: Tail) -> Transcript:
 def statuses_told(tail: Tail) -> list[Told]:
     """How a launcher says that its ranks ended."""
     # Imported late: its patterns take a while to compile, and most kernels keep the statuses.
-    from rankwatch.sources.logs.clues import find_clues
+    from rankwatch.sources.logs.lines import find_clues
 
     return [
         Told(clue.pid, clue.signal or 0 if clue.code is None else clue.code % 256 << 8)

@@ -14,7 +14,7 @@ from ctypes import c_uint32
 
 from rankwatch.sources.bpf import layout, syscalls
 from rankwatch.sources.bpf.loader import MAX_RECORDS_AT_ONCE
-from rankwatch.sources.bpf.maps import Map
+from rankwatch.sources.bpf.syscalls import Map
 from rankwatch.sources.proc import PAGE
 
 _RING_HEADER = 8

@@ -1,20 +1,112 @@
-"""Has the distribution's bcc compile the probes, in a process that is gone afterwards."""
+"""Has the distribution's bcc compile the probes against the kernel's headers, and links them.
+
+C cannot ask that. A wrong answer here fails the compile, or leaves a figure unknown.
+"""
 
 import os
 import re
+import struct
 import subprocess
 import sys
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.bpf import prerequisites
-from rankwatch.sources.bpf.bcc.features import Features
-from rankwatch.sources.bpf.bcc.headers import macros_for
-from rankwatch.sources.bpf.bcc.linking import Bytecode
+from rankwatch.sources.bpf.bcc.programs import (
+    CALL,
+    INSTRUCTION,
+    LOAD_WIDE,
+    PSEUDO,
+    Features,
+    Subprogram,
+    returning,
+)
+
+_SIGNS = {
+    "HAS_ATOMIC_RSS": ("mm_types.h", r"struct mm_rss_stat\s+rss_stat;"),
+    "HAS_RED_BLACK_MAPPINGS": ("mm_types.h", r"struct rb_root\s+mm_rb;"),
+    "HAS_KERNFS_PARENT_UNDER_RCU": ("kernfs.h", r"\*__parent;"),
+    "HAS_KERNEL_SIGINFO": ("signal_types.h", r"struct kernel_siginfo\b"),
+    "HAS_OOM_CONSTRAINT": ("oom.h", r"enum oom_constraint\s+constraint;"),
+    "HAS_UCOUNT_RLIMITS": ("user_namespace.h", r"atomic_long_t\s+rlimit\["),
+}
+
+_NOTE = struct.Struct("<6I")
 
 SOURCE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "c", "rankwatch.bcc.c")
 # It takes seconds, but minutes under emulation or on a node that thrashes.
 COMPILE_DEADLINE = 480.0
+
+
+def macros_for(build: str) -> list[str]:
+    return [
+        name for name, (header, sign) in _SIGNS.items() if re.search(sign, _text(build, header))
+    ]
+
+
+def _text(build: str, header: str) -> str:
+    # Debian and SUSE keep what all flavours share in a second folder.
+    for folder in (build, os.path.join(os.path.dirname(build), "source")):
+        try:
+            with open(f"{folder}/include/linux/{header}", errors="replace") as file:
+                return file.read()
+        except OSError:
+            continue
+    return ""
+
+
+class MapShape(NamedTuple):
+    kind: int
+    key_size: int
+    value_size: int
+    entries: int
+    flags: int
+
+
+class Linked(NamedTuple):
+    code: bytes
+    subprograms: list[Subprogram]
+
+
+class Bytecode:
+    def __init__(self, functions: Mapping[str, bytes]) -> None:
+        self._functions = functions
+        self.maps: dict[str, MapShape] = {}
+        self._names: dict[int, str] = {}
+        self._arguments: dict[str, int] = {}
+        for function, code in functions.items():
+            kind, _, name = function.partition("_")
+            if kind in ("map", "subprogram"):
+                number, *facts = _NOTE.unpack_from(code)
+                self._names[number] = name
+                if kind == "map":
+                    self.maps[name] = MapShape(*facts)
+                else:
+                    self._arguments[name] = facts[0]
+
+    def link(self, program: str, maps: Mapping[str, int], stubs: Mapping[str, int]) -> Linked:
+        """With only what it calls. A subprogram in `stubs` just returns that value."""
+        code = bytearray(self._functions[program])
+        starts: dict[str, int] = {}
+        index = 0
+        while (position := index * INSTRUCTION.size) < len(code):
+            operation, registers, offset, constant = INSTRUCTION.unpack_from(code, position)
+            index += 1
+            if operation == LOAD_WIDE and registers & PSEUDO:
+                constant = maps[self._names[constant]]
+            elif operation == CALL and (name := self._names.get(constant)):
+                if name not in starts:
+                    starts[name] = len(code) // INSTRUCTION.size
+                    code += returning(stubs[name]) if name in stubs else self._body_of(name)
+                registers, constant = PSEUDO, starts[name] - index
+            INSTRUCTION.pack_into(code, position, operation, registers, offset, constant)
+        called = [Subprogram(start, self._arguments[name]) for name, start in starts.items()]
+        return Linked(bytes(code), called)
+
+    def _body_of(self, subprogram: str) -> bytes:
+        return self._functions[f"body_{subprogram}"]
 
 
 def compile_probes(features: Features) -> Bytecode:

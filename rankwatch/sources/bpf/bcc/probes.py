@@ -6,12 +6,11 @@ import logging
 import os
 
 from rankwatch.sources.base import TierUnavailable
-from rankwatch.sources.bpf import batches, prerequisites
-from rankwatch.sources.bpf.bcc import attaching, programs
+from rankwatch.sources.bpf import prerequisites, syscalls
+from rankwatch.sources.bpf.bcc import programs
 from rankwatch.sources.bpf.bcc.buffers import PerfBuffers, RingBuffer
-from rankwatch.sources.bpf.bcc.compiling import compile_probes
-from rankwatch.sources.bpf.bcc.features import Features, find_features
-from rankwatch.sources.bpf.bcc.linking import Bytecode
+from rankwatch.sources.bpf.bcc.compiling import Bytecode, compile_probes
+from rankwatch.sources.bpf.bcc.programs import Features, find_features
 from rankwatch.sources.bpf.bcc.self_check import SELF_CHECK_PROBE, reads_this_process_rightly
 from rankwatch.sources.bpf.loader import (
     COLLECTIVE_PROBES,
@@ -24,7 +23,7 @@ from rankwatch.sources.bpf.loader import (
     Link,
     Probes,
 )
-from rankwatch.sources.bpf.maps import Map, create_map
+from rankwatch.sources.bpf.syscalls import Map, create_map
 
 log = logging.getLogger(__name__)
 
@@ -100,14 +99,14 @@ class BccProbes(Probes):
     def attach(self, name: str) -> Link:
         program = self._descriptor_of(name)
         place = (POLLING_PROBE if name == SELF_CHECK_PROBE else name).removeprefix("on_")
-        attach = attaching.to_kernel_function if name in _ON_FUNCTIONS else attaching.to_tracepoint
+        attach = programs.to_kernel_function if name in _ON_FUNCTIONS else programs.to_tracepoint
         try:
             return self._keep(Link(attach(program, place), is_descriptor=True))
         except OSError as error:
             raise OSError(error.errno, f"cannot attach {name}: {error.strerror}") from None
 
     def attach_to_function(self, name: str, path: str, offset: int, pid: int) -> Link:
-        link = attaching.to_user_function(self._descriptor_of(name), path, offset, pid)
+        link = programs.to_user_function(self._descriptor_of(name), path, offset, pid)
         return self._keep(Link(link, is_descriptor=True))
 
     def close(self) -> None:
@@ -141,6 +140,6 @@ class BccProbes(Probes):
             code,
             subprograms if self._features.global_subprograms else (),
             programs.KPROBE if name in _ON_FUNCTIONS else programs.RAW_TRACEPOINT,
-            batches.ATTACH_TYPE if name == COLLECTIVE_PROBES[1] else 0,
+            syscalls.ATTACH_TYPE if name == COLLECTIVE_PROBES[1] else 0,
             name,
         )

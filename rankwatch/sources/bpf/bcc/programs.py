@@ -1,8 +1,9 @@
-"""Has the kernel verify and load bytecode."""
+"""Loads and attaches bytecode, and asks the kernel what its eBPF can do."""
 
 import contextlib
 import ctypes
 import errno
+import fcntl
 import os
 import signal
 import struct
@@ -12,7 +13,10 @@ from collections.abc import Iterator, Sequence
 from ctypes import c_char, c_char_p, c_uint32, c_uint64, c_void_p
 from typing import NamedTuple
 
+from rankwatch.sources import proc
 from rankwatch.sources.bpf import syscalls
+from rankwatch.sources.bpf.syscalls import create_map
+from rankwatch.sources.proc import PAGE
 
 KPROBE, RAW_TRACEPOINT = 2, 17
 # The opcode, both registers, an offset and a constant.
@@ -27,6 +31,13 @@ _ATTEMPTS = 5
 _VERIFIER_SECONDS = 60
 _LOG_SIZE = (1 << 24) - 1
 _LOG_END = 4000
+
+_SET_PROGRAM = 0x40042408
+
+_RING_BUFFER = 27
+_READ_KERNEL = 113
+_ADD, _JUMP_UNLESS_EQUAL, _COPY = 0x07, 0x55, 0xBF
+_STACK = 10
 
 
 class Subprogram(NamedTuple):
@@ -137,3 +148,72 @@ def _load_types(functions: list[Subprogram]) -> int:
     header = struct.pack("<HBB5I", _BTF_MAGIC, 1, 0, 24, 0, len(types), len(types), len(names))
     btf = ctypes.create_string_buffer(header + types + names)
     return syscalls.bpf(syscalls.BTF_LOAD, (c_uint64 * 3)(ctypes.addressof(btf), 0, len(btf) - 1))
+
+
+def to_tracepoint(program: int, name: str) -> int:
+    text = ctypes.create_string_buffer(name.encode())
+    request = (c_uint64 * 2)(ctypes.addressof(text), program)
+    return syscalls.bpf(syscalls.RAW_TRACEPOINT_OPEN, request)
+
+
+def to_kernel_function(program: int, name: str) -> int:
+    return _to_probe(program, "kprobe", name, 0, -1)
+
+
+def to_user_function(program: int, path: str, offset: int, pid: int) -> int:
+    return _to_probe(program, "uprobe", path, offset, pid)
+
+
+def _to_probe(program: int, kind: str, name: str, offset: int, pid: int) -> int:
+    """Not through tracefs, where a probe would outlive a crash of the daemon."""
+    number = proc.read_file(f"/sys/bus/event_source/devices/{kind}/type")
+    if not number:
+        raise OSError(errno.ENOENT, f"this kernel has no {kind}s")
+    event = syscalls.PerfEvent(int(number), name=os.fsencode(name), offset=offset)
+    # One CPU has to be named when no process is, yet the program runs on all.
+    link = syscalls.open_perf_event(event, pid, 0 if pid < 0 else -1)
+    try:
+        fcntl.ioctl(link, _SET_PROGRAM, program)
+    except OSError:
+        os.close(link)
+        raise
+    return link
+
+
+class Features(NamedTuple):
+    bounded_loops: bool
+    separate_reads: bool  # of user and of kernel memory
+    global_subprograms: bool
+    ring_buffer: bool
+
+
+def find_features() -> Features:
+    counts_to_two = [(MOVE, 0, 0, 0), (_ADD, 0, 0, 1), (_JUMP_UNLESS_EQUAL, 0, -2, 2)]
+    onto_the_stack = [(_COPY, _STACK << 4 | 1, 0, 0), (_ADD, 1, 0, -8), (MOVE, 2, 0, 8)]
+    reads_a_word = [*onto_the_stack, (MOVE, 3, 0, 0), (CALL, 0, 0, _READ_KERNEL)]
+    calls_the_next = [(CALL, PSEUDO, 0, 1), (EXIT, 0, 0, 0)]
+    return Features(
+        bounded_loops=_loads(counts_to_two),
+        separate_reads=_loads(reads_a_word),
+        global_subprograms=_loads(calls_the_next, [Subprogram(len(calls_the_next), 0)]),
+        ring_buffer=os.environ.get("RANKWATCH_PERF_BUFFER") != "1" and _has_ring_buffer(),
+    )
+
+
+def _loads(
+    beginning: list[tuple[int, int, int, int]], subprograms: Sequence[Subprogram] = ()
+) -> bool:
+    code = b"".join(INSTRUCTION.pack(*each) for each in beginning) + returning(0)
+    try:
+        os.close(load(code, subprograms))
+    except OSError:
+        return False
+    return True
+
+
+def _has_ring_buffer() -> bool:
+    try:
+        os.close(create_map(_RING_BUFFER, 0, 0, PAGE))
+    except OSError:
+        return False
+    return True

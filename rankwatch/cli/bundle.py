@@ -1,0 +1,221 @@
+"""`rankwatch bundle` and `why --bundle`. A bundle can come from anybody, so it is all checked."""
+
+import contextlib
+import gzip
+import json
+import math
+import os
+import signal
+import sys
+import zlib
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from rankwatch import __version__
+from rankwatch.cli.output import show, tell
+from rankwatch.cli.reading import own_store
+from rankwatch.cli.saving import save
+from rankwatch.client import Client, NoDaemon
+from rankwatch.model.bundle import FORMAT, VERSION, Bundle
+from rankwatch.model.errors import BadRequest, NotFound, Unreachable
+from rankwatch.model.record import Malformed, Record
+from rankwatch.model.report import Report
+from rankwatch.model.requests import Why
+from rankwatch.model.text import printable, size
+from rankwatch.query.bundles import diagnose_bundle, from_store, verdict_of
+from rankwatch.render.answer import render_answer
+from rankwatch.render.layout import wrap
+from rankwatch.store import Store, state_folder
+
+MAX_SIZE = 64 << 20  # unpacked
+# Parsed, a list or a map takes far more memory than its two brackets.
+MAX_CONTAINERS = 2_000_000
+_GZIP = b"\x1f\x8b"
+_MAX_INTEGER = 1 << 64
+
+_ASKING_DEADLINE = 60.0
+# Seconds of CPU time. The largest job takes a few, but evidence can be made up.
+DIAGNOSIS_DEADLINE = 60.0
+
+
+def encode(bundle: Bundle) -> str:
+    text = _laid_out(bundle.to_dict(), "\n")
+    if _is_too_large(text.encode()):
+        raise BadRequest(f"the evidence of job {bundle.evidence.id} is too large for a bundle")
+    return text
+
+
+def write(text: str, path: str) -> int:
+    """Returns the size."""
+    data = f"{text}\n".encode()
+    data = gzip.compress(data, 6) if path.endswith(".gz") else data
+    save(data, path)
+    return len(data)
+
+
+def read(path: str) -> Bundle:
+    try:
+        with _opened(path) as file:
+            data = file.read(MAX_SIZE + 1)
+    except OSError as error:
+        raise BadRequest(f"cannot read {path}: {error.strerror or error}") from None
+    try:
+        return _decode(_unpacked(data))
+    except BadRequest as problem:
+        raise BadRequest(f"{'the input' if path == '-' else path} {problem}") from None
+
+
+def _opened(path: str) -> BinaryIO:
+    if path == "-" and (not sys.stdin or sys.stdin.isatty()):
+        raise OSError("nothing is piped in")
+    return open(0 if path == "-" else path, "rb", closefd=path != "-")
+
+
+def _laid_out(value: object, line_start: str) -> str:
+    """A line for each field, but only one for a list of numbers: most of a bundle is samples."""
+    inner = f"{line_start} "
+    if isinstance(value, dict) and value:
+        fields = (f"{json.dumps(name)}: {_laid_out(each, inner)}" for name, each in value.items())
+        return f"{{{inner}{f',{inner}'.join(fields)}{line_start}}}"
+    if isinstance(value, list) and any(isinstance(each, list | dict | str) for each in value):
+        return f"[{inner}{f',{inner}'.join(_laid_out(each, inner) for each in value)}{line_start}]"
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _unpacked(data: bytes) -> bytes:
+    if not data.startswith(_GZIP):
+        return data
+    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+    try:
+        unpacked = unpacker.decompress(data, MAX_SIZE + 1)
+    except zlib.error:
+        raise BadRequest("is damaged: it cannot be unpacked") from None
+    if not unpacker.eof and max(len(data), len(unpacked)) <= MAX_SIZE:
+        raise BadRequest("is damaged: it is cut short")
+    return unpacked if unpacker.eof else max(data, unpacked, key=len)
+
+
+def _is_too_large(data: bytes) -> bool:
+    return len(data) > MAX_SIZE or data.count(b"[") + data.count(b"{") > MAX_CONTAINERS
+
+
+def _decode(data: bytes) -> Bundle:
+    if _is_too_large(data):
+        raise BadRequest(
+            f"is too large for a bundle, which has at most {MAX_SIZE >> 20} MiB unpacked "
+            f"and {MAX_CONTAINERS:,} entries"
+        )
+    foreign = BadRequest("is not a rankwatch bundle; `rankwatch bundle` makes one")
+    try:
+        plain = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        if FORMAT.encode() not in data[:100]:
+            raise foreign from None
+        raise BadRequest(f"is damaged or cut short: {error!s:.200}") from None
+    if not isinstance(plain, dict) or plain.get("format") != FORMAT:
+        raise foreign
+    version = plain.get("version")
+    if type(version) is not int or version < 1:
+        raise BadRequest("is damaged: it has no version")
+    if version > VERSION:
+        raise BadRequest(
+            f"is in version {version!s:.20} of the format, and rankwatch {__version__} reads only "
+            f"up to {VERSION}; upgrade it"
+        )
+    try:
+        bundle = Bundle.from_dict(plain)
+        _check(bundle)
+    except Malformed as error:
+        raise BadRequest(f"is damaged: {error}") from None
+    except (TypeError, ValueError, OverflowError):
+        raise BadRequest("is damaged: an entry of its evidence has the wrong shape") from None
+    return bundle
+
+
+def _check(value: object) -> None:
+    """What a record takes on trust from the store: its tuples, and the range of its numbers."""
+    if isinstance(value, int | float):
+        if abs(value) >= _MAX_INTEGER or not math.isfinite(value):
+            raise Malformed("a number is out of range")
+    elif isinstance(value, Record | dict):
+        fields = vars(value) if isinstance(value, Record) else value
+        _check([*fields, *fields.values()])
+    elif isinstance(value, list):
+        for each in value:
+            _check(each)
+    elif isinstance(value, tuple):
+        for each, (name, kind) in zip(value, type(value).__annotations__.items(), strict=True):
+            if not isinstance(each, kind):
+                raise Malformed(f"{name}: unexpected {type(each).__name__}")
+            _check(each)
+
+
+def write_bundle(arguments: Namespace) -> None:
+    if (slip := arguments.output or "").isdigit():
+        raise BadRequest(f"-o takes a file, as in: rankwatch bundle {slip} -o bundle.json.gz")
+    bundle = _ask(Why(arguments.pid, arguments.job))
+    text = encode(bundle)
+    if arguments.output == "-":
+        show(text, sys.stdout)
+        return
+    job = bundle.evidence.id
+    path = arguments.output or f"rankwatch-{os.path.basename(job)}.json.gz"
+    written = write(text, path)
+    lines = [f"Wrote {printable(path)} ({size(written)}), the evidence of job {printable(job)}."]
+    lines += wrap(bundle.verdict or "No failure is on record.")
+    lines += ["", "It holds:", *(line for each in bundle.holds for line in wrap(each, "  - "))]
+    lines += ["", "zless shows it, and `rankwatch why --bundle FILE` diagnoses it anywhere."]
+    show("\n".join(lines), sys.stdout)
+
+
+def explain_bundle(arguments: Namespace) -> Report:
+    if arguments.hosts is not None or arguments.hostfile is not None or arguments.timeout:
+        raise BadRequest("a bundle is of one node; leave out --hosts, --hostfile and --timeout")
+    bundle = read(arguments.bundle)
+    # Diagnosis relies on what tracking guarantees, and a file need not keep to that.
+    try:
+        with _deadline():
+            report = Report.from_dict(diagnose_bundle(bundle).to_dict())
+            render_answer(report)
+    except Exception as error:
+        raise BadRequest(
+            f"{arguments.bundle} is damaged: its evidence cannot be diagnosed ({error!r:.100})"
+        ) from None
+    if verdict_of(report) != bundle.verdict:
+        then = f"rankwatch {bundle.made_by:.20} said: {bundle.verdict or 'no failure':.400}"
+        tell("\n".join(wrap(f"rankwatch: when this bundle was made, {then}")))
+    return report
+
+
+def _ask(query: Why) -> Bundle:
+    try:
+        return Client(timeout=_ASKING_DEADLINE).bundle(query.pid, job=query.job)
+    except NoDaemon as absent:
+        return _from_own_store(query, absent)
+    except NotFound as unknown:
+        # The job may have run before the daemon was there.
+        try:
+            return _from_own_store(query, unknown)
+        except Unreachable:
+            raise unknown from None
+
+
+def _from_own_store(query: Why, reason: Exception) -> Bundle:
+    answer = own_store(reason).why(query)
+    with contextlib.closing(Store(state_folder(), create=False)) as store:
+        return from_store(store, answer)
+
+
+@contextlib.contextmanager
+def _deadline() -> Iterator[None]:
+    def give_up(*_: object) -> None:
+        raise TimeoutError(f"it takes over {DIAGNOSIS_DEADLINE:g} s")
+
+    earlier = signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, DIAGNOSIS_DEADLINE)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, earlier)

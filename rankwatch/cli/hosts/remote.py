@@ -1,0 +1,163 @@
+"""The side of a node that is asked. It reads only what `rankwatch why` would there."""
+
+import json
+import os
+import pwd
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from rankwatch.cli.hosts.exchange import MARK, QUESTION, READY, REPLY, TIME, encode, line
+from rankwatch.cli.reading import ask_stacks, ask_why, own_store
+from rankwatch.client import Client, NoDaemon
+from rankwatch.diagnosis.nodes import condense, could_be_one_job
+from rankwatch.model.errors import NotFound, RankwatchError, Unreachable
+from rankwatch.model.listings import JobRow
+from rankwatch.model.nodes import NodeReport, Question, Reply
+from rankwatch.model.report import Report
+from rankwatch.model.requests import TakeStacks, Why
+from rankwatch.model.text import seconds_between, timestamp
+from rankwatch.sources import proc
+
+_RECENT_JOBS = 20
+_JOBS_SEARCHED = 1000
+_RUNS_OF_A_HOST = 4
+# A rank that has entered a collective this recently holds nobody up.
+_MOVING = 1.0
+_WATCHED_FOR = 0.4
+_TICKS_OF_WORK = 2
+_STACKS_DEADLINE = 5.0
+
+
+def reply_to_the_asker() -> None:
+    def send(kind: bytes, content: bytes = b"") -> None:
+        sys.stdout.buffer.write(line(kind, content))
+        sys.stdout.buffer.flush()
+
+    send(READY)
+    for text in sys.stdin.buffer:
+        kind, _, content = text.removeprefix(MARK).partition(b" ")
+        if kind == TIME:
+            send(TIME, b"%d" % time.time_ns())
+        elif kind == QUESTION:
+            send(REPLY, encode(_reply(Question.from_dict(json.loads(content)))))
+            return
+
+
+def _reply(question: Question) -> Reply:
+    reply = Reply(proc.as_text(os.uname().nodename), "")
+    with suppress(KeyError):
+        reply.user = pwd.getpwuid(os.geteuid()).pw_name
+    try:
+        reports = _parts_like(question, reply.host) if question.like else _answers(question)
+        reply.parts = [_part(each, reply.host) for each in reports]
+    except RankwatchError as error:
+        reply.error, reply.message = error.code, str(error)
+    reply.time = timestamp(time.time_ns())
+    return reply
+
+
+def _answers(question: Question) -> list[Report]:
+    if question.pid is not None or question.job is not None:
+        return [ask_why(Why(question.pid, question.job))]
+    reports = []
+    with suppress(NotFound):
+        reports.append(ask_why(Why(None, None)))
+    # That is all that a node sees at first of a stall on another.
+    for row, report in _jobs(_RECENT_JOBS):
+        if row.waiting and not row.waiting.ranks and not row.final and row.state == "running":
+            reports.append(report())
+    return reports
+
+
+def _parts_like(question: Question, host: str) -> list[Report]:
+    """Clocks are left to the asker. Of each host's runs, those that began closest are sent."""
+    like = question.like
+    assert like and like.started
+    rows = [each for each in _jobs(_JOBS_SEARCHED) if could_be_one_job(each[0], like)]
+    rows.sort(key=lambda each: abs(seconds_between(like.started or "", each[0].started or "")))
+    others = set(question.heard) - {host}
+    runs: dict[str, list[Report]] = {}
+    for _, fetch in rows:
+        with suppress(NotFound):
+            report = fetch()
+            runs.setdefault(_host_of(report, host), []).append(report)
+    return [
+        each for ran, found in runs.items() if ran not in others for each in found[:_RUNS_OF_A_HOST]
+    ]
+
+
+def _jobs(limit: int) -> list[tuple[JobRow, Callable[[], Report]]]:
+    """Those of the daemon and of the caller's own store, each with the way to its report."""
+    rows: dict[str, JobRow] = {}
+    with suppress(NoDaemon):
+        rows = {each.id: each for each in Client().jobs(limit)}
+    with suppress(Unreachable):
+        rows = {each.id: each for each in own_store(NoDaemon()).jobs(limit)} | rows
+
+    def fetcher(job: str) -> Callable[[], Report]:
+        return lambda: ask_why(Why(None, job))
+
+    return [(each, fetcher(each.id)) for each in rows.values()]
+
+
+def _host_of(report: Report, otherwise: str) -> str:
+    return next((each.host for each in report.findings if each.host), otherwise)
+
+
+def _part(report: Report, host: str) -> NodeReport:
+    ran_on = _host_of(report, host)
+    ranks = {each.rank for each in report.findings if each.role == "rank"}
+    spans_nodes = ran_on == host and len(ranks) < (report.job.world_size or 0)
+    busy = _look_at_quiet_ranks(report) if spans_nodes else []
+    part = condense(report, ran_on, busy)
+    part.first_hand = ran_on == host
+    if spans_nodes and 0 in ranks and report.job.rendezvous:
+        part.addresses = _addresses()
+    return part
+
+
+def _look_at_quiet_ranks(report: Report) -> list[tuple[int, bool]]:
+    """Others may wait for them, which this node cannot know. Adds their stacks to the report."""
+    now = timestamp(time.time_ns())
+    alive = {
+        each.pid: each
+        for each in report.findings
+        if each.role == "rank" and each.pid
+        if not each.exit
+    }
+    if report.job.stall or report.job.waiting or report.root_cause or not alive:
+        return []
+    lasts = [each.collective.time for each in alive.values() if each.collective]
+    if lasts and seconds_between(max(lasts), now) < _MOVING:
+        return []
+    before = {pid: _ticks(pid) for pid in alive}
+    time.sleep(_WATCHED_FOR)
+    after = {pid: _ticks(pid) for pid in alive}
+    with suppress(RankwatchError):
+        for job in ask_stacks(TakeStacks(None, report.job.id), _STACKS_DEADLINE):
+            for group in job.groups:
+                for pid in alive.keys() & group.pids:
+                    alive[pid].stack, alive[pid].phase = group.stack, group.phase
+    return [
+        (pid, later - earlier >= _TICKS_OF_WORK)
+        for pid in alive
+        if (earlier := before[pid]) is not None and (later := after[pid]) is not None
+    ]
+
+
+def _ticks(pid: int) -> int | None:
+    """Of its main thread, since NCCL's own threads spin while it sleeps."""
+    fields = (proc.read_file(f"/proc/{pid}/task/{pid}/stat") or b"").rpartition(b") ")[2].split()
+    return int(fields[11]) + int(fields[12]) if len(fields) > 12 else None
+
+
+def _addresses() -> list[str]:
+    from pyroute2 import IPRoute, NetlinkError
+
+    try:
+        with IPRoute() as routes:
+            return [each.get_attr("IFA_ADDRESS") for each in routes.get_addr() if not each["scope"]]
+    except (OSError, NetlinkError):
+        return []

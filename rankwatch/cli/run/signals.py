@@ -1,0 +1,162 @@
+"""Passes on to the command the signals that reached only `run`, not its group or cgroup.
+
+A signal to a process group or a whole cgroup reaches the command by itself, and relaying it would
+deliver it twice. Its siginfo looks like any other's, so a witness process next to `run` tells.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+
+from rankwatch.cli.run.terminal import Terminal
+
+# systemd and Slurm signal a job's processes one after the other.
+_TIME_TO_REACH_THE_WITNESS = 0.02
+
+_UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
+_STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+_REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SI_KERNEL = 0x80
+
+
+class Witness:
+    """An idle `cat` that inherits blocked signals, so /proc shows each one that it was sent.
+
+    Its name differs from ours, so that `pkill rankwatch` counts as reaching only `run`.
+    """
+
+    def __init__(self) -> None:
+        self._process = self._start()
+        self._unclaimed: set[int] = set()
+
+    def got(self, number: int) -> bool | None:
+        """None where there is no witness."""
+        if number not in self._unclaimed and number not in self._pending(self._process):
+            time.sleep(_TIME_TO_REACH_THE_WITNESS)
+        if self._pending(self._process):
+            # A pending signal cannot be cleared from outside, so a fresh witness takes over.
+            old, self._process = self._process, self._start()
+            missed = signal.sigpending() - self._pending(self._process)
+            self._unclaimed |= self._pending(old) & ({number} | missed)
+            self._end(old)
+        if number in self._unclaimed:
+            if number not in signal.sigpending():
+                self._unclaimed.discard(number)
+            return True
+        if self._process and self._process.poll() is not None:
+            self._process = self._start()
+            return None
+        return False if self._process else None
+
+    def dismiss(self) -> None:
+        self._end(self._process)
+
+    @staticmethod
+    def _start() -> "subprocess.Popen[bytes] | None":
+        try:
+            nowhere = subprocess.DEVNULL
+            return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
+        except OSError:
+            return None
+
+    @staticmethod
+    def _end(process: "subprocess.Popen[bytes] | None") -> None:
+        if process:
+            process.kill()
+            process.communicate()
+
+    @staticmethod
+    def _pending(process: "subprocess.Popen[bytes] | None") -> set[int]:
+        with (
+            contextlib.suppress(OSError),
+            open(f"/proc/{process and process.pid}/status") as status,
+        ):
+            for line in status:
+                if line.startswith("ShdPnd:"):
+                    mask = int(line.split()[1], 16)
+                    return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
+        return set()
+
+
+class Relay:
+    def __init__(self, child: int, on_signal: Callable[[signal.struct_siginfo], None]) -> None:
+        self._child = child
+        self._on_signal = on_signal
+        self._awaited = signal.valid_signals() - _UNCATCHABLE
+        signal.pthread_sigmask(signal.SIG_BLOCK, self._awaited)
+        self._witness = Witness()
+        self._terminal = Terminal(child)
+
+    def until_exit(self) -> int:
+        """Returns the command's wait status without reaping it."""
+        stop_request = None
+        changes = os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+        while (
+            not (state := os.waitid(os.P_PID, self._child, changes))
+            or state.si_code == os.CLD_STOPPED
+        ):
+            # Whoever stopped just the command will continue just that; a shell needs to be told.
+            if state and (stop_request or (state.si_status in _STOPS and self._terminal.is_ours())):
+                os.waitid(os.P_PID, self._child, os.WSTOPPED | os.WNOHANG)
+                _stop_self(stop_request or state.si_status)
+                stop_request = None
+            self._terminal.follow_command()
+            pause = self._terminal.next_look()
+            received = (
+                signal.sigtimedwait(self._awaited, pause)
+                if pause
+                else signal.sigwaitinfo(self._awaited)
+            )
+            if received and received.si_signo != signal.SIGCHLD and received.si_pid != os.getpid():
+                self._handle(received)
+                if received.si_signo in _STOPS or received.si_signo == signal.SIGCONT:
+                    stop_request = received.si_signo if received.si_signo in _STOPS else None
+
+        self._terminal.take_back()
+        while received_too := signal.sigtimedwait(self._awaited - {signal.SIGCHLD}, 0):
+            self._on_signal(received_too)
+        self._witness.dismiss()
+        return state.si_status << 8 if state.si_code == os.CLD_EXITED else state.si_status
+
+    def _handle(self, received: signal.struct_siginfo) -> None:
+        self._on_signal(received)
+        number = received.si_signo
+        reached_group = self._witness.got(number)
+        if reached_group is None:
+            # Of the terminal's signals only a hangup goes to the session's leader alone.
+            alone = number == signal.SIGHUP and os.getsid(0) == os.getpid()
+            reached_group = received.si_code == _SI_KERNEL and not alone
+        # One that the command sent to its parent would not have come back to it either.
+        if received.si_pid == self._child:
+            return
+        with contextlib.suppress(OSError):
+            if not reached_group:
+                os.kill(self._child, number)
+            elif os.getpgid(self._child) == self._child:
+                self._terminal.follow_command()
+                os.killpg(self._child, number)
+
+
+def unless_interrupted(wait: Callable[[], object]) -> None:
+    """For after the command's end, when a request to stop can only be meant for `run`."""
+    heeded = [each for each in _REQUESTS if signal.getsignal(each) != signal.SIG_IGN]
+    for number in heeded:
+        signal.signal(number, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, heeded)
+            wait()
+        finally:
+            signal.pthread_sigmask(signal.SIG_BLOCK, heeded)
+
+
+def _stop_self(number: int) -> None:
+    """So that the shell sees the job stop."""
+    previous = signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+    signal.signal(number, previous)

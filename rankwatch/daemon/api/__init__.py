@@ -1,0 +1,1 @@
+"""The socket: its server, and a module for each kind of request."""

@@ -1,0 +1,91 @@
+"""Answers `follow`: the next page of a caller's events."""
+
+import asyncio
+import contextlib
+import time
+
+from rankwatch.daemon.api.callers import Turn
+from rankwatch.daemon.engine import Engine
+from rankwatch.daemon.feed import has_pid
+from rankwatch.daemon.store_writer import StoreWriter
+from rankwatch.model.errors import BadRequest
+from rankwatch.model.feed import FeedEntry, Position
+from rankwatch.model.listings import EventPage, EventRow
+from rankwatch.model.lookup import MAX_PID, Caller
+from rankwatch.model.requests import FollowEvents
+from rankwatch.model.text import timestamp
+
+PAGE = 100
+STORE_DEADLINE = 5.0
+_GAP = "Events were dropped here: too many came while the store could not take them."
+
+
+async def next_events(
+    engine: Engine, caller: Caller, request: FollowEvents, turn: Turn = contextlib.nullcontext
+) -> EventPage:
+    if request.pid is not None and not 0 < request.pid <= MAX_PID:
+        raise BadRequest(f"{request.pid} cannot be a pid")
+    if request.job is not None and not (request.job.isascii() and request.job.isalnum()):
+        raise BadRequest(f"{request.job!r:.60} cannot be the id of a job")
+    if request.after is None and request.since is None:
+        await engine.settle()
+        engine.announce_verdicts(only_ended=True)
+    return await read_feed(engine.archive, caller, request, turn)
+
+
+async def read_feed(
+    archive: StoreWriter, caller: Caller, request: FollowEvents, turn: Turn = contextlib.nullcontext
+) -> EventPage:
+    feed = archive.feed
+    if request.after is None:
+        position = feed.position_at(request.since)
+    else:
+        position = feed.within_reach(Position.of_cursor(request.after))
+    deadline = time.monotonic() + request.wait
+    while True:
+        if position < feed.floor:
+            async with turn():
+                events, position = await _from_store(archive, caller, request, position)
+        elif entries := _from_memory(archive, caller, position):
+            events, position = _wanted(entries, caller, request), entries[-1].position
+        elif (left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(feed.grown.wait(), left)
+            continue
+        else:
+            return EventPage([], position.cursor)
+        if events:
+            return EventPage(events, position.cursor)
+
+
+def _from_memory(archive: StoreWriter, caller: Caller, position: Position) -> list[FeedEntry]:
+    later = (each for each in archive.feed.entries if each.position > position)
+    return [each for each in later if caller.may_see(each.uid)][:PAGE]
+
+
+async def _from_store(
+    archive: StoreWriter, caller: Caller, request: FollowEvents, position: Position
+) -> tuple[list[EventRow], Position]:
+    """Raises if the store cannot be read, which leaves the caller's cursor good for later."""
+    floor, uid = archive.feed.floor, caller.uid or None
+    dropped = [last for owner, last in archive.feed.dropped.items() if caller.may_see(owner)]
+    stored = await archive.consult(
+        lambda store: store.feed_after(position, uid, PAGE) if store else [], STORE_DEADLINE
+    )
+    entries = [each for each in stored if each.position <= floor]
+    events = _wanted(entries, caller, request)
+    reached = entries[-1].position if len(entries) == PAGE else floor
+    if any(position < last <= reached for last in dropped):
+        events.append(
+            EventRow("gap", timestamp(time.time_ns()), "", "", _GAP, cursor=reached.cursor)
+        )
+    return events, reached
+
+
+def _wanted(entries: list[FeedEntry], caller: Caller, request: FollowEvents) -> list[EventRow]:
+    return [
+        each.event
+        for each in entries
+        if each.event.job.startswith(request.job or "")
+        and (request.pid is None or has_pid(each, request.pid, caller.pid_namespace))
+    ]

@@ -1,0 +1,143 @@
+"""The daemon's side of `rankwatch run`."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+
+from rankwatch.daemon.engine import Engine
+from rankwatch.diagnosis import diagnose
+from rankwatch.model.errors import BadRequest, NotFound
+from rankwatch.model.events import Signalled
+from rankwatch.model.evidence import Node
+from rankwatch.model.lookup import Caller
+from rankwatch.model.process import Process, ProcessKey, Signal, SignalSender
+from rankwatch.model.report import Report
+from rankwatch.model.requests import OutputCopied, SignalReceived, WatchCommand, Watching
+from rankwatch.query.reports import as_seen_by
+from rankwatch.sources import proc
+from rankwatch.sources.streams.tails import Copy
+
+# Ranks that got the same signal as their launcher die a moment after it.
+STRAGGLER_WAIT = 0.5
+# Finding a symbol in a large library takes a while.
+LOOKUP_WAIT = 3.0
+SAVE_WAIT = 5.0
+_MAX_DESCRIPTOR = 1 << 31
+
+
+class WatchedCommand:
+    def __init__(self, engine: Engine, caller: Caller, root: ProcessKey) -> None:
+        self._engine = engine
+        self._caller = caller
+        self._root = root
+        self.first_job = engine.tracker.jobs_of_command(root)[0].id
+
+    @classmethod
+    async def begin(cls, engine: Engine, caller: Caller, request: WatchCommand) -> "WatchedCommand":
+        relay = proc.stat(caller.pid)
+        if not relay or (engine.top and not proc.descends_from(relay, engine.top)):
+            raise NotFound("the caller is outside the tree that this daemon watches")
+        root = await engine.background.call(_child_of, caller.pid, request.pid)
+        if not root or not caller.may_see(root.uid):
+            raise BadRequest(f"pid {request.pid} is not a child of the caller")
+        if engine.listening and not engine.tracker.has_command(root.key):
+            await engine.listening.expect_command(root.key)
+        await engine.settle()
+        if engine.tracker.has_command(root.key):
+            raise BadRequest(f"pid {request.pid} is already watched as a command")
+        command = proc.parse_command("\0".join(request.command).encode()[: proc.MAX_COMMAND])
+        engine.carry_out(engine.tracker.begin_command(root, relay.key, command))
+        watched = cls(engine, caller, root.key)
+        await engine.settle()
+        return watched
+
+    async def watching(self, warnings: list[str]) -> Watching:
+        node, listening = self._engine.node, self._engine.listening
+        if listening:
+            # So that it knows where the command writes, however soon that ends.
+            await self._read_output()
+            stacks = await self._engine.background.call(proc.may_read_memory, self._root.pid)
+            warnings = [*warnings, _what_is_unseen(node, bool(stacks))]
+        return Watching(node.tier or "", self.first_job, warnings, sees_output=not listening)
+
+    async def take_note(self, note: SignalReceived | OutputCopied) -> None:
+        if isinstance(note, SignalReceived):
+            await self._record_signal(note)
+        elif self._engine.listening and 0 <= note.descriptor < _MAX_DESCRIPTOR:
+            copy = Copy(self._caller.pid, note.descriptor, self._caller.uid)
+            self._engine.listening.note_copy(self._root, copy)
+
+    async def _read_output(self) -> None:
+        if listening := self._engine.listening:
+            jobs = self._engine.tracker.jobs_of_command(self._root)
+            live = [job for job in jobs if job.id in self._engine.tracker.jobs]
+            await asyncio.gather(*map(listening.read, live))
+
+    async def _record_signal(self, received: SignalReceived) -> None:
+        if self._engine.node.sees_signals or not 0 < received.number <= signal.SIGRTMAX:
+            return
+        jobs = [job for job in self._engine.tracker.jobs.values() if self._root in job.members]
+        if not all(self._caller.may_see(job.uid) for job in jobs):
+            return
+        sent = Signal(min(received.time, time.monotonic_ns()), received.number, "kernel", True)
+        if received.sender_uid is not None:
+            sent.origin = "process"
+            pid = received.sender_pid or 0
+            unknown = SignalSender(Process(ProcessKey(pid, 0), received.sender_uid, "", ""))
+            sent.sender = unknown
+            if self._caller.pid_namespace == self._engine.node.pid_namespace:
+                known = await self._engine.background.call(proc.sender, pid)
+                sent.sender = (
+                    known if known and known.process.uid == received.sender_uid else unknown
+                )
+        self._engine.apply([Signalled(self._root, sent)])
+
+    async def finish(self) -> Report:
+        engine = self._engine
+
+        def all_ended() -> bool:
+            engine.carry_out(engine.tracker.finish_command(self._root))
+            return all(job.ended for job in engine.tracker.jobs_of_command(self._root))
+
+        await engine.settle()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(engine.until(all_ended), STRAGGLER_WAIT)
+        await self._read_output()
+        await engine.background.finish_lookups(LOOKUP_WAIT)
+        await asyncio.wait([engine.background.spawn(engine.archive.flush())], timeout=SAVE_WAIT)
+        await engine.settle()
+        engine.announce_verdicts(only=engine.tracker.jobs_of_command(self._root))
+        # Through sudo, the command can have started another user's job.
+        jobs = engine.tracker.jobs_of_command(self._root)
+        sees_all = self._caller.uid == os.geteuid()  # its own engine knows no more than it may
+        reports = [diagnose(job) for job in jobs if sees_all or self._caller.may_see(job.uid)]
+        if not reports:
+            raise NotFound("nothing was recorded of the command")
+        return as_seen_by(self._caller, max(reports, key=_relevance))
+
+    def close(self) -> None:
+        if self._engine.listening:
+            self._engine.listening.forget_command(self._root)
+        self._engine.carry_out(self._engine.tracker.forget_command(self._root))
+
+
+def _what_is_unseen(node: Node, has_stacks: bool) -> str:
+    unseen = "signal senders" if has_stacks else "signal senders or stacks (ptrace is denied)"
+    return f"the {node.tier} tier cannot see {unseen}; see `rankwatch doctor`"
+
+
+def _relevance(report: Report) -> tuple[bool, str]:
+    """A script can run several jobs. The last that failed explains its status best."""
+    root = report.root_cause
+    return bool(root), (root and root.time) or report.job.started or ""
+
+
+def _child_of(parent: int, pid_in_namespace: int) -> Process | None:
+    def matching(pid: int) -> Process | None:
+        found = proc.stat(pid)
+        child = proc.process(found) if found and found.parent == parent else None
+        return child if child and child.ns_pid == pid_in_namespace else None
+
+    return matching(pid_in_namespace) or next(filter(None, map(matching, proc.pids())), None)

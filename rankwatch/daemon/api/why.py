@@ -1,0 +1,223 @@
+"""Answers queries from memory and the store, and holds back a `why` until its verdict is settled.
+
+A launcher asks before it has stopped the other ranks, and its job is not final while it lives.
+So neither can be waited for. What can is a quiet spell, which is longer for a weaker verdict.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from rankwatch.daemon.api.callers import Turn, process_meant
+from rankwatch.daemon.engine import Engine
+from rankwatch.diagnosis import diagnose
+from rankwatch.model.bundle import Bundle
+from rankwatch.model.errors import BadRequest, NotFound, Unreachable
+from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.lookup import Caller
+from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.model.report import Report
+from rankwatch.model.requests import ListEvents, ListRanks, Why
+from rankwatch.query.bundles import from_store, make_bundle
+from rankwatch.query.reports import Queries, Query, Snapshot
+from rankwatch.query.snapshot import snapshot
+from rankwatch.sources import proc
+from rankwatch.store import Store
+
+if TYPE_CHECKING:
+    from rankwatch.daemon.engine import Engine
+
+STORE_DEADLINE = 5.0
+# When memory already has the answer, the store could only add to it; a write waits for the disk.
+SHORT_STORE_DEADLINE = 0.25
+BUSY_STORE_DEADLINE = 0.01
+SECURING_DEADLINE = 2.0
+# A history that was shown is saved, but someone who polls must not keep the disk busy.
+FRESH_ENOUGH = 2 * SECOND
+
+# Seconds after the latest exit in the job.
+FOR_LATE_EVIDENCE = 0.25  # the kernel log, a census of memory, the name of a symbol
+FOR_A_STRONG_VERDICT = 1.0
+FOR_A_WEAK_VERDICT = 3.0
+FOR_A_PEER_THAT_IS_LEAVING = 10.0
+# Not everything that is waited for wakes the engine.
+_LOOK_AGAIN = 0.25
+_STRUCK_DOWN = (
+    "arithmetic_fault", "bus_error", "cpu_limit", "hardware_memory", "illegal_instruction",
+    "killed_by_process", "oom_cgroup", "oom_daemon", "oom_host", "oom_numa", "segfault",
+)  # fmt: skip
+_MAY_HIDE_ANOTHER = ("abort", "collective_timeout", "exit_status", "peer_lost", "unknown")
+
+
+async def answer(engine: Engine, caller: Caller, query: Query) -> object:
+    archive = engine.archive
+    await engine.settle()
+    if isinstance(query, ListEvents):
+        engine.announce_verdicts(only_ended=True)
+    known = archive.with_unsaved(engine.tracker.jobs.values())
+    concerned = [job for job in known if caller.may_see(job.uid) and _concerns(query, job)]
+    for job in concerned:
+        if not job.ended:
+            _bring_up_to_date(engine, job, query)
+    answered = [(job, snapshot(job)) for job in concerned]
+    await archive.secure(answered, SECURING_DEADLINE)
+    recent = [current for _, current in answered]
+    events = archive.feed.entries.copy() if isinstance(query, ListEvents) else ()
+
+    def ask(store: Store | None) -> object:
+        return Queries(caller, recent, store, events).answer(query)
+
+    deadline = STORE_DEADLINE
+    if isinstance(query, Why) and _memory_has_the_answer(query, caller, recent):
+        deadline = BUSY_STORE_DEADLINE if archive.is_writing else SHORT_STORE_DEADLINE
+    try:
+        return await archive.consult(ask, deadline)
+    except Unreachable as error:
+        # What runs now is all in memory. Otherwise "none" could be a wrong answer.
+        if not recent and not events and not isinstance(query, ListRanks):
+            raise
+        try:
+            return ask(None)
+        except NotFound:
+            raise error from None
+
+
+def _bring_up_to_date(engine: Engine, job: JobEvidence, query: Query) -> None:
+    if isinstance(query, Why):
+        engine.inspecting.glance_at(job)
+        if _is_named(query) and abs(time.time_ns() - (job.saved_at or 0)) > FRESH_ENOUGH:
+            engine.archive.save(job)
+    if not job.tentative:
+        engine.vigil.listen_to(job)
+
+
+def _is_named(query: Why) -> bool:
+    return query.pid is not None or query.job is not None
+
+
+def _memory_has_the_answer(query: Why, caller: Caller, recent: list[Snapshot]) -> bool:
+    """What is in memory is newer than anything that is only in the store."""
+    if query.pid is not None:
+        entries = (entry for job in recent for entry in job.processes)
+        return any(entry.is_seen_as(query.pid, caller.pid_namespace) for entry in entries)
+    if query.job is not None:
+        return any(job.report.job.id == query.job for job in recent)
+    return False
+
+
+def _concerns(query: Query, job: JobEvidence) -> bool:
+    if isinstance(query, Why) and query.pid is not None:
+        return any(query.pid in (key.pid, each.process.ns_pid) for key, each in job.members.items())
+    if isinstance(query, Why) and query.job is not None:
+        return job.id.startswith(query.job)
+    return job.is_listed and not isinstance(query, ListEvents)
+
+
+async def await_verdict(
+    engine: Engine, caller: Caller, query: Why, turn: Turn = contextlib.nullcontext
+) -> None:
+    if (query.pid is None) == (query.job is None):
+        raise BadRequest("to wait, give either a pid or a job")
+    deadline = time.monotonic() + query.wait
+    process = await engine.background.call(process_meant, caller, query.pid or 0)
+    key = process.key if process and caller.may_see(process.uid) else None
+    was_alive = key and proc.is_alive(key)
+    await engine.settle()
+
+    def find() -> tuple[JobEvidence, Member | None] | None:
+        return _subject(engine, caller, query, key)
+
+    def has_ended() -> bool:
+        found = find()
+        return _has_ended(*found) if found else not (key and proc.is_alive(key))
+
+    while (left := deadline - time.monotonic()) > 0:
+        if not has_ended():
+            await _until(engine, has_ended, min(left, _LOOK_AGAIN))
+            continue
+        await engine.settle()
+        if not (found := find()):
+            break
+        async with turn():
+            engine.inspecting.glance_at(found[0])
+            unsettled = _seconds_unsettled(*found)
+        if unsettled <= 0:
+            break
+        await asyncio.sleep(min(unsettled, left, _LOOK_AGAIN))
+    # The store may know of an earlier process with that pid, which is not what was asked.
+    if was_alive and not find():
+        raise NotFound(
+            f"no watched job has pid {query.pid}; its launcher can register() it as a rank"
+        )
+
+
+async def _until(engine: Engine, condition: Callable[[], bool], seconds: float) -> None:
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(engine.until(condition), seconds)
+
+
+def _subject(
+    engine: Engine, caller: Caller, query: Why, key: ProcessKey | None
+) -> tuple[JobEvidence, Member | None] | None:
+    """With no member, the question is about the whole job."""
+    known = engine.archive.with_unsaved(engine.tracker.jobs.values())
+    jobs = [job for job in known if caller.may_see(job.uid)]
+    if query.job is not None:
+        named = [job for job in jobs if job.id.startswith(query.job)]
+        return (named[0], None) if len(named) == 1 else None
+    matches = [
+        (job, member)
+        for job in jobs
+        for member in job.members.values()
+        if (member.key == key if key else _is_seen_as(job, member, caller, query.pid))
+    ]
+    if not matches:
+        return None
+    job, member = max(matches, key=lambda each: (each[1].key.start, each[0].started))
+    # Nobody can wait for their own end.
+    return job, None if member.key.pid == caller.pid else member
+
+
+def _is_seen_as(job: JobEvidence, member: Member, caller: Caller, pid: int | None) -> bool:
+    process = member.process
+    views = ((process.key.pid, job.node.pid_namespace), (process.ns_pid, process.pid_namespace))
+    return (pid, caller.pid_namespace) in views
+
+
+def _has_ended(job: JobEvidence, member: Member | None) -> bool:
+    if member:
+        return not member.alive
+    return job.ranks_are_dead or any(each.exit and each.exit.status for each in job.current_ranks)
+
+
+def _seconds_unsettled(job: JobEvidence, member: Member | None) -> float:
+    if member and member.exit and member.exit.status == 0:
+        return 0
+    dead = [each for each in job.members.values() if each.exit and each.exit.status != 0]
+    last_exit = max((each.exit.time or 0 for each in dead if each.exit), default=0)
+    return _quiet_needed(job, dead) - (time.monotonic_ns() - last_exit) / SECOND
+
+
+def _quiet_needed(job: JobEvidence, dead: list[Member]) -> float:
+    if job.ranks_are_dead:
+        return FOR_LATE_EVIDENCE
+    root = diagnose(job).root_cause
+    if root and root.confidence == "observed" and root.cause not in _MAY_HIDE_ANOTHER:
+        return FOR_LATE_EVIDENCE if root.cause in _STRUCK_DOWN else FOR_A_STRONG_VERDICT
+    # It has closed its connections, and may yet print the exception that began it all.
+    leaving = (job.members.get(peer) for each in dead for peer in each.disconnected_by)
+    if any(each and each.alive and each.role == "rank" for each in leaving):
+        return FOR_A_PEER_THAT_IS_LEAVING
+    return FOR_A_WEAK_VERDICT
+
+
+async def bundle_for(engine: Engine, answer: Report) -> Bundle:
+    """`answer` is what `why` gave the caller, which shows that the job is theirs to see."""
+    for job in engine.archive.with_unsaved(engine.tracker.jobs.values()):
+        if job.id == answer.job.id:
+            return make_bundle(job, answer.subject)
+    return await engine.archive.consult(lambda store: from_store(store, answer), STORE_DEADLINE)

@@ -1,0 +1,221 @@
+"""Decides what to measure when: cheap figures on a beat, costly ones within a share of the time."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from typing import TypeVar
+
+from rankwatch.daemon.threads import Background
+from rankwatch.model.events import Event
+from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.memory import MemoryHolders
+from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.sources.memory.holders import take_census
+from rankwatch.sources.memory.sampler import Sampler, mapped_files, measure_workers
+from rankwatch.tracking.job_detection import is_own_script
+from rankwatch.tracking.memory import record_census
+from rankwatch.tracking.memory_warning import MemoryLimit
+
+T = TypeVar("T")
+
+# The share of one core that each kind of costly reading may take.
+RELAXED_SHARE = 0.0005
+LOW_MEMORY_SHARE = 0.01
+# What a rank may take or give back before its mappings are read again.
+NOTABLE_CHANGE = 0.1
+# A Python that has shown no sign of being a job is looked at seldom, in case it starts to train.
+_DORMANT_INTERVAL = 10.0
+_SMALL_TOOL_INTERVAL = 5.0
+_CANDIDATE_INTERVAL = 1.0
+_DORMANT_AFTER = 60 * SECOND
+_SMALLEST_WITH_A_FRAMEWORK = 64 << 20
+
+
+def is_dormant(job: JobEvidence) -> bool:
+    return job.is_candidate and time.time_ns() - job.started > _DORMANT_AFTER
+
+
+def pause_for(jobs: Collection[JobEvidence], interval: float) -> float:
+    """Until the next beat; longer than `interval` while nothing looks like a job."""
+    if all(map(is_dormant, jobs)):
+        return _DORMANT_INTERVAL
+    if all(is_dormant(job) or _is_small_tool(job) for job in jobs):
+        return max(interval, _SMALL_TOOL_INTERVAL)
+    return interval
+
+
+def _is_small_tool(job: JobEvidence) -> bool:
+    return job.is_candidate and all(
+        each.memory
+        and each.memory.rss < _SMALLEST_WITH_A_FRAMEWORK
+        and not is_own_script(each.command)
+        for each in job.members.values()
+    )
+
+
+def _is_due(job: JobEvidence, member: Member) -> bool:
+    if not job.is_candidate or not member.memory or member.doomed_at:
+        return member.role != "worker" or member.is_step
+    interval = _DORMANT_INTERVAL if is_dormant(job) else _CANDIDATE_INTERVAL
+    return time.monotonic_ns() - member.memory.time >= 0.9 * interval * SECOND
+
+
+class _Allowance:
+    """One reading at a time, so that one which blocks holds a single thread; then a pause."""
+
+    def __init__(self, shortest_pause: float) -> None:
+        self._shortest_pause = shortest_pause
+        self._finished = 0.0
+        self._cost = 0.0
+        self.busy = False
+
+    def is_due(self, urgent: bool) -> bool:
+        pause = self._cost / (LOW_MEMORY_SHARE if urgent else RELAXED_SHARE)
+        return not self.busy and time.monotonic() - self._finished >= max(
+            pause, self._shortest_pause
+        )
+
+    def spend(self, read: Callable[[], T]) -> T:
+        start = time.thread_time()
+        try:
+            return read()
+        finally:
+            self._cost, self._finished = time.thread_time() - start, time.monotonic()
+            self.busy = False
+
+
+class Sampling:
+    """`apply` must take in pending exits first, since readings are by pid."""
+
+    def __init__(self, background: Background, apply: Callable[[Iterable[Event]], None]) -> None:
+        self._background = background
+        self._apply = apply
+        self._sampler = Sampler()
+        self._newcomers: set[ProcessKey] = set()
+        self._workers, self._mappings, self._census = _Allowance(0), _Allowance(0), _Allowance(2)
+        self._workers_read: dict[ProcessKey, float] = {}
+        self._size_when_mapped: dict[ProcessKey, int] = {}
+        self._explaining: set[str] = set()
+
+    def measure_soon(self, key: ProcessKey) -> None:
+        """A rank can die within its first second, and its finding should have a cgroup too."""
+        if not self._newcomers:
+            self._background.spawn(self._measure_newcomers(), lookup=True)
+        self._newcomers.add(key)
+
+    def explain_kill(self, job: JobEvidence, then: Callable[[], None]) -> None:
+        """Looks at the survivors and the neighbours before they are gone too."""
+
+        async def look() -> None:
+            try:
+                await self.measure([job])
+                if census := await self._background.call(self._census_of(job)):
+                    record_census(job, census)
+                    then()
+            finally:
+                self._explaining.discard(job.id)
+
+        if job.id not in self._explaining:
+            self._explaining.add(job.id)
+            self._background.spawn(look(), lookup=True)
+
+    async def measure(self, jobs: Iterable[JobEvidence]) -> set[ProcessKey]:
+        """Returns the processes that could not be read."""
+        keys = {
+            member.key
+            for job in jobs
+            for member in job.members.values()
+            if member.alive and _is_due(job, member)
+        }
+        measured = await self._background.sample(self._sampler.sample, list(keys)) or []
+        self._apply(measured)
+        return keys.difference(event.key for event in measured)
+
+    def look_closer(
+        self, jobs: list[tuple[JobEvidence, list[MemoryLimit]]], candidates: list[JobEvidence]
+    ) -> None:
+        short = [job for job, ceilings in jobs if any(each.is_low for each in ceilings)]
+        # Growth from a small start shows no ceiling as low until it is too late.
+        hurried = short or [
+            job for job, ceilings in jobs if any(each.is_approaching for each in ceilings)
+        ]
+        ranks = [
+            (job, rank)
+            for job in hurried or [job for job, _ in jobs]
+            for rank in job.with_role("rank")
+            if rank.alive and rank.memory
+        ]
+        if ranks and self._workers.is_due(bool(hurried)):
+            self._look_at_workers(ranks)
+        if self._mappings.is_due(bool(hurried)):
+            large = [
+                each
+                for job in candidates
+                for each in job.members.values()
+                if each.memory and each.memory.rss >= _SMALLEST_WITH_A_FRAMEWORK
+            ]
+            self._look_at_mappings([rank for _, rank in ranks] + large)
+        if short and self._census.is_due(urgent=True):
+            job = min(short, key=lambda each: each.censuses[-1].time if each.censuses else 0)
+            self._spend(self._census, self._census_of(job), lambda found: record_census(job, found))
+
+    async def _measure_newcomers(self) -> None:
+        keys, self._newcomers = list(self._newcomers), set()
+        self._apply(await self._background.sample(self._sampler.sample, keys, True) or [])
+
+    def _look_at_workers(self, ranks: list[tuple[JobEvidence, Member]]) -> None:
+        """Families take turns, except those whose cgroup does the counting."""
+        read = self._workers_read = {
+            rank.key: self._workers_read.get(rank.key, 0) for _, rank in ranks
+        }
+        families = []
+        living = defaultdict(list)
+        for job in {job.id: job for job, _ in ranks}.values():
+            for each in job.with_role("worker"):
+                if each.alive and each.seat:
+                    living[each.seat.first].append(each.key)
+        for job, rank in sorted(ranks, key=lambda pair: read[pair[1].key]):
+            record = job.record_of(rank)
+            workers = living[rank.seat.first] if rank.seat else []
+            exactly = bool(workers) and not (record.placement and record.placement.placed)
+            read[rank.key] = time.monotonic()
+            if workers or (record.workers and record.workers.count):
+                families.append((rank.key, workers, exactly))
+            if exactly or len(families) >= 8:
+                break
+        if families:
+            self._spend(
+                self._workers, lambda: [measure_workers(*each) for each in families], self._apply
+            )
+
+    def _look_at_mappings(self, ranks: list[Member]) -> None:
+        known = {rank.key: self._size_when_mapped.get(rank.key, 0) for rank in ranks}
+        sizes = {rank.key: rank.memory.rss for rank in ranks if rank.memory}
+        changed = [
+            key for key, size in sizes.items() if abs(size - known[key]) > NOTABLE_CHANGE * size
+        ]
+        changed = sorted(changed, key=lambda key: known[key] - sizes[key])[:4]
+        self._size_when_mapped = known | {key: sizes[key] for key in changed}
+        if changed:
+            self._spend(
+                self._mappings, lambda: list(filter(None, map(mapped_files, changed))), self._apply
+            )
+
+    def _census_of(self, job: JobEvidence) -> Callable[[], MemoryHolders]:
+        living = [key.pid for key, each in job.members.items() if each.alive and not each.doomed_at]
+        around = (each.surroundings for each in job.members.values())
+        limits = list({group.path for each in around if each for group in each.limits})
+
+        def census() -> MemoryHolders:
+            return take_census(living, job.uid, limits, self._sampler.cgroups)
+
+        return census
+
+    def _spend(
+        self, allowance: _Allowance, read: Callable[[], T], use: Callable[[T], None]
+    ) -> None:
+        async def work() -> None:
+            use(await self._background.start(allowance.spend, read))
+
+        allowance.busy = True
+        self._background.spawn(work())

@@ -1,0 +1,175 @@
+"""Reads a job's processes for their interpreters, their output, their users and what they leave."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Iterable
+
+from rankwatch.daemon.collect.memory import is_dormant
+from rankwatch.daemon.threads import Background, UserThreadQuota
+from rankwatch.model.events import Event
+from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.process import Process, ProcessKey
+from rankwatch.sources import proc
+from rankwatch.sources.base import ProcessInspector
+from rankwatch.sources.memory.holders import files_made, shared_memory_device
+from rankwatch.sources.native_code import name_code
+
+# The loader maps a shared libpython some time after the exec.
+_SOON_AND_AGAIN = (0.002, 0.008, 0.03, 0.1, 0.4, 2.0)
+# For a program of another name, which is seldom a Python.
+_ONCE = (0.5,)
+# Most forks only precede an exec.
+_TIME_TO_EXECUTE = 0.03
+_PROGRESS_INTERVAL = 5.0
+_MAX_NEIGHBOURS = 8
+
+_REMEMBERED = 4096
+
+
+class Inspecting:
+    def __init__(
+        self,
+        insight: ProcessInspector | None,
+        background: Background,
+        apply: Callable[[Iterable[Event]], None],
+        changed: Callable[[JobEvidence], None],
+        system_calls: bool,
+    ) -> None:
+        self._system_calls = system_calls
+        self._insight = insight
+        self._background = background
+        self._shares = UserThreadQuota(background)
+        self._apply = apply
+        self._changed = changed
+        self._progress_read = 0.0
+        self._forks: list[Process] = []
+
+    def inspect(self, job: JobEvidence, member: Member, embeds_python: bool) -> None:
+        is_rank = member.role == "rank" and not job.is_candidate
+        if is_rank and job.shared_memory_device is None:
+            job.shared_memory_device = 0  # while it is being looked up
+            self._background.spawn(self._find_shared_memory(job, member.key))
+        if not self._insight or not member.alive:
+            return
+        self._insight.follow_system_calls(self._system_calls)
+        if is_rank:  # also of a tentative job, which may prove itself only by being killed
+            self._insight.give_priority(member.key)
+        if member.process.is_interpreter or embeds_python:
+            if is_rank or member.is_step:
+                self._insight.reserve_output(member.key)
+            self._background.spawn(self._find_interpreter(self._insight, member, _SOON_AND_AGAIN))
+        elif is_rank and not member.process.is_wrapper:
+            self._background.spawn(self._find_interpreter(self._insight, member, _ONCE))
+
+    def inspect_fork(self, child: Process) -> None:
+        """The probes pass on a parent's interpreter only if it had been found by then."""
+        insight = self._insight
+        if insight and child.is_interpreter and not insight.reads_stacks_of(child.key):
+            if not self._forks:  # one task for many, since a job can fork in a storm
+                self._background.spawn(self._inspect_forks(insight))
+            self._forks.append(child)
+
+    def give_priority(self, job: JobEvidence, rank: Member) -> None:
+        for member in (rank, job.launcher_member):
+            if self._insight and member and member.alive:
+                self._insight.give_priority(member.key)
+
+    def probe_groups(self, key: ProcessKey) -> None:
+        if self._insight:
+            self._background.start(self._insight.probe_groups, key)
+
+    def read_output(self, keys: Iterable[ProcessKey]) -> None:
+        if self._insight:
+            self._apply(list(filter(None, map(self._insight.output, keys))))
+
+    def on_beat(self, jobs: Collection[JobEvidence]) -> None:
+        if not self._insight:
+            return
+        self._insight.follow_system_calls(self._system_calls and not all(map(is_dormant, jobs)))
+        # An evaluation's own bar can push the last training step out of what the probes keep.
+        if time.monotonic() - self._progress_read >= _PROGRESS_INTERVAL:
+            self._progress_read = time.monotonic()
+            for job in [each for each in jobs if not each.tentative]:
+                self.glance_at(job, for_progress=True)
+
+    def glance_at(self, job: JobEvidence, for_progress: bool = False) -> None:
+        """Progress is printed by the first rank or, as in Megatron, by the last."""
+        ranks = [each for each in job.with_role("rank") if each.alive and not each.doomed_at]
+        ranks.sort(key=lambda each: each.seat.values.rank if each.seat else 0)
+        for index, rank in enumerate(ranks) if self._insight else ():
+            reports = for_progress and index in (0, len(ranks) - 1)
+            if self._insight and (event := self._insight.glance(rank.key, reports)):
+                self._apply([event])
+
+    def name_faults(self, job: JobEvidence, member: Member) -> None:
+        async def look() -> None:
+            for trap in [each.trap for each in member.signals if each.trap][-2:]:
+                if trap.library:
+                    arguments = (trap.library, job.uid or member.process.uid, _living(job))
+                    trap.code = await self._shares.call(job.uid, name_code, *arguments)
+            self._changed(job)
+
+        self._background.spawn(look(), lookup=True)
+
+    def list_leftovers(self, job: JobEvidence) -> None:
+        async def look(device: int) -> None:
+            arguments = (job.uid, job.started, device, _living(job))
+            if files := await self._shares.call(job.uid, files_made, *arguments):
+                job.left_files = files
+                self._changed(job)
+
+        if job.shared_memory_device:
+            self._background.spawn(look(job.shared_memory_device), lookup=True)
+
+    async def _inspect_forks(self, insight: ProcessInspector) -> None:
+        await asyncio.sleep(_TIME_TO_EXECUTE)
+        forks, self._forks = self._forks, []
+        for child in forks:
+            found = proc.stat(child.key.pid)
+            if found and found.key == child.key and found.only_forked and not found.exited:
+                await self._shares.call(child.uid, insight.prepare_stacks, child.key)
+
+    async def _find_interpreter(
+        self, insight: ProcessInspector, member: Member, pauses: tuple[float, ...]
+    ) -> None:
+        process = member.process
+        for pause in pauses:
+            await asyncio.sleep(pause)
+            if not member.alive or member.process is not process:
+                return
+            found = await self._shares.call(process.uid, insight.prepare_stacks, member.key)
+            if found is not False:
+                return
+
+    async def _find_shared_memory(self, job: JobEvidence, key: ProcessKey) -> None:
+        job.shared_memory_device = await self._shares.call(job.uid, shared_memory_device, key.pid)
+
+
+def _living(job: JobEvidence) -> list[int]:
+    members = [key.pid for key, each in job.members.items() if each.alive]
+    return [*members[:_MAX_NEIGHBOURS], *(each.key.pid for each in job.ancestors[:2])]
+
+
+class UserNames:
+    def __init__(self, background: Background, changed: Callable[[JobEvidence], None]) -> None:
+        self._background = background
+        self._changed = changed
+        self._names: dict[int, asyncio.Future[str]] = {}
+
+    def enter(self, job: JobEvidence, uid: int) -> None:
+        """The job has the number until the name is known."""
+        if uid in job.user_names:
+            return
+        if uid not in self._names:
+            if len(self._names) >= _REMEMBERED:
+                del self._names[next(iter(self._names))]
+            self._names[uid] = self._background.start(proc.user_name, uid)
+        name = self._names[uid]
+        job.user_names[uid] = name.result() if name.done() else str(uid)
+
+        async def enter_later() -> None:
+            job.user_names[uid] = await name
+            self._changed(job)
+
+        if not name.done():
+            self._background.spawn(enter_later(), lookup=True)

@@ -1,0 +1,180 @@
+"""Samples the stacks of running ranks without pausing them: ahead of a death, and for `stacks`."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+
+from rankwatch.daemon.threads import Background
+from rankwatch.diagnosis.activity import phase_of
+from rankwatch.model.errors import BadRequest, NotFound
+from rankwatch.model.events import Event
+from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.last_moments import ThreadStack
+from rankwatch.model.listings import JobStacks, StackGroup, grouped
+from rankwatch.model.lookup import Caller
+from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.model.redaction import is_closed, without_secrets_of_members
+from rankwatch.model.report import Thread
+from rankwatch.model.requests import TakeStacks
+from rankwatch.model.text import printable, program_name, timestamp
+from rankwatch.sources import proc
+from rankwatch.sources.base import ProcessInspector
+from rankwatch.sources.python.py_spy import sample_stacks
+from rankwatch.tracking.memory_warning import MemoryLimit
+
+# The share of one core that sampling may take.
+RELAXED_SHARE = 0.003
+LOW_MEMORY_SHARE = 0.03
+_LONGEST_PAUSE_ON_LOW_MEMORY = 5.0
+_STARTED = SECOND // 2
+# py-spy fails now and then on a stack that changes under it, and always where ptrace is denied.
+_MAX_FAILURES = 4
+
+# A stack that changes while it is read cannot be used.
+_ATTEMPTS = 3
+
+
+class StackSampling:
+    def __init__(
+        self,
+        insight: ProcessInspector | None,
+        background: Background,
+        apply: Callable[[Iterable[Event]], None],
+    ) -> None:
+        self._insight = insight
+        self._background = background
+        self._apply = apply
+        self._busy = False
+        self._finished = self._cost = 0.0
+        self._failures: dict[ProcessKey, int] = {}
+
+    def on_beat(self, jobs: list[tuple[JobEvidence, list[MemoryLimit]]]) -> None:
+        if self._busy:
+            return
+        wanting = [
+            (short, rank)
+            for job, ceilings in jobs
+            if time.time_ns() - job.started > _STARTED
+            for short in [any(each.is_low or each.is_approaching for each in ceilings)]
+            for rank in job.with_role("rank")
+            if rank.alive and rank.process.is_interpreter and self._needs_samples(rank, short)
+        ]
+        self._failures = {rank.key: self._failures.get(rank.key, 0) for _, rank in wanting}
+        wanting = [each for each in wanting if self._failures[each[1].key] < _MAX_FAILURES]
+        if not wanting:
+            return
+        short, rank = max(wanting, key=lambda each: (each[0], _urgency(*each)))
+        # A young job changes quickly, and is the likeliest to fail.
+        youngest = (time.time_ns() - max(job.started for job, _ in jobs)) / SECOND
+        pause = min(self._cost / RELAXED_SHARE, max(youngest / 4, self._cost / LOW_MEMORY_SHARE))
+        if short or not rank.sampled_stacks:
+            pause = min(self._cost / LOW_MEMORY_SHARE, _LONGEST_PAUSE_ON_LOW_MEMORY)
+        if time.monotonic() - self._finished >= pause:
+            self._busy = True
+            self._background.spawn(self._sample(rank.key))
+
+    def _needs_samples(self, rank: Member, short_of_memory: bool) -> bool:
+        """The probes cannot read frames that are in swap."""
+        can_swap = rank.surroundings and rank.surroundings.host.swap_total
+        readable = self._insight and self._insight.reads_stacks_of(rank.key)
+        return not readable or bool(short_of_memory and can_swap)
+
+    async def _sample(self, key: ProcessKey) -> None:
+        start = time.monotonic()
+        try:
+            sampled = await self._background.start(sample_stacks, key)
+            self._failures[key] = 0 if sampled else self._failures.get(key, 0) + 1
+            self._apply([sampled] if sampled else [])
+        finally:
+            self._finished = time.monotonic()
+            self._busy, self._cost = False, self._finished - start
+
+
+def _urgency(short_of_memory: bool, rank: Member) -> float:
+    """The OOM killer takes the largest."""
+    age = time.monotonic_ns() - (rank.sampled_stacks[0].time if rank.sampled_stacks else 0)
+    size = rank.memory.anon + rank.memory.swap if rank.memory else 1
+    return float(age * size if short_of_memory else age)
+
+
+async def sample_all(
+    background: Background, keys: list[ProcessKey]
+) -> dict[ProcessKey, list[ThreadStack]]:
+    """Without those that could not be read."""
+    samples = await asyncio.gather(*(background.start_slow(_sample, key) for key in keys))
+    return {key: stacks for key, stacks in zip(keys, samples, strict=True) if stacks}
+
+
+def jobs_asked_for(
+    query: TakeStacks, caller: Caller, jobs: Iterable[JobEvidence]
+) -> list[JobEvidence]:
+    if query.pid is not None and query.job is not None:
+        raise BadRequest("give a pid or a job, not both")
+    found = [
+        job for job in jobs if caller.may_see(job.uid) and job.is_listed and not job.ranks_are_dead
+    ]
+    subject = "job"
+    if query.job is not None:
+        subject = f"job '{printable(query.job[:64])}'"
+        found = [job for job in found if job.id.startswith(query.job)]
+    elif query.pid is not None:
+        subject = f"job with pid {query.pid}"
+        by_own_pid = [job for job in found if any(key.pid == query.pid for key in job.members)]
+        found = by_own_pid or [
+            job
+            for job in found
+            if any(each.process.ns_pid == query.pid for each in job.members.values())
+        ]
+    if not found:
+        raise NotFound(f"no {subject} is running; `rankwatch ps` lists those that are")
+    return sorted(found, key=lambda job: job.started)
+
+
+async def stacks_of(background: Background, job: JobEvidence) -> JobStacks:
+    job = without_secrets_of_members(job)
+    ranks = {
+        each.key: each.seat.values.rank for each in job.current_ranks if each.alive and each.seat
+    }
+    now = timestamp(time.time_ns())
+    readable = [key for key in ranks if not is_closed(job, job.members[key].process)]
+    samples = await sample_all(background, readable)
+    threads = {
+        key: [
+            Thread(each.thread, each.name, each.is_main, each.complete, each.frames)
+            for each in sorted(stacks, key=lambda each: not each.is_main)
+        ]
+        for key, stacks in samples.items()
+    }
+    groups = []
+    for keys in grouped(sorted(threads, key=ranks.__getitem__), lambda key: threads[key][0].stack):
+        stack = threads[keys[0]][0].stack
+        numbers, pids = [ranks[key] for key in keys], [key.pid for key in keys]
+        groups.append(StackGroup(numbers, pids, stack, phase_of(stack), threads[keys[0]]))
+    unread = sorted(number for key, number in ranks.items() if key not in samples)
+    program = program_name(job.script_command) or "the job"
+    return JobStacks(job.id, job.user_name(job.uid), program, now, groups, unread)
+
+
+def take_without_daemon(query: TakeStacks, caller: Caller, stored: list[object]) -> list[JobStacks]:
+    """Of jobs under `run`, whose engines have no socket. A store can be shared between nodes."""
+    here = (proc.boot_id(), caller.pid_namespace)
+    running = [
+        job
+        for job in map(JobEvidence.from_dict, stored)
+        if (job.node.boot_id, job.node.pid_namespace) == here
+        and any(proc.is_alive(each.key) for each in job.current_ranks)
+    ]
+
+    async def take() -> list[JobStacks]:
+        return [
+            await stacks_of(Background(), job) for job in jobs_asked_for(query, caller, running)
+        ]
+
+    return asyncio.run(take())
+
+
+def _sample(key: ProcessKey) -> list[ThreadStack]:
+    for _ in range(_ATTEMPTS):
+        if proc.is_alive(key) and (sampled := sample_stacks(key)):
+            return sampled.stacks
+    return []

@@ -1,0 +1,181 @@
+"""Turns verdicts, stalls and warnings into events, for the feed, the journal and subscribers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+from rankwatch.daemon.store_writer import StoreWriter
+from rankwatch.daemon.threads import LOOKUP_DEADLINE
+from rankwatch.diagnosis import diagnose
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.listings import EventRow
+from rankwatch.model.report import MemoryWarning, Report
+from rankwatch.model.text import timestamp
+from rankwatch.system.manager import write_to_journal
+
+log = logging.getLogger(__name__)
+
+# Fixed, so that `journalctl MESSAGE_ID=...` keeps finding them.
+VERDICT_ID = "6c1f0b7e52d94a3c8e0d5a9b47f2c310"
+WARNING_ID = "b83a4d6f19c7485e9f2e60c1d7a5b824"
+STALL_ID = "2f7d91c4a6b04e58b1c3e9a05d68f742"
+_ERROR, _WARNING, _NOTICE = 3, 4, 5
+
+# Until a job has ended, a verdict waits this long for evidence that could change it.
+VERDICT_DELAY = 3.0
+
+
+class Announcer:
+    def __init__(self, archive: StoreWriter, to_journal: bool) -> None:
+        self._archive = archive
+        self._to_journal = to_journal
+        self._subscribers: list[Callable[[int, EventRow], None]] = []
+
+    def subscribe(self, callback: Callable[[int, EventRow], None]) -> None:
+        """It gets the uid of the job and each new event, on the event loop: it must not block."""
+        self._subscribers.append(callback)
+
+    def verdict(self, job: JobEvidence, report: Report) -> None:
+        """Once for each root cause; again only if later evidence changes it."""
+        root = report.root_cause
+        if not root or job.announced == (verdict := f"{root.id} {root.cause}"):
+            return
+        job.announced = verdict
+        when, user = root.time or report.job.started or "", report.job.user or ""
+        event = EventRow("death", when, job.id, user, root.summary, root.rank, root.pid, root.cause)
+        event.retry_can_help, event.avoid_node = report.retry_can_help, report.avoid_node
+        if self._archive.feed.repeats_a_death(event):  # a daemon crashed before it saved the job
+            return
+        sender = root.sender
+        details = {
+            "CONFIDENCE": root.confidence,
+            "ADVICE": " ".join(root.advice) or None,
+            "SIGNAL": root.exit and root.exit.signal,
+            "EXIT_CODE": root.exit and root.exit.code,
+            "SENDER_PID": sender and sender.pid,
+            "SENDER_UID": sender and sender.uid,
+            "RSS": root.memory.rss,
+            "LIMIT": root.memory.limit,
+            "LIMIT_CGROUP": root.memory.limit_cgroup,
+        }
+        self._announce(job, event, VERDICT_ID, _ERROR, details)
+        self._archive.save(job)
+
+    def warning(self, job: JobEvidence, warning: MemoryWarning) -> None:
+        event = EventRow(
+            "memory_warning", warning.time, job.id, job.user_name(job.uid), warning.summary,
+            warning.rank, warning=warning,
+        )  # fmt: skip
+        details: dict[str, object] = {
+            "LIMIT": warning.limit,
+            "LIMIT_CGROUP": warning.limit_cgroup,
+            "SECONDS_LEFT": warning.seconds_left,
+        }
+        self._announce(job, event, WARNING_ID, _WARNING, details)
+        self._archive.save(job)
+
+    def stall(self, job: JobEvidence, report: Report) -> None:
+        """When one begins, when its cause or its ranks change, and when it clears."""
+        stall = report.job.stall
+        standing = f"{stall.since} {stall.cause} {stall.ranks}" if stall else None
+        if report.root_cause or job.ended or standing == job.announced_stall:
+            return
+        job.announced_stall = standing
+        now, user = timestamp(time.time_ns()), job.user_name(job.uid)
+        if stall:
+            rank = next(iter(stall.ranks), None)
+            pids = (
+                each.key.pid
+                for each in job.current_ranks
+                if each.seat and each.seat.values.rank == rank
+            )
+            event = EventRow(
+                "stall",
+                now,
+                job.id,
+                user,
+                stall.summary,
+                rank,
+                next(pids, None),
+                stall.cause,
+                stall=stall,
+                retry_can_help=report.retry_can_help,
+                avoid_node=report.avoid_node,
+            )
+            details = {
+                "CONFIDENCE": stall.confidence,
+                "ADVICE": " ".join(stall.advice),
+                "SINCE": stall.since,
+            }
+            self._announce(job, event, STALL_ID, _WARNING, details)
+        else:
+            event = EventRow("stall_cleared", now, job.id, user, "The job is no longer stalled.")
+            self._announce(job, event, STALL_ID, _NOTICE, {})
+        self._archive.save(job)
+
+    def _announce(
+        self,
+        job: JobEvidence,
+        event: EventRow,
+        kind: str,
+        priority: int,
+        details: Mapping[str, object],
+    ) -> None:
+        event.host, event.launcher_pid = job.node.host, _launcher_pid(job)
+        event.rank_pids = [each.key.pid for each in job.current_ranks if each.alive]
+        event = self._archive.add_event(job, event)
+        for subscriber in self._subscribers:
+            try:
+                subscriber(job.uid, event)
+            except Exception:
+                log.exception("a subscriber failed on a %s event", event.kind)
+        if not self._to_journal:
+            return
+        fields = {
+            "EVENT": event.kind, "JOB": job.id, "UID": job.uid, "USER": event.user,
+            "RANK": event.rank, "PID": event.pid, "CAUSE": event.cause, **details,
+        }  # fmt: skip
+        write_to_journal(
+            {
+                "MESSAGE": f"Job {job.id} of {event.user}: {event.summary}",
+                "MESSAGE_ID": kind,
+                "PRIORITY": priority,
+                "SYSLOG_IDENTIFIER": "rankwatch",
+                **{f"RANKWATCH_{name}": value for name, value in fields.items()},
+            }
+        )
+
+
+def _launcher_pid(job: JobEvidence) -> int | None:
+    """People signal this pid, so it must be neither free for reuse nor their own shell."""
+    launcher = job.launcher_member
+    if launcher and launcher.alive and (job.launcher_owns_job or not launcher.process.is_shell):
+        return launcher.key.pid
+    return None
+
+
+class Verdicts:
+    def __init__(self, announcer: Announcer) -> None:
+        self._announcer = announcer
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+
+    def on_change(self, job: JobEvidence) -> None:
+        if job.id in self._timers and not job.ended:
+            return
+        if not any(member.exit and member.exit.status != 0 for member in job.members.values()):
+            return
+        if waiting := self._timers.get(job.id):
+            waiting.cancel()
+        delay = LOOKUP_DEADLINE if job.ended else VERDICT_DELAY
+        self._timers[job.id] = asyncio.get_running_loop().call_later(delay, self._announce, job)
+
+    def hasten(self, jobs: Iterable[JobEvidence]) -> None:
+        for job in jobs:
+            if job.id in self._timers:
+                self._announce(job)
+
+    def _announce(self, job: JobEvidence) -> None:
+        self._timers.pop(job.id).cancel()
+        if not job.discarded and not job.tentative:
+            self._announcer.verdict(job, diagnose(job))

@@ -1,0 +1,139 @@
+"""Gives ranks cgroups of their own where that is harmless, from one thread."""
+
+import asyncio
+import errno
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from rankwatch.model.evidence import JobEvidence, Member, RankSlot
+from rankwatch.model.placement import OriginalCgroup, home_of, rank_cgroup
+from rankwatch.model.process import CLOCK_TICK, SECOND, ProcessKey
+from rankwatch.model.report import Placement
+from rankwatch.sources import proc
+from rankwatch.sources.placement_facts import ask_systemd, inspect_home, unified_cgroup
+from rankwatch.system import cgroup_tree
+from rankwatch.tracking.placement_rules import reason_in_cgroup, reason_in_job, reason_in_unit
+
+log = logging.getLogger(__name__)
+
+# Memory stays charged to the cgroup in which it was taken, so a late move would undercount.
+TOO_LATE = 10 * SECOND
+# The ranks of one job start together, and systemd is asked once for all of them.
+_ANSWER_LIFETIME = 2.0
+_LONGEST_PAUSE = 300.0
+# A killed rank that a driver holds in the kernel must not keep its service from restarting.
+_STUCK = 30 * SECOND
+
+
+class Placing:
+    def __init__(self, never_because: str | None) -> None:
+        self._never_because = never_because
+        self._thread = ThreadPoolExecutor(1, "placement")
+        self._loop = asyncio.get_running_loop()
+        # Only that thread changes these two.
+        self._homes: dict[str, set[str]] = {}
+        self._asked: tuple[OriginalCgroup, float] | None = None
+
+    async def place(self, job: JobEvidence, rank: Member) -> None:
+        assert rank.seat
+        record = job.record_of(rank)
+        if reason := self._never_because or reason_in_job(job, rank.seat):
+            record.placement = Placement(False, reason)
+            return
+        family = {each.key for each in job.seated(rank.seat)}
+        outcome = await self._loop.run_in_executor(
+            self._thread, self._place, job.id, rank.seat, rank.key, family
+        )
+        gone = Placement(False, "it ended before it could be moved")
+        record.placement = outcome or record.placement or gone
+
+    def release(self, job: str) -> None:
+        if not self._never_because:
+            self._thread.submit(self._release, job)
+
+    def release_if_stuck(self, job: JobEvidence) -> None:
+        doomed = [each.doomed_at for each in job.with_role("rank") if each.alive]
+        if (
+            doomed
+            and job.id in self._homes
+            and all(at and time.monotonic_ns() - at > _STUCK for at in doomed)
+        ):
+            self.release(job.id)
+
+    async def clear_all_but(self, live_jobs: set[str]) -> None:
+        """Removes what an earlier daemon left for jobs that have since ended."""
+
+        def clear() -> None:
+            for home, job in cgroup_tree.placed_jobs():
+                self._homes.setdefault(job, set()).add(home)
+            for job in self._homes.keys() - (set() if self._never_because else live_jobs):
+                self._release(job)
+
+        await self._loop.run_in_executor(self._thread, clear)
+
+    async def finish(self) -> None:
+        await self._loop.run_in_executor(self._thread, lambda: None)
+
+    def _place(
+        self, job: str, seat: RankSlot, rank: ProcessKey, family: set[ProcessKey]
+    ) -> Placement | None:
+        """None when the rank has gone."""
+        cgroup = unified_cgroup(rank.pid)
+        if not proc.is_alive(rank):
+            return None
+        if not cgroup:
+            return Placement(False, reason_in_cgroup(OriginalCgroup("", unified=False)))
+        home = home_of(cgroup)
+        destination = rank_cgroup(home, job, seat.values.rank)
+
+        def belongs(pid: int) -> bool:
+            found = proc.stat(pid)
+            return bool(found and found.key in family) or proc.descends_from(found, seat.first)
+
+        try:
+            if cgroup != destination:
+                if reason := self._why_it_stays(rank, cgroup):
+                    return Placement(False, reason)
+                self._homes.setdefault(job, set()).add(home)
+                cgroup_tree.place(home, job, seat.values.rank, cgroup, belongs)
+        except OSError as error:
+            if not proc.is_alive(rank):
+                return None
+            log.warning("cannot place a rank below %s: %s", home, error)
+            return Placement(False, f"its cgroup could not be made: {error.strerror}")
+        now_in = unified_cgroup(rank.pid)
+        if now_in == destination:
+            return Placement(True, None, proc.as_text(destination))
+        return Placement(False, "it moved itself to another cgroup") if now_in else None
+
+    def _why_it_stays(self, rank: ProcessKey, cgroup: str) -> str | None:
+        home = inspect_home(rank.pid, cgroup)
+        if reason := reason_in_cgroup(home):
+            return reason
+        if time.clock_gettime_ns(time.CLOCK_BOOTTIME) - rank.start * CLOCK_TICK > TOO_LATE:
+            return "it was already running, and a late move would miss the memory that it holds"
+        asked = self._asked
+        if (
+            not asked
+            or asked[0].path != home.path
+            or time.monotonic() - asked[1] > _ANSWER_LIFETIME
+        ):
+            ask_systemd(home)
+            asked = self._asked = home, time.monotonic()
+        return reason_in_unit(asked[0])
+
+    def _release(self, job: str, pause: float = 1) -> None:
+        for home in self._homes.pop(job, ()):
+            try:
+                cgroup_tree.release(home, job)
+            except OSError as error:
+                if error.errno != errno.EBUSY and pause == 1:
+                    log.warning(
+                        "cannot remove the cgroups of job %s below %s: %s", job, home, error
+                    )
+                self._homes.setdefault(job, set()).add(home)
+        if job in self._homes:
+            again = partial(self._thread.submit, self._release, job, min(2 * pause, _LONGEST_PAUSE))
+            self._loop.call_soon_threadsafe(self._loop.call_later, pause, again)

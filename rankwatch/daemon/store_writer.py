@@ -1,0 +1,323 @@
+"""Saves jobs and events from one thread, and holds them in memory while the store fails."""
+
+import asyncio
+import logging
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+from rankwatch.daemon.feed import Feed
+from rankwatch.model.errors import Unreachable
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.listings import EventRow
+from rankwatch.model.process import SECOND
+from rankwatch.model.signature import command_signature
+from rankwatch.query.reports import Snapshot
+from rankwatch.query.snapshot import snapshot
+from rankwatch.store import Replaced, Store, WholeJob
+
+T = TypeVar("T")
+
+LONGEST_INTERVAL = 120.0
+SHORTEST_INTERVAL = 5.0
+# A watcher that is no service can be killed with its job, and the store is then all there is.
+LAST_MOMENTS_INTERVAL = 0.5
+INTERVAL_PER_PROCESS = 0.4
+
+log = logging.getLogger(__name__)
+
+# One death brings a burst of events; they are saved together.
+SAVE_DELAY = 0.2
+RETRY_DELAY = 10.0
+# A large job takes long to diagnose, and changes all the time while it starts or ends.
+PAUSE_PER_SECOND_SPENT = 4
+JOBS_IN_A_TRANSACTION = 32
+# An answer waits for the transaction under way. So it is short, unless jobs are piling up.
+SECONDS_TO_PREPARE_A_TRANSACTION = 0.003
+MAX_UNSAVED = 1000
+MAX_UNSAVED_IN_A_BURST = 5000
+STUCK_AFTER = 5.0
+PRUNE_INTERVAL = 3600.0
+
+
+class StoreThread:
+    """Calls run in the order in which they were started."""
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, "store")
+        self._busy_since: float | None = None
+
+    @property
+    def seconds_held(self) -> float:
+        """By the call that is running now."""
+        since = self._busy_since
+        return time.monotonic() - since if since else 0.0
+
+    def submit(self, call: Callable[..., T], *arguments: object) -> Future[T]:
+        def timed() -> T:
+            self._busy_since = time.monotonic()
+            try:
+                return call(*arguments)
+            finally:
+                self._busy_since = None
+
+        return self._executor.submit(timed)
+
+    def start(self, call: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        return asyncio.wrap_future(self.submit(call, *arguments))
+
+
+def is_due(job: JobEvidence, shares_its_fate: bool, is_short_of_memory: bool) -> bool:
+    if job.tentative or job.ended or not job.saved_at:
+        return False
+    if not shares_its_fate:
+        # A crash of the daemon then costs at most half of a young job's history.
+        interval = max(SHORTEST_INTERVAL, (job.saved_at - job.started) / SECOND)
+    elif is_short_of_memory:
+        interval = LAST_MOMENTS_INTERVAL
+    else:
+        # Under `run`, questions from outside the job are answered from the store.
+        interval = max(SHORTEST_INTERVAL, INTERVAL_PER_PROCESS * len(job.members))
+    return abs(time.time_ns() - job.saved_at) / SECOND > min(interval, LONGEST_INTERVAL)
+
+
+class StoreWriter:
+    def __init__(self, store: Store | None) -> None:
+        self.unsaved: dict[str, JobEvidence] = {}
+        self.dropped_jobs = 0
+        self.feed = Feed(store)
+        self._store = store
+        self._failure: str | None = None
+        self._events_written: Future[None] | None = None
+        self._thread = StoreThread()
+        self._changed: dict[str, None] = {}  # a set that keeps its order
+        self._last_write: dict[str, asyncio.Future[None]] = {}  # by job, while it is under way
+        self._to_recall: dict[str, JobEvidence] = {}
+        self._writing = asyncio.Lock()
+        self._timer: asyncio.Task[None] | None = None
+        self._seconds_spent = 0.0
+
+    @property
+    def folder(self) -> str | None:
+        return os.path.dirname(self._store.path) if self._store else None
+
+    @property
+    def set_aside(self) -> list[str]:
+        return list(self._store.set_aside) if self._store else []
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._last_write)
+
+    @property
+    def problem(self) -> str | None:
+        if self._store and (seconds := self._thread.seconds_held) > STUCK_AFTER:
+            return f"the store {self._store.path} has not answered for {seconds:.0f} s"
+        return self._failure
+
+    def save(self, job: JobEvidence) -> None:
+        if not self._store or job.tentative or job.discarded:
+            return
+        self.unsaved[job.id] = job
+        self._changed[job.id] = None
+        if len(self.unsaved) > (MAX_UNSAVED if self.problem else MAX_UNSAVED_IN_A_BURST):
+            self._drop_one()
+        self._write_soon()
+
+    async def secure(self, answered: list[tuple[JobEvidence, Snapshot]], deadline: float) -> None:
+        """So that an answer outlives a crash. It does not wait for a store that is in trouble."""
+        if self.problem or self._thread.seconds_held >= deadline:
+            return
+        if changed := [pair for pair in answered if pair[0].id in self._changed]:
+            self._write(changed)
+        writes = {self._last_write[job.id] for job, _ in answered if job.id in self._last_write}
+        if writes:
+            await asyncio.wait(writes, timeout=deadline)
+
+    def discard(self, job: JobEvidence) -> None:
+        self._forget(job.id)
+        if self._store and job.saved_at:
+            self._thread.submit(self._store.delete, job.id)
+
+    def add_event(self, job: JobEvidence, event: EventRow) -> EventRow:
+        """Returns it with its cursor."""
+        event = self.feed.add(job, event)
+        if self._store:
+            # At once, so that a question to the store finds it. The timer is for another try.
+            last = self._events_written
+            if not last or last.running() or last.done():
+                self._events_written = self._thread.submit(self._write_events)
+            self._write_soon()
+        return event
+
+    def recall(self, job: JobEvidence) -> None:
+        """The job's earlier deaths are looked up when it is next saved."""
+        if self._store:
+            self._to_recall[job.id] = job
+            self._write_soon()
+
+    async def flush(self) -> None:
+        async with self._writing:
+            if self._store and self.feed.unsaved():
+                await self._attempt(self._write_events)
+            await self._write_all_changed()
+            # Only now, since the command's last run may have been among those.
+            if self._to_recall:
+                await self._recall_deaths()
+                await self._write_all_changed()
+
+    async def consult(self, question: Callable[[Store | None], T], deadline: float) -> T:
+        try:
+            # Questions must not pile up behind a call that may never return.
+            if (left := deadline - self._thread.seconds_held) <= 0:
+                raise asyncio.TimeoutError
+            return await asyncio.wait_for(self._thread.start(question, self._store), left)
+        except asyncio.TimeoutError:
+            late = f"the store did not answer within {deadline:g} s"
+            raise Unreachable(self.problem or late) from None
+        except Replaced as error:
+            log.warning("%s", error)
+            return await self.consult(question, deadline)
+
+    async def prune_forever(self) -> None:
+        """Writing prunes too; this is for a quiet node, and for limits that were lowered."""
+        while self._store:
+            if not await self._attempt(self._store.prune):
+                await asyncio.sleep(RETRY_DELAY if self._failure else PRUNE_INTERVAL)
+
+    def with_unsaved(self, live: Iterable[JobEvidence]) -> Iterable[JobEvidence]:
+        return {**self.unsaved, **{job.id: job for job in live}}.values()
+
+    def _write_soon(self) -> None:
+        self._timer = self._timer or asyncio.create_task(self._write_until_all_is_saved())
+
+    async def _write_until_all_is_saved(self) -> None:
+        try:
+            while self._changed or self._to_recall or self.feed.unsaved():
+                rest = min(PAUSE_PER_SECOND_SPENT * self._seconds_spent, RETRY_DELAY)
+                self._seconds_spent = 0.0
+                await asyncio.sleep(RETRY_DELAY if self._failure else max(SAVE_DELAY, rest))
+                await self.flush()
+        finally:
+            self._timer = None
+
+    async def _recall_deaths(self) -> None:
+        assert self._store
+        jobs, self._to_recall = self._to_recall, {}
+        for job in jobs.values():
+            if signature := command_signature(job):
+                deaths = await self._attempt(partial(self._store.deaths, signature, job.id), False)
+                if deaths and deaths != job.earlier_deaths:
+                    job.earlier_deaths = deaths
+                    self.save(job)
+
+    async def _write_all_changed(self) -> None:
+        waiting = deque(self._changed)
+        while waiting:
+            await self._write_some(waiting)
+            if self._failure:
+                break
+        if self._last_write:
+            await asyncio.wait(set(self._last_write.values()))
+
+    async def _write_some(self, waiting: deque[str]) -> None:
+        start, backlog = time.thread_time(), len(waiting) // JOBS_IN_A_TRANSACTION
+        enough = start + SECONDS_TO_PREPARE_A_TRANSACTION * (1 + backlog) ** 2
+        jobs: list[tuple[JobEvidence, Snapshot]] = []
+        while waiting and len(jobs) < JOBS_IN_A_TRANSACTION and time.thread_time() < enough:
+            if (job_id := waiting.popleft()) not in self._changed:
+                continue
+            try:
+                jobs.append((self.unsaved[job_id], snapshot(self.unsaved[job_id])))
+            except Exception:
+                log.exception("cannot save job %s", job_id)
+                self._forget(job_id)
+        if jobs:
+            written = self._write(jobs)
+            self._seconds_spent = max(self._seconds_spent, time.thread_time() - start)
+            await asyncio.wait([written])
+
+    def _write(self, jobs: list[tuple[JobEvidence, Snapshot]]) -> asyncio.Future[None]:
+        whole = []
+        for job, current in jobs:
+            del self._changed[job.id]
+            job.saved_at = time.time_ns()
+            whole.append(
+                WholeJob(current, job.to_dict(), current.processes, command_signature(job))
+            )
+        written = self._thread.start(self._write_jobs, whole)
+        written.add_done_callback(partial(self._after_write, [job.id for job, _ in jobs]))
+        self._last_write.update({job.id: written for job, _ in jobs})
+        return written
+
+    def _after_write(self, ids: list[str], written: asyncio.Future[None]) -> None:
+        error = None if written.cancelled() else written.exception()
+        self._note(error)
+        for job_id in ids:
+            if self._last_write.get(job_id) is not written:
+                continue
+            del self._last_write[job_id]
+            if error and job_id in self.unsaved:
+                self._changed[job_id] = None
+                self._write_soon()
+            elif job_id not in self._changed:
+                self.unsaved.pop(job_id, None)
+
+    def _write_jobs(self, jobs: list[WholeJob]) -> None:
+        """In the store's thread."""
+        assert self._store
+        try:
+            self._store.save_all(jobs)
+        except Unreachable:
+            raise
+        except Exception:
+            if len(jobs) == 1:
+                log.exception("cannot save job %s", jobs[0].job.report.job.id)
+                return
+            for job in jobs:
+                self._write_jobs([job])
+
+    def _write_events(self) -> None:
+        """In the store's thread."""
+        if self._store and (entries := self.feed.unsaved()):
+            self._store.add_events(entries)
+            for entry in entries:
+                entry.saved = True
+
+    async def _attempt(self, call: Callable[[], T], is_a_write: bool = True) -> T | None:
+        try:
+            result = await self._thread.start(call)
+        except Unreachable as error:
+            self._note(error)
+            return None
+        if is_a_write:
+            self._note(None)
+        return result
+
+    def _note(self, error: BaseException | None) -> None:
+        if isinstance(error, Replaced):
+            log.warning("%s", error)
+            error = None
+        elif error and str(error) != self._failure:
+            log.warning("%s; answering from memory until that changes", error)
+        elif self._failure and not error:
+            log.info("the store can be written again")
+        self._failure = str(error) if error else None
+
+    def _drop_one(self) -> None:
+        """The oldest of the user who has the most, so that nobody can push out another's."""
+        ((uid, _),) = Counter(job.uid for job in self.unsaved.values()).most_common(1)
+        oldest = next(job for job in self.unsaved.values() if job.uid == uid)
+        self._forget(oldest.id)
+        if not self.dropped_jobs:
+            log.warning("too many jobs wait for the store; dropping the oldest of uid %d", uid)
+        self.dropped_jobs += 1
+
+    def _forget(self, job_id: str) -> None:
+        self.unsaved.pop(job_id, None)
+        self._changed.pop(job_id, None)
+        self._to_recall.pop(job_id, None)

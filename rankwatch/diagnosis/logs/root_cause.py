@@ -1,0 +1,220 @@
+"""Chooses and names the death that began a failure. A launcher's own choice only breaks ties."""
+
+import ast
+import shlex
+from signal import SIGABRT, SIGKILL, SIGTERM
+
+from rankwatch.diagnosis.logs.death import Death
+from rankwatch.diagnosis.logs.last_failure import EXITS, INNER, Episode
+from rankwatch.diagnosis.logs.processes import gather
+from rankwatch.model.logs import Clue, Log, Stamp
+from rankwatch.model.masking import mask_command
+from rankwatch.model.text import printable, program_name, sentence, signal_name
+
+# From the likeliest beginning to a mere consequence.
+(
+    _STOPPED_FROM_OUTSIDE,
+    _UNSENT_SIGNAL,
+    _WORKER,
+    _RAISED,
+    _PERHAPS_CLEANED_UP,
+    _SILENT,
+    _VAGUE,
+    _LEFT_ALONE,
+    _STOPPED,
+) = range(9)
+# Their SIGKILL may be a clean-up: Lightning kills itself, and Hydra and srun kill the rest.
+_KILL_TO_CLEAN_UP = ("shell", "MPICH", "srun", "subprocess", "pdsh")
+
+
+class Failure:
+    def __init__(self, episode: Episode, deaths: list[Death], root: Death) -> None:
+        self.episode = episode
+        self.log = episode.log
+        self.deaths = deaths
+        self.root = root
+        accounts = [*root.clues, *episode.of_kind(*EXITS, "signalled")]
+        accounts = [each for each in accounts if each.kind in EXITS or each.source in INNER]
+        sources = [each.source for each in accounts if each.source not in ("Python", "shell")]
+        self.launcher = next((each for each in sources if each in INNER), next(iter(sources), None))
+        self.host = root.host or _only({each.host for each in episode.clues if each.host})
+        self.command = _command(episode, root)
+
+    @property
+    def stamp(self) -> Stamp | None:
+        """When the launcher noticed, which is soon after the death."""
+        stamps = (each.stamp for each in self.episode.of_kind("member", *EXITS, "stopped"))
+        return self.root.stamp or next(filter(None, stamps), None)
+
+    @property
+    def suspects(self) -> list[int]:
+        """The pids that the root may have had."""
+        if self.root.pid and self.root.code and self.root.signal:  # a script's status, such as 137
+            lines = [each for each in self.episode.of_kind("failed") if each.source == "shell"]
+            return [self.root.pid, *(each.pid for each in lines if each.pid)]
+        if self.root.pid:
+            return [self.root.pid]
+        members = [each.pid for each in self.episode.of_kind("member") if each.pid]
+        return members if self.root.role == "rank" else []
+
+    @property
+    def pids(self) -> list[int]:
+        """Of every process in the job that the log names, the root's first."""
+        others = self.episode.of_kind(*EXITS, "stopped", "signalled", "member", "worker")
+        launchers = [each.reporter for each in others]
+        found = [*self.suspects, *launchers, *(each.pid for each in others)]
+        return list(dict.fromkeys(filter(None, found)))
+
+    @property
+    def program(self) -> str | None:
+        stems = [each.facts["stem"] for each in self.episode.clues if "stem" in each.facts]
+        if stems:
+            return f"{stems[-1]}.py"
+        scripts = [each for each in self.command if each.endswith(".py")]
+        for traceback in reversed(self.episode.tracebacks):
+            if traceback.reach == "top" and traceback.stack:
+                scripts += [each.file for each in traceback.stack[-1:] if _is_a_script(each.file)]
+        return scripts[0].rpartition("/")[2] if scripts else program_name(self.command)
+
+
+def find_failure(log: Log) -> Failure | None:
+    episode = Episode(log)
+    if not episode.endings:
+        return None
+    deaths = gather(episode, inner=True)
+    root = _first(episode, deaths)
+    if not root or _standing(episode, root) >= _LEFT_ALONE:
+        around = gather(episode, inner=False)
+        if not root:
+            deaths = around
+        else:  # another node's launcher may itself have been killed
+            deaths += [_as_launcher(each) for each in around if _was_a_launcher(each, root)]
+        root = _first(episode, deaths)
+    if not root:
+        deaths = [root := Death().learn(episode.endings[-1])]
+    _settle_nameless_exit(episode, deaths, root)
+    return Failure(episode, deaths, root)
+
+
+def _first(episode: Episode, deaths: list[Death]) -> Death | None:
+    def order(death: Death) -> tuple[int, bool, int]:
+        named = death.clue("failed", "blamed") and not death.traceback
+        return _standing(episode, death), not named and not death.traceback, death.position
+
+    return min(deaths, key=order, default=None)
+
+
+def _standing(episode: Episode, death: Death) -> int:
+    nature, signal = death.nature, death.signal
+    if death.role == "launcher" and (told := death.clue("signalled")):
+        before = episode.of_kind(*EXITS, "timeout", "crashed")
+        return _STOPPED if before and before[0].start < told.start else _STOPPED_FROM_OUTSIDE
+    if death.role == "worker":
+        return _WORKER
+    if death.clue("memory"):
+        return _UNSENT_SIGNAL
+    if signal and not death.was_stopped and signal not in (SIGTERM, SIGABRT):
+        cleans_up = signal == SIGKILL and death.clues[0].source in _KILL_TO_CLEAN_UP
+        if nature not in ("lost_peer", "timeout"):
+            return _PERHAPS_CLEANED_UP if cleans_up else _UNSENT_SIGNAL
+    if nature in ("own", "lost_worker"):
+        return _RAISED
+    if nature:
+        return _LEFT_ALONE
+    if death.was_stopped:
+        return _STOPPED
+    if signal:
+        noticed = death.clues[0].source == "torchrun" or signal != SIGTERM
+        return _PERHAPS_CLEANED_UP if noticed else _VAGUE
+    nameless = death.pid is None and death.rank is None and death.local_rank is None
+    if nameless and death.code == 1 and episode.tracebacks:
+        return _STOPPED  # only the status of one of those that raised
+    return _SILENT if death.has_status else _VAGUE
+
+
+def _was_a_launcher(death: Death, root: Death) -> bool:
+    killed = death.clue("memory") or (death.signal == SIGKILL and not death.was_stopped)
+    return bool(killed and death.host and death.host != root.host)
+
+
+def _as_launcher(death: Death) -> Death:
+    death.role, death.rank, death.traceback = "launcher", None, None
+    return death
+
+
+def _settle_nameless_exit(episode: Episode, deaths: list[Death], root: Death) -> None:
+    """deepspeed, like torch until 1.8, gives a status without a rank and pids without a status."""
+    verdicts = episode.of_kind("failed") or episode.of_kind("ended")
+    nameless = [each for each in deaths if each.clue(*EXITS) and each.pid is None is each.rank]
+    for each in nameless:
+        if root.traceback and not root.clues and each.code == 1 and each.local_rank is None:
+            deaths.remove(each)
+            root.learn(each.clues[0])
+    members = episode.of_kind("member")
+    if len(verdicts) != 1 or not members or root.role != "rank":
+        return
+    if root.rank is None and root.signal:
+        left_alone = {each.rank for each in deaths if each.nature == "lost_peer"}
+        rest = set(range(len(members))) - left_alone
+        if len(rest) == 1 and len(left_alone) == len(members) - 1 > 0:
+            root.rank = rest.pop()
+    # It lists the pids in the order of their local ranks.
+    if len(members) == 1 or (root.rank is not None and root.rank < len(members)):
+        root.local_rank = root.rank if len(members) > 1 else 0
+        root.pid = members[root.local_rank or 0].pid
+
+
+def _command(episode: Episode, root: Death) -> list[str]:
+    clues: list[Clue] = [*root.clues, *episode.of_kind(*EXITS)]
+    text = next((each.facts["command"] for each in clues if "command" in each.facts), "")
+    try:
+        words = ast.literal_eval(text) if text.startswith("[") else shlex.split(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):  # cut or mangled
+        return []
+    shown = [printable(str(each)) for each in words if not str(each).startswith("--local_rank")]
+    return mask_command(shown)
+
+
+def _is_a_script(file: str) -> bool:
+    return file.endswith(".py") and "/lib/python" not in file
+
+
+def _only(values: set[str]) -> str | None:
+    return next(iter(values)) if len(values) == 1 else None
+
+
+def short_name(failure: Failure, death: Death) -> str:
+    if death.role == "launcher":
+        told = death.clue("signalled")
+        return told.source if told else "the launcher"
+    owner = None
+    if death.rank is not None:
+        srun = bool(death.clues) and death.clues[0].source == "srun"
+        owner = f"{'task' if srun else 'rank'} {death.rank}"
+    elif death.local_rank is not None:
+        owner = f"local rank {death.local_rank}"
+    if death.role == "worker":
+        return f"a data worker of {owner}" if owner else "a data worker"
+    if owner or (owner := death.fact("name")):
+        return owner
+    if failure.launcher == "Ray":
+        return "a Ray worker"
+    if failure.launcher in (None, "subprocess"):
+        return failure.program or "the job"
+    return "a rank"
+
+
+def title(failure: Failure, death: Death) -> str:
+    name = short_name(failure, death)
+    if name not in (failure.program, death.fact("name"), "torchrun", "deepspeed"):
+        name = sentence(name)
+    several_hosts = len({each.host for each in failure.deaths if each.host}) > 1
+    where = f" on {death.host}" if death.host and (several_hosts or not death.pid) else ""
+    return f"{name} (pid {death.pid}{where})" if death.pid else name + where
+
+
+def how_it_ended(death: Death) -> str:
+    if death.code is not None:
+        meaning = f", which stands for {signal_name(death.signal)}" if death.signal else ""
+        return f"exited with status {death.code}{meaning}"
+    return f"died of {signal_name(death.signal)}" if death.signal else "died"

@@ -1,0 +1,248 @@
+"""Joins the ranks that wait on some nodes to the rank that holds them up on another."""
+
+from rankwatch.diagnosis.hangs.classify import HANDING_OUT
+from rankwatch.diagnosis.nodes.node_report import NodeView, corrected, name_ranks, with_node
+from rankwatch.model.nodes import FindingSummary
+from rankwatch.model.report import Cause, Collective, Stall
+from rankwatch.model.text import sentence
+
+Placed = tuple[NodeView, FindingSummary]
+
+_GOOD_REASONS = ("saving", "evaluating", "loading")
+# A rank may be at work for long before it has entered this many collectives.
+_STARTING = 8
+# A rank that loses a peer this long before the waiting ones give up has lost someone else.
+_WELL_BEFORE = 10.0
+_LONGER_TIMEOUT = "If it may take so long, pass a longer timeout to init_process_group."
+
+
+class Holdup:
+    """`lead` is the rank that stands for it: one that is to blame, if `stall.ranks` has any."""
+
+    def __init__(self, stall: Stall, share: NodeView, lead: FindingSummary) -> None:
+        self.stall, self.share, self.lead = stall, share, lead
+
+
+def find_holdup(shares: list[NodeView], whole: bool, over: bool) -> Holdup | None:
+    """`whole` says that every rank is among them, and `over` that some have failed."""
+    waiting = [(share, each) for share in shares for each in _waiting_ranks(share)]
+    standing = sorted((each for each in shares if each.standstill), key=_who_knows_best)
+    first = standing[0] if standing else None
+    local = first and first.standstill
+    if first and first.ranks and local and local.ranks and (local.cause or not over):
+        return _held_up_on(first, standing, waiting, over)
+    if holdup := _late_ranks(shares, waiting, over):
+        return holdup
+    if not first or not local or not first.ranks:
+        return None
+
+    lead = next((each for each in first.ranks if each.rank in local.waiting), first.ranks[0])
+    stall = _on_our_clock(first, waiting).replace(ranks=[])
+    if local.cause in (None, "unknown"):
+        stall = _all_wait(stall, shares, waiting, whole, over)
+    else:
+        stall.summary = with_node(stall.summary, lead.pid, first.node)
+        if others := [each for each in waiting if each[0] is not first]:
+            stall.basis = [*stall.basis, f"{_wait(others, over)} too."]
+    return Holdup(stall, first, lead)
+
+
+def _who_knows_best(share: NodeView) -> tuple[bool, bool, bool, bool, float]:
+    stall = share.standstill
+    assert stall
+    is_vague = stall.cause in (None, "unknown")
+    links_are_up = all(each.up for each in stall.links)
+    return not stall.ranks, is_vague, not stall.cause, links_are_up, share.when(stall.since)
+
+
+def _waiting_ranks(share: NodeView) -> list[FindingSummary]:
+    waiting = share.standstill.waiting if share.standstill else ()
+    return [
+        each for each in share.ranks if each.rank in waiting or each.cause == "collective_timeout"
+    ]
+
+
+def _on_our_clock(share: NodeView, waiting: list[Placed]) -> Stall:
+    assert share.standstill
+    return share.standstill.replace(
+        since=corrected(share.standstill.since, share.ahead),
+        waiting=sorted(each.rank or 0 for _, each in waiting),
+    )
+
+
+def _held_up_on(
+    share: NodeView, standing: list[NodeView], waiting: list[Placed], over: bool
+) -> Holdup:
+    """That node has seen for itself which of its ranks it is."""
+    stall = _on_our_clock(share, waiting)
+    culprits = [each for each in share.ranks if each.rank in stall.ranks]
+    lead = share.root if share.root in culprits else (culprits or share.ranks)[0]
+    assert lead
+    stall.summary = with_node(stall.summary, lead.pid, share.node)
+    if others := [each for each in waiting if each[0] is not share]:
+        stall.summary += f" {_wait(others, over)}{' too' * (len(others) < len(waiting))}."
+    alike = [
+        (other, each)
+        for other in standing
+        if other is not share and other.standstill and other.standstill.cause == stall.cause
+        for each in other.ranks
+        if each.rank in other.standstill.ranks
+    ]
+    if alike:
+        stall.ranks = sorted([*stall.ranks, *(each.rank or 0 for _, each in alike)])
+        stall.basis = [*stall.basis, f"The same goes for {name_ranks(alike)}."]
+    return Holdup(stall, share, lead)
+
+
+def _late_ranks(shares: list[NodeView], waiting: list[Placed], over: bool) -> Holdup | None:
+    """Those of a node on which nobody waits, so that it could not tell them from idle ones."""
+    counted = [(share, each.collective) for share, each in waiting if each.collective]
+    if not counted:
+        return None
+    witness, awaited = min(counted, key=lambda each: each[1].count)
+    # A rank that wakes up too late still enters the collective.
+    gave_up = min(
+        (
+            share.when(each.time) + share.uncertainty
+            for share, each in waiting
+            if each.time and each.cause == "collective_timeout"
+        ),
+        default=float("inf"),
+    )
+    ends = (share.when(each.exit.time) for share, each in waiting if each.exit and each.exit.time)
+    still_there = min([gave_up, *ends]) - _WELL_BEFORE
+    waiters = {each.id for _, each in waiting}
+    late = [
+        (share, each)
+        for share in shares
+        for each in share.ranks
+        if each.id not in waiters and not share.is_stale
+        if not (each.cause == "peer_lost" and each.time and share.when(each.time) < still_there)
+        if (last := each.collective) and _are_comparable(last, awaited, share.job.world_size)
+        if last.count < awaited.count or share.when(last.time) - share.uncertainty > gave_up
+    ]
+    if not late:
+        return None
+    share, lead = min(late, key=lambda each: each[1].collective.count if each[1].collective else 0)
+    assert lead.collective
+    late = [each for each in late if _state(each[1], over)[:2] == _state(lead, over)[:2]]
+    cause, doing, advice = _state(lead, over)
+    is_stall = over or cause == "hang_mismatch" or not _is_excused(lead, awaited, shares)
+
+    who = f"{lead.name} (pid {lead.pid} on {share.node})" if len(late) == 1 else name_ranks(late)
+    verb = (("is", "are"), ("was", "were"))[over][len(late) > 1]
+    wait = _wait(waiting, over)
+    summary = f"{sentence(who)} {doing.format(verb)}, while {wait[0].lower()}{wait[1:]}."
+    basis = (
+        f"It had entered {lead.collective.count:,} collectives, and its peers {awaited.count:,}."
+    )
+    if lead.collective.count >= awaited.count:
+        basis = "It entered that collective only after its peers had timed out."
+    stall = Stall(
+        since=corrected(awaited.time, witness.ahead),
+        seconds=max((each.standstill.seconds for each in shares if each.standstill), default=0.0),
+        cause=cause if is_stall else None,
+        summary=summary,
+        ranks=sorted(each.rank or 0 for _, each in late),
+        waiting=sorted(each.rank or 0 for _, each in waiting),
+        advice=[advice] if is_stall else [],
+        basis=[basis],
+        missing=["Whether it was blocked or computing."] if cause == "unknown" else [],
+    )
+    return Holdup(stall, share, lead)
+
+
+def _state(rank: FindingSummary, over: bool) -> tuple[Cause, str, str]:
+    """The cause, what it does with {} for the verb, and the advice."""
+    if rank.cause == "completed":
+        advice = "Make every rank run the same collectives, and the same number of steps."
+        return "hang_mismatch", "had already exited with status 0", advice
+    # Where a rank ended, if that was of losing its peers, is not where it was held.
+    if rank.phase and rank.phase.name in _GOOD_REASONS and not rank.exception:
+        return "hang_straggler", f"{{}} {rank.phase.name}", _LONGER_TIMEOUT
+    if rank.busy:
+        advice = f"Slow is not dead: look at why it takes so long. {_LONGER_TIMEOUT}"
+        return "hang_straggler", "{} still computing", advice
+    if rank.busy is False:
+        return "hang_blocked", "{} idle outside the collective", "Look at what it waits for."
+    advice = "Look in its output for what it was doing."
+    return "unknown", "did not arrive in time" if over else "{} not there yet", advice
+
+
+def _is_excused(lead: FindingSummary, awaited: Collective, shares: list[NodeView]) -> bool:
+    if any(each.job.stall for each in shares):
+        return False
+    is_starting = awaited.count <= _STARTING
+    is_serving = lead.rank == 0 and awaited.op in HANDING_OUT
+    has_reason = bool(lead.phase and lead.phase.name in _GOOD_REASONS)
+    return is_starting or is_serving or has_reason or lead.busy is None
+
+
+def _are_comparable(one: Collective, other: Collective, world_size: int | None) -> bool:
+    """Counts include sends and receives, which ranks need not have equally many of."""
+    same_group = one.communicator == other.communicator and not (
+        one.communicator or "0x"
+    ).startswith("0x")
+    both_of_all = one.library == other.library == "gloo" and (
+        one.group_size == other.group_size == world_size
+    )
+    point_to_point = {one.op, other.op} & {"send", "recv"}
+    return one.exact and other.exact and not point_to_point and (same_group or both_of_all)
+
+
+def _all_wait(
+    stall: Stall, shares: list[NodeView], waiting: list[Placed], whole: bool, over: bool
+) -> Stall:
+    """No node has found a rank to blame, and neither have the counts."""
+    if not waiting:
+        return stall
+    waiters = {each.id for _, each in waiting}
+    rest = [(share, each) for share in shares for each in share.ranks if each.id not in waiters]
+    stall = stall.replace(summary=f"{_wait(waiting, over)}.", advice=[], basis=[])
+    if rest:
+        stall.basis = [f"No waiting was seen in {name_ranks(rest)}."]
+        stall.advice = ["Look at where the ranks that do not wait are."]
+    if rest or not whole:
+        return stall
+
+    calls: dict[tuple[str, int], list[Placed]] = {}
+    first = waiting[0][1].collective
+    for share, each in waiting:
+        last = each.collective
+        if not last or not first or not _are_comparable(last, first, share.job.world_size):
+            stall.missing = ["Whether their calls match: not all of them could be compared."]
+            return stall
+        calls.setdefault((last.op, last.count), []).append((share, each))
+    if len(calls) > 1 and len({count for _, count in calls}) == 1:
+        sides = sorted(calls.items(), key=lambda each: len(each[1]))[:3]
+        listed = "; ".join(f"{name_ranks(ranks)} in {op} #{count}" for (op, count), ranks in sides)
+        return stall.replace(
+            cause="hang_mismatch",
+            confidence="inferred",
+            summary=f"The ranks {'were' if over else 'are'} in collectives that differ: {listed}.",
+            advice=["Look for a branch on the rank or on the data, such as a skipped batch."],
+            missing=[],
+        )
+    if len(calls) == 1 and (stall.cause or over):
+        return stall.replace(
+            cause="hang_transport",
+            confidence="inferred",
+            summary=f"{stall.summary[:-1]}, and no rank is missing.",
+            advice=["Suspect the network between the nodes; NCCL_DEBUG=INFO shows which it uses."],
+            basis=["Every rank has entered it, and no link that they use is down."],
+            missing=["Whether a GPU hangs in an earlier kernel, which looks the same."]
+            if first and first.library == "nccl"
+            else [],
+        )
+    return stall.replace(missing=["Whether it is only slow: every rank has entered a collective."])
+
+
+def _wait(ranks: list[Placed], over: bool) -> str:
+    """'Ranks 0-7 on gpu01 wait in all_reduce #16'."""
+    calls = {(last.op, last.count, last.exact) for _, each in ranks if (last := each.collective)}
+    where = ""
+    if len(calls) == 1:
+        op, count, exact = calls.pop()
+        where = f" in {op} #{count}" if exact and op not in ("send", "recv") else f" in {op}"
+    verb = "waited" if over else "waits" if len(ranks) == 1 else "wait"
+    return f"{sentence(name_ranks(ranks))} {verb}{where}"

@@ -1,0 +1,109 @@
+"""What became of each node, and what follows when ranks are missing and nodes are silent."""
+
+from rankwatch.diagnosis.nodes.matching import Match
+from rankwatch.diagnosis.nodes.node_report import NodeView, finding_in_brief
+from rankwatch.model.folding import some_nodes, some_ranks
+from rankwatch.model.identity import digest
+from rankwatch.model.nodes import IN_JOB, NO_SUCH_JOB, SILENT, FindingSummary, NodeResult, NodeState
+from rankwatch.model.report import Finding
+from rankwatch.model.text import sentence
+
+
+def node_states(heard: list[NodeResult], match: Match) -> list[NodeState]:
+    states = {each.name: _state(each) for each in heard}
+    for share in match.shares:
+        # A node that was not asked can have left its part in a shared store.
+        state = states.setdefault(share.node, NodeState(share.node, IN_JOB))
+        state.host = share.part.host
+        state.jobs.append(share.job.id)
+        state.ranks = sorted(state.ranks + share.numbers)
+        if state.state == NO_SUCH_JOB:
+            state.state, state.reason = IN_JOB, None
+    for share in match.others:
+        if (known := states.get(share.node)) and (share.root or share.job.stall):
+            known.other_job = share.job.id
+    return list(states.values())
+
+
+def find_suspects(match: Match, states: list[NodeState]) -> list[NodeState]:
+    """The silent nodes that the missing ranks must be on, unless a node has been left out."""
+    if not match.missing or match.has_a_near_miss:
+        return []
+    stale = {each.node for each in match.shares if each.is_stale}
+    silent = [each for each in states if each.state == SILENT]
+    known = [each for each in silent if each.name in stale]
+    unplaced = set(match.missing).difference(*(each.ranks for each in known))
+    if not unplaced:
+        return known
+    strangers = [each for each in silent if not each.jobs]
+    per_node = max(len(each.numbers) for each in match.shares)
+    # Otherwise some of them are on a node that is up, or was not asked, and may know the cause.
+    if len(unplaced) > per_node * len(strangers) or _may_hold_ranks(states):
+        return []
+    return known + strangers
+
+
+def blame_silence(match: Match, suspects: list[NodeState], witness: NodeView, how: str) -> Finding:
+    """`how` says what the other ranks made of it."""
+    names, ranks = some_nodes(each.name for each in suspects), some_ranks(match.missing)
+    lone = suspects[0] if len(suspects) == 1 else None
+    if lone:
+        summary = f"Node {names} does not answer, and its peers have lost {ranks}"
+        summary += ": it most likely went down or was cut off."
+    else:
+        summary = f"The job has lost {ranks}, and {len(suspects):,} nodes do not answer: {names}."
+        summary += " Most likely one or more of them went down or were cut off."
+    brief = FindingSummary(
+        id=digest(witness.job.id, "silent"),
+        name=ranks,
+        role="rank",
+        cause="unknown",
+        confidence="inferred",
+        summary=summary,
+        rank=match.missing[0] if len(match.missing) == 1 else None,
+    )
+    missing = [f"What happened on {'it' if lone else 'them'}."]
+    if not all(each.jobs for each in suspects):
+        which = "it ran the job" if lone else "which of them ran the job"
+        missing = [f"{'Whether ' * bool(lone)}{which}, and what happened there."]
+    return finding_in_brief(witness.part, brief, 0.0).replace(
+        host=(lone.host or lone.name) if lone else None,
+        advice=[
+            f"Have an administrator look at {names}: power, console and network. Leave "
+            f"{'it' if lone else 'them'} out of the next run. Ask again once "
+            f"{'it is' if lone else 'they are'} back."
+        ],
+        basis=[f"{how}, and no node that answered has a cause of its own."],
+        missing=[sentence(each) for each in missing],
+    )
+
+
+def describe_missing(match: Match, states: list[NodeState]) -> tuple[str, str]:
+    """What is not known for lack of the missing ranks, and how to get it."""
+    what = f"What became of {some_ranks(match.missing)}"
+    silent = [each.name for each in states if each.state == SILENT]
+    if unheard := [*silent, *_may_hold_ranks(states)]:
+        names = some_nodes(unheard)
+        return f"{what}, perhaps on {names}.", f"The cause may be on {names}: look there."
+    advice = "Add the job's other nodes to --hosts. Each must have been watching it."
+    return f"{what}, which none of these nodes knows.", advice
+
+
+def _may_hold_ranks(states: list[NodeState]) -> list[str]:
+    """The nodes that are not silent, but could not say what ran on them."""
+    return [
+        each.name
+        for each in states
+        if each.state not in (IN_JOB, NO_SUCH_JOB, SILENT) and not each.jobs
+    ]
+
+
+def _state(heard: NodeResult) -> NodeState:
+    return NodeState(
+        name=heard.name,
+        state=heard.state or NO_SUCH_JOB,
+        reason=heard.reason,
+        host=heard.reply.host if heard.reply else None,
+        clock_offset=round(heard.clock.ahead, 6) if heard.clock else None,
+        clock_uncertainty=round(heard.clock.uncertainty, 6) if heard.clock else None,
+    )

@@ -1,0 +1,167 @@
+"""Sorts the nodes' own root causes into those that can have begun a failure and those that follow.
+
+Causality comes first. Clocks only decide between causes, and say so when they cannot.
+"""
+
+import re
+from typing import Literal
+
+from rankwatch.diagnosis.hangs.outcome import STOPS
+from rankwatch.diagnosis.known_errors import DISTRIBUTED, LOST_CONNECTION
+from rankwatch.diagnosis.nodes.node_report import SHUTDOWN, NodeView
+from rankwatch.model.nodes import FindingSummary
+from rankwatch.model.process import SHELLS
+from rankwatch.model.tiers import WITH_PROBES
+
+# fault: nothing on another node causes it. stop: someone ended it, perhaps to clean up.
+# exit: it gave up, perhaps for lack of a peer. hang: it held the others up.
+# lost: it lacked a peer. teardown: its launcher or Slurm ended it, for a reason elsewhere.
+Kind = Literal["fault", "stop", "exit", "hang", "lost", "teardown"]
+
+_SLURM_LOST_A_NODE = "lost one of its nodes"
+_SLURM_LOST_A_TASK = "had a task fail"
+_LOST_THE_RENDEZVOUS = re.compile(r"Rendezvous(Closed|Connection|Timeout)Error|DistNetworkError")
+_LOST_A_PEER = re.compile(
+    f"{LOST_CONNECTION}|No route to host|Host is (down|unreachable)|Connection (refused|timed out)"
+)
+# A stop or an exit this long after trouble elsewhere is the cleaning up, whatever the clocks do.
+_MUCH_LATER = 10.0
+# Without probes a symptom is an exit, which a rank that raises can reach long after its peers.
+_SLOW_EXIT = 60.0
+
+
+class Blame:
+    """`held_since` is when a hang began, if a node has seen its culprit for itself."""
+
+    def __init__(self, shares: list[NodeView], held_since: float | None, has_suspect: bool) -> None:
+        failed = [each for each in shares if each.root]
+        slurm_said_why = any(
+            _root(each).cause == "scheduler" and not _root(each).lacks_evidence for each in failed
+        )
+        self.kinds = {each: _kind(each, slurm_said_why, has_suspect) for each in failed}
+        lost = [each for each in failed if self.kinds[each] == "lost"]
+        self.first_loss = min(lost, key=_time, default=None)
+        self.lost_at = min(filter(None, map(_gave_up, lost)), default=None)
+
+        sign = min(filter(None, [self.lost_at, held_since]), default=None)
+        self.causes = [
+            each
+            for each in failed
+            if self.kinds[each] == "fault"
+            or (self.kinds[each] in ("stop", "exit") and not _is_cleaning_up(each, sign))
+        ]
+        self.causes.sort(key=_time)
+        self.first = self._first()
+        self.earlier_hangs = self._earlier_hangs()
+
+    def is_its_own(self, share: NodeView) -> bool:
+        """Whether it would have ended like that without the first cause."""
+        kind = self.kinds[share]
+        return kind == "fault" or (share in self._rivals and kind != "exit")
+
+    def rivals(self) -> list[NodeView]:
+        """The causes that may have come before the first, for all that the clocks tell."""
+        return [each for each in self.causes if each in self._rivals]
+
+    def _earlier_hangs(self) -> list[NodeView]:
+        """Those that a node saw for itself, well before the first cause."""
+        first = self.first
+        if not first or first.trouble is None:
+            return []
+        return [
+            each
+            for each, kind in self.kinds.items()
+            if kind == "hang" and first.trouble - _time(each) > SHUTDOWN + first.uncertainty
+        ]
+
+    def _first(self) -> NodeView | None:
+        self._rivals: set[NodeView] = set()
+        if not self.causes:
+            return None
+        earliest = self.causes[0]
+        level = [each for each in self.causes if not self._surely_follows(each, earliest)]
+        first = min(level, key=lambda each: (self.kinds[each] == "exit", _time(each)))
+        self._rivals = {
+            each
+            for each in level
+            if each is not first and (self.kinds[each] != "exit" or self.kinds[first] == "exit")
+        }
+        return first
+
+    def _surely_follows(self, share: NodeView, earlier: NodeView) -> bool:
+        if share.trouble is None or earlier.trouble is None:
+            return False
+        slack = share.uncertainty + earlier.uncertainty
+        if self.kinds[earlier] == "exit" and share.part.tier not in WITH_PROBES:
+            slack += _SLOW_EXIT
+        return share.trouble - earlier.trouble > slack
+
+
+def is_stopped_by_its_launcher(share: NodeView, brief: FindingSummary) -> bool:
+    sender = brief.sender
+    if brief.cause != "killed_by_process" or not sender or sender.comm in SHELLS:
+        return False
+    launchers = (each for each in share.part.briefs if each.role == "launcher")
+    return any(each.pid == sender.pid and each is not brief for each in launchers)
+
+
+def _kind(share: NodeView, slurm_said_why: bool, has_suspect: bool) -> Kind:
+    root = _root(share)
+    raised = f"{root.exception.type}: {root.exception.message}" if root.exception else ""
+    if share.job.stall and share.job.stall.since == root.time and root.cause != "gpu_fault":
+        return "hang" if share.job.stall.ranks else "lost"
+    if root.cause.startswith("hang_"):
+        return "hang" if share.job.stall and share.job.stall.ranks else "lost"
+    if root.cause == "peer_lost":
+        # With nothing missing, the peer was a rank on the same node that had finished early.
+        return "lost" if root.lacks_evidence else "fault"
+    if root.cause == "collective_timeout" or _SLURM_LOST_A_NODE in root.summary:
+        return "lost"
+    if root.cause == "python_exception" and (
+        (root.role == "launcher" and _LOST_THE_RENDEZVOUS.search(raised))
+        or (_LOST_A_PEER.search(raised) and re.search(DISTRIBUTED, raised))
+    ):
+        return "lost"
+    if root.cause == "launcher_teardown" or is_stopped_by_its_launcher(share, root):
+        return "teardown"
+    if root.cause == "scheduler" and (
+        _SLURM_LOST_A_TASK in root.summary or (root.lacks_evidence and slurm_said_why)
+    ):
+        return "teardown"
+    # Slurm gives its reason only on the job's first node, which may be the one that is gone.
+    if root.cause == "scheduler" and root.lacks_evidence and has_suspect:
+        return "lost"
+    if root.cause in STOPS:
+        return "stop"
+    if root.cause == "unknown" and root.signal == "SIGKILL":
+        return "stop"
+    if root.cause == "unknown" and root.signal not in (None, "SIGTERM", "SIGABRT"):
+        return "fault"
+    return "exit" if root.cause in ("exit_status", "abort", "unknown") else "fault"
+
+
+def _gave_up(share: NodeView) -> float | None:
+    """At the latest. A wait begins while the peer is alive and well, so its start does not do."""
+    root = _root(share)
+    only_waited = share.job.stall and share.job.stall.since == root.time
+    time = (root.exit.time if root.exit else None) if only_waited else root.time
+    return share.when(time) + share.uncertainty if time else None
+
+
+def _is_cleaning_up(share: NodeView, sign: float | None) -> bool:
+    if share.job.stall:  # it was known to wait in vain when it was stopped
+        return True
+    if sign is None:
+        return False
+    slack = _MUCH_LATER if share.part.tier in WITH_PROBES else _SLOW_EXIT
+    return share.trouble is not None and share.trouble - share.uncertainty - sign > slack
+
+
+def _root(share: NodeView) -> FindingSummary:
+    assert share.root
+    return share.root
+
+
+def _time(share: NodeView) -> float:
+    """What has no time, such as a restart of the node, comes last."""
+    return float("inf") if share.trouble is None else share.trouble

@@ -1,0 +1,87 @@
+"""Verdicts on Python exceptions."""
+
+import re
+
+from rankwatch.diagnosis.activity import activity_of
+from rankwatch.diagnosis.case import Case, Verdict
+from rankwatch.diagnosis.known_errors import CUDA_OOM, advice_on
+from rankwatch.diagnosis.raised import is_uncaught
+from rankwatch.diagnosis.rules.gpu import rivals_for_memory
+from rankwatch.model.last_moments import Traceback
+from rankwatch.model.text import headline, is_library, printable, short_place
+
+_SIZE = r"([\d.]+ (?:[KMGT]iB|bytes))"
+_CUDA_FIGURES = {
+    "requested": rf"Tried to allocate {_SIZE}",
+    "free": rf"{_SIZE} (?:is )?free",
+    "in all": rf"total capac\w+ of {_SIZE}|{_SIZE} total capacity",
+    "allocated": rf"{_SIZE} (?:is allocated by PyTorch|already allocated)",
+    "reserved but unused": rf"{_SIZE} is reserved by PyTorch but unallocated",
+    "reserved": rf"{_SIZE} reserved in total",
+}
+_CUDA_ADVICE = {
+    "loading": "The weights alone do not fit: load them in a smaller dtype, or shard them.",
+    "evaluating": "Lower the evaluation batch size, evaluate under torch.no_grad(), and move "
+    "outputs to the CPU as they come (Trainer: eval_accumulation_steps).",
+    "saving": "Save shards instead of gathering the model on one GPU.",
+    None: "Lower the batch size and accumulate gradients, or use gradient checkpointing. If much "
+    "was reserved but unused, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+}
+
+
+def explain_exception(case: Case) -> Verdict | None:
+    raised = case.raised
+    if not raised:
+        return None
+    what = headline(raised.type, raised.message)
+    verdict = Verdict(
+        "python_exception",
+        "inferred",
+        f"{case.title} raised {what}",
+        advice=[_advice(raised)],
+        ruled_out=["A kill or an OOM kill: it was leaving by itself."],
+    )
+    if is_uncaught(raised):
+        verdict.confidence = "observed"
+        verdict.basis = ["It printed the traceback after its script had unwound."]
+    elif raised.ends_the_process or raised.script in ("unknown", "over"):
+        verdict.basis = [f"That traceback was the last that it printed. It {case.how_it_ended}."]
+    else:
+        verdict.basis = ["It caught and printed the exception, and exited with status 1 at once."]
+    if raised.earlier:
+        kind, _, message = raised.earlier[0].partition(": ")
+        verdict.basis.append(f"That followed from {headline(kind, message)}")
+    if case.member.alive:
+        verdict.basis.append("It has not exited yet.")
+    return _cuda_oom(case, raised, verdict) if re.search(CUDA_OOM, raised.message) else verdict
+
+
+def _advice(raised: Traceback) -> str:
+    known = advice_on(f"{raised.type}: {raised.message}")
+    own = next((each for each in raised.frames if not is_library(each.file)), None)
+    where = f", starting at {printable(short_place(own.file, own.line))}" if own else ""
+    return known or f"Fix the exception{where}. The job's output has the whole traceback."
+
+
+def _cuda_oom(case: Case, raised: Traceback, verdict: Verdict) -> Verdict:
+    text = raised.message
+    found = {name: re.search(pattern, text) for name, pattern in _CUDA_FIGURES.items()}
+    figures = [f"{each[each.lastindex or 0]} {name}" for name, each in found.items() if each]
+    gpu = re.search(r"GPU (\d+)", text)
+    # PyTorch counts only the GPUs that are visible to it.
+    sampled = case.member.gpu_sample.gpus if case.member.gpu_sample else []
+    where = f"GPU {sampled[0].index}" if len(sampled) == 1 else gpu[0] if gpu else "its GPU"
+    phase = activity_of(case).phase
+    verdict = verdict.replace(
+        cause="cuda_oom",
+        confidence="inferred",
+        summary=f"{case.title} ran out of memory on {where}"
+        + (f": {', '.join(figures)}." if figures else "."),
+        advice=[_CUDA_ADVICE.get(phase.name if phase else None, _CUDA_ADVICE[None])],
+        basis=[f"It raised {printable(raised.type)}."],
+        ruled_out=["Host memory: the allocation that failed was on the GPU."],
+    )
+    if rivals := rivals_for_memory(case):
+        verdict.summary += f" {rivals[0]}"
+        verdict.advice.insert(0, rivals[1])
+    return verdict

@@ -1,0 +1,183 @@
+"""The state of a process's GPUs, and whether an error of one is what ended the process."""
+
+import re
+from collections.abc import Callable
+
+from rankwatch.diagnosis.case import Case, Verdict
+from rankwatch.diagnosis.known_errors import CUDA_OOM, FROM_THE_GPU, advice_on
+from rankwatch.diagnosis.symptoms import PROMPTLY, ended_by_itself
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.gpu_evidence import GpuIncident
+from rankwatch.model.gpus import Gpu, GpuError, GpuProcess
+from rankwatch.model.process import SECOND
+from rankwatch.model.text import printable, size
+from rankwatch.model.xids import ECC_ERROR
+
+# NVML is asked every few seconds, so it can tell of a fault after the rank has met it.
+_LAG = 5 * SECOND
+# Until a call notices: a timeout of a collective may have to pass first.
+_UNTIL_NOTICED = 1800 * SECOND
+_UNTIL_STOPPED = 60 * SECOND
+_HARDWARE_ERRORS = re.compile(r"CUDA error: uncorrectable (ECC|NVLink) error")
+_BLAME = {
+    "hardware": "The hardware is to blame.",
+    "driver": "The driver or the hardware is to blame.",
+    "program": "The program is most likely to blame.",
+    "unclear": "Either the program or the GPU can be to blame.",
+}
+
+_MAX_OTHERS = 8
+# Less than this is a context, and no reason to run out of memory.
+_NOTABLE_SHARE = 0.05
+_NEARLY_FULL = 0.8
+
+
+def find_gpu_faults(cases: list[Case]) -> None:
+    """Makes a fault the first symptom of its rank, where nothing else had failed before it."""
+    for attempt in {each.attempt for each in cases if each.member.gpu_incidents}:
+        failed = [
+            each for each in cases if each.failed and each.time and each.attempt in (attempt, None)
+        ]
+        if not failed:
+            continue
+        first = min(failed, key=lambda each: each.time or 0)
+        began = first.time or 0
+        if first.member.oom_kill or (first.raised and re.search(CUDA_OOM, first.raised.message)):
+            continue
+        found = [
+            (case, incident)
+            for case in cases
+            if case.attempt == attempt and case.exit_code != 0
+            if (incident := _incident_behind(case, first))
+        ]
+        for case, incident in found:
+            case.gpu_incident, case.failed = incident, True
+            case.time = min(incident.time, began - (case is first) - 1)
+
+
+def standing_incident(case: Case, before: int) -> GpuIncident | None:
+    """The first that can end a program, and after which the rank has not gone on."""
+    member = case.member
+    signs = [each.time for each in (member.heartbeat.used if member.heartbeat else [])]
+    signs += [member.progress.time] if member.progress else []
+    fatal = [
+        each
+        for each in member.gpu_incidents
+        if each.meaning.action and max(signs, default=0) - PROMPTLY <= each.time <= before
+    ]
+    # A failing GPU makes kernels fail too, and an Xid says more than a counter.
+    return min(fatal, key=lambda each: (each.meaning.one_process, not each.xid), default=None)
+
+
+def explain_gpu_fault(case: Case) -> Verdict | None:
+    if case.gpu_incident:
+        return explain_incident(case, case.gpu_incident)
+    error = _HARDWARE_ERRORS.search(case.last_words) if ended_by_itself(case) else None
+    if not error:
+        return None
+    return Verdict(
+        "gpu_fault",
+        "inferred",
+        f"{case.title} met an uncorrectable {error[1]} error on its GPU. {_BLAME['hardware']}",
+        advice=[ECC_ERROR.action or ""],
+        basis=["CUDA says so in its last output."],
+        missing=["Which GPU: neither the kernel log nor NVML showed an error."],
+    )
+
+
+def explain_incident(case: Case, incident: GpuIncident) -> Verdict:
+    meaning, sample = incident.meaning, case.member.gpu_sample or case.job.gpu_sample
+    known = (each.index for each in (sample.gpus if sample else []) if each.pci == incident.pci)
+    gpu = f"GPU {next(known, f'at {incident.pci}')}"
+    xid = f" (Xid {incident.xid})" if incident.xid else ""
+    specific = advice_on(case.last_words) if meaning.blame == "program" else None
+    named = incident.pid and meaning.one_process
+    source = "NVML showed that" if not incident.xid else "The driver logged that"
+    return Verdict(
+        "gpu_fault",
+        "observed" if named and ended_by_itself(case) else "inferred",
+        f"{case.title} had a fault on {gpu}: {meaning.text}{xid}. {_BLAME[meaning.blame]}",
+        advice=[specific if specific and "GPU kernel" in specific else meaning.action or ""],
+        basis=[f"{source} for {'this process' if named else 'the GPU that it was using'}."],
+    )
+
+
+def _incident_behind(case: Case, first: Case) -> GpuIncident | None:
+    began = first.time or 0
+    from_the_gpu = ended_by_itself(first) and re.search(FROM_THE_GPU, first.last_words)
+    # Killing a process that uses a GPU can itself cause an Xid.
+    incident = standing_incident(case, began + (_LAG if from_the_gpu else 0))
+    window = _UNTIL_NOTICED if from_the_gpu else PROMPTLY if first.raised else _UNTIL_STOPPED
+    if not incident or began - incident.time > window:
+        return None
+    is_aftermath = (
+        incident.time > began and incident.meaning.one_process and not ended_by_itself(case)
+    )
+    return None if is_aftermath else incident
+
+
+def gpus_of(case: Case, when: Callable[[int], str]) -> list[Gpu]:
+    """The one on which it held most comes first."""
+    member, gpus = case.member, []
+    if sample := member.gpu_sample:
+        now = (member.exit and member.exit.time) or (member.memory and member.memory.time) or 0
+        age = round(max(now - sample.time, 0) / SECOND, 3)
+        gpus = [each.replace(age=age, others=_others(case, each)) for each in sample.gpus]
+    for incident in member.gpu_incidents:
+        if all(each.pci != incident.pci for each in gpus):
+            gpus.append(Gpu(None, pci=incident.pci))
+        gpu, meaning = next(each for each in gpus if each.pci == incident.pci), incident.meaning
+        error = GpuError(
+            when(incident.time), incident.xid, meaning.text, meaning.blame, meaning.action
+        )
+        gpu.errors = [*gpu.errors, error]
+    return sorted(gpus, key=lambda each: -(each.own or 0))
+
+
+def rivals_for_memory(case: Case) -> tuple[str, str] | None:
+    """Who else held much of the GPU that it ran out of, and what to do about that."""
+    own, node = case.member.gpu_sample, case.job.gpu_sample
+    if own:
+        gpu = max(own.gpus, key=lambda each: each.own or 0)
+    elif node and (
+        full := [each for each in node.gpus if (each.used or 0) >= _NEARLY_FULL * (each.total or 1)]
+    ):
+        # It may have failed at its first allocation, before it was seen on any.
+        gpu = full[0]
+    else:
+        return None
+    rivals = [
+        each for each in _others(case, gpu) if (each.used or 0) >= _NOTABLE_SHARE * (gpu.total or 0)
+    ]
+    if not rivals:
+        return None
+    named = ", ".join(f"{_name(each)} held {size(each.used or 0)}" for each in rivals[:2])
+    which = f"GPU {gpu.index}" + ("" if own else ", which may be its GPU")
+    if any(each.key.pid == rivals[0].pid for each in case.job.seated(case.member.seat)):
+        advice = "That is its own worker: keep the GPU out of datasets and collate functions."
+    elif rivals[0].rank is not None:
+        advice = (
+            "Give each rank its own GPU: call torch.cuda.set_device(local_rank) first, and pass "
+            "map_location to torch.load."
+        )
+    else:
+        advice = "Use a free GPU, or have that process ended if it is left over from another run."
+    return f"On {which}, {named}.", advice
+
+
+def _others(case: Case, gpu: Gpu) -> list[GpuProcess]:
+    own = (case.key.pid, case.job.kernel_pid(case.member))
+    others = [each for each in gpu.others if each.pid not in own]
+    return [each.replace(rank=_rank_of(case.job, each.pid)) for each in others[:_MAX_OTHERS]]
+
+
+def _rank_of(job: JobEvidence, pid: int) -> int | None:
+    members = (each for each in job.members.values() if pid in (each.key.pid, job.kernel_pid(each)))
+    return next((each.seat.values.rank for each in members if each.seat and job.launcher), None)
+
+
+def _name(process: GpuProcess) -> str:
+    if process.rank is not None:
+        return f"rank {process.rank} (pid {process.pid})"
+    user = f", user {printable(process.user)}" if process.user else ""
+    return f"{printable(process.name or 'a process')} (pid {process.pid}{user})"

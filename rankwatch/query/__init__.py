@@ -1,0 +1,1 @@
+"""Answers from a store, with or without a daemon."""

@@ -1,0 +1,130 @@
+"""Makes a job's evidence fit to leave the node, and diagnoses it again where it arrives."""
+
+import os
+import time
+
+from rankwatch import __version__
+from rankwatch.diagnosis import diagnose
+from rankwatch.diagnosis.rules.signals import is_manager
+from rankwatch.model.bundle import ALSO_OF_ROOT, FORMAT, HOLDS, VERSION, Bundle
+from rankwatch.model.errors import NotFound, Unreachable
+from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.lookup import Caller
+from rankwatch.model.memory import MemoryHolders, is_within
+from rankwatch.model.oom_daemons import memory_watchdog
+from rankwatch.model.process import Process, ProcessKey, Signal, SignalSender
+from rankwatch.model.record import Malformed
+from rankwatch.model.redaction import without_secrets_of_members
+from rankwatch.model.report import Report
+from rankwatch.model.text import timestamp
+from rankwatch.query.recovery import abandoned_job
+from rankwatch.query.reports import as_seen_by
+from rankwatch.store import Store
+
+
+def make_bundle(job: JobEvidence, subject: str | None) -> Bundle:
+    """It holds what the job's owner may see, also when root asks: it is made to be passed on."""
+    evidence = _without_strangers(without_secrets_of_members(job))
+    now, verdict = timestamp(time.time_ns()), verdict_of(diagnose(evidence))
+    holds = HOLDS + [ALSO_OF_ROOT] * (job.uid == 0 and _has_other_users(job))
+    return Bundle(FORMAT, VERSION, __version__, now, holds, subject, verdict, evidence)
+
+
+def verdict_of(report: Report) -> str | None:
+    told = report.root_cause or report.job.stall
+    return told.summary if told else None
+
+
+def diagnose_bundle(bundle: Bundle) -> Report:
+    report = diagnose(bundle.evidence)
+    subject = report.finding(bundle.subject)
+    owner = Caller(bundle.evidence.uid, 0, None)
+    return as_seen_by(owner, report.replace(subject=subject.id if subject else None))
+
+
+def _has_other_users(job: JobEvidence) -> bool:
+    return any(each.process.uid != job.uid for each in job.members.values())
+
+
+def _without_strangers(job: JobEvidence) -> JobEvidence:
+    def with_senders(member: Member) -> Member:
+        return member.replace(signals=[_signal(job, each) for each in member.signals])
+
+    own_cgroups = set(_cgroups_of(job))
+    return job.replace(
+        members={key: with_senders(each) for key, each in job.members.items()},
+        ancestors=[_process(job, each) for each in job.ancestors],
+        run_root=job.run_root and _process(job, job.run_root),
+        censuses=[_census(job, each, own_cgroups) for each in job.censuses],
+    )
+
+
+def _process(job: JobEvidence, process: Process) -> Process:
+    if process.uid == job.uid or process.key in job.members:
+        return process
+    # Diagnosis tells the watcher by its start time.
+    key = process.key if process.key == job.node.watcher else ProcessKey(process.key.pid, 0)
+    return Process(key, process.uid, process.comm, program="")
+
+
+def _signal(job: JobEvidence, signal: Signal) -> Signal:
+    sender = signal.sender
+    if not sender:
+        return signal
+    if sender.process.uid == job.uid:
+        ancestors = [_process(job, each) for each in sender.ancestors]
+        return signal.replace(sender=sender.replace(ancestors=ancestors))
+    process = _process(job, sender.process).replace(program=_telling_program(sender))
+    # These show that the job itself had it sent, as through sudo.
+    ancestors = [each for each in sender.ancestors if each.key in job.members]
+    return signal.replace(sender=SignalSender(process, ancestors=ancestors))
+
+
+def _telling_program(sender: SignalSender) -> str:
+    """The executable's name only where the verdict depends on it, and so tells it anyway."""
+    process = sender.process
+    if watchdog := memory_watchdog(sender):
+        return watchdog.name
+    is_telling = is_manager(process) or process.is_shell or process.program == "timeout"
+    return process.program if is_telling else ""
+
+
+def _census(job: JobEvidence, census: MemoryHolders, own_cgroups: set[str]) -> MemoryHolders:
+    """Diagnosis asks only whether a neighbour is under one of the job's own limits."""
+
+    def shared_with_the_job(cgroup: str | None) -> str:
+        while cgroup and cgroup.strip("/") and not any(is_within(o, cgroup) for o in own_cgroups):
+            cgroup = os.path.dirname(cgroup)
+        return cgroup or "/"
+
+    neighbours = [
+        each
+        if each.process.uid == job.uid
+        else each.replace(
+            process=_process(job, each.process), cgroup=shared_with_the_job(each.cgroup)
+        )
+        for each in census.neighbours
+    ]
+    return census.replace(neighbours=neighbours)
+
+
+def _cgroups_of(job: JobEvidence) -> list[str]:
+    paths: list[str | None] = []
+    for member in job.members.values():
+        around, counted = member.surroundings, member.exit and member.exit.counted_kill
+        paths += [each.path for each in (around.cgroup, *around.limits) if each] if around else []
+        paths += [each.limit_cgroup for each in (member.oom_kill, member.oom_log, counted) if each]
+    return [each for each in paths if each]
+
+
+def from_store(store: Store | None, answer: Report) -> Bundle:
+    stored = store.evidence(answer.job.id) if store else None
+    if not store or stored is None:
+        raise NotFound(f"the evidence of job {answer.job.id} is no longer kept")
+    try:
+        job = JobEvidence.from_dict(stored)
+    except Malformed as error:
+        raise Unreachable(f"job {answer.job.id} in {store.path} cannot be read: {error}") from None
+    if not job.ended:
+        job = abandoned_job(store, job.id) or job
+    return make_bundle(job, answer.subject)

@@ -1,0 +1,196 @@
+"""Answers questions from memory and the store, with only what the caller may see."""
+
+import time
+from collections.abc import Iterable
+
+from rankwatch.model.errors import BadRequest, NotFound
+from rankwatch.model.feed import FeedEntry
+from rankwatch.model.listings import EventRow, JobRow, RankRow, job_row, rank_rows
+from rankwatch.model.lookup import CLOCK_SLACK, MAX_PID, Caller, PidEntry
+from rankwatch.model.report import Finding, OtherMatch, Report, Sender
+from rankwatch.model.requests import ListEvents, ListJobs, ListRanks, Why
+from rankwatch.model.text import printable, timestamp
+from rankwatch.store import Store, StoredJob
+
+MAX_ROWS = 1000
+MAX_OTHER_MATCHES = 5
+MIN_ID_PREFIX = 4
+
+Query = Why | ListJobs | ListRanks | ListEvents
+
+
+def as_seen_by(caller: Caller, report: Report) -> Report:
+    """Of another user's process only its pid, user and name."""
+
+    def redact(finding: Finding) -> Finding:
+        sender = finding.sender
+        if not sender or caller.may_see(sender.uid):
+            return finding
+        return finding.replace(sender=Sender(sender.pid, sender.uid, sender.user, sender.comm))
+
+    return report.replace(
+        root_cause=report.root_cause and redact(report.root_cause),
+        findings=[redact(finding) for finding in report.findings],
+    )
+
+
+class Snapshot(StoredJob):
+    processes: list[PidEntry]
+
+
+class Queries:
+    """`recent` holds the caller's jobs that are newer in memory than in the store.
+
+    `events` are the latest, which the store may not have taken.
+    """
+
+    def __init__(
+        self,
+        caller: Caller,
+        recent: list[Snapshot],
+        store: Store | None,
+        events: Iterable[FeedEntry] = (),
+    ) -> None:
+        self._events = [
+            each.event for each in events if caller.may_see(each.uid) and not (store and each.saved)
+        ]
+        self.caller = caller
+        self._uid = None if caller.uid == 0 else caller.uid
+        self._recent = {each.report.job.id: each for each in recent if caller.may_see(each.uid)}
+        self._store = store
+
+    def answer(self, query: Query) -> object:
+        if isinstance(query, Why):
+            return self.why(query)
+        if isinstance(query, ListEvents):
+            return self.recent_events(query.limit)
+        return self.jobs(query.limit) if isinstance(query, ListJobs) else self.ranks()
+
+    def why(self, query: Why) -> Report:
+        if query.pid is not None and query.job is not None:
+            raise BadRequest("give a pid or a job, not both")
+        if query.pid is not None:
+            report = self._by_pid(query.pid)
+        elif query.job is not None:
+            report = self._by_id(query.job)
+        else:
+            report = self._latest_failure()
+        return as_seen_by(self.caller, report)
+
+    def jobs(self, limit: int) -> list[JobRow]:
+        _check_limit(limit)
+        reports = self._merged(self._store.newest(self._uid, limit) if self._store else [])
+        reports.sort(key=_beginning, reverse=True)
+        return [job_row(report) for report in reports[:limit]]
+
+    def ranks(self) -> list[RankRow]:
+        reports = self._merged(self._store.unfinished(self._uid) if self._store else [])
+        reports.sort(key=_beginning)
+        return [row for report in reports if not report.final for row in rank_rows(report)]
+
+    def recent_events(self, limit: int) -> list[EventRow]:
+        _check_limit(limit)
+        stored = self._store.events(self._uid, limit) if self._store else []
+        return [*stored, *self._events][-limit:]
+
+    def unfinished_evidence(self) -> list[object]:
+        store = self._store
+        return (
+            [store.evidence(each.report.job.id) for each in store.unfinished(self._uid)]
+            if store
+            else []
+        )
+
+    def _by_pid(self, pid: int) -> Report:
+        matches = [
+            entry
+            for job in self._recent.values()
+            for entry in job.processes
+            if pid in (entry.pid, entry.ns_pid)
+        ]
+        if self._store and 0 < pid <= MAX_PID:
+            stored = self._store.processes(pid, self._uid)
+            matches += [entry for entry in stored if entry.job not in self._recent]
+        namespace = self.caller.pid_namespace
+        matches.sort(key=lambda each: (each.is_seen_as(pid, namespace), each.started), reverse=True)
+        report = self._report(matches[0].job) if matches else None
+        if not report:
+            whose = "" if self._uid is None else " among your jobs"
+            raise NotFound(
+                f"no record of pid {pid}{whose}; `rankwatch jobs` lists what was watched"
+            )
+        others = [
+            OtherMatch(each.job, each.pid, other.job.started)
+            for each in matches[1 : 1 + MAX_OTHER_MATCHES]
+            if (other := self._report(each.job))
+        ]
+        return report.replace(subject=matches[0].finding, other_matches=others)
+
+    def _by_id(self, prefix: str) -> Report:
+        ids = set()
+        if len(prefix) >= MIN_ID_PREFIX and prefix.isascii() and prefix.isalnum():
+            ids = {job for job in self._recent if job.startswith(prefix)}
+            ids.update(self._store.ids_starting_with(prefix, self._uid) if self._store else [])
+        if len(ids) > 1:
+            raise BadRequest(f"several job ids begin with {prefix}; give more of the id")
+        report = self._report(ids.pop()) if ids else None
+        if not report:
+            shown = printable(prefix[:64])
+            raise NotFound(f"no record of job '{shown}'; `rankwatch jobs` lists what was watched")
+        return report
+
+    def _latest_failure(self) -> Report:
+        uid = self.caller.uid
+        stored = self._store.latest_failure(uid) if self._store else []
+        # Root's own failures come first; with none, it is asking about the node.
+        if self._store and uid == 0 and not stored:
+            stored = self._store.latest_failure(None)
+        stored += self._store.unfinished(uid) if self._store else []
+        # One that lies ahead is from before the clock was set back.
+        ahead = timestamp(time.time_ns() + CLOCK_SLACK)
+        failures = [
+            (job.uid == uid, (when := _went_wrong(job.report)) < ahead, when, job.report)
+            for job in self._with_recent(stored)
+            if job.report.root_cause or job.report.job.stall
+        ]
+        if not failures:
+            raise NotFound("no failed job is on record; `rankwatch jobs` lists what was watched")
+        return max(failures, key=lambda failure: failure[:3])[3]
+
+    def _report(self, job: str) -> Report | None:
+        if job in self._recent:
+            return self._recent[job].report
+        stored = self._store.job(job, self._uid) if self._store else None
+        return self._up_to_date(stored).report if stored else None
+
+    def _merged(self, stored: Iterable[StoredJob]) -> list[Report]:
+        return [job.report for job in self._with_recent(stored)]
+
+    def _with_recent(self, stored: Iterable[StoredJob]) -> list[StoredJob]:
+        older = [self._up_to_date(job) for job in stored if job.report.job.id not in self._recent]
+        return [*self._recent.values(), *older]
+
+    def _up_to_date(self, job: StoredJob) -> StoredJob:
+        if job.report.final or not self._store:
+            return job
+        # Imported late, since few answers need them and `why` has to start fast.
+        from rankwatch.diagnosis import diagnose
+        from rankwatch.query.recovery import abandoned_job
+
+        evidence = abandoned_job(self._store, job.report.job.id)
+        return StoredJob(job.uid, diagnose(evidence)) if evidence else job
+
+
+def _beginning(report: Report) -> tuple[str, str]:
+    """Jobs that began in one tick of the clock keep their order too."""
+    return report.job.started or "", report.job.id
+
+
+def _went_wrong(report: Report) -> str:
+    root, stall = report.root_cause, report.job.stall
+    return (root.time if root else stall and stall.since) or report.job.started or ""
+
+
+def _check_limit(limit: int) -> None:
+    if not 1 <= limit <= MAX_ROWS:
+        raise BadRequest(f"the limit must be from 1 to {MAX_ROWS}, not {limit}")

@@ -1,0 +1,36 @@
+"""A job as it is answered from and stored at one moment."""
+
+from rankwatch.diagnosis import diagnose
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.identity import finding_id
+from rankwatch.model.lookup import PidEntry
+from rankwatch.model.report import Report
+from rankwatch.query.reports import Snapshot
+
+
+def snapshot(job: JobEvidence) -> Snapshot:
+    report = diagnose(job)
+    return Snapshot(job.uid, report, _pid_entries(job, report))
+
+
+def _pid_entries(job: JobEvidence, report: Report) -> list[PidEntry]:
+    """A wrapper or worker without a finding of its own leads to its rank's."""
+    reported = {finding.id for finding in report.findings}
+    ranks = {each.seat.first: each for each in job.with_role("rank") if each.seat}
+    entries = []
+    for member in job.members.values():
+        finding = finding_id(job.id, member.key)
+        if finding not in reported and member.seat and member.seat.first in ranks:
+            finding = finding_id(job.id, ranks[member.seat.first].key)
+        entries.append(
+            PidEntry(
+                job=job.id,
+                finding=finding,
+                pid=member.key.pid,
+                watcher_namespace=job.node.pid_namespace,
+                ns_pid=member.process.ns_pid,
+                own_namespace=member.process.pid_namespace,
+                started=job.node.start_of(member.key),
+            )
+        )
+    return entries

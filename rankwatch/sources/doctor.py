@@ -1,0 +1,167 @@
+"""Tries each thing that evidence comes from, and knows the command that adds a missing one."""
+
+import os
+import platform
+import sys
+from importlib.util import find_spec
+
+from rankwatch.model.checkup import Piece
+from rankwatch.model.evidence import INITIAL_PID_NAMESPACE
+from rankwatch.sources import proc
+from rankwatch.sources.base import TierUnavailable, WatchFilter
+from rankwatch.sources.bpf import prerequisites
+from rankwatch.sources.kernel_log import can_read_kernel_log
+from rankwatch.sources.memory.cgroups import MemoryHierarchy
+from rankwatch.sources.python.py_spy import find_py_spy
+from rankwatch.sources.tiers import open_tier
+
+_BY_PROBES = "signal senders, fault addresses, the stack at death, counts of collectives"
+# The installer, and the packages of libbpf and of bcc with the kernel's headers.
+_PACKAGES = {
+    "debian": ("apt install", "libbpf1", "python3-bpfcc linux-headers-$(uname -r)"),
+    "rhel": ("dnf install", "libbpf", "python3-bcc kernel-devel-$(uname -r)"),
+    "fedora": ("dnf install", "libbpf", "python3-bcc kernel-devel-$(uname -r)"),
+    "suse": ("zypper install", "libbpf1", "python3-bcc kernel-default-devel"),
+}
+_OLD_LIBBPF = {"jammy", "focal", "bullseye"}
+
+
+def check_evidence() -> tuple[str, list[Piece]]:
+    """The tier that this user gets without a daemon, and the pieces that matter to it."""
+    contained = in_container()
+    # First, since it forks and the tiers start threads.
+    ptrace = _check_ptrace(contained)
+    tier, pieces = _check_probes(contained)
+    tier = tier or ("procfs" if _obstacle("netlink") else "netlink")
+    pieces += [ptrace, _check_py_spy(), _check_kernel_log(contained)]
+    return tier, pieces + ([_check_counters()] if tier == "procfs" else [])
+
+
+def in_container() -> bool:
+    marks = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
+    return any(map(os.path.exists, marks)) or proc.pid_namespace("self") != INITIAL_PID_NAMESPACE
+
+
+def _obstacle(tier: str) -> str | None:
+    try:
+        open_tier(tier, WatchFilter(frozenset(), frozenset(), whole_node=False)).close()
+    except TierUnavailable as error:
+        return str(error)
+    return None
+
+
+def _check_probes(contained: bool) -> tuple[str, list[Piece]]:
+    if refusal := prerequisites.why_probes_are_refused():
+        how = (
+            "the service on the host, and docker run -v /run/rankwatch:/run/rankwatch"
+            if contained
+            else "sudo rankwatch install && sudo systemctl enable --now rankwatch"
+        )
+        is_the_kernel = refusal.startswith("this kernel")
+        return "", [Piece("eBPF", False, _BY_PROBES, refusal, None if is_the_kernel else how)]
+    problem = _obstacle("libbpf")
+    if not problem:
+        return "libbpf", [Piece("eBPF", True, _BY_PROBES)]
+
+    lacks = [
+        *([] if prerequisites.find_bcc_python() else ["bcc"]),
+        *([] if prerequisites.find_kernel_headers() else ["the kernel's headers"]),
+    ]
+    libbpf, bcc = _install_commands()
+    obstacle = f"it needs {' and '.join(lacks)}" if lacks else _obstacle("bcc")
+    quick = Piece("libbpf", False, _BY_PROBES if obstacle else "a start without compiling", problem)
+    if prerequisites.has_btf() and not prerequisites.has_libbpf():
+        quick.command = libbpf
+    if not obstacle:
+        return "bcc", [Piece("bcc", True, _BY_PROBES), quick]
+    slow = Piece("bcc", False, _BY_PROBES, obstacle, bcc if lacks else None)
+    return "", [quick] if quick.command else [quick, slow]
+
+
+def _install_commands() -> tuple[str, str]:
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        release = {}
+    names = f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".split()
+    installer, libbpf, bcc = next(
+        (_PACKAGES[name] for name in names if name in _PACKAGES),
+        ("install, with your package manager:", "libbpf", "bcc's Python module and kernel headers"),
+    )
+    if release.get("VERSION_CODENAME") in _OLD_LIBBPF:
+        libbpf = "libbpf0"
+    return f"{installer} {libbpf}", f"{installer} {bcc}"
+
+
+def _check_ptrace(contained: bool) -> Piece:
+    piece = Piece("ptrace", _may_read_a_sibling(), "sampled Python stacks, and `rankwatch stacks`")
+    if not piece.present:
+        scope = proc.kernel_setting("kernel.yama.ptrace_scope")
+        piece.problem = (
+            f"kernel.yama.ptrace_scope is {scope}" if scope not in ("", "0") else "denied"
+        )
+        piece.command = (
+            "docker run --cap-add SYS_PTRACE (Kubernetes: add SYS_PTRACE to its capabilities)"
+            if contained
+            else "sudo sysctl kernel.yama.ptrace_scope=0 (every user can then trace their own)"
+        )
+    return piece
+
+
+def _may_read_a_sibling() -> bool:
+    """A parent may be allowed what an engine beside the job is not."""
+    waiting, release = os.pipe()
+    if (target := os.fork()) == 0:
+        os.close(release)
+        os._exit(len(os.read(waiting, 1)))
+    if (reader := os.fork()) == 0:
+        os._exit(not proc.may_read_memory(target))
+    allowed = os.waitpid(reader, 0)[1] == 0
+    os.close(release)
+    os.close(waiting)
+    os.waitpid(target, 0)
+    return allowed
+
+
+def _check_py_spy() -> Piece:
+    piece = Piece("py-spy", bool(find_py_spy()), "the samples of Python stacks")
+    if not piece.present:
+        piece.problem = "it is not installed beside rankwatch"
+        piece.command = f"{sys.executable} -m pip install py-spy"
+    return piece
+
+
+def _check_kernel_log(contained: bool) -> Piece:
+    piece = Piece("kernel log", can_read_kernel_log(), "a GPU's Xid errors, and OOM kills by name")
+    if not piece.present:
+        piece.problem = "/dev/kmsg cannot be read"
+        piece.command = (
+            "docker run --cap-add SYSLOG --device /dev/kmsg"
+            if contained
+            else "sudo sysctl kernel.dmesg_restrict=0"
+        )
+    return piece
+
+
+def _check_counters() -> Piece:
+    cgroups = MemoryHierarchy.find()
+    own = cgroups and cgroups.path_in(proc.read_file("/proc/self/cgroup") or b"")
+    paths = list(cgroups.lineage(own)) if cgroups and own else []
+    counted = any(cgroups and cgroups.oom_kills(each) is not None for each in paths)
+    piece = Piece("OOM counter", counted, "proof of an OOM kill, and the cgroup's memory limit")
+    if not counted:
+        piece.problem = "this process is in no memory cgroup that can be read"
+        piece.command = (
+            "docker run -v /sys/fs/cgroup:/sys/fs/cgroup:ro --cgroupns host"
+            if in_container()
+            else "systemd-run --user --scope rankwatch run -- COMMAND"
+        )
+    return piece
+
+
+def check_cluster_shell() -> Piece:
+    piece = Piece("ClusterShell", bool(find_spec("ClusterShell")), "`why --hosts`, for many nodes")
+    if not piece.present:
+        piece.problem = "it is not installed"
+        piece.command = f"{sys.executable} -m pip install ClusterShell"
+    return piece

@@ -1,0 +1,197 @@
+"""Reads a log's lines for their times, the known formats, and signs that the job went on."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from signal import Signals
+
+from rankwatch.model.logs import Clue, Progress, Stamp, quotation
+from rankwatch.sources.logs.formats import FORMATS, Format
+
+_CLOCK = r"(?P<hour>\d\d):(?P<minute>\d\d):(?P<second>\d\d(?:[.,]\d{1,9})?)"
+_DATED = re.compile(
+    rf"(?P<year>20\d\d)[-/](?P<month>\d\d)[-/](?P<day>\d\d)[T_\s]{_CLOCK}"
+    r"(?P<zone>Z|[+-]\d\d:?\d\d)?"
+)
+# glog and vLLM leave out the year. A number too long for a pid is a thread's id.
+_YEARLESS = re.compile(
+    rf"(?:[IWEF]|(?:ERROR|WARNING|INFO)\s)(?P<month>\d\d?)-?(?P<day>\d\d)\s+{_CLOCK}"
+    r"(?:\s+(?P<pid>\d{1,7})\s)?"
+)
+_DAY = 86400
+
+# Stands for what was left out of a long log.
+GAP = "[output that rankwatch skipped]"
+_WEIGHT_OF_A_GAP = 100
+_SIGN = re.compile(
+    r"(?P<bar>\d \[\d+:\d\d)"
+    r"|(?<![a-z-])(?:(?P<step>step|iter(?:ation)?|batch)|(?P<epoch>epoch)|(?P<loss>loss))"
+    r"""['"]?[\s:=#\[(]{1,4}\d"""
+    r"|(?P<end>(?:training|run|job) (?:is )?(?:completed?|finished|done)|exits successfully"
+    r"|^(?:all )?(?:done|finished)\b|successfully finished"
+    r"|\b(?:retrying|continuing|skipping|saved)\b)",
+    re.IGNORECASE | re.MULTILINE,
+)
+# Summaries that are printed at exit, after the error.
+_AT_EXIT = re.compile(r"wandb:|COMET |\[neptune\]")
+_WORTH_READING = 1 << 12
+_PLENTY = 16
+_LINE = 200
+
+_LOOK_BACK = 200
+_MOST_OF_A_ROW = 2048
+# Their lines always have a prefix, so one on the line above belongs to a line that was wrapped.
+_ALWAYS_PREFIXED = ("torchrun", "deepspeed")
+_SIGNAL_WORDS = {
+    "SIGKILL": ("killed", "已杀死"),
+    "SIGTERM": ("terminated",),
+    "SIGABRT": ("abort", "已放弃"),
+    "SIGHUP": ("hangup",),
+    "SIGINT": ("interrupt",),
+    "SIGSEGV": ("segmentation", "段错误"),
+    "SIGBUS": ("bus", "总线错误"),
+    "SIGILL": ("illegal", "非法指令"),
+    "SIGFPE": ("floating",),
+}
+# A shell exits with 128 + the signal, and a launcher that passes -9 to exit() with 247.
+_CONVENTIONS = {128 + number: number for number in (1, 2, 4, 6, 7, 8, 9, 11, 15)} | {
+    256 - number: number for number in (6, 7, 9, 11, 15)
+}
+# Scripts kill these as a matter of course, and the shell reports that too.
+_HELPERS = re.compile(r"(?:\S*/)?(?:sleep|tail|tee|watch|top|nvidia-smi|tensorboard|ssh|dmesg)\b")
+
+Found = tuple[re.Match[str], dict[str, str]]
+
+
+def read_prefix(prefix: str, not_after: float) -> tuple[Stamp | None, int | None]:
+    """From the last time in it, since a platform's prefix comes before the writer's."""
+    found = [*_DATED.finditer(prefix), *_YEARLESS.finditer(prefix)]
+    if not found:
+        return None, None
+    parts = max(found, key=lambda match: match.start()).groupdict()
+    return _stamp(parts, not_after), int(parts["pid"]) if parts.get("pid") else None
+
+
+def _stamp(parts: dict[str, str], not_after: float) -> Stamp | None:
+    latest = datetime.fromtimestamp(not_after + _DAY, timezone.utc).year
+    years = [int(parts["year"])] if "year" in parts else range(latest, latest - 5, -1)
+    month, day, hour, minute = (int(parts[name]) for name in ("month", "day", "hour", "minute"))
+    for year in years:
+        try:
+            seconds = datetime(year, month, day, hour, minute, tzinfo=timezone.utc).timestamp()
+        except ValueError:
+            continue
+        if "year" in parts or seconds <= not_after + _DAY:
+            zone = parts.get("zone")
+            seconds += float(parts["second"].replace(",", ".")) - _offset(zone)
+            wall_clock = datetime.fromtimestamp(seconds, timezone.utc).replace(tzinfo=None)
+            return Stamp(seconds, seconds if zone else wall_clock.timestamp(), zoned=bool(zone))
+    return None
+
+
+def _offset(zone: str | None) -> int:
+    if not zone or zone == "Z":
+        return 0
+    return (-1 if zone[0] == "-" else 1) * (3600 * int(zone[1:3]) + 60 * int(zone[-2:]))
+
+
+def find_progress(text: str, explained: list[tuple[int, int]]) -> list[Progress]:
+    """Between the `explained` spans, and after each only until it is plain that the job went on."""
+    found: list[Progress] = []
+    spans = sorted(explained)
+    position = 0
+    for (_, end), (stop, _) in zip(spans, [*spans[1:], (len(text), 0)], strict=False):
+        position = max(position, end)
+        while position < stop:
+            signs = _signs(text, position, min(position + _WORTH_READING, stop))
+            found += signs
+            position = stop if len(signs) > _PLENTY else min(position + _WORTH_READING, stop)
+    if (gap := text.find(GAP)) >= 0:
+        found.append(Progress(gap, _WEIGHT_OF_A_GAP))
+    return sorted(found, key=lambda each: each.start)
+
+
+def _signs(text: str, start: int, end: int) -> list[Progress]:
+    """One for each line. Where line breaks were lost, a kind of sign that recurs begins one."""
+    lines: list[tuple[int, set[str | None]]] = []
+    for sign in _SIGN.finditer(text, start, end):
+        at = sign.start()
+        if _AT_EXIT.search(text[max(at - _LINE, 0) : at].rpartition("\n")[2]):
+            continue
+        if not lines or sign.lastgroup in lines[-1][1] or "\n" in text[lines[-1][0] : at]:
+            lines.append((at, set()))
+        lines[-1][1].add(sign.lastgroup)
+    return [Progress(at, 1 if "bar" in kinds else 2) for at, kinds in lines]
+
+
+def find_clues(text: str, not_after: float, formats: list[Format] = FORMATS) -> list[Clue]:
+    """In the order of the text. `not_after` dates the lines that have no year."""
+    taken = bytearray(len(text))
+    found = []
+    for row in formats:
+        for match, values in deque(matches(row, text), _MOST_OF_A_ROW):
+            start, end = match.span()
+            if taken.find(1, start, end) < 0:
+                taken[start:end] = b"\1" * (end - start)
+                found.append((row, match, values))
+    found.sort(key=lambda each: each[1].start())
+    # A full date in the log is a better guide to the year than the age of the file.
+    dated = [read_prefix(values["time"], 0)[0] for _, _, values in found if "time" in values]
+    not_after = max((each.utc for each in dated if each), default=not_after)
+    return [_clue(row, match, values, not_after) for row, match, values in found]
+
+
+def matches(row: Format, text: str) -> Iterator[Found]:
+    for match in row.pattern.finditer(text):
+        values: dict[str, str] = dict(row.implied)
+        if row.before:
+            before = row.before.search(text, max(match.start() - _LOOK_BACK, 0), match.start())
+            if not before and row.needs_before:
+                continue
+            values |= _groups(before) if before else {}
+        values |= _groups(match)
+        if values.get("status") != "0" and not _HELPERS.match(values.get("command", "")):
+            yield match, values
+
+
+def _groups(match: re.Match[str]) -> dict[str, str]:
+    return {name: value for name, value in match.groupdict().items() if value is not None}
+
+
+def _clue(row: Format, match: re.Match[str], values: dict[str, str], not_after: float) -> Clue:
+    prefix = match.string[max(match.start() - _LOOK_BACK, 0) : match.start()]
+    if row.source not in _ALWAYS_PREFIXED:
+        prefix = prefix.rpartition("\n")[2]
+    stamp, reporter = read_prefix(values.pop("time", prefix), not_after)
+
+    def number(name: str) -> int | None:
+        return int(values.pop(name)) if name in values else None
+
+    code, signal = number("status"), _signal(values.pop("signal", ""))
+    if code is not None:
+        code, signal = (None, _signal(str(-code))) if code < 0 else (code, _CONVENTIONS.get(code))
+    return Clue(
+        row.source,
+        row.kind,
+        *match.span(),
+        text=quotation(match[0]),
+        survivable=row.survivable,
+        stamp=stamp,
+        host=values.pop("host", None),
+        reporter=reporter if row.source in ("torchrun", "mp.spawn") else None,
+        pid=number("pid") or None,  # Open MPI prints 0
+        rank=number("rank"),
+        local_rank=number("local_rank"),
+        code=code,
+        signal=signal,
+        facts={name: quotation(value) for name, value in values.items()},
+    )
+
+
+def _signal(word: str) -> int | None:
+    if word.isdigit():
+        return int(word) if 0 < int(word) <= Signals.SIGRTMAX else None
+    spoken = (name for name, words in _SIGNAL_WORDS.items() if word.lower().startswith(words))
+    known = Signals.__members__.get(next(spoken, word))
+    return known.value if known else None

@@ -1,0 +1,1 @@
+"""Reads the memory of processes, cgroups and the host."""

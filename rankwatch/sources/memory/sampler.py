@@ -1,0 +1,111 @@
+"""Samples the memory and mappings of live processes; little can be read once they are dead.
+
+It takes no lock of a process, so it neither blocks on one nor holds one up.
+"""
+
+import re
+import time
+from collections import Counter
+from functools import cache
+
+from rankwatch.model.events import FilesMapped, Measured, WorkersMeasured
+from rankwatch.model.masking import mask_text
+from rankwatch.model.memory import LARGE_FILE, Surroundings, WorkersReading
+from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.model.report import FileUse
+from rankwatch.model.text import decode, unit_of
+from rankwatch.sources import proc
+from rankwatch.sources.job_files import rights_of
+from rankwatch.sources.memory.cgroups import MemoryHierarchy
+
+# Limits are seldom added or removed, so which cgroups have one is not looked up every time.
+_LINEAGE_LIFETIME = 10 * SECOND
+
+MAX_FILES = 8
+_MAX_MAPS = 4 << 20
+_FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) ..(.). \w+ \S+ \d+ +(/.*)$", re.M)
+_PACKAGE = re.compile(rb"/(?:site|dist)-packages/(\w+)/")
+_NOT_DATA = re.compile(rb"/dev/(?!shm/)|/SYSV|/memfd:|/usr/lib/locale/")
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self.cgroups = MemoryHierarchy.find()
+        self._lineages: dict[str, tuple[list[str], str | None]] = {}
+        self._lineages_since = 0
+
+    def sample(self, keys: list[ProcessKey], newcomers: bool = False) -> list[Measured]:
+        """Read by pid alone: the caller must learn of exits before it uses the result."""
+        if newcomers or time.monotonic_ns() - self._lineages_since > _LINEAGE_LIFETIME:
+            self._lineages, self._lineages_since = {}, time.monotonic_ns()
+        host, now = proc.host_memory(), time.monotonic_ns()
+        cgroups = self.cgroups
+        read = cache(cgroups.read) if cgroups else None
+
+        @cache
+        def surroundings(membership: bytes) -> Surroundings:
+            unit = next(filter(None, map(unit_of, decode(membership).split("\n"))), None)
+            path = cgroups.path_in(membership) if cgroups else None
+            if not cgroups or not read or not path:
+                return Surroundings(now, host, None, [], unit)
+            limited, dies_together = self._lineage(cgroups, path)
+            limits = [each for each in map(read, limited) if each.limit is not None]
+            for each in limits:
+                each.oom_kills, each.inode = cgroups.oom_kills(each.path), cgroups.inode(each.path)
+            return Surroundings(now, host, read(path), limits, unit, dies_together)
+
+        events = []
+        for key in keys:
+            around = surroundings(proc.read_file(f"/proc/{key.pid}/cgroup") or b"")
+            if memory := proc.memory(key.pid):
+                events.append(Measured(key, memory, around))
+        return events
+
+    def _lineage(self, cgroups: MemoryHierarchy, path: str) -> tuple[list[str], str | None]:
+        """The cgroups with a limit, and the outermost one whose processes die together."""
+        known = self._lineages.get(path)
+        if not known:
+            paths = list(cgroups.lineage(path))
+            limited = [each for each in paths if cgroups.limit(each) is not None]
+            group = next(filter(cgroups.dies_together, reversed(paths)), None)
+            known = self._lineages[path] = limited, group and proc.as_text(group)
+        return known
+
+
+def mapped_files(key: ProcessKey) -> FilesMapped | None:
+    try:
+        with open(f"/proc/{key.pid}/maps", "rb") as maps:
+            mappings = _FILE_MAPPING.findall(maps.read(_MAX_MAPS))
+    except OSError:
+        return None
+    code = {path for _, _, executable, path in mappings if executable == b"x"}
+    if not code or not rights_of(key.pid):  # it is exiting, or closed to its user
+        return None
+    sizes: Counter[bytes] = Counter()
+    for start, end, _, path in mappings:
+        if path not in code and not _NOT_DATA.match(path):
+            sizes[path] += int(end, 16) - int(start, 16)
+    files = [
+        FileUse(mask_text(decode(path)), size, "mapped")
+        for path, size in sizes.most_common(MAX_FILES)
+        if size >= LARGE_FILE
+    ]
+    packages = {decode(match[1]) for path in code if (match := _PACKAGE.search(path))}
+    return FilesMapped(key, time.monotonic_ns(), files, sorted(packages))
+
+
+def measure_workers(rank: ProcessKey, workers: list[ProcessKey], exactly: bool) -> WorkersMeasured:
+    """`exactly` walks their page tables, the only way to count a shared page once."""
+    sizes = [size for worker in workers if (size := proc.anon_size(worker.pid))]
+    reading = WorkersReading(len(sizes), max(sizes, default=0))
+    if exactly:
+        resident, share = _anon_and_share(rank.pid)
+        family = share + sum(_anon_and_share(worker.pid)[1] for worker in workers)
+        reading.own = max(family - resident, 0) if resident else None
+    return WorkersMeasured(rank, reading)
+
+
+def _anon_and_share(pid: int) -> tuple[int, int]:
+    """The second figure divides each page among the processes that map it."""
+    rollup = proc.read_file(f"/proc/{pid}/smaps_rollup") or b""
+    return proc.kibibytes(rollup, b"Anonymous"), proc.kibibytes(rollup, b"Pss_Anon")

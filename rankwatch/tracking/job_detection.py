@@ -1,0 +1,215 @@
+"""Decides whether a process is part of a job, and of which job, launcher and attempt.
+
+Variables are inherited. Where a shell exports them, or a script sets them for itself, every `git`
+or `uname` that it runs looks like a rank. Such a job is tentative until it proves to be more.
+
+Each starts as a candidate, which is neither listed nor stored and has no workers.
+"""
+
+import re
+from signal import SIGHUP, SIGINT, SIGPIPE, SIGTERM
+
+from rankwatch.model.events import Executed
+from rankwatch.model.evidence import JobEvidence, Member, RankSlot, RankValues, SlotRecord
+from rankwatch.model.process import CLOCK_TICK, SECOND, Process, ProcessKey
+from rankwatch.model.text import program_name, script_of
+from rankwatch.tracking.launchers import JOB_OF_ONE, first_rank_launches, supervises
+from rankwatch.tracking.registry import Registry
+from rankwatch.tracking.requests import Describe
+
+_SERVICE_MANAGERS = ("systemd", "init", "containerd-shim", "conmon", "runc", "crun", "sshd")
+
+_LONG_LIVED = 2 * SECOND
+_MAX_CANDIDATES = 4096
+_INSTALLED = re.compile(r"^/(usr/(share|lib\w*)|lib|snap)/|(^|/)s?bin/|/(site|dist)-packages/")
+
+
+class Grouping:
+    def __init__(self, registry: Registry, top: ProcessKey | None) -> None:
+        self._registry = registry
+        self._top = top  # nothing above it is looked at
+
+    def job_for(self, rank: Process, values: RankValues, candidates: list[Process]) -> JobEvidence:
+        jobs = [
+            job
+            for job in self._registry.jobs.values()
+            if job.uid == rank.uid and job.launcher == values.launcher and not job.ended
+        ]
+        for candidate in candidates:
+            for job in jobs:
+                has_room = supervises(values.launcher) or completes(job, values)
+                if has_room and candidate.key in job.launcher_candidates:
+                    self.set_launcher(job, candidate)
+                    return job
+        if not candidates:
+            for job in jobs:
+                if not job.launcher_candidates and completes(job, values):
+                    return job
+
+        founder = candidates[0] if candidates and supervises(values.launcher) else rank
+        job = self._registry.found_job(values.launcher, founder, rank.uid)
+        job.launcher_candidates = [each.key for each in candidates]
+        if candidates:
+            self.set_launcher(job, candidates[0])
+        return job
+
+    def launcher_candidates(self, event: Executed, values: RankValues) -> list[Process]:
+        """The parent and, since ranks may each be started through a shell, what is above those."""
+        candidates: list[Process] = []
+        below = event.process
+        for ancestor in () if first_rank_launches(values.launcher) else event.ancestors:
+            at_boundary = below.key == self._top or below.key in self._registry.commands
+            is_manager = ancestor.program.startswith(_SERVICE_MANAGERS) or (
+                ancestor.key.pid == 1 and not ancestor.is_interpreter and not ancestor.is_shell
+            )
+            if at_boundary or is_manager or ancestor.is_slurm or not ancestor.key.pid:
+                break
+            if ancestor.uid != event.process.uid:
+                break
+            candidates.append(ancestor)
+            if supervises(values.launcher) or not ancestor.is_wrapper:
+                break
+            below = ancestor
+        return candidates
+
+    def set_launcher(self, job: JobEvidence, process: Process) -> None:
+        if process.key in job.members:
+            return
+        if previous := job.launcher_member:
+            self._registry.remove(job, previous)
+        del job.launcher_candidates[: job.launcher_candidates.index(process.key)]
+        job.launcher_owns_job |= process.key in self._registry.commands
+
+        launcher = Member(process, "launcher")
+        if known := self._registry.memberships(process.key):
+            launcher = known[0][1].replace(role="launcher", seat=None)
+            launcher.signals, launcher.disconnected_by = list(launcher.signals), {}
+            launcher.stacks = list(launcher.stacks)
+        self._registry.add(job, launcher)
+        if not launcher.command:
+            self._registry.requests.append(Describe(process.key))
+
+
+def _current_seats(job: JobEvidence) -> list[RankSlot]:
+    attempt = job.attempt
+    seats = (member.seat for member in job.with_role("rank"))
+    return [seat for seat in seats if seat and seat.attempt == attempt]
+
+
+def completes(job: JobEvidence, values: RankValues) -> bool:
+    """Whether the job's current attempt still lacks this very rank."""
+    return all(
+        seat.values.rank != values.rank
+        and seat.values.world_size == values.world_size
+        and seat.values.restarts == values.restarts
+        and seat.values.rendezvous == values.rendezvous
+        for seat in _current_seats(job)
+    )
+
+
+def attempt_for(job: JobEvidence, values: RankValues) -> int:
+    # A change of membership restarts the ranks without raising the launcher's own count.
+    return max(values.restarts, job.attempt + (not completes(job, values)))
+
+
+def add_candidate(registry: Registry, member: Member, ancestors: list[Process]) -> None:
+    if len(registry.jobs) >= _MAX_CANDIDATES:
+        return
+    job = registry.found_job(None, member.process, member.process.uid)
+    job.discovered = job.tentative = True
+    job.ancestors = ancestors
+    hosts = filter(None, (registry.seated(each.key) for each in ancestors))
+    job.within = next((host.id for host, _ in hosts), None)
+    job.seats[member.key] = SlotRecord()
+    seat = RankSlot(JOB_OF_ONE, 0, member.key)
+    registry.add(job, member.replace(role="rank", seat=seat, is_step=False))
+
+
+def is_own_script(command: list[str]) -> bool:
+    """As in `python train.py`, unlike an installed tool."""
+    script = script_of(command)
+    return bool(script and script.endswith(".py") and not _INSTALLED.search(script))
+
+
+def starts_other_work(member: Member) -> bool:
+    """A notebook or a sweep starts whole jobs, which are no workers of its own."""
+    return member.process.is_wrapper or (
+        member.process.is_interpreter and is_own_script(member.command)
+    )
+
+
+def candidate_is_a_job(job: JobEvidence, now: int) -> bool:
+    (member,) = job.members.values()
+    if job.frameworks or member.oom_kill or member.oom_log:
+        return True
+    if program_name(member.command) == "rankwatch":  # `run` dies as its command did
+        return False
+    unit = member.surroundings and member.surroundings.unit
+    is_users = is_own_script(member.command) and not (unit or "").endswith(".service")
+    if not member.exit:
+        started = job.node.start_of(member.key) - job.node.clock_offset
+        return is_users and bool(member.surroundings) and now - started > _LONG_LIVED + CLOCK_TICK
+    if is_users:
+        return bool(member.exit.status)
+    # Tools end their helpers, and are themselves stopped, all the time.
+    by_parent = any(
+        each.sender and each.sender.process.key == member.parent for each in member.signals
+    )
+    routine = member.exit.signal in (None, SIGHUP, SIGINT, SIGPIPE, SIGTERM)
+    return member.process.is_interpreter and not routine and not (by_parent and _is_helper(member))
+
+
+def _is_helper(member: Member) -> bool:
+    return "multiprocessing" in " ".join(member.command) or bool(
+        _INSTALLED.search(script_of(member.command) or "")
+    )
+
+
+def has_proved_itself(job: JobEvidence, now: int) -> bool:
+    if job.discovered:
+        return candidate_is_a_job(job, now)
+    ranks = list(job.with_role("rank"))
+    if len({each.seat.values.rank for each in ranks if each.seat}) > 1:
+        return True
+    launcher = job.launcher_member
+    if any(_was_killed(each, launcher) for each in ranks):
+        return True
+    if job.inside_interpreter:
+        failed = launcher and launcher.exit and launcher.exit.code
+        return bool(failed) and any(
+            each.process.is_interpreter and each.exit and each.exit.code for each in ranks
+        )
+    started = now + job.node.clock_offset - job.node.boot_time - _LONG_LIVED
+    return any(
+        each.process.is_interpreter
+        or each.process.is_shell
+        or (each.alive and each.key.start * CLOCK_TICK < started)
+        for each in ranks
+    )
+
+
+def only_hosted_others(job: JobEvidence, inner: list[JobEvidence]) -> bool:
+    """Whether a job of one was just the script around real jobs, and adds nothing to them."""
+    inner = [each for each in inner if job.uid in (0, each.uid)]  # those that its owner can see
+    if job.launcher or not inner:
+        return False
+    members = list(job.with_role("rank", "wrapper"))
+    exits = [member.exit for member in members if member.exit and member.exit.status]
+    if any(each.signal for each in exits):
+        return False
+    inner_failed = any(
+        member.exit and member.exit.status
+        for each in inner
+        for member in each.with_role("rank", "launcher")
+    )
+    return not exits or inner_failed
+
+
+def _was_killed(rank: Member, launcher: Member | None) -> bool:
+    if not rank.exit or rank.exit.signal in (None, SIGPIPE):
+        return False
+    if launcher and launcher.process.is_interpreter:  # as it may end a helper
+        return all(
+            not each.sender or each.sender.process.key != launcher.key for each in rank.signals
+        )
+    return True

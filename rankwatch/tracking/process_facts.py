@@ -1,0 +1,113 @@
+"""Records each process's stacks, output, failed system calls and signals, and clock steps."""
+
+from signal import SIGHUP, SIGINT, SIGQUIT, SIGTERM
+
+from rankwatch.model.events import (
+    CoreDumped,
+    Progressed,
+    Refused,
+    RemainsEvent,
+    Signalled,
+    StacksSampled,
+    StackTaken,
+    Wrote,
+)
+from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.last_moments import Output, ThreadStack
+from rankwatch.model.process import SECOND, ProcessKey, Signal
+from rankwatch.model.redaction import is_closed
+from rankwatch.model.text import shifted
+from rankwatch.tracking.registry import Registry
+
+MAX_STACKS = 24
+MAX_REFUSALS = 16
+
+MAX_SIGNALS_OF_A_NUMBER = 6
+_STOP_REQUESTS = (SIGHUP, SIGINT, SIGQUIT, SIGTERM)
+_PASSED_ON_WITHIN = 2 * SECOND
+
+# Smaller changes are noise from reading two clocks.
+_NOTICEABLE = 10**9
+
+
+def record_remains(job: JobEvidence, member: Member, event: RemainsEvent) -> None:
+    # A launcher can be the user's own shell, and sudo runs as another user.
+    if is_closed(job, member.process) or (not member.seat and member.process.is_shell):
+        return
+    match event:
+        case StackTaken():
+            member.stacks.append(event.stack)
+            if len(member.stacks) > MAX_STACKS:
+                member.stacks.remove(min(member.stacks, key=_worth_keeping))
+        case StacksSampled() if member.doomed_at is None:
+            member.sampled_stacks = event.stacks
+        case Wrote():
+            member.output = event.output
+            member.progress = event.output.progress or member.progress
+        case Progressed():
+            member.progress = event.progress
+        case CoreDumped():
+            member.core = event.core
+        case Refused() if member.seat and (record := job.seats.get(member.seat.first)):
+            # A worker that was refused may well exit with 0, and leave its rank to fail.
+            record.refusals = [*record.refusals[1 - MAX_REFUSALS :], event.refusal]
+
+
+def slurm_message(output: Output) -> str | None:
+    """slurmstepd's stderr is its job's, and has the only word of why it cancels one."""
+    return next((each for each in reversed(output.lines) if " CANCELLED AT " in each), None)
+
+
+def _worth_keeping(stack: ThreadStack) -> tuple[bool, int]:
+    return stack.is_main or stack.signal not in (0, 9), stack.time
+
+
+class Relays:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self.received: dict[ProcessKey, dict[int, Signal]] = {}  # by each `run`
+
+    def credit_original_sender(self, event: Signalled) -> Signalled:
+        sent = event.signal
+        if event.key in self.received:
+            self.received[event.key][sent.number] = sent
+        if not sent.sender:
+            return event
+        sender = sent.sender.process.key
+        original = self.received.get(sender, {}).get(sent.number) or self._behind(event, sender)
+        if not original:
+            return event
+        return event.replace(signal=sent.replace(origin=original.origin, sender=original.sender))
+
+    def _behind(self, event: Signalled, sender: ProcessKey) -> Signal | None:
+        """As when deepspeed's front process stops its launcher, or a script's trap its job."""
+        targets = self._registry.memberships(event.key)
+        outer = self._registry.seated(sender)
+        if not outer or not any(
+            job.within == outer[0].id and sender not in job.members for job, _ in targets
+        ):
+            return None
+        requests = [
+            each
+            for each in outer[1].signals
+            if each.number in _STOP_REQUESTS and event.signal.time - each.time <= _PASSED_ON_WITHIN
+        ]
+        return requests[0] if requests else None
+
+
+def remember_signal(member: Member, sent: Signal) -> None:
+    alike = [each for each in member.signals if each.number == sent.number]
+    if len(alike) >= MAX_SIGNALS_OF_A_NUMBER:
+        member.signals.remove(alike[0])
+    member.signals.append(sent)
+
+
+def follow_step(job: JobEvidence, step: int) -> None:
+    """All its times move with the clock, so that they stay in their order."""
+    if abs(step) < _NOTICEABLE or job.ended:
+        return
+    job.started += step
+    for member in job.members.values():
+        if member.clock_offset is not None:
+            member.clock_offset += step
+    job.warnings = [each.replace(time=shifted(each.time, step)) for each in job.warnings]
