@@ -67,7 +67,7 @@ MODULES = {
     "diagnosis.hangs.presumption": ["diagnosis.hangs.classify"],
     "diagnosis.hangs.standstill": ["diagnosis.hangs.classify"],
     "diagnosis.hangs.wording": ["diagnosis.hangs.messages"],
-    "diagnosis.incidents": ["diagnosis.root_cause"],
+    "diagnosis.incidents": ["diagnosis.rules.group_kills"],
     "diagnosis.indexed": ["diagnosis.case"],
     "diagnosis.logs.blame": ["diagnosis.logs.root_cause"],
     "diagnosis.logs.episode": ["diagnosis.logs.last_failure"],

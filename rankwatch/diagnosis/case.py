@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from rankwatch.diagnosis.memory.patterns import MemoryPattern
+from rankwatch.diagnosis.timeline import OnTimeline, put_at
 from rankwatch.model.evidence import JobEvidence, Member, RankSlot, Role
 from rankwatch.model.gpu_evidence import GpuIncident
 from rankwatch.model.last_moments import Progress, ThreadStack, Traceback
@@ -27,11 +28,13 @@ class Verdict(Record):
     fault: Fault | None = None
 
 
-class Case:
+class Case(OnTimeline):
+    """One process's end. Its `time` is that of its first symptom, often before its exit."""
+
     def __init__(self, job: JobEvidence, member: Member) -> None:
+        super().__init__(member.exit.time if member.exit else None)
         self.job = job
         self.member = member
-        self.time = member.exit.time if member.exit else None  # of the first symptom
         self.failed = bool(member.exit and member.exit.status)
         self.fatal: Signal | None = None  # the signal it died of
         self.trigger: Signal | None = None  # the signal that began its end
@@ -115,6 +118,11 @@ class Case:
         if self.raised:
             return self.raised.text
         return "\n".join(self.member.output.lines) if self.member.output else ""
+
+    def begin_with(self, signal: Signal) -> None:
+        """Takes a signal for the first symptom."""
+        self.trigger = signal
+        put_at(self, signal.time)
 
     def sent_by_itself(self, signal: Signal) -> bool:
         return signal.origin == "process" and sender_key(signal) == self.key

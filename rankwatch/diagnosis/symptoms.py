@@ -2,6 +2,7 @@
 
 from signal import SIGABRT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM
 
+from rankwatch.diagnosis import timeline
 from rankwatch.diagnosis.case import Case, sender_key
 from rankwatch.diagnosis.no_ebpf.oom_victim import find_counted_kills
 from rankwatch.diagnosis.no_ebpf.order import order_without_probes
@@ -60,7 +61,7 @@ def _find_trigger(case: Case) -> None:
         case.trigger = next((each for each in requests if each.origin == "parent_death"), None)
         case.failed = bool(case.trigger)
     if case.trigger:
-        case.time = case.trigger.time
+        case.begin_with(case.trigger)
 
 
 def _find_exception(case: Case) -> None:
@@ -69,9 +70,10 @@ def _find_exception(case: Case) -> None:
         return
     case.failed = True
     if requests := _shutdown_requests(case, raised.time, PROMPTLY):
-        case.trigger, case.time = requests[0], requests[0].time
+        case.begin_with(requests[0])
     else:
-        case.raised, case.trigger, case.time = raised, None, raised.time
+        case.raised, case.trigger = raised, None
+        timeline.put_at(case, raised.time)
 
 
 def _fatal_signal(case: Case, number: int) -> Signal | None:
@@ -142,7 +144,7 @@ def _find_signal_passed_on(launcher: Case, cases: list[Case]) -> None:
     for stop in sorted(stops):
         if requests := _shutdown_requests(launcher, stop, PROMPTLY):
             if launcher.time is None or requests[-1].time < launcher.time:
-                launcher.trigger, launcher.time = requests[-1], requests[-1].time
+                launcher.begin_with(requests[-1])
                 launcher.failed, launcher.raised = True, None
             return
 
@@ -157,7 +159,7 @@ def _find_launcher_giving_up(launcher: Case, ranks: list[Case]) -> None:
         launcher.raised
     )
     if sender_key(first.trigger) == launcher.key and not blames_ranks:
-        launcher.time = min(launcher.raised.time, first.trigger.time - 1)
+        timeline.put_before(launcher, first)
 
 
 def _find_orderly_shutdowns(ranks: list[Case]) -> None:
@@ -170,7 +172,8 @@ def _find_orderly_shutdowns(ranks: list[Case]) -> None:
         for sent in _shutdown_requests(case, case.time, INTERPRETER_SHUTDOWN):
             peer_failed = any(sent.time < time <= case.time + PEER_REACTION for time in failures)
             if peer_failed and not (launcher and sender_key(sent) == launcher.key):
-                case.trigger, case.time, case.failed = sent, sent.time, True
+                case.begin_with(sent)
+                case.failed = True
                 break
 
 
@@ -200,6 +203,7 @@ def _find_hang_ups(cases: dict[ProcessKey, Case]) -> None:
             ):
                 requests = _shutdown_requests(closer, closed, PROMPTLY)
                 if requests and peer not in self_ended:  # it was obeying one when it was stopped
-                    closer.trigger, closer.time = requests[0], requests[0].time
+                    closer.begin_with(requests[0])
                 else:
-                    closer.time, closer.hung_up_on = closed, ranks[key]
+                    closer.hung_up_on = ranks[key]
+                    timeline.put_at(closer, closed)

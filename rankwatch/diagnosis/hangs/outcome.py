@@ -1,5 +1,6 @@
 """What a silence amounts to: a warning while the job lives, its root cause if it then fails."""
 
+from rankwatch.diagnosis import timeline
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.hangs.classify import Hang, find_standstill
 from rankwatch.diagnosis.hangs.messages import Wording
@@ -130,8 +131,10 @@ def _make_root(
     cases: list[Case],
 ) -> None:
     assert first.verdict
-    began = min(_began(standstill, silence), (first.time or 0) - 1)
-    lasted = duration(((first.time or 0) - began) / SECOND)
+    ended = first.time or 0
+    lead.ended_at = lead.time or first.time
+    timeline.put_ahead_of(first, [(lead, _began(standstill, silence))])
+    lasted = duration((ended - (lead.time or 0)) / SECOND)
     if lead is first:
         verdict.basis.append(f"After {lasted}: {first.verdict.summary}")
     stopped = first.verdict.cause in _STOPPED and lead is not first
@@ -143,5 +146,4 @@ def _make_root(
             position.case.stood_at = position.view.stacks
     if lead.raised and standstill.culprits and standstill.kind != "mismatch":
         lead.raised = None  # it woke up to find its peers gone
-    lead.ended_at = lead.time or first.time
-    lead.verdict, lead.follows, lead.failed, lead.time = verdict, None, True, began
+    lead.verdict, lead.follows, lead.failed = verdict, None, True

@@ -2,6 +2,7 @@
 
 from signal import SIGHUP, SIGINT, SIGTERM
 
+from rankwatch.diagnosis import timeline
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.memory.kills import explain_shortage_of_memory
 from rankwatch.diagnosis.memory.oom_limit import Shortage
@@ -168,7 +169,7 @@ def explain_vanishing(case: Case, cases: list[Case]) -> Verdict | None:
     lead = max(gone, key=lambda each: (each.member.role == "rank", _size(each)))
     if lead.member.role != "rank":
         return None
-    lead.time = lead.member.memory.time if lead.member.memory else None
+    timeline.put_at(lead, lead.member.memory.time if lead.member.memory else None)
     verdict = _of_the_lead(lead)
     if case is lead:
         return verdict

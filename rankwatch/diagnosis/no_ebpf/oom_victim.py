@@ -3,6 +3,7 @@
 from collections import defaultdict
 from signal import SIGKILL
 
+from rankwatch.diagnosis import timeline
 from rankwatch.diagnosis.case import Case
 from rankwatch.model.process import SECOND
 
@@ -20,7 +21,7 @@ def find_counted_kills(cases: list[Case]) -> None:
         kill = max(filter(None, counts), key=lambda each: each.kills)
         for case in _likeliest_first(group)[: kill.kills]:
             case.counted_kill, case.failed, case.raised = kill, True, None
-            case.time = min(kill.time, case.time or kill.time)
+            timeline.put_no_later_than(case, kill.time)
 
 
 def _likeliest_first(group: list[Case]) -> list[Case]:

@@ -3,6 +3,7 @@
 import re
 from signal import SIGHUP, SIGINT, SIGTERM
 
+from rankwatch.diagnosis import timeline
 from rankwatch.diagnosis.case import Case
 from rankwatch.diagnosis.raised import blames_a_child, is_lost_connection, is_lost_peer
 from rankwatch.model.evidence import JobEvidence
@@ -40,7 +41,8 @@ def order_without_probes(job: JobEvidence, cases: list[Case]) -> None:
             lead = (first.time or 0) - (case.time or 0)
             is_victim = case.raised or case.exit_code == 1 or case.status_unknown
             if case not in told and is_victim and 0 <= lead <= _longest_lead(case, first):
-                first.time, first.overtaken_by = (case.time or 0) - 1, case
+                first.overtaken_by = case
+                timeline.put_before(first, case)
             elif -_OVERTAKING <= lead < 0 and _may_have_come_first(case, first):
                 first.overtaken_by = first.overtaken_by or case
     launcher = next((each for each in cases if each.member.role == "launcher"), None)
@@ -49,7 +51,7 @@ def order_without_probes(job: JobEvidence, cases: list[Case]) -> None:
     if launcher and launcher.raised and earliest and not telling:
         own_trouble = not launcher.raised.type.endswith("ChildFailedError")
         if own_trouble and not blames_a_child(launcher.raised) and earliest.exit_code != 1:
-            launcher.time = min(launcher.time or 0, (earliest.time or 0) - 1)
+            timeline.put_before(launcher, earliest)
 
 
 def signal_told_by(launcher: Case) -> int | None:

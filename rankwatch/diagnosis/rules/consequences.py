@@ -37,7 +37,7 @@ def explain_teardown(case: Case, origin: Case, stoppers: list[Case]) -> Verdict 
         stops = sent.number in SHUTDOWN_SIGNALS or sent.number == SIGKILL
         if key in by_key and stops and (origin.time or 0) <= sent.time <= case.time:
             stopper = by_key[key]
-            case.trigger, case.time = sent, sent.time
+            case.begin_with(sent)
             reason = "it got a signal" if origin is stopper else f"{origin.short_name} failed"
             signal = signal_name(sent.number)
             name = "Lightning" if stopper.member.role == "rank" else stopper.program

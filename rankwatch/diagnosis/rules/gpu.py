@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 
+from rankwatch.diagnosis import timeline
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.known_errors import CUDA_OOM, FROM_THE_GPU, advice_on
 from rankwatch.diagnosis.symptoms import PROMPTLY, ended_by_itself
@@ -41,7 +42,6 @@ def find_gpu_faults(cases: list[Case]) -> None:
         if not failed:
             continue
         first = min(failed, key=lambda each: each.time or 0)
-        began = first.time or 0
         if first.member.oom_kill or (first.raised and re.search(CUDA_OOM, first.raised.message)):
             continue
         found = [
@@ -52,7 +52,7 @@ def find_gpu_faults(cases: list[Case]) -> None:
         ]
         for case, incident in found:
             case.gpu_incident, case.failed = incident, True
-            case.time = min(incident.time, began - (case is first) - 1)
+        timeline.put_ahead_of(first, [(case, incident.time) for case, incident in found])
 
 
 def standing_incident(case: Case, before: int) -> GpuIncident | None:

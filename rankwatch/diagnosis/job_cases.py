@@ -1,0 +1,90 @@
+"""The cases of one job, with what diagnosis has learnt of how they bear on each other."""
+
+from collections import defaultdict
+
+from rankwatch.diagnosis.case import Case, IndexedJob, sender_key
+from rankwatch.diagnosis.rules import consequences
+from rankwatch.diagnosis.symptoms import PROMPTLY
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.process import SECOND, ProcessKey
+
+# One signal to a process group reaches a wrapper and its rank within this.
+_TOGETHER = SECOND // 10
+
+
+class JobCases:
+    """`cases` holds one for every rank and the launcher, and for the others that matter."""
+
+    def __init__(self, job: JobEvidence) -> None:
+        self.job = IndexedJob.of(job)
+        self.cases: list[Case] = []
+        self.launcher: Case | None = None
+        self.fatal_workers: set[ProcessKey] = set()  # those whose end is a failure of the job
+        self.ended_with: dict[ProcessKey, Case] = {}  # the case that stands for a group kill
+        self.first_failures: dict[int | None, Case] = {}  # by attempt; None is the launcher's
+        self._families: dict[ProcessKey, list[Case]] = defaultdict(list)
+
+    def select(self, everyone: list[Case]) -> None:
+        """Takes in the processes whose end matters, and ties ranks to the workers they lost."""
+        self.launcher = next((case for case in everyone if not case.member.seat), None)
+        for case in everyone:
+            if case.member.seat:
+                self._families[case.member.seat.first].append(case)
+        self.cases = [
+            case for case in everyone if case.member.role != "worker" and self._matters(case)
+        ]
+        for case in self.cases:
+            if case.member.role in ("rank", "wrapper") and (
+                worker := consequences.find_lost_worker(case, self.family(case))
+            ):
+                case.follows = worker
+                case.verdict = consequences.explain_lost_worker(case, worker)
+                self.fatal_workers.add(worker.key)
+        self.cases += [
+            case for case in everyone if case.member.role == "worker" and self._matters(case)
+        ]
+
+    def sort(self) -> None:
+        """Puts the cases in the order of their first symptoms."""
+        self.cases.sort(key=_order)
+
+    def family(self, case: Case) -> list[Case]:
+        """The rank, wrappers and workers that share this process's slot."""
+        return self._families[case.member.seat.first] if case.member.seat else []
+
+    def first_failure(self, *attempts: int | None) -> Case | None:
+        """The earliest failure that has been explained so far in these attempts."""
+        return min(filter(None, map(self.first_failures.get, attempts)), key=_order, default=None)
+
+    def fails_job(self, case: Case) -> bool:
+        """Whether this end is a failure of the job, and not only of one process."""
+        if case.member.role == "worker":
+            return case.key in self.fatal_workers
+        if case is self.launcher and not self.job.launcher_owns_job:
+            # It may be the user's shell, or go on to other work: it counts if ranks fail with it.
+            return case.failed and any(
+                other.failed and 0 <= (other.time or 0) - (case.time or 0) <= PROMPTLY
+                for other in self.cases
+                if other is not case
+            )
+        return case.failed
+
+    def _matters(self, case: Case) -> bool:
+        if case.member.role == "worker":
+            return case.key in self.fatal_workers or consequences.is_victim(case)
+        if case.member.role != "wrapper":
+            return True
+        if not case.failed:
+            return False
+        # A wrapper that only passes on its rank's failure, or shares it, adds nothing.
+        for rank in self.family(case):
+            if rank.member.role == "rank" and rank.failed:
+                lead = (rank.time or 0) - (case.time or 0)
+                same_sender = sender_key(rank.trigger) == sender_key(case.trigger)
+                return lead > (_TOGETHER if same_sender else 0)
+        return True
+
+
+def _order(case: Case) -> tuple[bool, int, int]:
+    rank = case.member.seat.values.rank if case.member.seat else -1
+    return case.member.alive and case.time is None, case.time or 0, rank
