@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
     from rankwatch.render.colour import Paint
 
+# The latest. `run` shares stderr with its job, and tells the engine which lines were its own.
+complaints: list[str] = []
+
 
 def is_screen(stream: TextIO | None) -> bool:
     """Whether it is a terminal that understands escapes."""
@@ -51,7 +54,9 @@ def tell(text: str) -> None:
 
 
 def complain(problem: str) -> None:
-    tell(f"rankwatch: {printable(problem)}")
+    line = f"rankwatch: {printable(problem)}"
+    complaints[:] = [*complaints[-7:], line[:1000]]
+    tell(line)
 
 
 def as_json(value: object, indent: int | None = 2) -> str:

@@ -108,6 +108,8 @@ class SignalReceived(Record):
 class FinishCommand(Record):
     """The caller's command has exited."""
 
+    printed: str | None = None  # the caller's own lines on the stderr that the command shares
+
 
 OPERATIONS: dict[str, type[Record]] = {
     "why": Why,

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from rankwatch.cli.output import complain
+from rankwatch.cli.output import complain, complaints
 from rankwatch.client import Client
 from rankwatch.client.connection import Connection
 from rankwatch.client.locate import engine_address
@@ -90,7 +90,7 @@ class Watcher:
         if self._connection:
             try:
                 self._connection.set_timeout(REPORT_DEADLINE)
-                return self._connection.ask(FinishCommand(), Report)
+                return self._connection.ask(FinishCommand("\n".join(complaints)), Report)
             except RankwatchError as error:
                 if not self._engine and (report := self._ask_restarted_daemon()):
                     return report

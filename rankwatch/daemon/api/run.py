@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Iterable
 
 from rankwatch.daemon.engine import Engine
 from rankwatch.diagnosis import diagnose
@@ -15,6 +16,7 @@ from rankwatch.model.lookup import Caller
 from rankwatch.model.process import Process, ProcessKey, Signal, SignalSender
 from rankwatch.model.report import Report
 from rankwatch.model.requests import OutputCopied, SignalReceived, WatchCommand, Watching
+from rankwatch.model.text import printable
 from rankwatch.query.reports import as_seen_by
 from rankwatch.sources import proc
 from rankwatch.sources.streams.tails import Copy
@@ -60,6 +62,7 @@ class WatchedCommand:
             await self._read_output()
             stacks = await self._engine.background.call(proc.may_read_memory, self._root.pid)
             warnings = [*warnings, _what_is_unseen(node, bool(stacks))]
+            self._ignore_lines([f"rankwatch: {printable(warning)}" for warning in warnings])
         return Watching(node.tier or "", self.first_job, warnings, sees_output=not listening)
 
     async def take_note(self, note: SignalReceived | OutputCopied) -> None:
@@ -68,6 +71,10 @@ class WatchedCommand:
         elif self._engine.listening and 0 <= note.descriptor < _MAX_DESCRIPTOR:
             copy = Copy(self._caller.pid, note.descriptor, self._caller.uid)
             self._engine.listening.note_copy(self._root, copy)
+
+    def _ignore_lines(self, lines: Iterable[str]) -> None:
+        if listening := self._engine.listening:
+            listening.ignore_lines(self._root, self._caller.uid, lines)
 
     async def _read_output(self) -> None:
         if listening := self._engine.listening:
@@ -94,8 +101,10 @@ class WatchedCommand:
                 )
         self._engine.apply([Signalled(self._root, sent)])
 
-    async def finish(self) -> Report:
+    async def finish(self, printed: str | None = None) -> Report:
+        """Return the report on the command. `printed` are the lines that `run` itself wrote."""
         engine = self._engine
+        self._ignore_lines(printed.split("\n") if printed else [])
 
         def all_ended() -> bool:
             engine.carry_out(engine.tracker.finish_command(self._root))

@@ -173,7 +173,7 @@ class _Conversation:
             self.command = await WatchedCommand.begin(self._engine, self._caller, request)
             return await self.command.watching(self._server.warnings)
         if isinstance(request, FinishCommand) and self.command:
-            return await self.command.finish()
+            return await self.command.finish(request.printed)
         raise BadRequest("a connection takes one watch, and finish only after it")
 
     async def _take_stacks(self, request: TakeStacks) -> object:

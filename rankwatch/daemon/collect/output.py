@@ -2,13 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from itertools import islice
 
 from rankwatch.daemon.threads import READ_DEADLINE, Background
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.masking import mask_output
 from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.model.record import Record
 from rankwatch.model.redaction import is_closed
+from rankwatch.model.streams import Transcript
 from rankwatch.sources.memory.holders import is_full
+from rankwatch.sources.output import MAX_LINE
 from rankwatch.sources.streams.follower import Follower
 from rankwatch.sources.streams.tails import Beginning, Copy, Identity, output_sizes
 from rankwatch.tracking.output_owner import assign_output
@@ -16,38 +21,58 @@ from rankwatch.tracking.output_owner import assign_output
 _JUST_STARTED = 5 * SECOND
 _MAX_JOBS = 256
 _MAX_NEIGHBOURS = 8
+_MAX_OWN_LINES = 32
+
+
+class _Command(Record):
+    """What is known of the output of a command under `run`."""
+
+    sizes: dict[Identity, int] = {}  # of its files before it started
+    copy: Copy | None = None
+    own_lines: list[str] = []  # that `run` wrote to those files
+    uid: int | None = None  # of the `run` that named those lines
 
 
 class Listening:
     def __init__(self, background: Background, changed: Callable[[JobEvidence], None]) -> None:
         self._background = background
-        self._copies: dict[ProcessKey, Copy] = {}  # by the command whose output they hold
-        self._inherited: dict[ProcessKey, dict[Identity, int]] = {}
+        self._commands: dict[ProcessKey, _Command] = {}
         self._changed = changed
         self._followers: dict[str, Follower] = {}
+        self._own_lines: dict[str, list[str]] = {}  # by job, since ranks can outlive their `run`
         self._read_after: dict[str, object] = {}
 
     async def expect_command(self, command: ProcessKey) -> None:
-        """Before it executes: what its files hold by now is an earlier step's."""
-        self._inherited[command] = await self._background.call(output_sizes, command.pid) or {}
+        """Note the sizes of its files before it executes. What they hold is an earlier step's."""
+        sizes = await self._background.call(output_sizes, command.pid)
+        self._commands.setdefault(command, _Command()).sizes = sizes or {}
 
     def note_copy(self, command: ProcessKey, copy: Copy) -> None:
-        self._copies[command] = copy
+        self._commands.setdefault(command, _Command()).copy = copy
+
+    def ignore_lines(self, command: ProcessKey, uid: int, lines: Iterable[str]) -> None:
+        """Leave the lines that `run` itself has written out of its command's output."""
+        known = self._commands.setdefault(command, _Command())
+        known.uid = uid
+        # Masked and cut as the lines of a transcript are.
+        for line in islice(lines, _MAX_OWN_LINES - len(known.own_lines)):
+            known.own_lines.append(mask_output(line[: 2 * MAX_LINE])[:MAX_LINE])
 
     def forget_command(self, command: ProcessKey) -> None:
-        self._copies.pop(command, None)
-        self._inherited.pop(command, None)
+        self._commands.pop(command, None)
 
     def follow(self, job: JobEvidence) -> Follower | None:
         if job.is_candidate or job.discarded:
             return None
+        command = (job.run_root and self._commands.get(job.run_root.key)) or _Command()
         if job.id not in self._followers and len(self._followers) < _MAX_JOBS:
             is_recent = time.time_ns() - job.started < _JUST_STARTED
-            sizes = self._inherited.get(job.run_root.key, {}) if job.run_root else {}
-            self._followers[job.id] = Follower(job.uid, Beginning(job.started, is_recent, sizes))
+            beginning = Beginning(job.started, is_recent, command.sizes)
+            self._followers[job.id] = Follower(job.uid, beginning)
         if follower := self._followers.get(job.id):
-            copy = self._copies.get(job.run_root.key) if job.run_root else None
-            follower.follow(_writers(job), copy)
+            follower.follow(_writers(job), command.copy)
+            if command.uid in (0, job.uid):  # a command can start another user's job
+                self._own_lines[job.id] = command.own_lines
         return follower
 
     def on_exec(self, job: JobEvidence) -> None:
@@ -57,6 +82,7 @@ class Listening:
     def on_beat(self, jobs: Collection[JobEvidence]) -> None:
         for job_id in self._followers.keys() - {job.id for job in jobs}:
             self._followers.pop(job_id).close()
+            self._own_lines.pop(job_id, None)
             self._read_after.pop(job_id, None)
         for job in jobs:
             if not (follower := self.follow(job)):
@@ -80,6 +106,7 @@ class Listening:
     async def read(self, job: JobEvidence) -> None:
         if not (follower := self.follow(job)):
             return
+        own_lines = self._own_lines.get(job.id, [])
         unknown = any(each.exit and each.exit.status is None for each in job.with_role("rank"))
         reading = asyncio.wrap_future(follower.read(with_statuses=unknown))
         if job.shared_memory_device and not job.shared_memory_was_full:
@@ -87,8 +114,14 @@ class Listening:
             is_now = await self._background.call(is_full, job.shared_memory_device, living)
             job.shared_memory_was_full |= bool(is_now)
         if (await asyncio.wait([reading], timeout=READ_DEADLINE))[0]:
-            assign_output(job, *reading.result())
+            transcripts, writers = reading.result()
+            assign_output(job, [_without(own_lines, text) for text in transcripts], writers)
             self._changed(job)
+
+
+def _without(own_lines: list[str], transcript: Transcript) -> Transcript:
+    lines = [line for line in transcript.lines if line.text not in own_lines]
+    return transcript.replace(lines=lines)
 
 
 def _writers(job: JobEvidence) -> frozenset[ProcessKey]:
