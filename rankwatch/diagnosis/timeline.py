@@ -14,7 +14,7 @@ class OnTimeline:
 
     @property
     def time(self) -> int | None:
-        """On the wall clock, in nanoseconds. None if there is no symptom, or no time for it."""
+        """In monotonic nanoseconds. None if there is no symptom, or no time for it."""
         return self._time
 
 
