@@ -149,9 +149,15 @@ MODULES = {
 }
 # A name in one of those old modules, and what it is called now.
 NAMES = {
+    ("daemon.answering", "SECURING_DEADLINE"): "SAVING_DEADLINE",
     ("daemon.archive", "Archive"): "StoreWriter",
+    ("daemon.inspecting", "Inspecting"): "ProcessCollector",
     ("daemon.intake", "Intake"): "EventReader",
+    ("daemon.listening", "Listening"): "OutputCollector",
+    ("daemon.placing", "Placing"): "RankPlacer",
+    ("daemon.sampling", "Sampling"): "MemoryCollector",
     ("daemon.shares", "Shares"): "UserThreadQuota",
+    ("daemon.stack_sampling", "StackSampling"): "StackCollector",
     ("daemon.turns", "Turns"): "UserRequestLimits",
     ("daemon.vigil", "Vigil"): "HangCollector",
     ("diagnosis.hangs.standstill", "Standstill"): "Hang",
@@ -162,6 +168,12 @@ NAMES = {
     ("model.remains", "Refusal"): "FailedSyscall",
     ("sources.bpf.standbys", "Standbys"): "BackupProbes",
     ("tracking.headroom", "Ceiling"): "MemoryLimit",
+    ("tracking.headroom", "ceilings"): "memory_limits",
+    ("tracking.pulse", "Pulse"): "ActivityMeter",
+    ("tracking.remains", "MAX_REFUSALS"): "MAX_FAILED_SYSCALLS",
+    ("tracking.remains", "record_remains"): "record_last_moments",
+    ("tracking.rhythm", "take_pulse"): "record_activity",
+    ("tracking.rhythm", "with_look"): "with_state",
     ("tracking.seating", "Seating"): "RankSlots",
 }
 

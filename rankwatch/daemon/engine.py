@@ -12,13 +12,13 @@ from rankwatch import __version__
 from rankwatch.daemon import store_writer
 from rankwatch.daemon.collect.gpus import GpuMonitor
 from rankwatch.daemon.collect.hangs import HangCollector
-from rankwatch.daemon.collect.memory import Sampling, is_dormant, pause_for
-from rankwatch.daemon.collect.output import Listening
-from rankwatch.daemon.collect.processes import Inspecting, UserNames
-from rankwatch.daemon.collect.stacks import StackSampling
+from rankwatch.daemon.collect.memory import MemoryCollector, is_dormant, pause_for
+from rankwatch.daemon.collect.output import OutputCollector
+from rankwatch.daemon.collect.processes import ProcessCollector, UserNames
+from rankwatch.daemon.collect.stacks import StackCollector
 from rankwatch.daemon.event_reader import LARGE_READ, EventReader
 from rankwatch.daemon.notify import Announcer, Verdicts
-from rankwatch.daemon.placement import Placing
+from rankwatch.daemon.placement import RankPlacer
 from rankwatch.daemon.store_writer import StoreWriter
 from rankwatch.daemon.threads import READ_DEADLINE, Background
 from rankwatch.diagnosis import diagnose
@@ -36,7 +36,7 @@ from rankwatch.sources.tiers import open_source
 from rankwatch.system import manager
 from rankwatch.tracking import requests
 from rankwatch.tracking.launchers import KEPT_VARIABLES, RANK_MARKERS
-from rankwatch.tracking.memory_warning import FASTEST, ceilings, sampling_interval, warn
+from rankwatch.tracking.memory_warning import FASTEST, memory_limits, sampling_interval, warn
 from rankwatch.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -50,20 +50,20 @@ class Engine:
 
     def __init__(
         self,
-        archive: StoreWriter,
+        writer: StoreWriter,
         settings: Settings,
         *,
         whole_node: bool,
         top: ProcessKey | None,
         tier: str | None,
     ) -> None:
-        self.archive = archive
+        self.writer = writer
         self.top = top
         self._settings = settings
-        self._interest = WatchFilter(
+        self._filter = WatchFilter(
             KEPT_VARIABLES, RANK_MARKERS, whole_node, settings.probe_hits_per_second
         )
-        self._source, reason = open_source(self._interest, tier)
+        self._source, reason = open_source(self._filter, tier)
         self.node = this_node(self._source.tier, reason)
         self.tracker = Tracker(self.node, top)
         self.background = Background()
@@ -72,37 +72,39 @@ class Engine:
         is_contained = self.node.tier == "procfs" and not self.node.sees_kernel_pids
         self.owns_node = whole_node and os.geteuid() == 0 and not is_contained
         self.node.is_service = whole_node and manager.is_supervised()
-        if not top and not self.node.is_service and (folder := archive.folder):
+        if not top and not self.node.is_service and (folder := writer.folder):
             self.node.lease = take_lease(folder)
         unplaced = None if settings.placement else "placement is off in the settings"
-        self.placing = Placing(unplaced if self.owns_node else "only the node's daemon moves ranks")
-        self._sampling = Sampling(self.background, self._apply_readings)
-        insight = self._source.insight
-        self._stacks = StackSampling(insight, self.background, self._apply_readings)
-        self.inspecting = Inspecting(
-            insight, self.background, self.apply, archive.save, settings.system_calls
+        self.placer = RankPlacer(
+            unplaced if self.owns_node else "only the node's daemon moves ranks"
         )
-        self.vigil = HangCollector(
-            insight, self.background, settings, self.apply, self._judge_silence
+        self._memory = MemoryCollector(self.background, self._apply_readings)
+        inspector = self._source.insight
+        self._stacks = StackCollector(inspector, self.background, self._apply_readings)
+        self.processes = ProcessCollector(
+            inspector, self.background, self.apply, writer.save, settings.system_calls
         )
-        self.listening = None if insight else Listening(self.background, self._changed)
+        self.hangs = HangCollector(
+            inspector, self.background, settings, self.apply, self._judge_silence
+        )
+        self.output = None if inspector else OutputCollector(self.background, self._changed)
         self._gpus = GpuMonitor(settings, self._apply_readings)
-        self.announcer = Announcer(archive, self.owns_node and settings.journal)
+        self.announcer = Announcer(writer, self.owns_node and settings.journal)
         self._verdicts = Verdicts(self.announcer)
-        self._user_names = UserNames(self.background, archive.save)
+        self._user_names = UserNames(self.background, writer.save)
         self._new_rank = asyncio.Event()
         self._progress = asyncio.Event()
         self._lost = self._repaired = 0
         self._repairing: asyncio.Task[None] | None = None
-        self._is_dozing = True
+        self._is_idle = True
         self._is_short_of_memory = False
 
-        self._intake = EventReader(self._source, tier != "procfs", self._take_in)
-        self.background.spawn(self._beat_forever())
+        self._reader = EventReader(self._source, tier != "procfs", self._on_events)
+        self.background.spawn(self._tick_forever())
 
-    def pump(self) -> bool:
+    def read_events(self) -> bool:
         """Whether there were events."""
-        return bool(self._intake.read())
+        return bool(self._reader.read())
 
     def apply(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -116,27 +118,27 @@ class Engine:
             match request:
                 case requests.Watch():
                     self._watch(request.key, request.descendants)
-                    self._sampling.measure_soon(request.key)
-                    if request.descendants or self._is_dozing:
+                    self._memory.measure_soon(request.key)
+                    if request.descendants or self._is_idle:
                         self._new_rank.set()
                 case requests.Inspect():
-                    self.inspecting.inspect(request.job, request.member, request.embeds_python)
-                    if self.listening:
-                        self.listening.on_exec(request.job)
+                    self.processes.inspect(request.job, request.member, request.embeds_python)
+                    if self.output:
+                        self.output.on_exec(request.job)
                 case requests.InspectFork():
-                    self.inspecting.inspect_fork(request.child)
+                    self.processes.inspect_fork(request.child)
                 case requests.ProbeGroups():
-                    self.inspecting.probe_groups(request.key)
+                    self.processes.probe_groups(request.key)
                 case requests.ProbeCollectives():
-                    self.vigil.probe(request.key, request.just_mapped)
+                    self.hangs.probe(request.key, request.just_mapped)
                 case requests.ExamineRanks():
-                    self.vigil.on_failure(request.job)
+                    self.hangs.on_failure(request.job)
                 case requests.ReadOutput():
-                    self.inspecting.read_output(request.keys)
+                    self.processes.read_output(request.keys)
                 case requests.NameFaults():
-                    self.inspecting.name_faults(request.job, request.member)
+                    self.processes.name_faults(request.job, request.member)
                 case requests.ListLeftovers():
-                    self.inspecting.list_leftovers(request.job)
+                    self.processes.list_leftovers(request.job)
                 case requests.Unwatch():
                     self._source.unwatch(request.key)
                 case requests.Adopt():
@@ -146,19 +148,19 @@ class Engine:
                 case requests.NameUser():
                     self._user_names.enter(request.job, request.uid)
                 case requests.PlaceRank():
-                    self.inspecting.give_priority(request.job, request.rank)
+                    self.processes.give_priority(request.job, request.rank)
                     self.background.spawn(self._place(request))
-                case requests.Recall():
-                    self.archive.recall(request.job)
-                case requests.TakeCensus():
-                    self._sampling.explain_kill(
-                        request.job, partial(self._census_taken, request.job)
+                case requests.FindEarlierDeaths():
+                    self.writer.find_earlier_deaths(request.job)
+                case requests.FindMemoryHolders():
+                    self._memory.explain_kill(
+                        request.job, partial(self._holders_found, request.job)
                     )
                 case requests.Save():
                     self._changed(request.job)
                 case requests.Discard():
-                    self.archive.discard(request.job)
-                    self.placing.release(request.job.id)
+                    self.writer.discard(request.job)
+                    self.placer.release(request.job.id)
                     self._progress.set()
 
     def status(self) -> DaemonStatus:
@@ -167,20 +169,20 @@ class Engine:
             self.node.tier or "",
             self.node.tier_reason,
             self._source.lost(),
-            self.archive.problem,
-            len(self.archive.unsaved),
-            self.archive.dropped_jobs,
-            self.archive.set_aside,
+            self.writer.problem,
+            len(self.writer.unsaved),
+            self.writer.dropped_jobs,
+            self.writer.set_aside,
         )
 
     async def settle(self) -> None:
         """Takes in everything that has happened so far."""
         self._follow_clock()
-        self._intake.catch_up()
+        self._reader.catch_up()
         await self.background.finish_lookups()
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        """Checked whenever a job changes, and at each beat."""
+        """Checked whenever a job changes, and at each tick."""
         while not condition():
             self._progress.clear()
             await self._progress.wait()
@@ -191,13 +193,13 @@ class Engine:
             self._source.watch(self.top, descendants=True)
         # The second scan finds what was forked before the first one's processes were watched.
         for _ in range(2):
-            self.pump()
+            self.read_events()
             members = {key for job in self.tracker.jobs.values() for key in job.members}
             roots |= {key for key in members if self.tracker.follows(key)}
             found = await self.background.call(
-                running_trees, self._interest, roots, deadline=ADOPTION_DEADLINE
+                running_trees, self._filter, roots, deadline=ADOPTION_DEADLINE
             )
-            self.pump()
+            self.read_events()
             for event in found or []:
                 if event.process.key == self.node.watcher:
                     continue
@@ -211,7 +213,7 @@ class Engine:
     ) -> None:
         """Those that would otherwise wait a little longer."""
         jobs = list(self.tracker.jobs.values()) if only is None else only
-        self._verdicts.hasten(job for job in jobs if job.ended or not only_ended)
+        self._verdicts.announce_now(job for job in jobs if job.ended or not only_ended)
 
     async def stop(self) -> None:
         await self.settle()
@@ -219,15 +221,15 @@ class Engine:
         self._gpus.stop()
         for job in self.tracker.jobs.values():
             job.watcher_left = True
-            self.vigil.read_heartbeats(job)
-            self.archive.save(job)
+            self.hangs.read_heartbeats(job)
+            self.writer.save(job)
         last_work = [
-            self.background.spawn(self.archive.flush()),
-            self.background.spawn(self.placing.finish()),
+            self.background.spawn(self.writer.flush()),
+            self.background.spawn(self.placer.finish()),
         ]
         await asyncio.wait(last_work, timeout=READ_DEADLINE)
 
-    def _take_in(self, events: list[Event]) -> None:
+    def _on_events(self, events: list[Event]) -> None:
         if len(events) >= LARGE_READ:
             self._notice_losses()  # first, while the jobs that these events end are still alive
         self._follow_clock()
@@ -235,19 +237,19 @@ class Engine:
 
     def _watch(self, key: ProcessKey, descendants: bool) -> None:
         self._source.watch(key, descendants)
-        self._intake.read_soon()  # if it has gone, its exit is now waiting
+        self._reader.read_soon()  # if it has gone, its exit is now waiting
 
     def _apply_readings(self, events: Iterable[Event]) -> None:
-        self.pump()
+        self.read_events()
         self.apply(events)
 
     def _changed(self, job: JobEvidence) -> None:
-        self.archive.save(job)
+        self.writer.save(job)
         self._progress.set()
-        if self.listening:
-            self.listening.on_change(job)
+        if self.output:
+            self.output.on_change(job)
         if job.ended:
-            self.placing.release(job.id)
+            self.placer.release(job.id)
         self._verdicts.on_change(job)
 
     def _judge_silence(self, job: JobEvidence) -> bool:
@@ -261,27 +263,27 @@ class Engine:
             ]
         held_up = bool(report.job.stall or report.job.waiting)
         if held_up or job.ended:
-            self.archive.save(job)
+            self.writer.save(job)
         return held_up
 
-    def _census_taken(self, job: JobEvidence) -> None:
-        for census in job.censuses:
-            for neighbour in census.neighbours:
+    def _holders_found(self, job: JobEvidence) -> None:
+        for holders in job.censuses:
+            for neighbour in holders.neighbours:
                 self._user_names.enter(job, neighbour.process.uid)
-        self.archive.save(job)
+        self.writer.save(job)
 
     async def _place(self, request: requests.PlaceRank) -> None:
-        await self.placing.place(request.job, request.rank)
+        await self.placer.place(request.job, request.rank)
         placement = request.job.record_of(request.rank).placement
         if placement and placement.placed and request.rank.alive:
-            self._sampling.measure_soon(request.rank.key)
+            self._memory.measure_soon(request.rank.key)
         if request.job.ended or request.job.discarded:
-            self.placing.release(request.job.id)
+            self.placer.release(request.job.id)
 
     async def _adopt_below(self, key: ProcessKey) -> None:
-        interest = self._interest.replace(whole_node=False)
-        found = await self.background.call(running_trees, interest, {key}) or []
-        self.pump()
+        watch_filter = self._filter.replace(whole_node=False)
+        found = await self.background.call(running_trees, watch_filter, {key}) or []
+        self.read_events()
         for event in found:
             # What the probes have already told of is known better than /proc shows it.
             if not self.tracker.knows(event.process.key) and proc.is_alive(event.process.key):
@@ -292,11 +294,11 @@ class Engine:
         if command and proc.is_alive(key):
             self.apply([Described(key, command)])
 
-    async def _beat_forever(self) -> None:
+    async def _tick_forever(self) -> None:
         """With no job and no Python on the node, nothing wakes the daemon."""
         interval = self._settings.sample_seconds
         while True:
-            self._is_dozing = all(map(is_dormant, self.tracker.jobs.values()))
+            self._is_idle = all(map(is_dormant, self.tracker.jobs.values()))
             pause = pause_for(self.tracker.jobs.values(), interval)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._new_rank.wait(), pause if self.tracker.jobs else None)
@@ -307,35 +309,37 @@ class Engine:
                 self._follow_clock()
                 self._notice_losses()
                 self.carry_out(self.tracker.advance(time.monotonic_ns()))
-                for observer in (self.inspecting, self.listening, self.vigil, self._gpus):
+                for observer in (self.processes, self.output, self.hangs, self._gpus):
                     if observer:
-                        observer.on_beat(self.tracker.jobs.values())
+                        observer.on_tick(self.tracker.jobs.values())
             except Exception:
                 log.exception("a round of sampling failed")
             self._progress.set()
-            shares_their_fate = not self.node.is_service and not self.top
+            may_die_with_jobs = not self.node.is_service and not self.top
             for job in list(self.tracker.jobs.values()):
-                if store_writer.is_due(job, shares_their_fate, self._is_short_of_memory):
-                    self.archive.save(job)
+                if store_writer.is_due(job, may_die_with_jobs, self._is_short_of_memory):
+                    self.writer.save(job)
 
     async def _sample(self) -> float:
         """Returns how soon to do it again."""
-        for key in await self._sampling.measure(self.tracker.jobs.values()):
+        for key in await self._memory.measure(self.tracker.jobs.values()):
             if not proc.is_alive(key):
                 self._watch(key, descendants=False)
-        jobs = [(job, ceilings(job)) for job in self.tracker.jobs.values() if not job.tentative]
+        jobs = [
+            (job, memory_limits(job)) for job in self.tracker.jobs.values() if not job.tentative
+        ]
         candidates = [job for job in self.tracker.jobs.values() if job.is_candidate]
-        self._sampling.look_closer(jobs, candidates)
-        self._stacks.on_beat(jobs)
+        self._memory.measure_details(jobs, candidates)
+        self._stacks.on_tick(jobs)
         for job, _ in jobs:
-            self.placing.release_if_stuck(job)
-        for job, its_ceilings in jobs if self._settings.memory_warnings else []:
-            if warning := warn(job, its_ceilings, 60 * self._settings.warning_minutes):
+            self.placer.release_if_stuck(job)
+        for job, limits in jobs if self._settings.memory_warnings else []:
+            if warning := warn(job, limits, 60 * self._settings.warning_minutes):
                 self.announcer.warning(job, warning)
-        all_ceilings = [ceiling for _, its_ceilings in jobs for ceiling in its_ceilings]
-        self._is_short_of_memory = any(each.is_imminent for each in all_ceilings)
-        interval = sampling_interval(all_ceilings, self._settings.sample_seconds)
-        # Jobs that are ending wait for the next beat.
+        all_limits = [limit for _, limits in jobs for limit in limits]
+        self._is_short_of_memory = any(each.is_imminent for each in all_limits)
+        interval = sampling_interval(all_limits, self._settings.sample_seconds)
+        # Jobs that are ending wait for the next tick.
         return min(interval, 1) if any(not each for _, each in jobs) else interval
 
     def _follow_clock(self) -> None:

@@ -27,8 +27,8 @@ VERDICT_DELAY = 3.0
 
 
 class Announcer:
-    def __init__(self, archive: StoreWriter, to_journal: bool) -> None:
-        self._archive = archive
+    def __init__(self, writer: StoreWriter, to_journal: bool) -> None:
+        self._writer = writer
         self._to_journal = to_journal
         self._subscribers: list[Callable[[int, EventRow], None]] = []
 
@@ -45,7 +45,7 @@ class Announcer:
         when, user = root.time or report.job.started or "", report.job.user or ""
         event = EventRow("death", when, job.id, user, root.summary, root.rank, root.pid, root.cause)
         event.retry_can_help, event.avoid_node = report.retry_can_help, report.avoid_node
-        if self._archive.feed.repeats_a_death(event):  # a daemon crashed before it saved the job
+        if self._writer.feed.repeats_a_death(event):  # a daemon crashed before it saved the job
             return
         sender = root.sender
         details = {
@@ -60,7 +60,7 @@ class Announcer:
             "LIMIT_CGROUP": root.memory.limit_cgroup,
         }
         self._announce(job, event, VERDICT_ID, _ERROR, details)
-        self._archive.save(job)
+        self._writer.save(job)
 
     def warning(self, job: JobEvidence, warning: MemoryWarning) -> None:
         event = EventRow(
@@ -73,15 +73,15 @@ class Announcer:
             "SECONDS_LEFT": warning.seconds_left,
         }
         self._announce(job, event, WARNING_ID, _WARNING, details)
-        self._archive.save(job)
+        self._writer.save(job)
 
     def stall(self, job: JobEvidence, report: Report) -> None:
         """When one begins, when its cause or its ranks change, and when it clears."""
         stall = report.job.stall
-        standing = f"{stall.since} {stall.cause} {stall.ranks}" if stall else None
-        if report.root_cause or job.ended or standing == job.announced_stall:
+        identity = f"{stall.since} {stall.cause} {stall.ranks}" if stall else None
+        if report.root_cause or job.ended or identity == job.announced_stall:
             return
-        job.announced_stall = standing
+        job.announced_stall = identity
         now, user = timestamp(time.time_ns()), job.user_name(job.uid)
         if stall:
             rank = next(iter(stall.ranks), None)
@@ -112,7 +112,7 @@ class Announcer:
         else:
             event = EventRow("stall_cleared", now, job.id, user, "The job is no longer stalled.")
             self._announce(job, event, STALL_ID, _NOTICE, {})
-        self._archive.save(job)
+        self._writer.save(job)
 
     def _announce(
         self,
@@ -124,7 +124,7 @@ class Announcer:
     ) -> None:
         event.host, event.launcher_pid = job.node.host, _launcher_pid(job)
         event.rank_pids = [each.key.pid for each in job.current_ranks if each.alive]
-        event = self._archive.add_event(job, event)
+        event = self._writer.add_event(job, event)
         for subscriber in self._subscribers:
             try:
                 subscriber(job.uid, event)
@@ -170,7 +170,7 @@ class Verdicts:
         delay = LOOKUP_DEADLINE if job.ended else VERDICT_DELAY
         self._timers[job.id] = asyncio.get_running_loop().call_later(delay, self._announce, job)
 
-    def hasten(self, jobs: Iterable[JobEvidence]) -> None:
+    def announce_now(self, jobs: Iterable[JobEvidence]) -> None:
         for job in jobs:
             if job.id in self._timers:
                 self._announce(job)

@@ -27,13 +27,13 @@ _LONGEST_PAUSE = 300.0
 _STUCK = 30 * SECOND
 
 
-class Placing:
+class RankPlacer:
     def __init__(self, never_because: str | None) -> None:
         self._never_because = never_because
         self._thread = ThreadPoolExecutor(1, "placement")
         self._loop = asyncio.get_running_loop()
         # Only that thread changes these two.
-        self._homes: dict[str, set[str]] = {}
+        self._original_cgroups: dict[str, set[str]] = {}
         self._asked: tuple[OriginalCgroup, float] | None = None
 
     async def place(self, job: JobEvidence, rank: Member) -> None:
@@ -57,7 +57,7 @@ class Placing:
         doomed = [each.doomed_at for each in job.with_role("rank") if each.alive]
         if (
             doomed
-            and job.id in self._homes
+            and job.id in self._original_cgroups
             and all(at and time.monotonic_ns() - at > _STUCK for at in doomed)
         ):
             self.release(job.id)
@@ -66,9 +66,11 @@ class Placing:
         """Removes what an earlier daemon left for jobs that have since ended."""
 
         def clear() -> None:
-            for home, job in cgroup_tree.placed_jobs():
-                self._homes.setdefault(job, set()).add(home)
-            for job in self._homes.keys() - (set() if self._never_because else live_jobs):
+            for original, job in cgroup_tree.placed_jobs():
+                self._original_cgroups.setdefault(job, set()).add(original)
+            for job in self._original_cgroups.keys() - (
+                set() if self._never_because else live_jobs
+            ):
                 self._release(job)
 
         await self._loop.run_in_executor(self._thread, clear)
@@ -77,7 +79,7 @@ class Placing:
         await self._loop.run_in_executor(self._thread, lambda: None)
 
     def _place(
-        self, job: str, seat: RankSlot, rank: ProcessKey, family: set[ProcessKey]
+        self, job: str, slot: RankSlot, rank: ProcessKey, family: set[ProcessKey]
     ) -> Placement | None:
         """None when the rank has gone."""
         cgroup = unified_cgroup(rank.pid)
@@ -85,23 +87,23 @@ class Placing:
             return None
         if not cgroup:
             return Placement(False, reason_in_cgroup(OriginalCgroup("", unified=False)))
-        home = home_of(cgroup)
-        destination = rank_cgroup(home, job, seat.values.rank)
+        original = home_of(cgroup)
+        destination = rank_cgroup(original, job, slot.values.rank)
 
         def belongs(pid: int) -> bool:
             found = proc.stat(pid)
-            return bool(found and found.key in family) or proc.descends_from(found, seat.first)
+            return bool(found and found.key in family) or proc.descends_from(found, slot.first)
 
         try:
             if cgroup != destination:
                 if reason := self._why_it_stays(rank, cgroup):
                     return Placement(False, reason)
-                self._homes.setdefault(job, set()).add(home)
-                cgroup_tree.place(home, job, seat.values.rank, cgroup, belongs)
+                self._original_cgroups.setdefault(job, set()).add(original)
+                cgroup_tree.place(original, job, slot.values.rank, cgroup, belongs)
         except OSError as error:
             if not proc.is_alive(rank):
                 return None
-            log.warning("cannot place a rank below %s: %s", home, error)
+            log.warning("cannot place a rank below %s: %s", original, error)
             return Placement(False, f"its cgroup could not be made: {error.strerror}")
         now_in = unified_cgroup(rank.pid)
         if now_in == destination:
@@ -109,31 +111,31 @@ class Placing:
         return Placement(False, "it moved itself to another cgroup") if now_in else None
 
     def _why_it_stays(self, rank: ProcessKey, cgroup: str) -> str | None:
-        home = inspect_home(rank.pid, cgroup)
-        if reason := reason_in_cgroup(home):
+        original = inspect_home(rank.pid, cgroup)
+        if reason := reason_in_cgroup(original):
             return reason
         if time.clock_gettime_ns(time.CLOCK_BOOTTIME) - rank.start * CLOCK_TICK > TOO_LATE:
             return "it was already running, and a late move would miss the memory that it holds"
         asked = self._asked
         if (
             not asked
-            or asked[0].path != home.path
+            or asked[0].path != original.path
             or time.monotonic() - asked[1] > _ANSWER_LIFETIME
         ):
-            ask_systemd(home)
-            asked = self._asked = home, time.monotonic()
+            ask_systemd(original)
+            asked = self._asked = original, time.monotonic()
         return reason_in_unit(asked[0])
 
     def _release(self, job: str, pause: float = 1) -> None:
-        for home in self._homes.pop(job, ()):
+        for original in self._original_cgroups.pop(job, ()):
             try:
-                cgroup_tree.release(home, job)
+                cgroup_tree.release(original, job)
             except OSError as error:
                 if error.errno != errno.EBUSY and pause == 1:
                     log.warning(
-                        "cannot remove the cgroups of job %s below %s: %s", job, home, error
+                        "cannot remove the cgroups of job %s below %s: %s", job, original, error
                     )
-                self._homes.setdefault(job, set()).add(home)
-        if job in self._homes:
+                self._original_cgroups.setdefault(job, set()).add(original)
+        if job in self._original_cgroups:
             again = partial(self._thread.submit, self._release, job, min(2 * pause, _LONGEST_PAUSE))
             self._loop.call_soon_threadsafe(self._loop.call_later, pause, again)

@@ -57,14 +57,14 @@ async def serve(under: int | None, tier: str | None) -> None:
     hook = pass_events_on(engine, settings.on_event) if settings.on_event else None
     for job in abandoned:
         if job.ended:
-            engine.archive.save(job)
+            engine.writer.save(job)
             engine.announcer.verdict(job, diagnose(job))
         elif not top or _lies_under(job, top):
             engine.carry_out(engine.tracker.restore(job))
     await engine.adopt()
-    engine.background.spawn(engine.archive.prune_forever())
+    engine.background.spawn(engine.writer.prune_forever())
     if engine.owns_node:
-        engine.background.spawn(engine.placing.clear_all_but(set(engine.tracker.jobs)))
+        engine.background.spawn(engine.placer.clear_all_but(set(engine.tracker.jobs)))
         if settings.lock_memory and (problem := manager.lock_memory()):
             log.warning(
                 "cannot lock its memory, and may be slow while the node thrashes: %s", problem

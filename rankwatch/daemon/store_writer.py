@@ -71,10 +71,10 @@ class StoreThread:
         return asyncio.wrap_future(self.submit(call, *arguments))
 
 
-def is_due(job: JobEvidence, shares_its_fate: bool, is_short_of_memory: bool) -> bool:
+def is_due(job: JobEvidence, may_die_with_job: bool, is_short_of_memory: bool) -> bool:
     if job.tentative or job.ended or not job.saved_at:
         return False
-    if not shares_its_fate:
+    if not may_die_with_job:
         # A crash of the daemon then costs at most half of a young job's history.
         interval = max(SHORTEST_INTERVAL, (job.saved_at - job.started) / SECOND)
     elif is_short_of_memory:
@@ -96,7 +96,7 @@ class StoreWriter:
         self._thread = StoreThread()
         self._changed: dict[str, None] = {}  # a set that keeps its order
         self._last_write: dict[str, asyncio.Future[None]] = {}  # by job, while it is under way
-        self._to_recall: dict[str, JobEvidence] = {}
+        self._awaiting_deaths: dict[str, JobEvidence] = {}
         self._writing = asyncio.Lock()
         self._timer: asyncio.Task[None] | None = None
         self._seconds_spent = 0.0
@@ -128,7 +128,9 @@ class StoreWriter:
             self._drop_one()
         self._write_soon()
 
-    async def secure(self, answered: list[tuple[JobEvidence, Snapshot]], deadline: float) -> None:
+    async def save_answered(
+        self, answered: list[tuple[JobEvidence, Snapshot]], deadline: float
+    ) -> None:
         """So that an answer outlives a crash. It does not wait for a store that is in trouble."""
         if self.problem or self._thread.seconds_held >= deadline:
             return
@@ -154,10 +156,10 @@ class StoreWriter:
             self._write_soon()
         return event
 
-    def recall(self, job: JobEvidence) -> None:
+    def find_earlier_deaths(self, job: JobEvidence) -> None:
         """The job's earlier deaths are looked up when it is next saved."""
         if self._store:
-            self._to_recall[job.id] = job
+            self._awaiting_deaths[job.id] = job
             self._write_soon()
 
     async def flush(self) -> None:
@@ -166,11 +168,11 @@ class StoreWriter:
                 await self._attempt(self._write_events)
             await self._write_all_changed()
             # Only now, since the command's last run may have been among those.
-            if self._to_recall:
-                await self._recall_deaths()
+            if self._awaiting_deaths:
+                await self._find_earlier_deaths()
                 await self._write_all_changed()
 
-    async def consult(self, question: Callable[[Store | None], T], deadline: float) -> T:
+    async def ask_store(self, question: Callable[[Store | None], T], deadline: float) -> T:
         try:
             # Questions must not pile up behind a call that may never return.
             if (left := deadline - self._thread.seconds_held) <= 0:
@@ -181,7 +183,7 @@ class StoreWriter:
             raise Unreachable(self.problem or late) from None
         except Replaced as error:
             log.warning("%s", error)
-            return await self.consult(question, deadline)
+            return await self.ask_store(question, deadline)
 
     async def prune_forever(self) -> None:
         """Writing prunes too; this is for a quiet node, and for limits that were lowered."""
@@ -197,7 +199,7 @@ class StoreWriter:
 
     async def _write_until_all_is_saved(self) -> None:
         try:
-            while self._changed or self._to_recall or self.feed.unsaved():
+            while self._changed or self._awaiting_deaths or self.feed.unsaved():
                 rest = min(PAUSE_PER_SECOND_SPENT * self._seconds_spent, RETRY_DELAY)
                 self._seconds_spent = 0.0
                 await asyncio.sleep(RETRY_DELAY if self._failure else max(SAVE_DELAY, rest))
@@ -205,9 +207,9 @@ class StoreWriter:
         finally:
             self._timer = None
 
-    async def _recall_deaths(self) -> None:
+    async def _find_earlier_deaths(self) -> None:
         assert self._store
-        jobs, self._to_recall = self._to_recall, {}
+        jobs, self._awaiting_deaths = self._awaiting_deaths, {}
         for job in jobs.values():
             if signature := command_signature(job):
                 deaths = await self._attempt(partial(self._store.deaths, signature, job.id), False)
@@ -320,4 +322,4 @@ class StoreWriter:
     def _forget(self, job_id: str) -> None:
         self.unsaved.pop(job_id, None)
         self._changed.pop(job_id, None)
-        self._to_recall.pop(job_id, None)
+        self._awaiting_deaths.pop(job_id, None)

@@ -172,7 +172,7 @@ class Exited(Record):
 
 
 MemoryEvent: TypeAlias = Measured | WorkersMeasured | FilesMapped | FilesOpen
-RemainsEvent: TypeAlias = StackTaken | StacksSampled | Wrote | Progressed | Refused | CoreDumped
+LastMomentsEvent: TypeAlias = StackTaken | StacksSampled | Wrote | Progressed | Refused | CoreDumped
 ProcessEvent: TypeAlias = (
     Described
     | Signalled
@@ -186,7 +186,10 @@ ProcessEvent: TypeAlias = (
     | CollectiveFailed
     | Exited
     | MemoryEvent
-    | RemainsEvent
+    | LastMomentsEvent
 )
 GpuEvent: TypeAlias = GpusSampled | GpusUnreadable | GpuErred
 Event: TypeAlias = Forked | Executed | Noticed | GroupFormed | OomLogged | GpuEvent | ProcessEvent
+
+# Its name in earlier releases.
+RemainsEvent = LastMomentsEvent

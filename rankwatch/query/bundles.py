@@ -24,7 +24,7 @@ from rankwatch.store import Store
 
 def make_bundle(job: JobEvidence, subject: str | None) -> Bundle:
     """It holds what the job's owner may see, also when root asks: it is made to be passed on."""
-    evidence = _without_strangers(without_secrets_of_members(job))
+    evidence = _without_other_users(without_secrets_of_members(job))
     now, verdict = timestamp(time.time_ns()), verdict_of(diagnose(evidence))
     holds = HOLDS + [ALSO_OF_ROOT] * (job.uid == 0 and _has_other_users(job))
     return Bundle(FORMAT, VERSION, __version__, now, holds, subject, verdict, evidence)
@@ -46,7 +46,7 @@ def _has_other_users(job: JobEvidence) -> bool:
     return any(each.process.uid != job.uid for each in job.members.values())
 
 
-def _without_strangers(job: JobEvidence) -> JobEvidence:
+def _without_other_users(job: JobEvidence) -> JobEvidence:
     def with_senders(member: Member) -> Member:
         return member.replace(signals=[_signal(job, each) for each in member.signals])
 
@@ -55,7 +55,7 @@ def _without_strangers(job: JobEvidence) -> JobEvidence:
         members={key: with_senders(each) for key, each in job.members.items()},
         ancestors=[_process(job, each) for each in job.ancestors],
         run_root=job.run_root and _process(job, job.run_root),
-        censuses=[_census(job, each, own_cgroups) for each in job.censuses],
+        censuses=[_memory_holders(job, each, own_cgroups) for each in job.censuses],
     )
 
 
@@ -89,7 +89,9 @@ def _telling_program(sender: SignalSender) -> str:
     return process.program if is_telling else ""
 
 
-def _census(job: JobEvidence, census: MemoryHolders, own_cgroups: set[str]) -> MemoryHolders:
+def _memory_holders(
+    job: JobEvidence, holders: MemoryHolders, own_cgroups: set[str]
+) -> MemoryHolders:
     """Diagnosis asks only whether a neighbour is under one of the job's own limits."""
 
     def shared_with_the_job(cgroup: str | None) -> str:
@@ -103,9 +105,9 @@ def _census(job: JobEvidence, census: MemoryHolders, own_cgroups: set[str]) -> M
         else each.replace(
             process=_process(job, each.process), cgroup=shared_with_the_job(each.cgroup)
         )
-        for each in census.neighbours
+        for each in holders.neighbours
     ]
-    return census.replace(neighbours=neighbours)
+    return holders.replace(neighbours=neighbours)
 
 
 def _cgroups_of(job: JobEvidence) -> list[str]:

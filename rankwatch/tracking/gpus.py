@@ -23,7 +23,7 @@ class Gpus:
         before = {each.pci: each for each in self._latest.gpus} if self._latest else {}
         self._latest, changed = sample, []
         # The earlier sample can be from long before a job began, and so can what has changed.
-        witnesses = [job for job in jobs if job.gpu_sample]
+        sampled_before = [job for job in jobs if job.gpu_sample]
         for job in jobs:
             job.gpu_note = None
             if not job.ranks_are_dead:
@@ -35,7 +35,7 @@ class Gpus:
             earlier = before.get(gpu.pci)
             if earlier and (gpu.lost > earlier.lost or _has_new_ecc_error(earlier, gpu)):
                 incident = GpuIncident(sample.time, gpu.pci, None, lost=gpu.lost)
-                changed += self.erred(witnesses, incident)
+                changed += self.erred(sampled_before, incident)
         return changed
 
     def erred(self, jobs: Collection[JobEvidence], incident: GpuIncident) -> list[JobEvidence]:

@@ -46,8 +46,8 @@ class Grouping:
                 if not job.launcher_candidates and completes(job, values):
                     return job
 
-        founder = candidates[0] if candidates and supervises(values.launcher) else rank
-        job = self._registry.found_job(values.launcher, founder, rank.uid)
+        first = candidates[0] if candidates and supervises(values.launcher) else rank
+        job = self._registry.create_job(values.launcher, first, rank.uid)
         job.launcher_candidates = [each.key for each in candidates]
         if candidates:
             self.set_launcher(job, candidates[0])
@@ -90,20 +90,20 @@ class Grouping:
             self._registry.requests.append(Describe(process.key))
 
 
-def _current_seats(job: JobEvidence) -> list[RankSlot]:
+def _current_slots(job: JobEvidence) -> list[RankSlot]:
     attempt = job.attempt
-    seats = (member.seat for member in job.with_role("rank"))
-    return [seat for seat in seats if seat and seat.attempt == attempt]
+    slots = (member.seat for member in job.with_role("rank"))
+    return [slot for slot in slots if slot and slot.attempt == attempt]
 
 
 def completes(job: JobEvidence, values: RankValues) -> bool:
     """Whether the job's current attempt still lacks this very rank."""
     return all(
-        seat.values.rank != values.rank
-        and seat.values.world_size == values.world_size
-        and seat.values.restarts == values.restarts
-        and seat.values.rendezvous == values.rendezvous
-        for seat in _current_seats(job)
+        slot.values.rank != values.rank
+        and slot.values.world_size == values.world_size
+        and slot.values.restarts == values.restarts
+        and slot.values.rendezvous == values.rendezvous
+        for slot in _current_slots(job)
     )
 
 
@@ -115,14 +115,14 @@ def attempt_for(job: JobEvidence, values: RankValues) -> int:
 def add_candidate(registry: Registry, member: Member, ancestors: list[Process]) -> None:
     if len(registry.jobs) >= _MAX_CANDIDATES:
         return
-    job = registry.found_job(None, member.process, member.process.uid)
+    job = registry.create_job(None, member.process, member.process.uid)
     job.discovered = job.tentative = True
     job.ancestors = ancestors
-    hosts = filter(None, (registry.seated(each.key) for each in ancestors))
+    hosts = filter(None, (registry.in_slot(each.key) for each in ancestors))
     job.within = next((host.id for host, _ in hosts), None)
     job.seats[member.key] = SlotRecord()
-    seat = RankSlot(JOB_OF_ONE, 0, member.key)
-    registry.add(job, member.replace(role="rank", seat=seat, is_step=False))
+    slot = RankSlot(JOB_OF_ONE, 0, member.key)
+    registry.add(job, member.replace(role="rank", seat=slot, is_step=False))
 
 
 def is_own_script(command: list[str]) -> bool:

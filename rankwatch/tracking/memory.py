@@ -9,7 +9,7 @@ from rankwatch.tracking.launchers import FRAMEWORK_PACKAGES
 
 # A rank may keep moving to new cgroups; the histories must not grow with that.
 _SPARE_CGROUPS = 16
-_CENSUSES_KEPT = 2
+_HOLDER_LISTS_KEPT = 2
 
 
 def record_memory(job: JobEvidence, member: Member, event: MemoryEvent) -> None:
@@ -33,9 +33,11 @@ def record_memory(job: JobEvidence, member: Member, event: MemoryEvent) -> None:
             job.frameworks = sorted(known.union(job.frameworks))
 
 
-def record_census(job: JobEvidence, census: MemoryHolders) -> None:
+def record_holders(job: JobEvidence, holders: MemoryHolders) -> None:
     """The censuses just before and just after a kill are the ones that explain it."""
-    census.neighbours = [each for each in census.neighbours if each.process.key not in job.members]
+    holders.neighbours = [
+        each for each in holders.neighbours if each.process.key not in job.members
+    ]
     deaths = [
         time
         for member in job.members.values()
@@ -43,7 +45,7 @@ def record_census(job: JobEvidence, census: MemoryHolders) -> None:
         if (time := member.doomed_at)
     ]
     if not deaths or not job.censuses or job.censuses[-1].time < min(deaths):
-        job.censuses = [*job.censuses, census][-_CENSUSES_KEPT:]
+        job.censuses = [*job.censuses, holders][-_HOLDER_LISTS_KEPT:]
 
 
 def _record_sample(
@@ -91,3 +93,7 @@ def _record_surroundings(job: JobEvidence, around: Surroundings) -> None:
                 del job.cgroup_histories[next(iter(job.cgroup_histories))]
         details = (group.page_cache or 0, group.dirty, group.pressure, group.peak)
         extend(history, CgroupSample(time, group.held, group.usage, *details))
+
+
+# Its name in earlier releases.
+record_census = record_holders

@@ -68,7 +68,7 @@ class MemoryLimit(Record):
         return self.room < LOW * self.limit
 
 
-def ceilings(job: JobEvidence) -> list[MemoryLimit]:
+def memory_limits(job: JobEvidence) -> list[MemoryLimit]:
     found: dict[str | None, MemoryLimit] = {}
     for member in job.with_role("rank"):
         if not member.alive or not (around := member.surroundings):
@@ -84,37 +84,37 @@ def ceilings(job: JobEvidence) -> list[MemoryLimit]:
     return list(found.values())
 
 
-def sampling_interval(job_ceilings: list[MemoryLimit], relaxed: float) -> float:
+def sampling_interval(limits: list[MemoryLimit], relaxed: float) -> float:
     interval = relaxed
-    for ceiling in job_ceilings:
-        if len(ceiling.history) < _YOUNG_SAMPLES or ceiling.room < 0.1 * ceiling.limit:
+    for limit in limits:
+        if len(limit.history) < _YOUNG_SAMPLES or limit.room < 0.1 * limit.limit:
             interval = min(interval, relaxed / 4)
-        elif ceiling.is_low:
+        elif limit.is_low:
             interval = min(interval, relaxed / 2)
-        interval = min(interval, ceiling.seconds_left / _SAMPLES_BEFORE_THE_LIMIT)
+        interval = min(interval, limit.seconds_left / _SAMPLES_BEFORE_THE_LIMIT)
     return max(interval, FASTEST)
 
 
-def warn(job: JobEvidence, ceilings: list[MemoryLimit], horizon: float) -> MemoryWarning | None:
+def warn(job: JobEvidence, limits: list[MemoryLimit], horizon: float) -> MemoryWarning | None:
     """Adds the warning to the job, if there is a new one to give."""
-    for ceiling in sorted(ceilings, key=lambda each: each.room):
-        now = ceiling.history[-1].time + job.node.clock_offset
-        if not (trend := _steady_growth(ceiling, horizon)):
+    for limit in sorted(limits, key=lambda each: each.room):
+        now = limit.history[-1].time + job.node.clock_offset
+        if not (trend := _steady_growth(limit, horizon)):
             continue
         if job.warnings and job.warnings[-1].time > timestamp(now - QUIET_AFTER_A_WARNING):
             return None
-        warning = _describe(job, ceiling, *trend, timestamp(now))
+        warning = _describe(job, limit, *trend, timestamp(now))
         job.warnings = [*job.warnings, warning][-MAX_WARNINGS:]
         return warning
     return None
 
 
-def _steady_growth(ceiling: MemoryLimit, horizon: float) -> tuple[int, float] | None:
+def _steady_growth(limit: MemoryLimit, horizon: float) -> tuple[int, float] | None:
     """The window that shows it, and its rate in bytes a second."""
-    history = ceiling.history
+    history = limit.history
     latest = history[-1]
     age = (latest.time - history[0].time) / SECOND
-    nearly_full = latest.held >= NEARLY_FULL * ceiling.limit
+    nearly_full = latest.held >= NEARLY_FULL * limit.limit
     if age < START_UP and not nearly_full:
         return None
     for window in WINDOWS:
@@ -127,10 +127,10 @@ def _steady_growth(ceiling: MemoryLimit, horizon: float) -> tuple[int, float] | 
         if min(steps) <= 0 or min(steps) < STEADY * max(steps):
             continue
         rate = 3 * sorted(steps)[1] / window
-        if age < START_UP and rate >= LOADING_RATE and latest.held < FULL * ceiling.limit:
+        if age < START_UP and rate >= LOADING_RATE and latest.held < FULL * limit.limit:
             continue
         # A trend is trusted no further ahead than it has lasted.
-        if ceiling.room / rate > min(horizon, window * (2 if nearly_full else 1)):
+        if limit.room / rate > min(horizon, window * (2 if nearly_full else 1)):
             continue
         # A level that it has come back from before is a part of its rhythm.
         if latest.held >= max(each.held for each in history):
@@ -150,9 +150,9 @@ def _level(history: Samples, seconds_ago: float, end: int | None = None) -> floa
 
 
 def _describe(
-    job: JobEvidence, ceiling: MemoryLimit, window: int, rate: float, time: str
+    job: JobEvidence, limit: MemoryLimit, window: int, rate: float, time: str
 ) -> MemoryWarning:
-    end = ceiling.history[-1].time
+    end = limit.history[-1].time
     growth = {
         member.seat.values.rank: _level(history, 0) - _level(history, window, end)
         for member in job.with_role("rank")
@@ -160,17 +160,17 @@ def _describe(
     }
     most = max(growth.values(), default=0)
     growing = [rank for rank, grown in growth.items() if grown >= most / 3]
-    if ceiling.cgroup:
-        limit = f"the {size(ceiling.limit)} limit of {name_cgroup(ceiling.cgroup)}"
+    if limit.cgroup:
+        name = f"the {size(limit.limit)} limit of {name_cgroup(limit.cgroup)}"
     else:
-        limit = f"the host's {size(ceiling.limit)}"
-    left = ceiling.room / rate
+        name = f"the host's {size(limit.limit)}"
+    left = limit.room / rate
     when = f"in about {duration(max(left, 1))} ({size(rate * 60)} a minute)"
     if sum(growth.values()) < rate * window / 2:
         growing = []
-        summary = f"At this rate, memory outside the job's ranks fills {limit} {when}."
+        summary = f"At this rate, memory outside the job's ranks fills {name} {when}."
     else:
         who = rank_list(growing) if job.launcher else "the job"
-        summary = f"At this rate {who} reach{'es' * (len(growing) == 1)} {limit} {when}."
+        summary = f"At this rate {who} reach{'es' * (len(growing) == 1)} {name} {when}."
     rank = growing[0] if len(growing) == 1 else None
-    return MemoryWarning(time, summary, rank, ceiling.limit, ceiling.cgroup, round(left, 1))
+    return MemoryWarning(time, summary, rank, limit.limit, limit.cgroup, round(left, 1))

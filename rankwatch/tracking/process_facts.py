@@ -4,9 +4,9 @@ from signal import SIGHUP, SIGINT, SIGQUIT, SIGTERM
 
 from rankwatch.model.events import (
     CoreDumped,
+    LastMomentsEvent,
     Progressed,
     Refused,
-    RemainsEvent,
     Signalled,
     StacksSampled,
     StackTaken,
@@ -20,7 +20,7 @@ from rankwatch.model.text import shifted
 from rankwatch.tracking.registry import Registry
 
 MAX_STACKS = 24
-MAX_REFUSALS = 16
+MAX_FAILED_SYSCALLS = 16
 
 MAX_SIGNALS_OF_A_NUMBER = 6
 _STOP_REQUESTS = (SIGHUP, SIGINT, SIGQUIT, SIGTERM)
@@ -30,7 +30,7 @@ _PASSED_ON_WITHIN = 2 * SECOND
 _NOTICEABLE = 10**9
 
 
-def record_remains(job: JobEvidence, member: Member, event: RemainsEvent) -> None:
+def record_last_moments(job: JobEvidence, member: Member, event: LastMomentsEvent) -> None:
     # A launcher can be the user's own shell, and sudo runs as another user.
     if is_closed(job, member.process) or (not member.seat and member.process.is_shell):
         return
@@ -50,7 +50,7 @@ def record_remains(job: JobEvidence, member: Member, event: RemainsEvent) -> Non
             member.core = event.core
         case Refused() if member.seat and (record := job.seats.get(member.seat.first)):
             # A worker that was refused may well exit with 0, and leave its rank to fail.
-            record.refusals = [*record.refusals[1 - MAX_REFUSALS :], event.refusal]
+            record.refusals = [*record.refusals[1 - MAX_FAILED_SYSCALLS :], event.refusal]
 
 
 def slurm_message(output: Output) -> str | None:
@@ -82,7 +82,7 @@ class Relays:
     def _behind(self, event: Signalled, sender: ProcessKey) -> Signal | None:
         """As when deepspeed's front process stops its launcher, or a script's trap its job."""
         targets = self._registry.memberships(event.key)
-        outer = self._registry.seated(sender)
+        outer = self._registry.in_slot(sender)
         if not outer or not any(
             job.within == outer[0].id and sender not in job.members for job, _ in targets
         ):

@@ -1,4 +1,4 @@
-"""Moves a process into its seat in a job, and out of the job that it was taken to be in."""
+"""Moves a process into its slot in a job, and out of the job that it was taken to be in."""
 
 from rankwatch.model.events import Executed
 from rankwatch.model.evidence import JobEvidence, Member, RankSlot, RankValues, SlotRecord
@@ -16,7 +16,7 @@ from rankwatch.tracking.launchers import (
     supervises,
 )
 from rankwatch.tracking.registry import Command, Registry
-from rankwatch.tracking.requests import Adopt, Inspect, PlaceRank, Recall, Save, Watch
+from rankwatch.tracking.requests import Adopt, FindEarlierDeaths, Inspect, PlaceRank, Save, Watch
 
 MAX_ATTEMPTS = 10
 
@@ -33,7 +33,7 @@ class RankSlots:
         if job.tentative:
             job.tentative = False
             self._registry.requests += [PlaceRank(job, each) for each in job.with_role("rank")]
-            self._registry.requests += [Recall(job), Save(job)]
+            self._registry.requests += [FindEarlierDeaths(job), Save(job)]
             for rank in job.with_role("rank") if job.discovered else ():
                 if rank.alive:
                     self._registry.requests += [
@@ -44,20 +44,20 @@ class RankSlots:
         launcher = job.launcher_member
         if launcher:
             self.withdraw(launcher.key)
-        seated = self._registry.seated(launcher.key) if launcher else None
-        # A shell goes on to run other things, so it keeps its seat unless the job is all it does.
+        in_slot = self._registry.in_slot(launcher.key) if launcher else None
+        # A shell goes on to run other things, so it keeps its slot unless the job is all it does.
         if (
             launcher
-            and seated
+            and in_slot
             and (not launcher.process.is_shell or launcher.key in self._registry.commands)
         ):
-            self.unseat(*seated)
+            self.unassign(*in_slot)
 
     def withdraw(self, key: ProcessKey) -> None:
-        if candidacy := self._registry.candidacy(key):
-            self._registry.discard(candidacy[0])
+        if candidate := self._registry.as_candidate(key):
+            self._registry.discard(candidate[0])
 
-    def seat(
+    def assign(
         self,
         event: Executed,
         rank: Member,
@@ -70,11 +70,11 @@ class RankSlots:
         process = event.process
         candidates = self.grouping.launcher_candidates(event, values)
         command = self._enclosing_command(event)
-        if previous := self._registry.seated(process.key):
-            self.unseat(*previous)
+        if previous := self._registry.in_slot(process.key):
+            self.unassign(*previous)
 
         above = event.ancestors if first_rank_launches(values.launcher) else candidates
-        parent = self._registry.seated(above[0].key) if above else None
+        parent = self._registry.in_slot(above[0].key) if above else None
         is_alike = parent and (parent[0].uid, parent[0].launcher) == (process.uid, values.launcher)
         if parent and is_alike and completes(parent[0], values):
             job = job or parent[0]  # a rank that also launches
@@ -86,12 +86,12 @@ class RankSlots:
         if command and self._registry.command_of(job) is None:
             command.add(job)
 
-        seat = RankSlot(values, attempt_for(job, values), process.key, outer, late)
-        self.add_rank(job, rank.replace(role="rank", seat=seat, is_step=False))
+        slot = RankSlot(values, attempt_for(job, values), process.key, outer, late)
+        self.add_rank(job, rank.replace(role="rank", seat=slot, is_step=False))
         self.confirm(job)
         return job
 
-    def seat_late(self, old: JobEvidence, member: Member, values: RankValues) -> None:
+    def assign_late(self, old: JobEvidence, member: Member, values: RankValues) -> None:
         """It keeps its workers, and what has been recorded of it."""
         assert member.seat
         ancestors = ranks_without_env.ancestors_of(self._registry, old, member)
@@ -102,24 +102,24 @@ class RankSlots:
         for worker in workers:
             self._registry.remove(old, worker)
         self.withdraw(member.key)
-        job = self.seat(event, member, values, outer, late=True)
+        job = self.assign(event, member, values, outer, late=True)
         job.seats[member.key].history = record.history
         job.frameworks = sorted({*job.frameworks, *old.frameworks})
         job.slurm_job = job.slurm_job or old.slurm_job
         for worker in workers:
             self._registry.add(job, worker.replace(seat=job.members[member.key].seat))
 
-    def seat_launching_rank(
+    def assign_launching_rank(
         self, lineage: list[Process], child: RankValues, command: list[str]
     ) -> None:
         parent = lineage[0]
-        known = self._registry.seated(parent.key) or self._registry.candidacy(parent.key)
+        known = self._registry.in_slot(parent.key) or self._registry.as_candidate(parent.key)
         values = child.replace(rank=0, local_rank=0)
         if known and known[0].launcher != child.launcher and parent.is_interpreter:
-            self.seat_late(*known, values)
+            self.assign_late(*known, values)
         elif not known and parent.is_interpreter:
             event = Executed(parent, lineage[1:], command, {})
-            self.seat(event, Member(parent, "rank", None, command), values, [], late=True)
+            self.assign(event, Member(parent, "rank", None, command), values, [], late=True)
 
     def add_rank(self, job: JobEvidence, rank: Member) -> None:
         assert rank.seat
@@ -137,9 +137,9 @@ class RankSlots:
         if job.tentative:
             self.confirm(job)
         else:
-            self._registry.requests += [PlaceRank(job, rank), Recall(job), Save(job)]
+            self._registry.requests += [PlaceRank(job, rank), FindEarlierDeaths(job), Save(job)]
 
-    def unseat(self, job: JobEvidence, member: Member) -> None:
+    def unassign(self, job: JobEvidence, member: Member) -> None:
         """What was taken for a rank or a worker belongs to another job."""
         self._registry.remove(job, member)
         if member.role == "rank":
@@ -151,11 +151,11 @@ class RankSlots:
         ):
             self._registry.discard(job)
             if member.role == "rank" and member.process.is_interpreter:
-                self._set_workers_free(job, member)
+                self._release_workers(job, member)
 
     def _note_where_it_started(self, job: JobEvidence, first: Executed, values: RankValues) -> None:
-        seated = (self._registry.seated(each.key) for each in first.ancestors)
-        hosts = [pair for pair in seated if pair]
+        in_slot = (self._registry.in_slot(each.key) for each in first.ancestors)
+        hosts = [pair for pair in in_slot if pair]
         # The launcher's own job of one is about to give way to this.
         launcher = job.launcher_member
         around = [
@@ -174,7 +174,7 @@ class RankSlots:
         certain = supervises(job.launcher) and not nested
         job.tentative = not certain and first.process.key not in self._registry.commands
 
-    def _set_workers_free(self, job: JobEvidence, launcher: Member) -> None:
+    def _release_workers(self, job: JobEvidence, launcher: Member) -> None:
         """Those of a process that spawns ranks may be about to become ranks too."""
         for worker in job.with_role("worker"):
             unattached = worker.alive and not self._registry.memberships(worker.key)

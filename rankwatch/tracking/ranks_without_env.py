@@ -20,7 +20,7 @@ def may_form_unnamed_group(job: JobEvidence, member: Member) -> bool:
 def values_from_group(
     registry: Registry, job: JobEvidence, member: Member, group: GroupFormed
 ) -> RankValues | None:
-    """Its values in a new job. A rank that already has a seat only gets its number corrected."""
+    """Its values in a new job. A rank that already has a slot only gets its number corrected."""
     assert member.seat
     own = member.seat.values
     if job.launcher and member.role == "rank":

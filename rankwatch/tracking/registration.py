@@ -25,15 +25,15 @@ def register_rank(
         REGISTERED, asked.rank, asked.world_size, asked.local_rank, asked.attempt or 0, asked.name
     )
     job = _job_of(registry, launcher, asked.name)
-    known = registry.seated(key) or registry.candidacy(key)
-    seat = known[1].seat if known else None
-    if job and key in job.members and seat and (seat.first, seat.values) == (key, values):
+    known = registry.in_slot(key) or registry.as_candidate(key)
+    slot = known[1].seat if known else None
+    if job and key in job.members and slot and (slot.first, slot.values) == (key, values):
         return job  # said again, as after a reply that was lost
     _check_process(registry, event, asked.pid)
     if job:
         _check_room(job, values)
     else:
-        job = _found_job(registry, roles, launcher, event.process)
+        job = _create_job(registry, roles, launcher, event.process)
     # A launcher that counts attempts may start another at any time.
     job.launcher_owns_job |= asked.attempt is not None
 
@@ -45,8 +45,8 @@ def register_rank(
         history = old.record_of(rank).history if rank.role == "rank" else []
     rank.parent = event.ancestors[0].key if event.ancestors else None
     descendants = _free_descendants(registry, roles, tree)
-    roles.seating.withdraw(key)
-    roles.seating.seat(event, rank, values, outer, late=True, job=job)
+    roles.slots.withdraw(key)
+    roles.slots.assign(event, rank, values, outer, late=True, job=job)
     job.seats[key].history = history
     job.frameworks = sorted(frameworks(event.variables).union(job.frameworks))
     job.slurm_job = event.variables.get(SLURM_JOB, job.slurm_job)
@@ -65,13 +65,13 @@ def _job_of(registry: Registry, launcher: Process, name: str | None) -> JobEvide
     return None
 
 
-def _found_job(registry: Registry, roles: Roles, launcher: Process, rank: Process) -> JobEvidence:
+def _create_job(registry: Registry, roles: Roles, launcher: Process, rank: Process) -> JobEvidence:
     own = [job for job in registry.jobs.values() if job.uid == rank.uid and not job.ended]
     if sum(job.launcher == REGISTERED for job in own) >= MAX_JOBS_OF_A_USER:
         raise BadRequest(f"you already have {MAX_JOBS_OF_A_USER} registered jobs running")
-    job = registry.found_job(REGISTERED, rank, rank.uid)
+    job = registry.create_job(REGISTERED, rank, rank.uid)
     job.launcher_candidates = [launcher.key]
-    roles.seating.grouping.set_launcher(job, launcher)
+    roles.slots.grouping.set_launcher(job, launcher)
     return job
 
 
@@ -121,7 +121,7 @@ def _free_descendants(registry: Registry, roles: Roles, tree: list[Executed]) ->
             keys.add(key)
             free.append(each)
     for each in reversed(free):
-        roles.seating.withdraw(each.process.key)
-        if seated := registry.seated(each.process.key):
-            roles.seating.unseat(*seated)
+        roles.slots.withdraw(each.process.key)
+        if in_slot := registry.in_slot(each.process.key):
+            roles.slots.unassign(*in_slot)
     return free

@@ -32,24 +32,24 @@ class Registry:
     def memberships(self, key: ProcessKey) -> list[tuple[JobEvidence, Member]]:
         return [(job, job.members[key]) for job in self._jobs_of.get(key, ())]
 
-    def seated(self, key: ProcessKey) -> tuple[JobEvidence, Member] | None:
+    def in_slot(self, key: ProcessKey) -> tuple[JobEvidence, Member] | None:
         """The job in which the process is a rank, or a rank's wrapper or worker."""
         pairs = self.memberships(key)
         return next((each for each in pairs if each[1].seat and not each[0].is_candidate), None)
 
-    def candidacy(self, key: ProcessKey) -> tuple[JobEvidence, Member] | None:
+    def as_candidate(self, key: ProcessKey) -> tuple[JobEvidence, Member] | None:
         return next((each for each in self.memberships(key) if each[0].is_candidate), None)
 
-    def found_job(self, launcher: str | None, founder: Process, uid: int) -> JobEvidence:
+    def create_job(self, launcher: str | None, first: Process, uid: int) -> JobEvidence:
         job = JobEvidence(
-            id=job_id(self.node, launcher, founder.key, uid),
+            id=job_id(self.node, launcher, first.key, uid),
             node=self.node,
             uid=uid,
             launcher=launcher,
-            started=self.node.start_of(founder.key),
+            started=self.node.start_of(first.key),
         )
-        while job.id in self.jobs:  # its founder has executed again, as a rank of another job
-            job.id = job_id(self.node, job.id, founder.key, uid)
+        while job.id in self.jobs:  # that process has executed again, as a rank of another job
+            job.id = job_id(self.node, job.id, first.key, uid)
         self.jobs[job.id] = job
         self.requests.append(NameUser(job, uid))
         return job

@@ -88,19 +88,19 @@ class NameUser(Record):
 
 
 class PlaceRank(Record):
-    """Give the rank a cgroup of its own, and enter the outcome in its seat's record."""
+    """Give the rank a cgroup of its own, and enter the outcome in its slot's record."""
 
     job: JobEvidence
     rank: Member
 
 
-class Recall(Record):
+class FindEarlierDeaths(Record):
     """Enter the earlier deaths of the job's command in its evidence."""
 
     job: JobEvidence
 
 
-class TakeCensus(Record):
+class FindMemoryHolders(Record):
     """Something in the job was killed for its memory."""
 
     job: JobEvidence
@@ -131,8 +131,8 @@ Request: TypeAlias = (
     | ListLeftovers
     | NameUser
     | PlaceRank
-    | Recall
-    | TakeCensus
+    | FindEarlierDeaths
+    | FindMemoryHolders
     | Save
     | Discard
 )
@@ -141,3 +141,5 @@ Request: TypeAlias = (
 # Names of earlier releases.
 LookAtRanks = ExamineRanks
 Place = PlaceRank
+Recall = FindEarlierDeaths
+TakeCensus = FindMemoryHolders

@@ -25,23 +25,23 @@ MAX_OUTER_VALUES = 16
 class Roles:
     def __init__(self, registry: Registry, top: ProcessKey | None) -> None:
         self._registry = registry
-        self.seating = RankSlots(registry, top)
+        self.slots = RankSlots(registry, top)
 
     def begin_command(self, root: Process, relay: ProcessKey, arguments: list[str]) -> None:
         """A command is a job of one until it turns out to be a launcher."""
         command = self._registry.commands[root.key] = Command(root.key, relay, root)
-        self.seating.withdraw(root.key)
-        inherited = self._registry.seated(relay)
+        self.slots.withdraw(root.key)
+        inherited = self._registry.in_slot(relay)
         if inherited and not inherited[0].discovered and inherited[0].uid == root.uid:
             job, wrapper = inherited
             wrapper.process.program = "rankwatch"
             if root.key not in job.members:
                 self._registry.add(job, Member(root, "worker", wrapper.seat))
         else:
-            if forked := self._registry.seated(root.key):
-                self.seating.unseat(*forked)
-            job = self._registry.found_job(None, root, root.uid)
-            self.seating.add_rank(
+            if forked := self._registry.in_slot(root.key):
+                self.slots.unassign(*forked)
+            job = self._registry.create_job(None, root, root.uid)
+            self.slots.add_rank(
                 job, Member(root, "rank", RankSlot(JOB_OF_ONE, 0, root.key), arguments)
             )
         command.add(job)
@@ -49,7 +49,7 @@ class Roles:
     def forked(self, event: Forked) -> None:
         if self._registry.memberships(event.process.key):
             return
-        if parent := self._registry.seated(event.parent):
+        if parent := self._registry.in_slot(event.parent):
             job, member = parent
             worker = Member(event.process, "worker", member.seat, member.command, member.key)
             self._registry.add(job, worker, already_watched=True)
@@ -74,34 +74,34 @@ class Roles:
             return  # an adoption scan that was overtaken by the exit
         if event.only_forked and key in self._registry.commands:
             return  # still a copy of `run`, whose name would stay if the exec were missed
-        self.seating.withdraw(key)
+        self.slots.withdraw(key)
         memberships = self._registry.memberships(key)
         # Reading /proc gives this event for a process that has only forked, too.
-        relative = self._registry.seated(event.ancestors[0].key) if event.ancestors else None
+        relative = self._registry.in_slot(event.ancestors[0].key) if event.ancestors else None
         is_fork = relative and relative[1].command == event.command
         for job, member in memberships:
             member.process, member.command = event.process, event.command
             self._registry.requests.append(Inspect(job, member))
 
         parent = event.ancestors[0].key if event.ancestors else None
-        own = self._registry.seated(key)
+        own = self._registry.in_slot(key)
         inherited = own or relative
         newcomer = Member(event.process, "worker", None, event.command, parent)
-        seat = inherited[1].seat if inherited else None
+        slot = inherited[1].seat if inherited else None
         found = rank_values(event)
-        if seat and seat.values.launcher == REGISTERED and seat.first == key:
+        if slot and slot.values.launcher == REGISTERED and slot.first == key:
             # Its launcher's word counts, also for the workers that inherit these variables.
-            seat.outer += [each for each in found if each not in seat.outer]
-            del seat.outer[:-MAX_OUTER_VALUES]
-        if values := next((each for each in found if not _was_inherited(each, seat)), None):
+            slot.outer += [each for each in found if each not in slot.outer]
+            del slot.outer[:-MAX_OUTER_VALUES]
+        if values := next((each for each in found if not _was_inherited(each, slot)), None):
             if own or not memberships:
-                self._seat_by_variables(event, newcomer, values, found)
+                self._assign_by_variables(event, newcomer, values, found)
             return
-        is_holder = own and own[1].role == "rank"
+        is_rank = own and own[1].role == "rank"
         if (
             inherited
             and inherited[0].discovered
-            and not (is_holder or is_fork)
+            and not (is_rank or is_fork)
             and starts_other_work(newcomer)
         ):
             if own:
@@ -118,11 +118,11 @@ class Roles:
         if not own:
             if memberships:
                 return
-            member = newcomer.replace(seat=seat)
+            member = newcomer.replace(seat=slot)
             self._registry.add(job, member)
         _note_variables(job, event.variables)
         if member.role == "rank":
-            self.seating.rank_changed(job, member)
+            self.slots.rank_changed(job, member)
         elif event.process.is_interpreter and (
             member.role == "wrapper" or self._is_started_by_wrapper(job, event.ancestors)
         ):
@@ -131,7 +131,7 @@ class Roles:
 
     def group_formed(self, event: GroupFormed) -> None:
         """Only a process's first group counts, which is the world."""
-        known = self._registry.seated(event.key) or self._registry.candidacy(event.key)
+        known = self._registry.in_slot(event.key) or self._registry.as_candidate(event.key)
         if not known or not 0 <= event.rank < event.size or event.size == 1:
             return
         job, member = known
@@ -142,23 +142,23 @@ class Roles:
         if not values:
             return
         together = ranks_without_env.spawned_together(job, member, values)
-        self.seating.seat_late(
+        self.slots.assign_late(
             job, member, values.replace(local_rank=values.rank if together else None)
         )
         for number, sibling in enumerate(together):
-            known = self._registry.seated(sibling.key) or self._registry.candidacy(sibling.key)
+            known = self._registry.in_slot(sibling.key) or self._registry.as_candidate(sibling.key)
             if known and sibling is not member:
-                self.seating.seat_late(*known, values.replace(rank=number, local_rank=number))
+                self.slots.assign_late(*known, values.replace(rank=number, local_rank=number))
 
     def hand_over(self, job: JobEvidence, successor: Member | None) -> None:
         if not successor or successor.role == "rank":
             return
-        holder = next(each for each in job.seated(successor.seat) if each.role == "rank")
-        holder.role = "wrapper" if holder.process.is_wrapper else "worker"
+        previous = next(each for each in job.seated(successor.seat) if each.role == "rank")
+        previous.role = "wrapper" if previous.process.is_wrapper else "worker"
         successor.role = "rank"
-        if holder.role == "worker" and holder.exit:
-            self.keep_or_drop_worker(job, holder)
-        self.seating.rank_changed(job, successor)
+        if previous.role == "worker" and previous.exit:
+            self.keep_or_drop_worker(job, previous)
+        self.slots.rank_changed(job, successor)
 
     def keep_or_drop_worker(self, job: JobEvidence, worker: Member) -> None:
         if job.ended:  # it is no longer left behind
@@ -178,17 +178,17 @@ class Roles:
     def _is_started_by_wrapper(self, job: JobEvidence, ancestors: list[Process]) -> bool:
         """Not by a shell that an interpreter started."""
         inside = [job.members[each.key] for each in ancestors if each.key in job.members]
-        seated = [each for each in inside if each.seat]
-        return bool(seated) and all(each.process.is_wrapper for each in seated)
+        in_slot = [each for each in inside if each.seat]
+        return bool(in_slot) and all(each.process.is_wrapper for each in in_slot)
 
-    def _seat_by_variables(
+    def _assign_by_variables(
         self, event: Executed, rank: Member, values: RankValues, found: list[RankValues]
     ) -> None:
         # Variables that a process sets for itself say nothing of another user's.
         has_own_parent = any(each.uid == event.process.uid for each in event.ancestors[:1])
         if first_rank_launches(values.launcher) and values.local_rank and has_own_parent:
-            self.seating.seat_launching_rank(event.ancestors, values, event.command)
-        job = self.seating.seat(event, rank, values, [each for each in found if each is not values])
+            self.slots.assign_launching_rank(event.ancestors, values, event.command)
+        job = self.slots.assign(event, rank, values, [each for each in found if each is not values])
         _note_variables(job, event.variables)
         self._unwatch_needless_parent(event)
 
@@ -201,19 +201,19 @@ class Roles:
                 self._registry.requests.append(Unwatch(parent.key))
 
 
-def _was_inherited(values: RankValues, seat: RankSlot | None) -> bool:
+def _was_inherited(values: RankValues, slot: RankSlot | None) -> bool:
     """A script may set RANK or the rendezvous variables for itself, so those do not count."""
-    if not seat:
+    if not slot:
         return False
-    if seat.values.launcher == REGISTERED and values in seat.outer:
+    if slot.values.launcher == REGISTERED and values in slot.outer:
         return True
-    for known in (seat.values, *seat.outer):
+    for known in (slot.values, *slot.outer):
         same_size = known.world_size == values.world_size
         if known.launcher == values.launcher and first_rank_launches(known.launcher):
             return same_size and known.local_rank == values.local_rank
         if known.launcher == values.launcher and known.rank == values.rank:
             return supervises(known.launcher) or same_size
-    own = seat.values
+    own = slot.values
     restated = (own.rank, own.world_size) == (values.rank, values.world_size) or (
         first_rank_launches(values.launcher) and own.local_rank == values.local_rank
     )

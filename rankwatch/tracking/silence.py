@@ -27,8 +27,8 @@ _STEPS_IN_TRAINING = 3
 _RECOVERY = 3 * SECOND
 
 
-def follow(job: JobEvidence, now: int, floor: int) -> Silence | None:
-    """The silence that is worth looking into. It is recorded from half of the job's patience on."""
+def follow(job: JobEvidence, now: int, min_stall: int) -> Silence | None:
+    """Update the job's silence. Return it once it has lasted half of the stall threshold."""
     ranks = job.current_ranks
     if not ranks or any(each.exit and each.exit.status for each in ranks):
         return None
@@ -37,12 +37,12 @@ def follow(job: JobEvidence, now: int, floor: int) -> Silence | None:
         return None
     if silence and (silence.frozen_at or silence.since < rhythm.last):
         _remember_pause(rhythm, job.silences.pop(job.attempt))
-    if now - rhythm.last < _patience(rhythm, floor) // 2 or _is_ending(job, ranks, now):
+    if now - rhythm.last < _stall_threshold(rhythm, min_stall) // 2 or _is_ending(job, ranks, now):
         return None
-    return _silence(job, rhythm, floor)
+    return _silence(job, rhythm, min_stall)
 
 
-def freeze(job: JobEvidence, now: int, floor: int) -> Silence | None:
+def freeze(job: JobEvidence, now: int, min_stall: int) -> Silence | None:
     """Something has begun to fail. Returns the silence if the ranks have yet to be looked at."""
     silence = job.silences.get(job.attempt)
     if silence and silence.frozen_at:
@@ -50,37 +50,37 @@ def freeze(job: JobEvidence, now: int, floor: int) -> Silence | None:
     rhythm = _keep_time(job, job.current_ranks, now)
     if silence and silence.since < rhythm.last:
         del job.silences[job.attempt]
-    silence = _silence(job, rhythm, floor)
+    silence = _silence(job, rhythm, min_stall)
     silence.frozen_at = now
     return None if silence.is_overdue else silence
 
 
-def take_pulse(job: JobEvidence, alive_at: int | None, is_training: bool) -> None:
+def record_activity(job: JobEvidence, alive_at: int | None, is_training: bool) -> None:
     rhythm = _rhythm_of(job)
     rhythm.pulse = alive_at or rhythm.pulse
     rhythm.in_stride |= is_training
 
 
-def with_look(view: RankView, look: RankState | None) -> RankView:
+def with_state(view: RankView, state: RankState | None) -> RankView:
     earlier = view.look
-    if not look or not earlier or look.time <= earlier.time:
-        return view.replace(look=look or earlier)
+    if not state or not earlier or state.time <= earlier.time:
+        return view.replace(look=state or earlier)
 
     def busy(*times: str) -> bool:
-        spent = sum(abs(getattr(look, each) - getattr(earlier, each)) for each in times)
-        return bool(spent >= _BUSY_SHARE * (look.time - earlier.time))
+        spent = sum(abs(getattr(state, each) - getattr(earlier, each)) for each in times)
+        return bool(spent >= _BUSY_SHARE * (state.time - earlier.time))
 
-    moved = max(abs(look.io - earlier.io), look.all_io - earlier.all_io)
-    moves_data = moved * SECOND >= _BYTES_PER_SECOND * (look.time - earlier.time)
-    stirs = look.io != earlier.io or look.rss - earlier.rss >= _NOTABLE_GROWTH
+    moved = max(abs(state.io - earlier.io), state.all_io - earlier.all_io)
+    moves_data = moved * SECOND >= _BYTES_PER_SECOND * (state.time - earlier.time)
+    stirs = state.io != earlier.io or state.rss - earlier.rss >= _NOTABLE_GROWTH
     progressing = stirs or moves_data or busy("cpu", "workers_cpu")
     return view.replace(
-        look=look,
-        still=look.main_cpu == earlier.main_cpu,
+        look=state,
+        still=state.main_cpu == earlier.main_cpu,
         busy=busy("cpu", "workers_cpu"),
         working=moves_data or busy("main_cpu", "workers_cpu"),
         progressing=progressing,
-        progressed=look.time if progressing else view.progressed,
+        progressed=state.time if progressing else view.progressed,
     )
 
 
@@ -134,16 +134,19 @@ def _remember_pause(rhythm: Rhythm, silence: Silence) -> None:
     rhythm.pauses = dict(list(rhythm.pauses.items())[-_MAX_PAUSES:])
 
 
-def _patience(rhythm: Rhythm, floor: int) -> int:
+def _stall_threshold(rhythm: Rhythm, min_stall: int) -> int:
     """A gap that has come only once is no rhythm."""
     usual = sorted([0, 0, *rhythm.gaps])[-2]
-    return max(floor, _TIMES_THE_USUAL_GAP * usual)
+    return max(min_stall, _TIMES_THE_USUAL_GAP * usual)
 
 
-def _silence(job: JobEvidence, rhythm: Rhythm, floor: int) -> Silence:
+def _silence(job: JobEvidence, rhythm: Rhythm, min_stall: int) -> Silence:
     if job.attempt not in job.silences:
         job.silences[job.attempt] = Silence(
-            rhythm.last, rhythm.last, _patience(rhythm, floor), starting=not rhythm.in_stride
+            rhythm.last,
+            rhythm.last,
+            _stall_threshold(rhythm, min_stall),
+            starting=not rhythm.in_stride,
         )
         job.silences = dict(sorted(job.silences.items())[-_MAX_SILENCES:])
     return job.silences[job.attempt]
@@ -158,7 +161,7 @@ def _is_ending(job: JobEvidence, ranks: list[Member], now: int) -> bool:
     )
 
 
-class Pulse:
+class ActivityMeter:
     def __init__(self) -> None:
         self._ran: dict[ProcessKey, tuple[int, int]] = {}  # CPU time, and when that last rose
         self._step: int | None = None

@@ -18,6 +18,7 @@ from rankwatch.model.events import (
     GpusSampled,
     GpusUnreadable,
     GroupFormed,
+    LastMomentsEvent,
     Measured,
     NcclMapped,
     Noticed,
@@ -25,7 +26,6 @@ from rankwatch.model.events import (
     OomLogged,
     ProcessEvent,
     PythonMapped,
-    RemainsEvent,
     Signalled,
     TorchMapped,
     WorkersMeasured,
@@ -42,7 +42,7 @@ from rankwatch.tracking.memory import record_memory
 from rankwatch.tracking.process_facts import (
     Relays,
     follow_step,
-    record_remains,
+    record_last_moments,
     remember_signal,
     slurm_message,
 )
@@ -51,6 +51,7 @@ from rankwatch.tracking.registration import register_rank
 from rankwatch.tracking.registry import Registry
 from rankwatch.tracking.requests import (
     ExamineRanks,
+    FindMemoryHolders,
     Inspect,
     ListLeftovers,
     NameFaults,
@@ -61,7 +62,6 @@ from rankwatch.tracking.requests import (
     ReadOutput,
     Request,
     Save,
-    TakeCensus,
     Unwatch,
     Watch,
 )
@@ -104,7 +104,9 @@ class Tracker:
                 self._roles.noticed(event.process)
             case GroupFormed():
                 self._roles.group_formed(event)
-                if (seated := self._registry.seated(event.key)) and seated[0].may_beat(seated[1]):
+                if (in_slot := self._registry.in_slot(event.key)) and in_slot[0].may_beat(
+                    in_slot[1]
+                ):
                     self._registry.requests.append(ProbeCollectives(event.key, just_mapped=False))
             case GpusSampled():
                 self._registry.requests += map(
@@ -132,7 +134,7 @@ class Tracker:
     def advance(self, now: int) -> list[Request]:
         for job in list(self.jobs.values()):
             if job.tentative:
-                self._roles.seating.confirm(job, now)
+                self._roles.slots.confirm(job, now)
             if job.id not in self.jobs or not job.ranks_are_dead:
                 continue
             ends = (each.exit for each in job.with_role("rank", "wrapper", "launcher"))
@@ -184,7 +186,7 @@ class Tracker:
 
     def follows(self, key: ProcessKey) -> bool:
         """Whether the process's children belong to a job."""
-        return bool(self._registry.seated(key)) or key in self._registry.commands
+        return bool(self._registry.in_slot(key)) or key in self._registry.commands
 
     def knows(self, key: ProcessKey) -> bool:
         return bool(self._registry.memberships(key))
@@ -236,10 +238,12 @@ class Tracker:
             case Beat() if member.alive:
                 if event.heartbeat.used or not (member.heartbeat and member.heartbeat.used):
                     member.heartbeat = event.heartbeat
-            case CollectiveFailed() if _is_first_to_fail(job, member) and not _is_struck(job):
+            case CollectiveFailed() if _is_first_to_fail(job, member) and not _has_fatal_signal(
+                job
+            ):
                 self._registry.requests.append(ExamineRanks(job))
-            case _ if isinstance(event, RemainsEvent) and member.alive:
-                record_remains(job, member, event)
+            case _ if isinstance(event, LastMomentsEvent) and member.alive:
+                record_last_moments(job, member, event)
             case Signalled():
                 remember_signal(member, event.signal)
                 if sender := event.signal.sender:
@@ -247,12 +251,12 @@ class Tracker:
                     if sender.process.is_slurm and not job.slurm_message:
                         self._registry.requests.append(ReadOutput([sender.process.key]))
                     if memory_watchdog(sender):
-                        self._registry.requests.append(TakeCensus(job))
+                        self._registry.requests.append(FindMemoryHolders(job))
             case OomKilled():
                 member.oom_kill = member.oom_kill or event.kill
                 if job.is_candidate:
-                    self._roles.seating.confirm(job)
-                self._registry.requests.append(TakeCensus(job))
+                    self._roles.slots.confirm(job)
+                self._registry.requests.append(FindMemoryHolders(job))
             case Disconnected():
                 _remember_disconnection(job, member, event)
             case Exited() if member.alive:
@@ -270,12 +274,12 @@ class Tracker:
         if may_form_unnamed_group(job, member):
             self._registry.requests.append(ProbeGroups(member.key))
         if job.is_candidate:
-            self._roles.seating.confirm(job)
+            self._roles.slots.confirm(job)
 
     def _after_exit(self, job: JobEvidence, member: Member) -> None:
         assert member.exit
         if member.exit.counted_kill:
-            self._registry.requests.append(TakeCensus(job))
+            self._registry.requests.append(FindMemoryHolders(job))
         if member.exit.signal and any(each.trap for each in member.signals):
             self._registry.requests.append(NameFaults(job, member))
         if member.role == "rank" and member.exit.status and _is_first_to_fail(job, member):
@@ -283,7 +287,7 @@ class Tracker:
             living = [each.key for each in job.with_role("rank") if each.alive]
             self._registry.requests.append(ReadOutput(living[:MAX_PEERS]))
             if job.silences or (
-                not _is_struck(job) and (member.heartbeat or "torch" in job.frameworks)
+                not _has_fatal_signal(job) and (member.heartbeat or "torch" in job.frameworks)
             ):
                 self._registry.requests.append(ExamineRanks(job))
         if member.role == "worker" and member.is_step:
@@ -295,7 +299,7 @@ class Tracker:
                 self._roles.keep_or_drop_worker(job, member)
             return
         if job.tentative:
-            self._roles.seating.confirm(job)
+            self._roles.slots.confirm(job)
         # A stream of short commands must not pile up.
         if job.is_candidate or (
             job.tentative
@@ -327,7 +331,7 @@ class Tracker:
                 killed = member.alive or (member.exit and member.exit.signal == signal.SIGKILL)
                 if killed and job.kernel_pid(member) == entry.kernel_pid and not member.oom_log:
                     member.oom_log = entry
-                    self._registry.requests.append(TakeCensus(job))
+                    self._registry.requests.append(FindMemoryHolders(job))
                     self._registry.requests.append(Save(job))
 
     def _attach_slurm_message(self, event: Wrote) -> None:
@@ -367,7 +371,7 @@ def _is_first_to_fail(job: JobEvidence, rank: Member) -> bool:
     return not any(each.exit and each.exit.status for each in peers if each is not rank)
 
 
-def _is_struck(job: JobEvidence) -> bool:
+def _has_fatal_signal(job: JobEvidence) -> bool:
     """By a fatal signal, which no timeout sends except as abort()."""
     signals = (each for rank in job.current_ranks for each in rank.signals)
     return any(each.number in _FATAL and not each.handled for each in signals)

@@ -27,7 +27,7 @@ class UserRequestLimits:
     """A user has one costly request under way at a time, so users alternate."""
 
     def __init__(self) -> None:
-        self.refusals = 0
+        self.refused = 0
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
         self._connections: Counter[int] = Counter()
         self._unread: Counter[int] = Counter()
@@ -35,7 +35,7 @@ class UserRequestLimits:
     @contextmanager
     def connection(self, uid: int) -> Iterator[None]:
         if self._connections[uid] >= MAX_CONNECTIONS_OF_A_USER:
-            raise self._refusal(f"you have over {MAX_CONNECTIONS_OF_A_USER} connections open")
+            raise self._refuse(f"you have over {MAX_CONNECTIONS_OF_A_USER} connections open")
         with _counted(self._connections, uid, 1):
             yield
 
@@ -51,16 +51,16 @@ class UserRequestLimits:
         taking = asyncio.ensure_future(lock.acquire())
         try:
             if not (await asyncio.wait([taking], timeout=LONGEST_WAIT_FOR_A_TURN))[0]:
-                raise self._refusal("too many of your requests are waiting; ask fewer at once")
+                raise self._refuse("too many of your requests are waiting; ask fewer at once")
             if self._unread[uid] > MAX_UNREAD_BYTES_OF_A_USER:
-                raise self._refusal("your other connections are not reading their replies")
+                raise self._refuse("your other connections are not reading their replies")
             yield
         finally:
             if not taking.cancel():
                 lock.release()
 
-    def _refusal(self, reason: str) -> Unreachable:
-        self.refusals += 1
+    def _refuse(self, reason: str) -> Unreachable:
+        self.refused += 1
         return Unreachable(reason)
 
 

@@ -30,13 +30,13 @@ async def next_events(
     if request.after is None and request.since is None:
         await engine.settle()
         engine.announce_verdicts(only_ended=True)
-    return await read_feed(engine.archive, caller, request, turn)
+    return await read_feed(engine.writer, caller, request, turn)
 
 
 async def read_feed(
-    archive: StoreWriter, caller: Caller, request: FollowEvents, turn: Turn = contextlib.nullcontext
+    writer: StoreWriter, caller: Caller, request: FollowEvents, turn: Turn = contextlib.nullcontext
 ) -> EventPage:
-    feed = archive.feed
+    feed = writer.feed
     if request.after is None:
         position = feed.position_at(request.since)
     else:
@@ -45,8 +45,8 @@ async def read_feed(
     while True:
         if position < feed.floor:
             async with turn():
-                events, position = await _from_store(archive, caller, request, position)
-        elif entries := _from_memory(archive, caller, position):
+                events, position = await _from_store(writer, caller, request, position)
+        elif entries := _from_memory(writer, caller, position):
             events, position = _wanted(entries, caller, request), entries[-1].position
         elif (left := deadline - time.monotonic()) > 0:
             with contextlib.suppress(asyncio.TimeoutError):
@@ -58,18 +58,18 @@ async def read_feed(
             return EventPage(events, position.cursor)
 
 
-def _from_memory(archive: StoreWriter, caller: Caller, position: Position) -> list[FeedEntry]:
-    later = (each for each in archive.feed.entries if each.position > position)
+def _from_memory(writer: StoreWriter, caller: Caller, position: Position) -> list[FeedEntry]:
+    later = (each for each in writer.feed.entries if each.position > position)
     return [each for each in later if caller.may_see(each.uid)][:PAGE]
 
 
 async def _from_store(
-    archive: StoreWriter, caller: Caller, request: FollowEvents, position: Position
+    writer: StoreWriter, caller: Caller, request: FollowEvents, position: Position
 ) -> tuple[list[EventRow], Position]:
     """Raises if the store cannot be read, which leaves the caller's cursor good for later."""
-    floor, uid = archive.feed.floor, caller.uid or None
-    dropped = [last for owner, last in archive.feed.dropped.items() if caller.may_see(owner)]
-    stored = await archive.consult(
+    floor, uid = writer.feed.floor, caller.uid or None
+    dropped = [last for owner, last in writer.feed.dropped.items() if caller.may_see(owner)]
+    stored = await writer.ask_store(
         lambda store: store.feed_after(position, uid, PAGE) if store else [], STORE_DEADLINE
     )
     entries = [each for each in stored if each.position <= floor]

@@ -33,7 +33,7 @@ async def register(engine: Engine, caller: Caller, request: RegisterRank) -> Reg
     tree = [each for each in tree if proc.is_alive(each.process.key)]
     if not tree or tree[0].process.key != rank:
         raise NotFound(f"pid {request.pid} has already exited")
-    if _has_a_place_in_anothers_job(engine, caller, [each.process.key for each in tree]):
+    if _is_in_another_users_job(engine, caller, [each.process.key for each in tree]):
         raise BadRequest(f"pid {request.pid} or a descendant of it is part of another user's job")
     masked = request.replace(name=request.name and mask_text(request.name))
     job, asked = engine.tracker.register(launcher, tree, masked)
@@ -41,7 +41,7 @@ async def register(engine: Engine, caller: Caller, request: RegisterRank) -> Reg
     return Registered(job.id)
 
 
-def _has_a_place_in_anothers_job(engine: Engine, caller: Caller, keys: list[ProcessKey]) -> bool:
+def _is_in_another_users_job(engine: Engine, caller: Caller, keys: list[ProcessKey]) -> bool:
     """A mere worker may leave, as when root's script has started the caller."""
     others = [job for job in engine.tracker.jobs.values() if not caller.may_see(job.uid)]
     members = (job.members.get(key) for job in others for key in keys)

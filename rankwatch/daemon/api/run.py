@@ -44,8 +44,8 @@ class WatchedCommand:
         root = await engine.background.call(_child_of, caller.pid, request.pid)
         if not root or not caller.may_see(root.uid):
             raise BadRequest(f"pid {request.pid} is not a child of the caller")
-        if engine.listening and not engine.tracker.has_command(root.key):
-            await engine.listening.expect_command(root.key)
+        if engine.output and not engine.tracker.has_command(root.key):
+            await engine.output.expect_command(root.key)
         await engine.settle()
         if engine.tracker.has_command(root.key):
             raise BadRequest(f"pid {request.pid} is already watched as a command")
@@ -56,31 +56,31 @@ class WatchedCommand:
         return watched
 
     async def watching(self, warnings: list[str]) -> Watching:
-        node, listening = self._engine.node, self._engine.listening
-        if listening:
+        node, output = self._engine.node, self._engine.output
+        if output:
             # So that it knows where the command writes, however soon that ends.
             await self._read_output()
             stacks = await self._engine.background.call(proc.may_read_memory, self._root.pid)
             warnings = [*warnings, _what_is_unseen(node, bool(stacks))]
             self._ignore_lines([f"rankwatch: {printable(warning)}" for warning in warnings])
-        return Watching(node.tier or "", self.first_job, warnings, sees_output=not listening)
+        return Watching(node.tier or "", self.first_job, warnings, sees_output=not output)
 
     async def take_note(self, note: SignalReceived | OutputCopied) -> None:
         if isinstance(note, SignalReceived):
             await self._record_signal(note)
-        elif self._engine.listening and 0 <= note.descriptor < _MAX_DESCRIPTOR:
+        elif self._engine.output and 0 <= note.descriptor < _MAX_DESCRIPTOR:
             copy = Copy(self._caller.pid, note.descriptor, self._caller.uid)
-            self._engine.listening.note_copy(self._root, copy)
+            self._engine.output.note_copy(self._root, copy)
 
     def _ignore_lines(self, lines: Iterable[str]) -> None:
-        if listening := self._engine.listening:
-            listening.ignore_lines(self._root, self._caller.uid, lines)
+        if output := self._engine.output:
+            output.ignore_lines(self._root, self._caller.uid, lines)
 
     async def _read_output(self) -> None:
-        if listening := self._engine.listening:
+        if output := self._engine.output:
             jobs = self._engine.tracker.jobs_of_command(self._root)
             live = [job for job in jobs if job.id in self._engine.tracker.jobs]
-            await asyncio.gather(*map(listening.read, live))
+            await asyncio.gather(*map(output.read, live))
 
     async def _record_signal(self, received: SignalReceived) -> None:
         if self._engine.node.sees_signals or not 0 < received.number <= signal.SIGRTMAX:
@@ -115,7 +115,7 @@ class WatchedCommand:
             await asyncio.wait_for(engine.until(all_ended), STRAGGLER_WAIT)
         await self._read_output()
         await engine.background.finish_lookups(LOOKUP_WAIT)
-        await asyncio.wait([engine.background.spawn(engine.archive.flush())], timeout=SAVE_WAIT)
+        await asyncio.wait([engine.background.spawn(engine.writer.flush())], timeout=SAVE_WAIT)
         await engine.settle()
         engine.announce_verdicts(only=engine.tracker.jobs_of_command(self._root))
         # Through sudo, the command can have started another user's job.
@@ -127,8 +127,8 @@ class WatchedCommand:
         return as_seen_by(self._caller, max(reports, key=_relevance))
 
     def close(self) -> None:
-        if self._engine.listening:
-            self._engine.listening.forget_command(self._root)
+        if self._engine.output:
+            self._engine.output.forget_command(self._root)
         self._engine.carry_out(self._engine.tracker.forget_command(self._root))
 
 

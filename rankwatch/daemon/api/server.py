@@ -59,12 +59,12 @@ class Server:
         self.warnings = warnings or []
         self.admits = admits
         # A user's costly requests take turns.
-        self.stack_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self.scan_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self.turns = UserRequestLimits()
+        self.stack_locks: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.scan_locks: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.limits = UserRequestLimits()
 
     def status(self) -> DaemonStatus:
-        return self.engine.status().replace(refused_requests=self.turns.refusals)
+        return self.engine.status().replace(refused_requests=self.limits.refused)
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         pid, uid = peer_of(writer.get_extra_info("socket"))
@@ -75,9 +75,9 @@ class Server:
         writer.transport.set_write_buffer_limits(0)  # so that drain() waits for all of a reply
         conversation = _Conversation(self, caller, writer)
         try:
-            with self.turns.connection(uid):
+            with self.limits.connection(uid):
                 while True:
-                    body = await _read_message(reader, patient=bool(conversation.command))
+                    body = await _read_message(reader, may_idle=bool(conversation.command))
                     await self._send(await conversation.reply_to(body), writer, uid)
         except RankwatchError as error:  # after this, the next message's start is not known
             writer.write(protocol.encode_error(error))
@@ -92,17 +92,17 @@ class Server:
             conversation.close()
 
     async def _send(self, reply: bytes, writer: asyncio.StreamWriter, uid: int) -> None:
-        with self.turns.unread(uid, len(reply)):
+        with self.limits.unread(uid, len(reply)):
             writer.write(reply)
             await asyncio.wait_for(writer.drain(), CLIENT_DEADLINE)
         # Requests that were sent ahead would otherwise be answered with no turn for anyone else.
         await asyncio.sleep(0)
 
 
-async def _read_message(reader: asyncio.StreamReader, patient: bool) -> bytes:
+async def _read_message(reader: asyncio.StreamReader, may_idle: bool) -> bytes:
     """Only `run` may stay silent for long."""
     header = await asyncio.wait_for(
-        reader.readexactly(protocol.HEADER_SIZE), None if patient else CLIENT_DEADLINE
+        reader.readexactly(protocol.HEADER_SIZE), None if may_idle else CLIENT_DEADLINE
     )
     size = protocol.body_size(header, protocol.MAX_REQUEST)
     return await asyncio.wait_for(reader.readexactly(size), CLIENT_DEADLINE)
@@ -138,7 +138,7 @@ class _Conversation:
 
     async def _reply(self, request: Record) -> bytes:
         engine, caller = self._engine, self._caller
-        turn = partial(self._server.turns.turn, caller.uid)
+        turn = partial(self._server.limits.turn, caller.uid)
         if isinstance(request, Why | FollowEvents) and not 0 <= request.wait <= MAX_WAIT:
             raise BadRequest(f"wait must be from 0 to {MAX_WAIT:g} seconds, not {request.wait:g}")
         if isinstance(request, Why) and request.wait:
@@ -156,10 +156,10 @@ class _Conversation:
     async def _carry_out(self, request: Record) -> object:
         engine, caller = self._engine, self._caller
         if isinstance(request, RegisterRank):
-            async with self._server.scan_turns[caller.uid]:
+            async with self._server.scan_locks[caller.uid]:
                 return await register(engine, caller, request)
         if isinstance(request, MakeBundle):
-            async with self._server.turns.turn(caller.uid):
+            async with self._server.limits.turn(caller.uid):
                 report = await answer(engine, caller, Why(request.pid, request.job))
                 assert isinstance(report, Report)
                 return await bundle_for(engine, report)
@@ -179,7 +179,7 @@ class _Conversation:
     async def _take_stacks(self, request: TakeStacks) -> object:
         """A user's requests take turns, since each runs a program for every rank."""
         engine = self._engine
-        async with self._server.stack_turns[self._caller.uid]:
+        async with self._server.stack_locks[self._caller.uid]:
             await engine.settle()
             jobs = jobs_asked_for(request, self._caller, engine.tracker.jobs.values())
             return [await stacks_of(engine.background, job) for job in jobs]

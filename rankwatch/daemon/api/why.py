@@ -35,18 +35,18 @@ STORE_DEADLINE = 5.0
 # When memory already has the answer, the store could only add to it; a write waits for the disk.
 SHORT_STORE_DEADLINE = 0.25
 BUSY_STORE_DEADLINE = 0.01
-SECURING_DEADLINE = 2.0
+SAVING_DEADLINE = 2.0
 # A history that was shown is saved, but someone who polls must not keep the disk busy.
 FRESH_ENOUGH = 2 * SECOND
 
 # Seconds after the latest exit in the job.
-FOR_LATE_EVIDENCE = 0.25  # the kernel log, a census of memory, the name of a symbol
+FOR_LATE_EVIDENCE = 0.25  # the kernel log, the memory's holders, the name of a symbol
 FOR_A_STRONG_VERDICT = 1.0
 FOR_A_WEAK_VERDICT = 3.0
 FOR_A_PEER_THAT_IS_LEAVING = 10.0
 # Not everything that is waited for wakes the engine.
-_LOOK_AGAIN = 0.25
-_STRUCK_DOWN = (
+_POLL_INTERVAL = 0.25
+_KILLED_AT_ONCE = (
     "arithmetic_fault", "bus_error", "cpu_limit", "hardware_memory", "illegal_instruction",
     "killed_by_process", "oom_cgroup", "oom_daemon", "oom_host", "oom_numa", "segfault",
 )  # fmt: skip
@@ -54,28 +54,28 @@ _MAY_HIDE_ANOTHER = ("abort", "collective_timeout", "exit_status", "peer_lost", 
 
 
 async def answer(engine: Engine, caller: Caller, query: Query) -> object:
-    archive = engine.archive
+    writer = engine.writer
     await engine.settle()
     if isinstance(query, ListEvents):
         engine.announce_verdicts(only_ended=True)
-    known = archive.with_unsaved(engine.tracker.jobs.values())
+    known = writer.with_unsaved(engine.tracker.jobs.values())
     concerned = [job for job in known if caller.may_see(job.uid) and _concerns(query, job)]
     for job in concerned:
         if not job.ended:
             _bring_up_to_date(engine, job, query)
     answered = [(job, snapshot(job)) for job in concerned]
-    await archive.secure(answered, SECURING_DEADLINE)
+    await writer.save_answered(answered, SAVING_DEADLINE)
     recent = [current for _, current in answered]
-    events = archive.feed.entries.copy() if isinstance(query, ListEvents) else ()
+    events = writer.feed.entries.copy() if isinstance(query, ListEvents) else ()
 
     def ask(store: Store | None) -> object:
         return Queries(caller, recent, store, events).answer(query)
 
     deadline = STORE_DEADLINE
     if isinstance(query, Why) and _memory_has_the_answer(query, caller, recent):
-        deadline = BUSY_STORE_DEADLINE if archive.is_writing else SHORT_STORE_DEADLINE
+        deadline = BUSY_STORE_DEADLINE if writer.is_writing else SHORT_STORE_DEADLINE
     try:
-        return await archive.consult(ask, deadline)
+        return await writer.ask_store(ask, deadline)
     except Unreachable as error:
         # What runs now is all in memory. Otherwise "none" could be a wrong answer.
         if not recent and not events and not isinstance(query, ListRanks):
@@ -88,11 +88,11 @@ async def answer(engine: Engine, caller: Caller, query: Query) -> object:
 
 def _bring_up_to_date(engine: Engine, job: JobEvidence, query: Query) -> None:
     if isinstance(query, Why):
-        engine.inspecting.glance_at(job)
+        engine.processes.read_recent_output(job)
         if _is_named(query) and abs(time.time_ns() - (job.saved_at or 0)) > FRESH_ENOUGH:
-            engine.archive.save(job)
+            engine.writer.save(job)
     if not job.tentative:
-        engine.vigil.listen_to(job)
+        engine.hangs.update_silence(job)
 
 
 def _is_named(query: Why) -> bool:
@@ -137,17 +137,17 @@ async def await_verdict(
 
     while (left := deadline - time.monotonic()) > 0:
         if not has_ended():
-            await _until(engine, has_ended, min(left, _LOOK_AGAIN))
+            await _until(engine, has_ended, min(left, _POLL_INTERVAL))
             continue
         await engine.settle()
         if not (found := find()):
             break
         async with turn():
-            engine.inspecting.glance_at(found[0])
+            engine.processes.read_recent_output(found[0])
             unsettled = _seconds_unsettled(*found)
         if unsettled <= 0:
             break
-        await asyncio.sleep(min(unsettled, left, _LOOK_AGAIN))
+        await asyncio.sleep(min(unsettled, left, _POLL_INTERVAL))
     # The store may know of an earlier process with that pid, which is not what was asked.
     if was_alive and not find():
         raise NotFound(
@@ -164,7 +164,7 @@ def _subject(
     engine: Engine, caller: Caller, query: Why, key: ProcessKey | None
 ) -> tuple[JobEvidence, Member | None] | None:
     """With no member, the question is about the whole job."""
-    known = engine.archive.with_unsaved(engine.tracker.jobs.values())
+    known = engine.writer.with_unsaved(engine.tracker.jobs.values())
     jobs = [job for job in known if caller.may_see(job.uid)]
     if query.job is not None:
         named = [job for job in jobs if job.id.startswith(query.job)]
@@ -207,7 +207,7 @@ def _quiet_needed(job: JobEvidence, dead: list[Member]) -> float:
         return FOR_LATE_EVIDENCE
     root = diagnose(job).root_cause
     if root and root.confidence == "observed" and root.cause not in _MAY_HIDE_ANOTHER:
-        return FOR_LATE_EVIDENCE if root.cause in _STRUCK_DOWN else FOR_A_STRONG_VERDICT
+        return FOR_LATE_EVIDENCE if root.cause in _KILLED_AT_ONCE else FOR_A_STRONG_VERDICT
     # It has closed its connections, and may yet print the exception that began it all.
     leaving = (job.members.get(peer) for each in dead for peer in each.disconnected_by)
     if any(each and each.alive and each.role == "rank" for each in leaving):
@@ -217,7 +217,7 @@ def _quiet_needed(job: JobEvidence, dead: list[Member]) -> float:
 
 async def bundle_for(engine: Engine, answer: Report) -> Bundle:
     """`answer` is what `why` gave the caller, which shows that the job is theirs to see."""
-    for job in engine.archive.with_unsaved(engine.tracker.jobs.values()):
+    for job in engine.writer.with_unsaved(engine.tracker.jobs.values()):
         if job.id == answer.job.id:
             return make_bundle(job, answer.subject)
-    return await engine.archive.consult(lambda store: from_store(store, answer), STORE_DEADLINE)
+    return await engine.writer.ask_store(lambda store: from_store(store, answer), STORE_DEADLINE)

@@ -31,13 +31,13 @@ class GpuMonitor:
         self._answered = self._retry = 0.0
         self._failure: str | None = None
 
-    def on_beat(self, jobs: Collection[JobEvidence]) -> None:
+    def on_tick(self, jobs: Collection[JobEvidence]) -> None:
         wanted = self._enabled and any(not job.tentative for job in jobs)
         now = time.monotonic()
         # One that is stuck in the driver survives SIGKILL, and a second would only join it.
-        if self._helper and not self._is_listening and self._helper.poll() is not None:
+        if self._helper and not self._is_reading and self._helper.poll() is not None:
             self._helper = None
-        if self._is_listening and (not wanted or now - self._answered > DEADLINE + self._interval):
+        if self._is_reading and (not wanted or now - self._answered > DEADLINE + self._interval):
             self._retry = now + _RETRY_AFTER_FAILURE * wanted
             self.stop()
         if not wanted:
@@ -48,14 +48,14 @@ class GpuMonitor:
             self._apply([GpusUnreadable(note)])
 
     def stop(self) -> None:
-        if self._helper and self._helper.stdout and self._is_listening:
+        if self._helper and self._helper.stdout and self._is_reading:
             asyncio.get_running_loop().remove_reader(self._helper.stdout)
             self._helper.stdout.close()
             self._helper.kill()
             asyncio.get_running_loop().call_later(1, self._helper.poll)
 
     @property
-    def _is_listening(self) -> bool:
+    def _is_reading(self) -> bool:
         return bool(self._helper and self._helper.stdout and not self._helper.stdout.closed)
 
     def _has_reason_to_try(self, jobs: Collection[JobEvidence]) -> bool:

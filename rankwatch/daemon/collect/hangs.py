@@ -21,11 +21,11 @@ from rankwatch.sources.rank_state import (
     main_cpu,
     those_at_work,
 )
-from rankwatch.tracking.silence import Pulse, follow, freeze, take_pulse, with_look
+from rankwatch.tracking.silence import ActivityMeter, follow, freeze, record_activity, with_state
 
 # Long enough for several turns of PyTorch's watchdog, and of a loop that waits for a lock file.
-_LISTENING = 0.6
-_LONGEST_BETWEEN_LOOKS = 30 * SECOND
+_POLL_WATCH_SECONDS = 0.6
+_LONGEST_BETWEEN_READS = 30 * SECOND
 # Stacks cost some 30 ms a rank, and a server can be idle for weeks.
 _LONGEST_BETWEEN_EXAMINATIONS = 600 * SECOND
 _LONGEST_BETWEEN_SEARCHES = 60 * SECOND
@@ -42,21 +42,23 @@ class _Schedule:
 
 
 class HangCollector:
-    """`judge` is called when a job's standing may have changed. It says if any rank is held up."""
+    """`judge` is called when a job's stall may have changed. It says if any rank is held up."""
 
     def __init__(
         self,
-        insight: ProcessInspector | None,
+        inspector: ProcessInspector | None,
         background: Background,
         settings: Settings,
         apply: Callable[[Iterable[Event]], None],
         judge: Callable[[JobEvidence], bool],
     ) -> None:
-        self._insight = insight if settings.heartbeats else None
-        self._pulses: defaultdict[str, Pulse] | None = None if insight else defaultdict(Pulse)
+        self._inspector = inspector if settings.heartbeats else None
+        self._meters: defaultdict[str, ActivityMeter] | None = (
+            None if inspector else defaultdict(ActivityMeter)
+        )
         self._background = background
         self._shares = UserThreadQuota(background)
-        self._floor = int(settings.stall_seconds * SECOND)
+        self._min_stall = int(settings.stall_seconds * SECOND)
         self._apply = apply
         self._judge = judge
         self._schedules: dict[str, _Schedule] = {}
@@ -64,16 +66,18 @@ class HangCollector:
         self._searches: dict[ProcessKey, tuple[int, int] | None] = {}
 
     def probe(self, key: ProcessKey, just_mapped: bool) -> None:
-        if self._insight:
-            self._background.start_slow(self._insight.probe_collectives, key, just_mapped)
+        if self._inspector:
+            self._background.start_slow(self._inspector.probe_collectives, key, just_mapped)
 
-    def on_beat(self, jobs: Collection[JobEvidence]) -> None:
+    def on_tick(self, jobs: Collection[JobEvidence]) -> None:
         running = [job for job in jobs if not job.tentative and not job.ended]
         self._search_for_libraries(running)
-        if self._pulses:
-            self._pulses = defaultdict(Pulse, {job.id: self._pulses[job.id] for job in running})
+        if self._meters:
+            self._meters = defaultdict(
+                ActivityMeter, {job.id: self._meters[job.id] for job in running}
+            )
         for job in running:
-            silence = self.listen_to(job)
+            silence = self.update_silence(job)
             if not silence:
                 continue
             schedule = self._schedules.get(job.id)
@@ -86,17 +90,17 @@ class HangCollector:
             job.id: self._schedules[job.id] for job in running if job.id in self._schedules
         }
 
-    def listen_to(self, job: JobEvidence) -> Silence | None:
+    def update_silence(self, job: JobEvidence) -> Silence | None:
         """Brings its heartbeats up to date."""
         self.read_heartbeats(job)
-        if self._pulses is not None:
+        if self._meters is not None:
             pulse, cpu = (
-                self._pulses[job.id],
+                self._meters[job.id],
                 {each.key: main_cpu(each.key.pid) for each in _living(job)},
             )
-            take_pulse(job, pulse.take(job, cpu, time.monotonic_ns()), pulse.is_training)
+            record_activity(job, pulse.take(job, cpu, time.monotonic_ns()), pulse.is_training)
         earlier = job.silences.get(job.attempt)
-        silence = follow(job, time.monotonic_ns(), self._floor)
+        silence = follow(job, time.monotonic_ns(), self._min_stall)
         if earlier and earlier.is_overdue and earlier is not job.silences.get(job.attempt):
             self._judge(job)
         return silence
@@ -104,16 +108,16 @@ class HangCollector:
     def on_failure(self, job: JobEvidence) -> None:
         """A timeout can come before any stall was noticed, and the launcher will soon end all."""
         self.read_heartbeats(job)
-        if silence := freeze(job, time.monotonic_ns(), self._floor):
+        if silence := freeze(job, time.monotonic_ns(), self._min_stall):
             for rank in job.current_ranks:
                 view = silence.views.get(rank.key, RankView())
                 silence.views[rank.key] = view.replace(heartbeat=rank.heartbeat)
             self._background.spawn(self._last_look(job, silence), lookup=True)
 
     def read_heartbeats(self, job: JobEvidence) -> None:
-        if self._insight:
+        if self._inspector:
             living = [each.key for each in job.with_role("rank") if each.alive]
-            beats = list(filter(None, map(self._insight.heartbeat, living)))
+            beats = list(filter(None, map(self._inspector.heartbeat, living)))
             for each in beats:
                 if each.heartbeat.used:
                     self._searches[each.key] = None
@@ -128,7 +132,7 @@ class HangCollector:
             for rank in job.with_role("rank")
             if rank.alive and job.may_beat(rank)
         )
-        for key in ranks if self._insight else ():
+        for key in ranks if self._inspector else ():
             search = earlier.get(key, (now + SECOND, SECOND))
             if search and now >= search[0]:
                 self.probe(key, just_mapped=False)
@@ -139,8 +143,8 @@ class HangCollector:
         silence, now = schedule.silence, time.monotonic_ns()
         overdue = now - silence.since >= silence.patience
         pause = min(
-            max((now - silence.since) // 4, self._floor // 2),
-            max(_LONGEST_BETWEEN_LOOKS, self._floor // 2),
+            max((now - silence.since) // 4, self._min_stall // 2),
+            max(_LONGEST_BETWEEN_READS, self._min_stall // 2),
         )
         schedule.look = (
             now + pause if overdue else max(silence.since + silence.patience, now + pause // 2)
@@ -154,7 +158,7 @@ class HangCollector:
             examining = overdue and now >= schedule.examination
             if examining:
                 await self._examine(job, silence, views)
-            if self.listen_to(job) is not silence:
+            if self.update_silence(job) is not silence:
                 return
             for rank in job.current_ranks:
                 views[rank.key] = views.get(rank.key, RankView()).replace(heartbeat=rank.heartbeat)
@@ -190,7 +194,7 @@ class HangCollector:
 
         looks = await self._shares.call(job.uid, look_at_ranks) or {}
         return {
-            key: with_look(silence.views.get(key, RankView()), looks.get(key)) for key in families
+            key: with_state(silence.views.get(key, RankView()), looks.get(key)) for key in families
         }
 
     async def _examine(
@@ -202,7 +206,7 @@ class HangCollector:
         self.read_heartbeats(job)
         if communicates or any(each.polled_file or each.is_obstructed for each in views.values()):
             await self._take_stacks(job, views)
-            if self._pulses is not None:
+            if self._meters is not None:
                 await self._find_unmoved(views)
         await self._read_network(job, silence, views)
 
@@ -210,7 +214,7 @@ class HangCollector:
         """A rank that waits for its GPU spins, and looks like one that computes."""
         spinning = [key for key, view in views.items() if view.main_stack and not view.still]
         for _ in range(_FURTHER_SAMPLES):
-            await asyncio.sleep(_LISTENING / _FURTHER_SAMPLES if spinning else 0)
+            await asyncio.sleep(_POLL_WATCH_SECONDS / _FURTHER_SAMPLES if spinning else 0)
             spinning = [
                 key
                 for key, stacks in (await sample_all(self._background, spinning)).items()
@@ -221,7 +225,7 @@ class HangCollector:
 
     async def _listen_closely(self, job: JobEvidence, views: dict[ProcessKey, RankView]) -> None:
         """For what a rank asks about again and again: a lock file, or unfinished NCCL work."""
-        if not self._insight:
+        if not self._inspector:
             return
         sleepers = [
             key
@@ -233,7 +237,7 @@ class HangCollector:
         ]
         start = self._background.start_slow
         polling = await start(lambda: [key for key in with_nccl if has_nccl_watchdog(key.pid)])
-        files = await start(self._insight.watch_polls, sleepers, polling, _LISTENING)
+        files = await start(self._inspector.watch_polls, sleepers, polling, _POLL_WATCH_SECONDS)
         for key, view in views.items():
             view.polled_file, view.polls_sought = files.get(key), key in polling
 

@@ -1,4 +1,4 @@
-"""Decides what to measure when: cheap figures on a beat, costly ones within a share of the time."""
+"""Decides what to measure when: cheap figures on a tick, costly ones within a share of the time."""
 
 import time
 from collections import defaultdict
@@ -13,7 +13,7 @@ from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.sources.memory.holders import take_census
 from rankwatch.sources.memory.sampler import Sampler, mapped_files, measure_workers
 from rankwatch.tracking.job_detection import is_own_script
-from rankwatch.tracking.memory import record_census
+from rankwatch.tracking.memory import record_holders
 from rankwatch.tracking.memory_warning import MemoryLimit
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ def is_dormant(job: JobEvidence) -> bool:
 
 
 def pause_for(jobs: Collection[JobEvidence], interval: float) -> float:
-    """Until the next beat; longer than `interval` while nothing looks like a job."""
+    """Until the next tick; longer than `interval` while nothing looks like a job."""
     if all(map(is_dormant, jobs)):
         return _DORMANT_INTERVAL
     if all(is_dormant(job) or _is_small_tool(job) for job in jobs):
@@ -60,7 +60,7 @@ def _is_due(job: JobEvidence, member: Member) -> bool:
     return time.monotonic_ns() - member.memory.time >= 0.9 * interval * SECOND
 
 
-class _Allowance:
+class _CpuBudget:
     """One reading at a time, so that one which blocks holds a single thread; then a pause."""
 
     def __init__(self, shortest_pause: float) -> None:
@@ -84,7 +84,7 @@ class _Allowance:
             self.busy = False
 
 
-class Sampling:
+class MemoryCollector:
     """`apply` must take in pending exits first, since readings are by pid."""
 
     def __init__(self, background: Background, apply: Callable[[Iterable[Event]], None]) -> None:
@@ -92,7 +92,7 @@ class Sampling:
         self._apply = apply
         self._sampler = Sampler()
         self._newcomers: set[ProcessKey] = set()
-        self._workers, self._mappings, self._census = _Allowance(0), _Allowance(0), _Allowance(2)
+        self._workers, self._mappings, self._holders = _CpuBudget(0), _CpuBudget(0), _CpuBudget(2)
         self._workers_read: dict[ProcessKey, float] = {}
         self._size_when_mapped: dict[ProcessKey, int] = {}
         self._explaining: set[str] = set()
@@ -109,8 +109,8 @@ class Sampling:
         async def look() -> None:
             try:
                 await self.measure([job])
-                if census := await self._background.call(self._census_of(job)):
-                    record_census(job, census)
+                if holders := await self._background.call(self._holder_finder(job)):
+                    record_holders(job, holders)
                     then()
             finally:
                 self._explaining.discard(job.id)
@@ -131,13 +131,13 @@ class Sampling:
         self._apply(measured)
         return keys.difference(event.key for event in measured)
 
-    def look_closer(
+    def measure_details(
         self, jobs: list[tuple[JobEvidence, list[MemoryLimit]]], candidates: list[JobEvidence]
     ) -> None:
-        short = [job for job, ceilings in jobs if any(each.is_low for each in ceilings)]
-        # Growth from a small start shows no ceiling as low until it is too late.
+        short = [job for job, limits in jobs if any(each.is_low for each in limits)]
+        # Growth from a small start shows no limit as low until it is too late.
         hurried = short or [
-            job for job, ceilings in jobs if any(each.is_approaching for each in ceilings)
+            job for job, limits in jobs if any(each.is_approaching for each in limits)
         ]
         ranks = [
             (job, rank)
@@ -146,7 +146,7 @@ class Sampling:
             if rank.alive and rank.memory
         ]
         if ranks and self._workers.is_due(bool(hurried)):
-            self._look_at_workers(ranks)
+            self._measure_workers(ranks)
         if self._mappings.is_due(bool(hurried)):
             large = [
                 each
@@ -154,16 +154,18 @@ class Sampling:
                 for each in job.members.values()
                 if each.memory and each.memory.rss >= _SMALLEST_WITH_A_FRAMEWORK
             ]
-            self._look_at_mappings([rank for _, rank in ranks] + large)
-        if short and self._census.is_due(urgent=True):
+            self._read_mappings([rank for _, rank in ranks] + large)
+        if short and self._holders.is_due(urgent=True):
             job = min(short, key=lambda each: each.censuses[-1].time if each.censuses else 0)
-            self._spend(self._census, self._census_of(job), lambda found: record_census(job, found))
+            self._spend(
+                self._holders, self._holder_finder(job), lambda found: record_holders(job, found)
+            )
 
     async def _measure_newcomers(self) -> None:
         keys, self._newcomers = list(self._newcomers), set()
         self._apply(await self._background.sample(self._sampler.sample, keys, True) or [])
 
-    def _look_at_workers(self, ranks: list[tuple[JobEvidence, Member]]) -> None:
+    def _measure_workers(self, ranks: list[tuple[JobEvidence, Member]]) -> None:
         """Families take turns, except those whose cgroup does the counting."""
         read = self._workers_read = {
             rank.key: self._workers_read.get(rank.key, 0) for _, rank in ranks
@@ -188,7 +190,7 @@ class Sampling:
                 self._workers, lambda: [measure_workers(*each) for each in families], self._apply
             )
 
-    def _look_at_mappings(self, ranks: list[Member]) -> None:
+    def _read_mappings(self, ranks: list[Member]) -> None:
         known = {rank.key: self._size_when_mapped.get(rank.key, 0) for rank in ranks}
         sizes = {rank.key: rank.memory.rss for rank in ranks if rank.memory}
         changed = [
@@ -201,21 +203,19 @@ class Sampling:
                 self._mappings, lambda: list(filter(None, map(mapped_files, changed))), self._apply
             )
 
-    def _census_of(self, job: JobEvidence) -> Callable[[], MemoryHolders]:
+    def _holder_finder(self, job: JobEvidence) -> Callable[[], MemoryHolders]:
         living = [key.pid for key, each in job.members.items() if each.alive and not each.doomed_at]
         around = (each.surroundings for each in job.members.values())
-        limits = list({group.path for each in around if each for group in each.limits})
+        limited = list({group.path for each in around if each for group in each.limits})
 
-        def census() -> MemoryHolders:
-            return take_census(living, job.uid, limits, self._sampler.cgroups)
+        def find() -> MemoryHolders:
+            return take_census(living, job.uid, limited, self._sampler.cgroups)
 
-        return census
+        return find
 
-    def _spend(
-        self, allowance: _Allowance, read: Callable[[], T], use: Callable[[T], None]
-    ) -> None:
+    def _spend(self, budget: _CpuBudget, read: Callable[[], T], use: Callable[[T], None]) -> None:
         async def work() -> None:
-            use(await self._background.start(allowance.spend, read))
+            use(await self._background.start(budget.spend, read))
 
-        allowance.busy = True
+        budget.busy = True
         self._background.spawn(work())

@@ -33,7 +33,7 @@ class _Command(Record):
     uid: int | None = None  # of the `run` that named those lines
 
 
-class Listening:
+class OutputCollector:
     def __init__(self, background: Background, changed: Callable[[JobEvidence], None]) -> None:
         self._background = background
         self._commands: dict[ProcessKey, _Command] = {}
@@ -79,7 +79,7 @@ class Listening:
         if follower := self.follow(job):
             follower.expect_redirection()
 
-    def on_beat(self, jobs: Collection[JobEvidence]) -> None:
+    def on_tick(self, jobs: Collection[JobEvidence]) -> None:
         for job_id in self._followers.keys() - {job.id for job in jobs}:
             self._followers.pop(job_id).close()
             self._own_lines.pop(job_id, None)

@@ -26,17 +26,17 @@ _MAX_NEIGHBOURS = 8
 _REMEMBERED = 4096
 
 
-class Inspecting:
+class ProcessCollector:
     def __init__(
         self,
-        insight: ProcessInspector | None,
+        inspector: ProcessInspector | None,
         background: Background,
         apply: Callable[[Iterable[Event]], None],
         changed: Callable[[JobEvidence], None],
         system_calls: bool,
     ) -> None:
         self._system_calls = system_calls
-        self._insight = insight
+        self._inspector = inspector
         self._background = background
         self._shares = UserThreadQuota(background)
         self._apply = apply
@@ -49,56 +49,56 @@ class Inspecting:
         if is_rank and job.shared_memory_device is None:
             job.shared_memory_device = 0  # while it is being looked up
             self._background.spawn(self._find_shared_memory(job, member.key))
-        if not self._insight or not member.alive:
+        if not self._inspector or not member.alive:
             return
-        self._insight.follow_system_calls(self._system_calls)
+        self._inspector.follow_system_calls(self._system_calls)
         if is_rank:  # also of a tentative job, which may prove itself only by being killed
-            self._insight.give_priority(member.key)
+            self._inspector.give_priority(member.key)
         if member.process.is_interpreter or embeds_python:
             if is_rank or member.is_step:
-                self._insight.reserve_output(member.key)
-            self._background.spawn(self._find_interpreter(self._insight, member, _SOON_AND_AGAIN))
+                self._inspector.reserve_output(member.key)
+            self._background.spawn(self._find_interpreter(self._inspector, member, _SOON_AND_AGAIN))
         elif is_rank and not member.process.is_wrapper:
-            self._background.spawn(self._find_interpreter(self._insight, member, _ONCE))
+            self._background.spawn(self._find_interpreter(self._inspector, member, _ONCE))
 
     def inspect_fork(self, child: Process) -> None:
         """The probes pass on a parent's interpreter only if it had been found by then."""
-        insight = self._insight
-        if insight and child.is_interpreter and not insight.reads_stacks_of(child.key):
+        inspector = self._inspector
+        if inspector and child.is_interpreter and not inspector.reads_stacks_of(child.key):
             if not self._forks:  # one task for many, since a job can fork in a storm
-                self._background.spawn(self._inspect_forks(insight))
+                self._background.spawn(self._inspect_forks(inspector))
             self._forks.append(child)
 
     def give_priority(self, job: JobEvidence, rank: Member) -> None:
         for member in (rank, job.launcher_member):
-            if self._insight and member and member.alive:
-                self._insight.give_priority(member.key)
+            if self._inspector and member and member.alive:
+                self._inspector.give_priority(member.key)
 
     def probe_groups(self, key: ProcessKey) -> None:
-        if self._insight:
-            self._background.start(self._insight.probe_groups, key)
+        if self._inspector:
+            self._background.start(self._inspector.probe_groups, key)
 
     def read_output(self, keys: Iterable[ProcessKey]) -> None:
-        if self._insight:
-            self._apply(list(filter(None, map(self._insight.output, keys))))
+        if self._inspector:
+            self._apply(list(filter(None, map(self._inspector.output, keys))))
 
-    def on_beat(self, jobs: Collection[JobEvidence]) -> None:
-        if not self._insight:
+    def on_tick(self, jobs: Collection[JobEvidence]) -> None:
+        if not self._inspector:
             return
-        self._insight.follow_system_calls(self._system_calls and not all(map(is_dormant, jobs)))
+        self._inspector.follow_system_calls(self._system_calls and not all(map(is_dormant, jobs)))
         # An evaluation's own bar can push the last training step out of what the probes keep.
         if time.monotonic() - self._progress_read >= _PROGRESS_INTERVAL:
             self._progress_read = time.monotonic()
             for job in [each for each in jobs if not each.tentative]:
-                self.glance_at(job, for_progress=True)
+                self.read_recent_output(job, for_progress=True)
 
-    def glance_at(self, job: JobEvidence, for_progress: bool = False) -> None:
+    def read_recent_output(self, job: JobEvidence, for_progress: bool = False) -> None:
         """Progress is printed by the first rank or, as in Megatron, by the last."""
         ranks = [each for each in job.with_role("rank") if each.alive and not each.doomed_at]
         ranks.sort(key=lambda each: each.seat.values.rank if each.seat else 0)
-        for index, rank in enumerate(ranks) if self._insight else ():
+        for index, rank in enumerate(ranks) if self._inspector else ():
             reports = for_progress and index in (0, len(ranks) - 1)
-            if self._insight and (event := self._insight.glance(rank.key, reports)):
+            if self._inspector and (event := self._inspector.glance(rank.key, reports)):
                 self._apply([event])
 
     def name_faults(self, job: JobEvidence, member: Member) -> None:
@@ -121,23 +121,23 @@ class Inspecting:
         if job.shared_memory_device:
             self._background.spawn(look(job.shared_memory_device), lookup=True)
 
-    async def _inspect_forks(self, insight: ProcessInspector) -> None:
+    async def _inspect_forks(self, inspector: ProcessInspector) -> None:
         await asyncio.sleep(_TIME_TO_EXECUTE)
         forks, self._forks = self._forks, []
         for child in forks:
             found = proc.stat(child.key.pid)
             if found and found.key == child.key and found.only_forked and not found.exited:
-                await self._shares.call(child.uid, insight.prepare_stacks, child.key)
+                await self._shares.call(child.uid, inspector.prepare_stacks, child.key)
 
     async def _find_interpreter(
-        self, insight: ProcessInspector, member: Member, pauses: tuple[float, ...]
+        self, inspector: ProcessInspector, member: Member, pauses: tuple[float, ...]
     ) -> None:
         process = member.process
         for pause in pauses:
             await asyncio.sleep(pause)
             if not member.alive or member.process is not process:
                 return
-            found = await self._shares.call(process.uid, insight.prepare_stacks, member.key)
+            found = await self._shares.call(process.uid, inspector.prepare_stacks, member.key)
             if found is not False:
                 return
 

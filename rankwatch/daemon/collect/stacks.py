@@ -34,28 +34,28 @@ _MAX_FAILURES = 4
 _ATTEMPTS = 3
 
 
-class StackSampling:
+class StackCollector:
     def __init__(
         self,
-        insight: ProcessInspector | None,
+        inspector: ProcessInspector | None,
         background: Background,
         apply: Callable[[Iterable[Event]], None],
     ) -> None:
-        self._insight = insight
+        self._inspector = inspector
         self._background = background
         self._apply = apply
         self._busy = False
         self._finished = self._cost = 0.0
         self._failures: dict[ProcessKey, int] = {}
 
-    def on_beat(self, jobs: list[tuple[JobEvidence, list[MemoryLimit]]]) -> None:
+    def on_tick(self, jobs: list[tuple[JobEvidence, list[MemoryLimit]]]) -> None:
         if self._busy:
             return
         wanting = [
             (short, rank)
-            for job, ceilings in jobs
+            for job, limits in jobs
             if time.time_ns() - job.started > _STARTED
-            for short in [any(each.is_low or each.is_approaching for each in ceilings)]
+            for short in [any(each.is_low or each.is_approaching for each in limits)]
             for rank in job.with_role("rank")
             if rank.alive and rank.process.is_interpreter and self._needs_samples(rank, short)
         ]
@@ -76,7 +76,7 @@ class StackSampling:
     def _needs_samples(self, rank: Member, short_of_memory: bool) -> bool:
         """The probes cannot read frames that are in swap."""
         can_swap = rank.surroundings and rank.surroundings.host.swap_total
-        readable = self._insight and self._insight.reads_stacks_of(rank.key)
+        readable = self._inspector and self._inspector.reads_stacks_of(rank.key)
         return not readable or bool(short_of_memory and can_swap)
 
     async def _sample(self, key: ProcessKey) -> None:

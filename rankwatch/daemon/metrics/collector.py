@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from rankwatch.daemon.api.server import Server
 from rankwatch.model.known_causes import KnownCause
 from rankwatch.model.listings import EventRow
-from rankwatch.tracking.memory_warning import ceilings
+from rankwatch.tracking.memory_warning import memory_limits
 
 _CAUSES = [each for each in get_args(KnownCause) if each not in ("completed", "running")]
 _HANGS = [each for each in _CAUSES if each.startswith("hang_") or each == "unknown"]
@@ -60,7 +60,7 @@ class Collector:
         running = [job for job in jobs if job.is_listed and not job.ended]
         ranks = sum(each.alive for job in running for each in job.with_role("rank"))
         stalled = sum(bool(job.announced_stall) for job in running)
-        used = (1 - each.room / each.limit for job in running for each in ceilings(job))
+        used = (1 - each.room / each.limit for job in running for each in memory_limits(job))
         yield _gauge("jobs", "Running jobs.", len(running))
         yield _gauge("stalled_jobs", "Running jobs that are stalled.", stalled)
         yield _gauge("ranks", "Living ranks.", ranks)
