@@ -12,6 +12,7 @@ from rankwatch.diagnosis.memory.patterns import WEIGHTS
 from rankwatch.diagnosis.retry import with_retry_advice
 from rankwatch.diagnosis.root_cause import Chain
 from rankwatch.diagnosis.rules.gpu import gpus_of
+from rankwatch.model.causes import cause_info
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.identity import finding_id
 from rankwatch.model.lookup import REGISTERED
@@ -49,8 +50,7 @@ _CHECKPOINT = re.compile(r"model|weights|checkpoint|ckpt|optim|\.(safetensors|di
 
 _ABOUT = 0.25
 _ABOUT_THE_STEP = 0.05
-# Two of these may have nothing in common, unless they came at the same step.
-_VAGUE = ("unknown", "exit_status", "python_exception")
+
 
 # Samples in a history. Those of the other ranks share a budget, so that a report stays small.
 _POINTS = 64
@@ -140,7 +140,7 @@ def find_recurrence(
     job: JobEvidence, cause: Cause, seconds: float, step: int | None
 ) -> Recurrence | None:
     earlier = [each for each in job.earlier_deaths if each.cause == cause]
-    if cause in _VAGUE:
+    if cause_info(cause).is_vague:
         earlier = [each for each in earlier if step and each.step == step]
     if not earlier or cause == "interrupted":
         return None

@@ -13,6 +13,7 @@ from rankwatch.diagnosis.rules.signals import (
     stopped_by,
 )
 from rankwatch.diagnosis.symptoms import PROMPTLY, find_symptoms
+from rankwatch.model.causes import cause_info
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import Stall
@@ -20,8 +21,6 @@ from rankwatch.model.text import rank_list
 
 # A loss is noticed a little after it happens, and a cause comes before its effect.
 _NEAR = 60 * SECOND
-# These can be the mere effect of a kill that was not seen.
-_COULD_BE_AN_EFFECT = ("abort", "collective_timeout", "exit_status", "python_exception")
 
 
 class Chain(JobCases):
@@ -128,7 +127,8 @@ def _add_what_is_out_of_sight(ends: JobCases, root: Case) -> None:
         root.verdict.advice.append(f"It left {names} running. To end that: kill {pids}")
     if not root.verdict.ruled_out and root.verdict.cause == "peer_lost":
         root.verdict.ruled_out = ["A kill or an OOM kill of a rank on this node."]
-    if root.verdict.cause not in ("exit_status", "abort") or root.member.role != "rank":
+    gave_up = cause_info(root.verdict.cause).output_says_why and root.verdict.cause != "unknown"
+    if not gave_up or root.member.role != "rank":
         return
     if ranks and len(ranks) < ranks[0][1].values.world_size:
         root.verdict.confidence = "inferred"
@@ -144,7 +144,7 @@ def admit_losses(root: Case) -> None:
     if not verdict or lost_at is None or not root.time or lost_at < root.time - _NEAR:
         return
     since = root.job.events_lost_since or lost_at
-    if since > root.time + _NEAR or verdict.cause not in _COULD_BE_AN_EFFECT:
+    if since > root.time + _NEAR or not cause_info(verdict.cause).may_follow_a_kill:
         return
     if verdict.confidence == "observed":
         verdict.confidence = "inferred"

@@ -1,14 +1,242 @@
-"""The words of a verdict."""
+"""The table of causes, and that of the reasons which refine them.
+
+Code asks these tables what a cause implies, and keeps no list of causes itself. Every answer
+imports this module, so it imports next to nothing. docs/extending.md shows how to add a row.
+"""
+
+from rankwatch.model.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Literal, TypeAlias
 
-    from rankwatch.model.known_causes import KnownCause
-
     Confidence: TypeAlias = Literal["observed", "inferred", "unknown"]
     JobState: TypeAlias = Literal["running", "completed", "failed", "unknown"]
-    Cause: TypeAlias = KnownCause
+    Family: TypeAlias = Literal[
+        "memory",  # a kill for lack of RAM
+        "stop",  # something outside the process ended it
+        "crash",  # in native code
+        "storage",
+        "limit",
+        "exception",
+        "hang",
+        "hardware",
+        "timeout",
+        "consequence",  # of another process's end
+        "undecided",  # only how it ended is known
+        "none",  # no failure
+    ]
 else:
-    # Plain text at run time, so that a client can read the causes of a newer daemon.
-    Cause = Confidence = JobState = str
+    Confidence = JobState = Family = str
+
+# Plain text, so that a client can read the causes of a newer daemon.
+Cause = str
+# Yes, no or not known, and the sentence that says why.
+Judgement = tuple[bool | None, str]
+
+CAUSE_UNKNOWN = None, "What began the failure is not known."
+NODE_UNKNOWN = None, "Nothing shows whether the node had a part in it."
+NOT_THE_NODE = False, "The cause does not lie in the node."
+NODE_AT_FAULT = True, "The node was at fault, not the job."
+FILLED_BY_THE_JOB = None, "The job itself filled the memory, and may well do so again."
+_OTHER_RANK = None, "The cause lies with another rank, and was not seen here."
+_OTHER_NODE = None, "The node to avoid, if there is one, was not identified."
+_FROM_OUTSIDE = None, "It was stopped from outside, perhaps on purpose."
+_ON_PURPOSE = False, "Someone ended it on purpose."
+_CRASH = None, "A crash in native code may or may not come again."
+_IF_IT_RESUMES = None, "Only if it resumes from a checkpoint."
+_WHAT_FILLED_IT = None, "It depends on what filled the memory."
+_BY_THE_JOB = None, "It depends on why the job itself sent that."
+
+
+class CauseInfo(Record):
+    """What follows from a cause. The defaults claim nothing."""
+
+    family: Family
+    # A reason overrides these two, and so can the evidence (diagnosis/retry.py).
+    retry: Judgement = CAUSE_UNKNOWN
+    avoid_node: Judgement = NODE_UNKNOWN
+
+    # For diagnosis.
+    repeats: bool = False  # if the command has died of it before, a retry will not help
+    is_vague: bool = False  # two failures with it may have nothing in common
+    is_sudden: bool = False  # the process got no say, so later evidence will not change it
+    by_oom_killer: bool = False
+    lacked_a_peer: bool = False
+    may_hide_another: bool = False  # it may be the effect of a failure that is yet to show
+    may_follow_a_kill: bool = False  # it may be the effect of a kill whose event was lost
+    output_says_why: bool = False  # only the process's last output tells more
+
+    # For the answer.
+    shows_memory: bool = True
+    shows_fault: bool = True  # the instruction that faulted, where there is one
+    shows_exception: bool = True  # in a row of its own, since the summary does not name it
+    shows_links: bool = False
+    stopper: str | None = None  # who ended the process, in the list of later events
+
+
+class ReasonInfo(Record):
+    """What follows from a reason. Where it has no judgement, that of its cause holds."""
+
+    cause: Cause
+    retry: Judgement | None = None
+    avoid_node: Judgement | None = None
+
+
+_OOM_KILL = CauseInfo("memory", _WHAT_FILLED_IT, repeats=True, is_sudden=True, by_oom_killer=True)
+
+# fmt: off
+CAUSES = {
+    "oom_host": _OOM_KILL,
+    "oom_cgroup": _OOM_KILL.replace(avoid_node=NOT_THE_NODE),
+    "oom_numa": _OOM_KILL,
+    "oom_daemon": _OOM_KILL.replace(by_oom_killer=False, stopper="the watchdog"),
+
+    "killed_by_process": CauseInfo("stop", _FROM_OUTSIDE, is_sudden=True),
+    "scheduler": CauseInfo("stop", (None, "It depends on Slurm's reason."), stopper="Slurm"),
+    "container_stop": CauseInfo("stop", _FROM_OUTSIDE, stopper="the container's end"),
+    "service_stop": CauseInfo("stop", _FROM_OUTSIDE, stopper="systemd"),
+    "terminal_hangup": CauseInfo("stop", (True, "Only its terminal went away."), NOT_THE_NODE),
+    "interrupted": CauseInfo("stop", _ON_PURPOSE, NOT_THE_NODE),
+    "parent_death": CauseInfo("stop", (None, "It depends on why its parent ended."), NOT_THE_NODE),
+
+    "segfault": CauseInfo("crash", _CRASH, NOT_THE_NODE, repeats=True, is_sudden=True),
+    "illegal_instruction": CauseInfo(
+        "crash", (False, "Not on the same kind of CPU."),
+        (None, "A node with a newer CPU may have the instruction."),
+        is_sudden=True, shows_memory=False,
+    ),
+    "arithmetic_fault": CauseInfo(
+        "crash", _CRASH, NOT_THE_NODE, repeats=True, is_sudden=True, shows_memory=False,
+    ),
+    "abort": CauseInfo(
+        "crash", _CRASH,
+        repeats=True, may_hide_another=True, may_follow_a_kill=True, output_says_why=True,
+    ),
+
+    "bus_error": CauseInfo(
+        "storage", (None, "It depends on what befell the file."),
+        is_sudden=True, shows_memory=False,
+    ),
+    "shm_full": CauseInfo(
+        "storage", (False, "Not until /dev/shm is larger or has been emptied."), NOT_THE_NODE,
+        shows_fault=False,
+    ),
+    "disk_full": CauseInfo(
+        "storage", (False, "Not until space has been freed."),
+        (None, "The full disk may be the node's own or a shared one."),
+        shows_memory=False,
+    ),
+
+    "cpu_limit": CauseInfo(
+        "limit", (False, "It would meet the same limit."), NOT_THE_NODE,
+        is_sudden=True, shows_memory=False,
+    ),
+    "resource_limit": CauseInfo(
+        "limit", (None, "The limit stays, and others may have used a part of it."),
+        repeats=True, shows_memory=False,
+    ),
+
+    "python_exception": CauseInfo(
+        "exception", (None, "The exception may depend on the data or on chance."), NOT_THE_NODE,
+        repeats=True, is_vague=True, may_follow_a_kill=True,
+        shows_memory=False, shows_exception=False,
+    ),
+    "cuda_oom": CauseInfo(
+        "exception", (None, "Who else used the GPU is not known."),
+        repeats=True, shows_memory=False, shows_exception=False,
+    ),
+
+    "hang_blocked": CauseInfo(
+        "hang", (True, "What it was waiting for may be there next time."), shows_memory=False,
+    ),
+    "hang_straggler": CauseInfo(
+        "hang", (None, "A rank was slow or in a loop, and may be so again."), shows_memory=False,
+    ),
+    "hang_mismatch": CauseInfo(
+        "hang", (False, "The program makes its ranks call different collectives."), NOT_THE_NODE,
+        shows_memory=False,
+    ),
+    "hang_transport": CauseInfo(
+        "hang", (True, "The ranks agreed on the collective, and it did not get through."),
+        (None, "The fault may be at either end, or in between."),
+        shows_memory=False, shows_links=True,
+    ),
+    "collective_timeout": CauseInfo(
+        "timeout", _OTHER_RANK, _OTHER_NODE,
+        lacked_a_peer=True, may_hide_another=True, may_follow_a_kill=True, shows_memory=False,
+    ),
+
+    "gpu_fault": CauseInfo(
+        "hardware", (None, "It depends on the GPU's error."), shows_memory=False,
+    ),
+    "hardware_memory": CauseInfo(
+        "hardware", NODE_AT_FAULT, (True, "Its RAM had an uncorrectable error."),
+        is_sudden=True, shows_fault=False,
+    ),
+    "node_restart": CauseInfo(
+        "hardware", (True, "The node went down under it."),
+        (None, "Whether the restart was planned is not known."),
+    ),
+
+    "launcher_teardown": CauseInfo("consequence"),
+    "worker_lost": CauseInfo("consequence"),
+    "peer_lost": CauseInfo(
+        "consequence", _OTHER_RANK, _OTHER_NODE, lacked_a_peer=True, may_hide_another=True,
+    ),
+
+    "exit_status": CauseInfo(
+        "undecided", (None, "Only its exit status is known."),
+        repeats=True, is_vague=True, may_hide_another=True, may_follow_a_kill=True,
+        output_says_why=True,
+    ),
+    "unknown": CauseInfo(
+        "undecided", is_vague=True, may_hide_another=True, output_says_why=True, shows_links=True,
+    ),
+    "completed": CauseInfo("none"),
+    "running": CauseInfo("none"),
+}
+
+# Those that rules give. A known error's reason is in its row of diagnosis/known_errors/, and that
+# of an error of the GPU in model/xids.py.
+REASONS = {
+    "slurm.time_limit": ReasonInfo("scheduler", _IF_IT_RESUMES, NOT_THE_NODE),
+    "slurm.preempted": ReasonInfo("scheduler", (True, "Slurm preempted it."), NOT_THE_NODE),
+    "slurm.requeued": ReasonInfo("scheduler", (True, "Slurm starts it again by itself.")),
+    "slurm.node_failure": ReasonInfo("scheduler", (True, "A node failed under it."), _OTHER_NODE),
+    "slurm.task_failure": ReasonInfo("scheduler"),
+    "slurm.cancelled": ReasonInfo("scheduler", _ON_PURPOSE, NOT_THE_NODE),
+    "slurm.memory": ReasonInfo("scheduler"),
+    "slurm.unstated": ReasonInfo("scheduler"),
+
+    "kill.outside": ReasonInfo(
+        "killed_by_process",
+        (True, "The job did nothing wrong, though the sender may have meant to end it."),
+        NOT_THE_NODE,
+    ),
+    "kill.timeout": ReasonInfo("killed_by_process", _IF_IT_RESUMES, NOT_THE_NODE),
+    "kill.self": ReasonInfo("killed_by_process", _BY_THE_JOB),
+    "kill.launcher": ReasonInfo("killed_by_process", _BY_THE_JOB),
+    "kill.own_job": ReasonInfo("killed_by_process", _BY_THE_JOB),
+
+    "peer.failed": ReasonInfo("peer_lost"),
+    "peer.finished": ReasonInfo("peer_lost"),
+    "peer.other_node": ReasonInfo("peer_lost"),
+
+    "limit.node_files": ReasonInfo("resource_limit"),
+    "limit.cgroup_tasks": ReasonInfo("resource_limit"),
+    "limit.user_tasks": ReasonInfo("resource_limit"),
+    "limit.node_tasks": ReasonInfo("resource_limit"),
+    "limit.mappings": ReasonInfo("resource_limit"),
+    "limit.address_space": ReasonInfo("resource_limit"),
+}
+# fmt: on
+
+
+def cause_info(cause: Cause | None) -> CauseInfo:
+    """Return a cause's row. One that only a newer release knows gets that of `unknown`."""
+    return CAUSES.get(cause or "unknown") or CAUSES["unknown"]
+
+
+def is_failure(cause: Cause) -> bool:
+    return cause_info(cause).family != "none"

@@ -1,43 +1,7 @@
-"""The causes of this release, which docs/causes.md describes."""
+"""The ids in the table of causes as a type, for programs that validate reports at run time."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal
 
-KnownCause: TypeAlias = Literal[
-    "abort",
-    "arithmetic_fault",
-    "bus_error",
-    "collective_timeout",
-    "completed",
-    "container_stop",
-    "cpu_limit",
-    "cuda_oom",
-    "disk_full",
-    "exit_status",
-    "gpu_fault",
-    "hang_blocked",
-    "hang_mismatch",
-    "hang_straggler",
-    "hang_transport",
-    "hardware_memory",
-    "illegal_instruction",
-    "interrupted",
-    "killed_by_process",
-    "launcher_teardown",
-    "node_restart",
-    "oom_cgroup",
-    "oom_daemon",
-    "oom_host",
-    "oom_numa",
-    "parent_death",
-    "peer_lost",
-    "python_exception",
-    "resource_limit",
-    "running",
-    "scheduler",
-    "segfault",
-    "service_stop",
-    "shm_full",
-    "terminal_hangup",
-    "unknown",
-    "worker_lost",
-]
+from rankwatch.model.causes import CAUSES
+
+KnownCause: Any = Literal[tuple(sorted(CAUSES))]

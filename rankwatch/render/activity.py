@@ -2,6 +2,7 @@
 
 import os
 
+from rankwatch.model.causes import cause_info
 from rankwatch.model.report import Finding, Frame, Job
 from rankwatch.model.text import duration, headline, is_library, printable, short_place, size
 from rankwatch.render.layout import clip, columns
@@ -10,7 +11,6 @@ _ROOM = 69
 _OWN_FRAMES = 3
 _OUTPUT_LINES = 4
 _ORPHANS = 4
-_SAYS_WHY_IN_OUTPUT = ("abort", "exit_status", "unknown")
 _DUMPS_CORE = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 
 
@@ -38,7 +38,7 @@ def stack_rows(finding: Finding, *label: str) -> list[str]:
 
 def fault_rows(finding: Finding) -> list[str]:
     fault, rows = finding.fault, []
-    if fault and fault.module and finding.cause not in ("shm_full", "hardware_memory"):
+    if fault and fault.module and cause_info(finding.cause).shows_fault:
         library = os.path.basename(fault.module)
         pieces = [f"{fault.symbol} in"] if fault.symbol else []
         pieces.append(library if fault.offset is None else f"{library}+{fault.offset:#x}")
@@ -50,7 +50,7 @@ def fault_rows(finding: Finding) -> list[str]:
 def error_rows(finding: Finding) -> list[str]:
     """Where the summary names a cause, and not the exception that told of it."""
     raised = finding.exception
-    if not raised or finding.cause in ("python_exception", "cuda_oom"):
+    if not raised or not cause_info(finding.cause).shows_exception:
         return []
     return [clip(headline(raised.type, raised.message), _ROOM)]
 
@@ -58,14 +58,14 @@ def error_rows(finding: Finding) -> list[str]:
 def core_rows(finding: Finding, watched: bool) -> list[str]:
     if finding.core:
         return [finding.core]
-    crashed = finding.cause in ("segfault", "abort", "illegal_instruction", "arithmetic_fault")
+    crashed = cause_info(finding.cause).family == "crash"
     if watched and crashed and finding.exit and finding.exit.signal in _DUMPS_CORE:
         return ["none was written; see ulimit -c and kernel.core_pattern"]
     return []
 
 
 def output_rows(finding: Finding) -> list[str]:
-    lines = finding.output if finding.cause in _SAYS_WHY_IN_OUTPUT else None
+    lines = finding.output if cause_info(finding.cause).output_says_why else None
     if not lines:
         return []
     # C++ and faulthandler print the reason first, and a long backtrace after it.

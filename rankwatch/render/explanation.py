@@ -1,5 +1,6 @@
 """What there is to say of a report, for a screen or a page to lay out."""
 
+from rankwatch.model.causes import cause_info, is_failure
 from rankwatch.model.report import Finding, OtherMatch, Report, Sender, Stall
 from rankwatch.model.text import duration, seconds_between, sentence
 from rankwatch.model.tiers import WITH_PROBES
@@ -20,22 +21,6 @@ from rankwatch.render.memory import file_rows, memory_rows
 from rankwatch.render.stalls import group_rows, link_rows
 
 LABEL_WIDTH = 11
-_NOT_ABOUT_MEMORY = (
-    "python_exception",
-    "cuda_oom",
-    "disk_full",
-    "resource_limit",
-    "bus_error",
-    "cpu_limit",
-    "illegal_instruction",
-    "arithmetic_fault",
-    "collective_timeout",
-    "gpu_fault",
-    "hang_blocked",
-    "hang_mismatch",
-    "hang_straggler",
-    "hang_transport",
-)
 
 
 class Explanation:
@@ -60,11 +45,7 @@ def explain(report: Report) -> Explanation:
     subject = report.finding(report.subject)
     main = _origin(report, subject)
     stall = report.job.stall or report.job.waiting
-    if (
-        stall
-        and not report.root_cause
-        and (not subject or subject.cause in ("running", "completed"))
-    ):
+    if stall and not report.root_cause and (not subject or not is_failure(subject.cause)):
         told = _standstill(report, stall)
     elif main:
         told = _explanation(report, main)
@@ -94,7 +75,7 @@ def _origin(report: Report, subject: Finding | None) -> Finding | None:
     """The finding that gets the full explanation."""
     root = report.finding(report.root_cause.id) if report.root_cause else None
     is_held_up = report.job.stall or report.job.waiting
-    if not subject or ((root or is_held_up) and subject.cause in ("running", "completed")):
+    if not subject or ((root or is_held_up) and not is_failure(subject.cause)):
         return root
     seen = {subject.id}
     while (cause := report.finding(subject.caused_by)) and cause.id not in seen:
@@ -111,7 +92,7 @@ def _explanation(report: Report, finding: Finding) -> Explanation:
         "Sender": _sender_rows(finding.sender) if finding.cause == "killed_by_process" else [],
         "Error": error_rows(finding),
         "Fault": fault_rows(finding),
-        "Memory": memory_rows(finding) if finding.cause not in _NOT_ABOUT_MEMORY else [],
+        "Memory": memory_rows(finding) if cause_info(finding.cause).shows_memory else [],
         "Doing": stack_rows(finding),
         "Others": group_rows(report, stall, without=finding) if stall else [],
         "Links": link_rows(stall) if stall else [],
@@ -180,10 +161,12 @@ def _when(report: Report, finding: Finding) -> str:
         what = f"{finding.signal} at" if finding.signal and not finding.exception else "At"
         if finding.signal and finding.cause == "unknown" and finding.basis and not finding.sender:
             what = "At"
-        if finding.cause.startswith(("hang_", "gpu_")) or (
+        if finding.cause == "gpu_fault":
+            what = "At"
+        elif cause_info(finding.cause).family == "hang" or (
             job.stall and job.stall.since == finding.time
         ):
-            what = "At" if finding.cause == "gpu_fault" else "Stalled from"
+            what = "Stalled from"
         when = (
             f"{what} {times.precise(finding.time)}, {elapsed} into {job.program}{_step(finding)}."
         )
@@ -197,7 +180,7 @@ def _when(report: Report, finding: Finding) -> str:
         return f"{when} Root cause{inferred}."
     if root:
         return f"{when} The root cause is {root.name}{_whereabouts(report, root)}."
-    if finding.cause in ("running", "completed", "unknown"):
+    if not is_failure(finding.cause) or finding.cause == "unknown":
         return when
     return f"{when} The job {'completed all the same' if job.state == 'completed' else 'went on'}."
 

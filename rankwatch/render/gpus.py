@@ -1,12 +1,12 @@
 """The rows of an answer on a rank's GPUs."""
 
+from rankwatch.model.causes import cause_info
 from rankwatch.model.gpus import Gpu
 from rankwatch.model.report import Finding, Job
 from rankwatch.model.text import duration, size
 
 _SHOWN = 2
 _WORTH_SAYING = 5.0
-_HOST_MEMORY = ("oom_host", "oom_cgroup", "oom_numa", "oom_daemon")
 
 
 def gpu_rows(job: Job, finding: Finding) -> list[str]:
@@ -16,16 +16,17 @@ def gpu_rows(job: Job, finding: Finding) -> list[str]:
 
 def _gpu(gpu: Gpu, finding: Finding) -> str:
     facts = []
+    lacked_ram = cause_info(finding.cause).family == "memory"
     if gpu.used is not None and gpu.total:
         own = f" ({size(gpu.own)} its own)" if gpu.others and gpu.own else ""
         facts.append(f"{size(gpu.used)} of {size(gpu.total)}{own}")
-    if finding.cause not in (*_HOST_MEMORY, "cuda_oom"):
+    if not lacked_ram and finding.cause != "cuda_oom":
         facts += [f"{gpu.utilization}% busy"] * (gpu.utilization is not None)
         facts += [f"{gpu.temperature} C"] * (gpu.temperature is not None)
     facts += [f"throttled by {' and '.join(gpu.throttling)}"] * bool(gpu.throttling)
     facts += _troubles(gpu) or ["no errors"]
     text = f"{gpu.pci if gpu.index is None else gpu.index}: {', '.join(facts)}"
-    if finding.cause in _HOST_MEMORY:
+    if lacked_ram:
         text += ": not a GPU memory problem"
     if finding.cause == "gpu_fault" and gpu.errors and gpu.uuid:
         text += f"; {gpu.pci}, {gpu.uuid}"

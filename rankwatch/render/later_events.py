@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rankwatch.model.causes import CAUSES, cause_info
 from rankwatch.model.report import Finding, Report
 from rankwatch.model.text import duration, rank_list, seconds_between
 from rankwatch.render.layout import clip
@@ -14,12 +15,6 @@ if TYPE_CHECKING:
 
 _CLOCKS_DIFFER = 1.0
 _MAX_LATER_EVENTS = 4
-_STOPPERS = {
-    "service_stop": "systemd",
-    "oom_daemon": "the watchdog",
-    "scheduler": "Slurm",
-    "container_stop": "the container's end",
-}
 
 
 def spans_nodes(report: Report) -> TypeGuard[MergedReport]:
@@ -70,6 +65,7 @@ def _who(report: Report, kind: str, group: list[Finding]) -> str:
 
 def _what_happened(finding: Finding, launcher: str | None, many: bool) -> str:
     assert finding.exit
+    info = cause_info(finding.cause)
     code, signal = finding.exit.code, finding.exit.signal
     end = (
         f"died of {signal}" if signal else "ended" if code is None else f"exited with status {code}"
@@ -80,7 +76,7 @@ def _what_happened(finding: Finding, launcher: str | None, many: bool) -> str:
         escalated = ", then SIGKILL" if signal == "SIGKILL" != finding.signal else ""
         return f"{stopper}{guess} stopped {{who}} with {finding.signal}{escalated}"
     # How they then ended would only split the row.
-    if many and finding.cause in ("collective_timeout", "peer_lost"):
+    if many and info.lacked_a_peer:
         return "{who} lost a peer" if finding.cause == "peer_lost" else "{who} timed out"
     if finding.cause == "collective_timeout":
         return f"{{who}} timed out and {end}"
@@ -88,16 +84,17 @@ def _what_happened(finding: Finding, launcher: str | None, many: bool) -> str:
         return "{who} got Ctrl-C"
     if finding.cause == "peer_lost":
         return f"{{who}} lost a peer and {end}"
-    if finding.cause in ("oom_host", "oom_cgroup", "oom_numa"):
+    if info.by_oom_killer:
         return "the OOM killer ended {who}"
-    if finding.cause in _STOPPERS and finding.sender:
-        return f"{_STOPPERS[finding.cause]} stopped {{who}}"
-    if finding.cause in ("python_exception", "worker_lost") and finding.exception:
+    if info.stopper and finding.sender:
+        return f"{info.stopper} stopped {{who}}"
+    lost_a_worker = finding.cause == "worker_lost"
+    if finding.exception and (finding.cause == "python_exception" or lost_a_worker):
         kind = clip(finding.exception.type.rpartition(".")[2], 30)
         return "{who} raised " + kind
     if finding.cause == "killed_by_process" and finding.sender:
         sender = f"pid {finding.sender.pid or '?'}"
         return f"{(many and finding.sender.comm) or sender} sent {{who}} {finding.signal}"
-    if finding.cause in ("exit_status", "unknown", "worker_lost"):
+    if lost_a_worker or (info.family == "undecided" and finding.cause in CAUSES):
         return f"{{who}} {end}"
     return f"{{who}} {end} ({finding.cause})"

@@ -3,6 +3,7 @@
 import os
 from bisect import bisect_right
 
+from rankwatch.model.causes import cause_info
 from rankwatch.model.listings import held_over_time
 from rankwatch.model.report import Finding, Holder, Memory
 from rankwatch.model.text import duration, printable, rank_list, size
@@ -14,12 +15,11 @@ _BARS = "▁▂▃▄▅▆▇█"
 _BAR_COUNT = 10
 _MAX_OTHERS = 3
 _WORTH_A_ROW = 0.05  # of the limit
-_ABOUT_MEMORY = ("oom_host", "oom_cgroup", "oom_numa", "oom_daemon")
 
 
 def memory_rows(finding: Finding) -> list[str]:
     memory = finding.memory
-    if finding.cause in _ABOUT_MEMORY:
+    if cause_info(finding.cause).family == "memory":
         rows = [_ceiling(finding), _own(finding, with_trend=True), *_others(finding)]
     else:
         rows = [_own(finding, with_trend=finding.cause == "running"), _limit(memory), _host(memory)]
@@ -28,7 +28,7 @@ def memory_rows(finding: Finding) -> list[str]:
 
 
 def file_rows(finding: Finding) -> list[str]:
-    if finding.cause not in _ABOUT_MEMORY:
+    if cause_info(finding.cause).family != "memory":
         return []
     files = sorted(finding.memory.files, key=lambda each: each.access != "writing")
     rows = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rankwatch.model.causes import cause_info
 from rankwatch.model.listings import JobStacks, StackGroup, grouped
 from rankwatch.model.report import Finding, Frame, Report, Stall
 from rankwatch.model.stalls import Link
@@ -52,7 +53,7 @@ def group_rows(report: Report, stall: Stall, without: Finding | None = None) -> 
 
 
 def link_rows(stall: Stall) -> list[str]:
-    if stall.cause not in ("hang_transport", "unknown"):
+    if not stall.cause or not cause_info(stall.cause).shows_links:
         return []
     return [_link(each) for each in sorted(stall.links, key=lambda each: each.up)[:_LINKS]]
 

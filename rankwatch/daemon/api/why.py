@@ -16,6 +16,7 @@ from rankwatch.daemon.api.callers import Turn, process_meant
 from rankwatch.daemon.engine import Engine
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.bundle import Bundle
+from rankwatch.model.causes import cause_info
 from rankwatch.model.errors import BadRequest, NotFound, Unreachable
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.lookup import Caller
@@ -46,11 +47,6 @@ FOR_A_WEAK_VERDICT = 3.0
 FOR_A_PEER_THAT_IS_LEAVING = 10.0
 # Not everything that is waited for wakes the engine.
 _POLL_INTERVAL = 0.25
-_KILLED_AT_ONCE = (
-    "arithmetic_fault", "bus_error", "cpu_limit", "hardware_memory", "illegal_instruction",
-    "killed_by_process", "oom_cgroup", "oom_daemon", "oom_host", "oom_numa", "segfault",
-)  # fmt: skip
-_MAY_HIDE_ANOTHER = ("abort", "collective_timeout", "exit_status", "peer_lost", "unknown")
 
 
 async def answer(engine: Engine, caller: Caller, query: Query) -> object:
@@ -206,8 +202,8 @@ def _quiet_needed(job: JobEvidence, dead: list[Member]) -> float:
     if job.ranks_are_dead:
         return FOR_LATE_EVIDENCE
     root = diagnose(job).root_cause
-    if root and root.confidence == "observed" and root.cause not in _MAY_HIDE_ANOTHER:
-        return FOR_LATE_EVIDENCE if root.cause in _KILLED_AT_ONCE else FOR_A_STRONG_VERDICT
+    if root and root.confidence == "observed" and not cause_info(root.cause).may_hide_another:
+        return FOR_LATE_EVIDENCE if cause_info(root.cause).is_sudden else FOR_A_STRONG_VERDICT
     # It has closed its connections, and may yet print the exception that began it all.
     leaving = (job.members.get(peer) for each in dead for peer in each.disconnected_by)
     if any(each and each.alive and each.role == "rank" for each in leaving):

@@ -4,18 +4,17 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterator
-from typing import get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from rankwatch.daemon.api.server import Server
-from rankwatch.model.known_causes import KnownCause
+from rankwatch.model.causes import CAUSES, is_failure
 from rankwatch.model.listings import EventRow
 from rankwatch.tracking.memory_warning import memory_limits
 
-_CAUSES = [each for each in get_args(KnownCause) if each not in ("completed", "running")]
-_HANGS = [each for each in _CAUSES if each.startswith("hang_") or each == "unknown"]
+_CAUSES = sorted(filter(is_failure, CAUSES))
+_HANGS = [cause for cause in _CAUSES if CAUSES[cause].family == "hang" or cause == "unknown"]
 
 
 class Collector:

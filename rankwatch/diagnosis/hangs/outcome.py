@@ -6,19 +6,14 @@ from rankwatch.diagnosis.hangs.classify import Hang, find_standstill
 from rankwatch.diagnosis.hangs.messages import Wording
 from rankwatch.diagnosis.rules.gpu import explain_incident, standing_incident
 from rankwatch.diagnosis.symptoms import PROMPTLY
+from rankwatch.model.causes import CAUSES, cause_info
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.heartbeats import Silence
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import Stall
 from rankwatch.model.text import duration, timestamp
 
-STOPS = (
-    "killed_by_process", "interrupted", "scheduler", "service_stop", "container_stop",
-    "terminal_hangup", "parent_death",
-)  # fmt: skip
-# How a job that hangs comes to its end. Any other cause is one in its own right.
-_STOPPED = (*STOPS, "unknown")
-_GAVE_UP = ("collective_timeout", "peer_lost", "abort", "exit_status")
+STOPS = tuple(cause for cause, info in CAUSES.items() if info.family == "stop")
 
 
 def weigh_silence(
@@ -37,7 +32,7 @@ def weigh_silence(
         return _live(job, standstill, silence) if standstill else None
 
     assert first.verdict
-    timed_out = first.verdict.cause in _GAVE_UP and any(
+    timed_out = _gave_up(first.verdict) and any(
         each.verdict
         and each.verdict.cause == "collective_timeout"
         and (each.time or 0) - (first.time or 0) <= PROMPTLY
@@ -48,10 +43,8 @@ def weigh_silence(
     standstill = find_standstill(ranks, silence)
     if not standstill:
         return None
-    gave_up = first.verdict.cause in _GAVE_UP and any(
-        each.case is first for each in standstill.waiting
-    )
-    ended_a_hang = not standstill.excuse and (gave_up or first.verdict.cause in _STOPPED)
+    gave_up = _gave_up(first.verdict) and any(each.case is first for each in standstill.waiting)
+    ended_a_hang = not standstill.excuse and (gave_up or _was_stopped(first.verdict))
     if not timed_out and not ended_a_hang:
         return None
     verdict, lead = _explain(standstill, silence, over=True)
@@ -64,6 +57,16 @@ def weigh_silence(
     else:
         first.verdict.basis.append(verdict.summary)
     return stall
+
+
+def _was_stopped(verdict: Verdict) -> bool:
+    """One of the two ways in which a hang ends. Any other cause is one in its own right."""
+    return verdict.cause in STOPS or verdict.cause == "unknown"
+
+
+def _gave_up(verdict: Verdict) -> bool:
+    """The other way: the process ended by itself, as one does that has waited in vain."""
+    return cause_info(verdict.cause).may_hide_another and not _was_stopped(verdict)
 
 
 def _live(job: JobEvidence, standstill: Hang, silence: Silence) -> Stall:
@@ -137,7 +140,7 @@ def _make_root(
     lasted = duration((ended - (lead.time or 0)) / SECOND)
     if lead is first:
         verdict.basis.append(f"After {lasted}: {first.verdict.summary}")
-    stopped = first.verdict.cause in _STOPPED and lead is not first
+    stopped = _was_stopped(first.verdict) and lead is not first
     for each in cases:
         if each is not lead and (each is first or (each.follows is first and not stopped)):
             each.follows = lead

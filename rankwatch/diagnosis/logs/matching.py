@@ -6,6 +6,7 @@ from rankwatch.diagnosis.logs.clock import CLOCK_SKEW, falls_within, same_host
 from rankwatch.diagnosis.logs.death import Death
 from rankwatch.diagnosis.logs.root_cause import Failure
 from rankwatch.diagnosis.retry import with_retry_advice
+from rankwatch.model.causes import CAUSES, cause_info
 from rankwatch.model.logs import LogTraceback, Stamp
 from rankwatch.model.report import Finding, Job, Report
 from rankwatch.model.text import signal_name
@@ -13,8 +14,6 @@ from rankwatch.model.text import signal_name
 # Seconds. torchrun rounds down, and a launcher takes a moment to notice.
 _EARLY, _LATE = 3, 10
 _LONGEST_DAY = 14 * 3600
-_KERNELS_KILLS = ("oom_host", "oom_cgroup", "oom_numa")
-_UNDECIDED = ("unknown", "exit_status")
 
 
 def could_hold(failure: Failure, job: Job) -> bool:
@@ -38,7 +37,7 @@ def answer_from_record(failure: Failure, from_log: Report, records: list[Report]
     root = record.root_cause
     if root and origin.attempt in (None, root.attempt):
         origin = record.finding(root.id) or origin
-    if from_log.root_cause and origin.cause in _UNDECIDED and origin is fitting[0][1]:
+    if from_log.root_cause and _is_undecided(origin) and origin is fitting[0][1]:
         record = _completed_by(record, origin, from_log.root_cause)
     return record.replace(subject=origin.id, other_matches=[])
 
@@ -73,6 +72,11 @@ def _counterpart(failure: Failure, record: Report) -> Finding | None:
     return None
 
 
+def _is_undecided(finding: Finding) -> bool:
+    """Whether it has only a status. A cause from a newer daemon is not for a log to replace."""
+    return finding.cause in CAUSES and CAUSES[finding.cause].family == "undecided"
+
+
 def _failed(finding: Finding) -> bool:
     end = finding.exit
     return bool(end and (end.code or end.signal or finding.signal))
@@ -90,7 +94,7 @@ def _agree(death: Death, finding: Finding) -> bool:
         return True
     signal = signal_name(death.signal) if death.signal else None
     if death.clue("signalled"):
-        return signal == finding.signal or finding.cause in _UNDECIDED
+        return signal == finding.signal or _is_undecided(finding)
     return (death.code is not None and death.code == end.code) or bool(
         signal and signal == end.signal
     )
@@ -163,8 +167,8 @@ def _time_fits(stamp: Stamp, record: Report, finding: Finding, *, any_zone: bool
 
 def _completed_by(record: Report, finding: Finding, logged: Finding) -> Report:
     """Where the record has only a status, the log may have the exception or the killer."""
-    contradicted = logged.cause in _KERNELS_KILLS and finding.ruled_out
-    if logged.cause in _UNDECIDED or contradicted or finding.fault:
+    contradicted = cause_info(logged.cause).by_oom_killer and finding.ruled_out
+    if _is_undecided(logged) or contradicted or finding.fault:
         return record
     fields = (
         "cause",

@@ -11,6 +11,7 @@ from rankwatch.diagnosis.logs.kills import find_oom_kill
 from rankwatch.diagnosis.logs.root_cause import Failure, short_name
 from rankwatch.diagnosis.logs.verdicts import explain_other, explain_root
 from rankwatch.diagnosis.retry import with_retry_advice
+from rankwatch.model.causes import cause_info
 from rankwatch.model.identity import digest
 from rankwatch.model.logs import Traces, quotation
 from rankwatch.model.process import SECOND
@@ -29,7 +30,6 @@ from rankwatch.model.report import (
 from rankwatch.model.text import signal_name, timestamp
 
 _NEXT_TIME = "`rankwatch run` as root, or the service, sees that next time."
-_CONSEQUENCES = ("launcher_teardown", "peer_lost", "worker_lost")
 _OUTPUT_LINES = 3
 _OUTPUT_WITHIN = 2000
 _NO_WORDS = re.compile(r"\W*$")
@@ -45,7 +45,7 @@ def report_from_log(failure: Failure, traces: Traces) -> Report:
         if death is not root:
             verdict = explain_other(failure, death)
             finding = _finding(failure, death, verdict, digest(job_id, len(findings)))
-            if verdict.cause in _CONSEQUENCES:
+            if cause_info(verdict.cause).family == "consequence":
                 finding = finding.replace(caused_by=first.id, advice=[], missing=[])
             findings.append(finding)
     launcher = failure.launcher

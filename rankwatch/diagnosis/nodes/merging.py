@@ -23,6 +23,7 @@ from rankwatch.diagnosis.nodes.node_report import (
 )
 from rankwatch.diagnosis.nodes.root_cause import Blame, is_stopped_by_its_launcher
 from rankwatch.diagnosis.retry import with_retry_advice
+from rankwatch.model.causes import cause_info
 from rankwatch.model.folding import some_nodes
 from rankwatch.model.nodes import FindingSummary, MergedReport, NodeResult
 from rankwatch.model.report import SCHEMA, Finding, Job, JobState, OtherMatch, Stall
@@ -238,7 +239,7 @@ class _Merge:
             each.suspect = True
         waiting = set(holdup.stall.waiting) if holdup else set()
         ranks = [(share, each) for share in self._shares for each in share.ranks]
-        lost = [each for each in ranks if each[1].cause in ("peer_lost", "collective_timeout")]
+        lost = [each for each in ranks if cause_info(each[1].cause).lacked_a_peer]
         if waiters := [each for each in ranks if each[1].rank in waiting and not each[1].exit]:
             how = f"{sentence(name_ranks(waiters))} still wait{'s' * (len(waiters) == 1)}"
         else:

@@ -6,9 +6,9 @@ Causality comes first. Clocks only decide between causes, and say so when they c
 import re
 from typing import Literal
 
-from rankwatch.diagnosis.hangs.outcome import STOPS
 from rankwatch.diagnosis.known_errors import DISTRIBUTED, LOST_CONNECTION
 from rankwatch.diagnosis.nodes.node_report import SHUTDOWN, NodeView
+from rankwatch.model.causes import cause_info
 from rankwatch.model.nodes import FindingSummary
 from rankwatch.model.process import SHELLS
 from rankwatch.model.tiers import WITH_PROBES
@@ -107,10 +107,11 @@ def is_stopped_by_its_launcher(share: NodeView, brief: FindingSummary) -> bool:
 
 def _kind(share: NodeView, slurm_said_why: bool, has_suspect: bool) -> Kind:
     root = _root(share)
+    info = cause_info(root.cause)
     raised = f"{root.exception.type}: {root.exception.message}" if root.exception else ""
     if share.job.stall and share.job.stall.since == root.time and root.cause != "gpu_fault":
         return "hang" if share.job.stall.ranks else "lost"
-    if root.cause.startswith("hang_"):
+    if info.family == "hang":
         return "hang" if share.job.stall and share.job.stall.ranks else "lost"
     if root.cause == "peer_lost":
         # With nothing missing, the peer was a rank on the same node that had finished early.
@@ -131,13 +132,13 @@ def _kind(share: NodeView, slurm_said_why: bool, has_suspect: bool) -> Kind:
     # Slurm gives its reason only on the job's first node, which may be the one that is gone.
     if root.cause == "scheduler" and root.lacks_evidence and has_suspect:
         return "lost"
-    if root.cause in STOPS:
+    if info.family == "stop":
         return "stop"
     if root.cause == "unknown" and root.signal == "SIGKILL":
         return "stop"
     if root.cause == "unknown" and root.signal not in (None, "SIGTERM", "SIGABRT"):
         return "fault"
-    return "exit" if root.cause in ("exit_status", "abort", "unknown") else "fault"
+    return "exit" if info.output_says_why else "fault"
 
 
 def _gave_up(share: NodeView) -> float | None:

@@ -4,6 +4,7 @@ import base64
 import hashlib
 from datetime import datetime
 
+from rankwatch.model.causes import is_failure
 from rankwatch.model.report import Report
 from rankwatch.render.explanation import Explanation, explain
 from rankwatch.render.page.markup import Markup, bullets, joined, preformatted, section, tag
@@ -57,7 +58,7 @@ def _verdict(report: Report, told: Explanation) -> Markup:
     state = "stalled" if job.stall and job.state == "running" else job.state
     judged = told.stall if told.stall and not report.root_cause else about
     badges = [tag("span", state, class_="badge")]
-    if judged and judged.cause and judged.cause not in ("running", "completed"):
+    if judged and judged.cause and is_failure(judged.cause):
         badges.append(tag("span", "cause: ", tag("code", judged.cause)))
         badges += [tag("span", judged.confidence)] * (judged.cause != "unknown")
     advice = [tag("p", each) for each in told.advice]
@@ -90,7 +91,7 @@ def _missing(report: Report, told: Explanation, has_charts: bool) -> Markup:
     if not has_charts:
         why = "a log has none" if report.tier is None else "no rank was sampled twice"
         missing.append(f"A history of memory: {why}.")
-    if finding and finding.cause not in ("running", "completed"):
+    if finding and is_failure(finding.cause):
         missing += [f"The Python stack of {finding.name}."] * (not finding.stack)
         missing += [f"The last output of {finding.name}."] * (finding.output is None)
     return bullets(list(dict.fromkeys(missing))) if missing else Markup()

@@ -3,6 +3,7 @@
 from datetime import datetime
 from statistics import median
 
+from rankwatch.model.causes import cause_info, is_failure
 from rankwatch.model.folding import some_ranks
 from rankwatch.model.listings import Limit, held_over_time, level_at, nearest_limit
 from rankwatch.model.memory import is_within
@@ -75,15 +76,13 @@ def memory_charts(report: Report, about: Finding | None) -> Markup:
 
 def _stands_out(report: Report, finding: Finding) -> bool:
     stall = report.job.stall
-    return finding.cause not in ("running", "completed") or bool(
-        stall and finding.rank in stall.ranks
-    )
+    return is_failure(finding.cause) or bool(stall and finding.rank in stall.ranks)
 
 
 def _limit(finding: Finding) -> Limit | None:
     """After a kill for lack of memory, only the one that was hit will do."""
     memory = finding.memory
-    if finding.cause not in ("oom_host", "oom_cgroup", "oom_numa"):
+    if not cause_info(finding.cause).by_oom_killer:
         return nearest_limit(memory)
     is_named = memory.limit_cgroup or memory.limit == memory.host.total
     return (
