@@ -82,7 +82,7 @@ MODULES = {
     "diagnosis.nodes.blame": ["diagnosis.nodes.root_cause"],
     "diagnosis.nodes.holdups": ["diagnosis.nodes.hangs"],
     "diagnosis.nodes.parts": ["diagnosis.nodes.node_report"],
-    "diagnosis.nodes.share": ["diagnosis.nodes.node_report"],
+    "diagnosis.nodes.share": ["diagnosis.nodes.node_report", "model.legacy"],
     "diagnosis.recurrence": ["diagnosis.report"],
     "diagnosis.resources": ["diagnosis.rules.limits"],
     "diagnosis.retrying": ["diagnosis.retry"],

@@ -26,6 +26,7 @@ class Verdict(Record):
     ruled_out: list[str] = []
     missing: list[str] = []
     fault: Fault | None = None
+    reason: str | None = None
 
 
 class Case(OnTimeline):

@@ -1,10 +1,12 @@
 """Whether a traceback in a process's output is what ended it, and what its text gives away."""
 
 import re
-from signal import SIGTERM
+from signal import SIGABRT, SIGTERM
 
 from rankwatch.diagnosis.case import Case, sender_key
-from rankwatch.diagnosis.known_errors import DISTRIBUTED, LOST_CONNECTION
+from rankwatch.diagnosis.known_errors import KnownError, all_matches, points_to_the_group
+from rankwatch.diagnosis.known_errors.workers import is_relayed
+from rankwatch.model.causes import cause_info
 from rankwatch.model.last_moments import Traceback
 from rankwatch.model.process import SECOND
 
@@ -18,6 +20,7 @@ _ABOUT_A_WORKER = re.compile(
     r"worker|child|process|pool|pipe|connection|EOF|Empty|timeout|timed out|died|dead|killed|exit",
     re.I,
 )
+_WHAT = re.compile(r"what\(\): +(.*)")
 _WORKER_PIDS = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)")
 
 
@@ -57,17 +60,52 @@ def could_follow_a_workers_death(printed: Traceback) -> bool:
     return bool(_ABOUT_A_WORKER.search(printed.text))
 
 
+def known_error_of(case: Case) -> KnownError | None:
+    """Return the first row for the exception that ended it which the evidence does not overrule."""
+    if case.raised:
+        rows, text = known_errors_in(case.raised), case.raised.text
+    elif text := _uncaught_in_cpp(case):
+        rows = all_matches(text)
+    else:
+        return None
+    if is_relayed(text):  # its child lost a peer or a worker; it did not
+        rows = [row for row in rows if cause_info(row.cause).family != "consequence"]
+    if case.job.launcher and has_all_ranks_here(case):  # one that went away would have been seen
+        rows = [row for row in rows if row.cause != "peer_lost"]
+    return next(iter(rows), None)
+
+
+def known_errors_in(printed: Traceback, in_group: bool = False) -> list[KnownError]:
+    error = f"{printed.type}: {printed.message}"
+    return all_matches(error, printed.earlier, printed.frames, in_group)
+
+
+def has_all_ranks_here(case: Case) -> bool:
+    """Whether every rank of its attempt is on this node."""
+    attempt = case.job.attempt if case.attempt is None else case.attempt
+    slots = [rank.seat for rank in case.job.with_role("rank") if rank.seat]
+    slots = [slot for slot in slots if slot.attempt == attempt]
+    return bool(slots) and len(slots) >= (case.member.seat or slots[0]).values.world_size
+
+
+def _uncaught_in_cpp(case: Case) -> str:
+    """Return the message of the C++ exception on which it aborted, if it did."""
+    if case.exit_signal != SIGABRT or (case.trigger and not case.sent_by_itself(case.trigger)):
+        return ""
+    return next(reversed(_WHAT.findall(case.last_words)), "")
+
+
 def is_lost_connection(printed: Traceback) -> bool:
-    return bool(re.search(LOST_CONNECTION, printed.text))
+    """Whether it would be a lost peer, if the connection were one of the process group."""
+    return any(row.cause == "peer_lost" for row in known_errors_in(printed, in_group=True))
 
 
 def is_lost_peer(printed: Traceback) -> bool:
-    return is_lost_connection(printed) and is_about_the_group(printed)
+    return any(row.cause == "peer_lost" for row in known_errors_in(printed))
 
 
 def is_about_the_group(printed: Traceback) -> bool:
-    where = " ".join(each.file for each in printed.frames[:3])
-    return bool(re.search(DISTRIBUTED, f"{printed.text} {where}"))
+    return points_to_the_group(printed.text, printed.frames)
 
 
 def blames_a_child(printed: Traceback) -> bool:

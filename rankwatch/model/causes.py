@@ -8,7 +8,9 @@ from rankwatch.model.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Literal, TypeAlias
+    from typing import Any, Literal, TypeAlias
+
+    from typing_extensions import Self
 
     Confidence: TypeAlias = Literal["observed", "inferred", "unknown"]
     JobState: TypeAlias = Literal["running", "completed", "failed", "unknown"]
@@ -38,7 +40,6 @@ CAUSE_UNKNOWN = None, "What began the failure is not known."
 NODE_UNKNOWN = None, "Nothing shows whether the node had a part in it."
 NOT_THE_NODE = False, "The cause does not lie in the node."
 NODE_AT_FAULT = True, "The node was at fault, not the job."
-FILLED_BY_THE_JOB = None, "The job itself filled the memory, and may well do so again."
 _OTHER_RANK = None, "The cause lies with another rank, and was not seen here."
 _OTHER_NODE = None, "The node to avoid, if there is one, was not identified."
 _FROM_OUTSIDE = None, "It was stopped from outside, perhaps on purpose."
@@ -46,7 +47,20 @@ _ON_PURPOSE = False, "Someone ended it on purpose."
 _CRASH = None, "A crash in native code may or may not come again."
 _IF_IT_RESUMES = None, "Only if it resumes from a checkpoint."
 _WHAT_FILLED_IT = None, "It depends on what filled the memory."
-_BY_THE_JOB = None, "It depends on why the job itself sent that."
+SENT_BY_THE_JOB = None, "It depends on why the job itself sent that."
+
+
+class WithReason(Record):
+    """A record with a cause and a reason. One that was written without a reason gets it here."""
+
+    @classmethod
+    def from_dict(cls, data: object) -> "Self":
+        record: Any = super().from_dict(data)
+        if isinstance(data, dict) and "reason" not in data:
+            from rankwatch.model.legacy import reason_of
+
+            record.reason = reason_of(record)
+        return record  # type: ignore[no-any-return]
 
 
 class CauseInfo(Record):
@@ -215,9 +229,9 @@ REASONS = {
         NOT_THE_NODE,
     ),
     "kill.timeout": ReasonInfo("killed_by_process", _IF_IT_RESUMES, NOT_THE_NODE),
-    "kill.self": ReasonInfo("killed_by_process", _BY_THE_JOB),
-    "kill.launcher": ReasonInfo("killed_by_process", _BY_THE_JOB),
-    "kill.own_job": ReasonInfo("killed_by_process", _BY_THE_JOB),
+    "kill.self": ReasonInfo("killed_by_process", SENT_BY_THE_JOB),
+    "kill.launcher": ReasonInfo("killed_by_process", SENT_BY_THE_JOB),
+    "kill.own_job": ReasonInfo("killed_by_process", SENT_BY_THE_JOB),
 
     "peer.failed": ReasonInfo("peer_lost"),
     "peer.finished": ReasonInfo("peer_lost"),

@@ -70,6 +70,7 @@ class LogTraceback(Record):
     rank: int | None = None
     local_rank: int | None = None
     pid: int | None = None
+    earlier: list[str] = []  # "Type: message" of the exceptions that it is chained to
 
 
 class CrashStack(Record):

@@ -1,5 +1,6 @@
 """What `why --hosts` asks each node, what comes back, and the report that it makes of that."""
 
+from rankwatch.model.causes import WithReason
 from rankwatch.model.record import Record
 from rankwatch.model.report import (
     Cause,
@@ -24,8 +25,8 @@ SSH_FAILED = "ssh_failed"
 SILENT = "silent"
 
 
-class FindingSummary(Record):
-    """As much of a finding as it takes to place it in the job's story."""
+class FindingSummary(WithReason):
+    """As much of a finding as it takes to place it among those of the other nodes."""
 
     id: str
     name: str
@@ -47,8 +48,9 @@ class FindingSummary(Record):
     collective: Collective | None = None
     phase: Phase | None = None
     stack: int | None = None  # an index into its part's stacks
-    lacks_evidence: bool = False  # its finding lists something as missing
+    lacks_evidence: bool = False  # its finding lists something as missing; old nodes go by it
     busy: bool | None = None  # whether it used a processor as its node was asked
+    reason: str | None = None
 
 
 class NodeReport(Record):

@@ -3,6 +3,7 @@
 from rankwatch.model.causes import Cause as Cause
 from rankwatch.model.causes import Confidence as Confidence
 from rankwatch.model.causes import JobState as JobState
+from rankwatch.model.causes import WithReason
 from rankwatch.model.gpus import Gpu as Gpu
 from rankwatch.model.record import Record
 from rankwatch.model.stalls import Collective as Collective
@@ -209,7 +210,7 @@ class Placement(Record):
     cgroup: str | None = None
 
 
-class Finding(Record):
+class Finding(WithReason):
     id: str
     host: str | None  # None only in a report made from a log, as is pid
     pid: int | None
@@ -248,6 +249,7 @@ class Finding(Record):
     phase: Phase | None = None
     step: Step | None = None
     core: str | None = None
+    reason: str | None = None  # an id finer than `cause`
 
 
 class MemoryWarning(Record):

@@ -1,6 +1,6 @@
 """The parts of a report on collectives and hangs. See docs/report.md."""
 
-from rankwatch.model.causes import Cause, Confidence
+from rankwatch.model.causes import Cause, Confidence, WithReason
 from rankwatch.model.record import Record
 
 
@@ -28,7 +28,7 @@ class Link(Record):
     times_down: int | None = None
 
 
-class Stall(Record):
+class Stall(WithReason):
     since: str
     seconds: float = 0.0  # how long it had lasted when it was last looked at
     cause: Cause | None = None  # None for a wait that has a good reason
@@ -40,3 +40,4 @@ class Stall(Record):
     basis: list[str] = []
     missing: list[str] = []
     links: list[Link] = []
+    reason: str | None = None  # an id finer than `cause`

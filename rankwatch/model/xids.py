@@ -26,7 +26,7 @@ _NVLINK = "Run it again on another node, and have an administrator check this GP
 GPU_LOST = Meaning("it fell off the bus", "hardware", _REBOOT)
 ECC_ERROR = Meaning("an uncorrectable error in its memory", "hardware", _REPLACE)
 _OF_VARYING_SEVERITY = range(144, 151)
-_MEANINGS = {
+MEANINGS = {
     8: Meaning("a channel stopped making progress", "unclear", _RESTART, True),
     13: Meaning("a kernel used a bad address or instruction", "program", _DEBUG, True),
     31: Meaning("a kernel used an illegal address", "program", _DEBUG, True),
@@ -59,7 +59,22 @@ _MEANINGS = {
 def meaning_of(xid: int, fatal: bool) -> Meaning:
     if xid in _OF_VARYING_SEVERITY:
         return Meaning("an NVLink error", "hardware", _NVLINK if fatal else None)
-    return _MEANINGS.get(xid, Meaning("see NVIDIA's Xid catalogue", "unclear"))
+    return MEANINGS.get(xid, Meaning("see NVIDIA's Xid catalogue", "unclear"))
+
+
+def reason_of_xid(xid: int | None, lost: bool = False) -> str:
+    """Return the `reason` of a GPU's fault. Without an Xid, NVML showed a loss or a new error."""
+    if xid is None:
+        return "gpu.lost" if lost else "gpu.ecc_count"
+    return f"gpu.xid_{xid}"
+
+
+def meaning_of_reason(reason: str) -> tuple[Meaning | None, int | None]:
+    """Return the meaning and the Xid behind a reason from `reason_of_xid`."""
+    prefix, _, number = reason.partition("_")
+    if prefix == "gpu.xid" and number.isdecimal() and len(number) < 10:
+        return meaning_of(int(number), fatal=True), int(number)
+    return {"gpu.lost": GPU_LOST, "gpu.ecc_count": ECC_ERROR}.get(reason), None
 
 
 def pci_address(text: str) -> str:

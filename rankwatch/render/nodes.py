@@ -1,6 +1,6 @@
 """The rows of an answer on the nodes that were asked."""
 
-from rankwatch.model import nodes
+from rankwatch.model import legacy, nodes
 from rankwatch.model.folding import some_nodes, some_ranks
 from rankwatch.model.nodes import MergedReport, NodeState
 from rankwatch.model.report import Finding
@@ -107,7 +107,7 @@ def _row(alike: list[NodeState]) -> str:
 
 
 def _reason(state: NodeState) -> str | None:
-    if state.state == nodes.NO_RECORDS and "has no records" in (state.reason or ""):
+    if state.state == nodes.NO_RECORDS and legacy.only_says_no_records(state.reason):
         return None
     return None if state.state in _SAYS_IT_ALL else state.reason
 

@@ -19,10 +19,10 @@ from rankwatch.model.text import (
 )
 
 _PLAIN = {
-    "lock": "waiting for a lock, a queue or another thread",
+    "lock": "blocked waiting for a lock, a queue or another thread",
     "sleep": "sleeping",
-    "input": "waiting for input",
-    "child": "waiting for a child process",
+    "input": "blocked waiting for input",
+    "child": "blocked waiting for a child process",
     "other": "asleep",
 }
 _DATA_LOADER = (
@@ -45,7 +45,7 @@ _ASK_ELSEWHERE = "Ask all of the job's nodes with `rankwatch why --hosts`."
 
 
 def describe_blockage(position: Position) -> tuple[str, str]:
-    """What follows 'is' or 'is blocked', and the advice."""
+    """Return what follows 'is', and the advice."""
     wait = position.wait or Wait("other")
     target = printable(wait.target) if wait.target else None
     match wait.kind:
@@ -53,42 +53,45 @@ def describe_blockage(position: Position) -> tuple[str, str]:
             return _stopped(position, target)
         case "full_pipe":
             return (
-                f"writing to {target or 'a pipe'}, which is full because nothing reads it",
+                f"blocked writing to {target or 'a pipe'}, which is full because nothing reads it",
                 "Make whatever reads that output keep reading (a pager, tee, a log collector, a "
                 "parent process), or send it to a file.",
             )
         case "lock_file":
             remove = f"delete it: rm {shlex.quote(target)}" if target else "delete the lock file"
             return (
-                f"waiting for the lock file {target or 'of a build or a cache'}",
+                f"blocked waiting for the lock file {target or 'of a build or a cache'}",
                 "A run that was killed while building or downloading leaves such a lock behind. "
                 f"Unless another job is at work there, {remove}",
             )
         case "file_lock":
             holder = f", which pid {wait.holder} holds" if wait.holder else ""
             return (
-                f"waiting for a lock on {target or 'a file'}{holder}",
+                f"blocked waiting for a lock on {target or 'a file'}{holder}",
                 "The lock is released when its holder ends. If that is another rank, do not enter "
                 "a collective while holding it.",
             )
         case "file":
-            return f"waiting for I/O on {target or 'a file'}", _STORAGE
+            return f"blocked waiting for I/O on {target or 'a file'}", _STORAGE
         case "kernel":
             where = f" ({target})" if target else ""
-            return f"waiting in the kernel{where}", f"A driver or a file system hangs. {_STORAGE}"
+            return (
+                f"blocked waiting in the kernel{where}",
+                f"A driver or a file system hangs. {_STORAGE}",
+            )
         case "socket":
             return (
-                f"waiting on a connection{f' to {target}' if target else ''}",
+                f"blocked waiting on a connection{f' to {target}' if target else ''}",
                 f"Check that server, and give the call{own_line(position, ' at ')} a timeout.",
             )
         case "pipe":
-            what = f"waiting for data on {target or 'a pipe'}"
+            what = f"blocked waiting for data on {target or 'a pipe'}"
         case _:
-            what = f"waiting for input on {target}" if target else _PLAIN[wait.kind]
+            what = f"blocked waiting for input on {target}" if target else _PLAIN[wait.kind]
     if any(each.function == "_try_get_data" for each in position.stack):
-        return "waiting for its DataLoader's workers", _DATA_LOADER
+        return "blocked waiting for its DataLoader's workers", _DATA_LOADER
     if position.view.polled_file and wait.kind == "sleep":
-        what = f"waiting for the file {printable(position.view.polled_file)}"
+        what = f"blocked waiting for the file {printable(position.view.polled_file)}"
     return what, f"Look at why it does not get past{own_line(position, ' ') or ' that'}."
 
 
@@ -147,13 +150,12 @@ class Wording:
             unread = self._standstill.excuse == "unread"
             return Verdict("running", "inferred", summary, missing=[_NO_STACKS] * unread)
         advice = f"If that may take so long, {_LONGER_TIMEOUT}. Otherwise share it among the ranks."
-        cause: Cause = "hang_blocked" if doing == "idle" else "hang_straggler"
+        cause: Cause = "hang_blocked" if self._standstill.excuse == "idle" else "hang_straggler"
         summary = f"{self._subject()} {doing}{self._meanwhile()}"
         return Verdict(cause, "inferred", summary, [advice], self._basis())
 
     def _blocked(self) -> Verdict:
-        what, advice = describe_blockage(self._culprits[0])
-        state = f"blocked {what}" if what.startswith(("waiting", "writing")) else what
+        state, advice = describe_blockage(self._culprits[0])
         return Verdict(
             "hang_blocked", "inferred", f"{self._subject()} {state}{self._meanwhile()}", [advice]
         )

@@ -114,6 +114,7 @@ def _stall(job: JobEvidence, standstill: Hang, silence: Silence, verdict: Verdic
         since=timestamp(began + job.node.clock_offset),
         seconds=round((silence.end - began) / SECOND, 3),
         cause=verdict.cause,
+        reason=verdict.reason,
         confidence=verdict.confidence,
         summary=verdict.summary,
         ranks=[each.rank for each in standstill.culprits],

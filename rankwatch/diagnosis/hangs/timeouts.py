@@ -4,8 +4,8 @@ import re
 from signal import SIGABRT
 
 from rankwatch.diagnosis.case import Case, Verdict
-from rankwatch.diagnosis.known_errors import TIMEOUT
-from rankwatch.diagnosis.raised import is_about_the_group
+from rankwatch.diagnosis.known_errors import all_matches
+from rankwatch.diagnosis.raised import known_error_of
 from rankwatch.model.text import duration
 
 _WATCHDOG_THREADS = ("pt_nccl_watchdg", "pt_nccl_heartbt")
@@ -14,11 +14,14 @@ _LIMIT = re.compile(r"Timeout\(ms\)=(\d{1,12})|(?:waiting|after|in) (\d{1,12}) ?
 
 def timed_out(case: Case) -> bool:
     if case.raised:
-        return bool(re.search(TIMEOUT, case.raised.text)) and is_about_the_group(case.raised)
+        known = known_error_of(case)
+        return bool(known and known.cause == "collective_timeout")
     sent = case.trigger
     if case.exit_signal != SIGABRT or (sent and not case.sent_by_itself(sent)):
         return False
-    if re.search(TIMEOUT, case.last_words):
+    if any(
+        row.cause == "collective_timeout" for row in all_matches(case.last_words, in_group=True)
+    ):
         return True
     # The watchdog aborts on a CUDA error too, and a long backtrace can push its reason out.
     silence = case.job.silences.get(case.attempt or 0)
@@ -38,6 +41,7 @@ def explain_timeout(case: Case) -> Verdict | None:
         return None
     limit = _LIMIT.search(case.last_words)
     after = f" after {duration(int(limit[1] or limit[2]) / 1000)}" if limit else ""
+    known = known_error_of(case)
     return Verdict(
         "collective_timeout",
         "inferred",
@@ -46,4 +50,5 @@ def explain_timeout(case: Case) -> Verdict | None:
         basis=["Its error is a timeout." if case.raised else "NCCL's watchdog aborted it."],
         ruled_out=["A kill or an OOM kill of a rank on this node."],
         missing=["Which rank never arrived, and why."],
+        reason=known.reason if known and known.cause == "collective_timeout" else None,
     )

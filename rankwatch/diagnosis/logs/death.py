@@ -1,7 +1,8 @@
 """One process's end, as far as a log tells it."""
 
+from rankwatch.diagnosis.known_errors import KnownError, classify
 from rankwatch.diagnosis.logs.clock import same_host
-from rankwatch.diagnosis.logs.errors import Nature, nature_of, nature_of_words
+from rankwatch.diagnosis.logs.errors import Nature, known_error_in, nature_of, nature_of_words
 from rankwatch.model.logs import Clue, LogTraceback, Stamp
 
 
@@ -60,6 +61,13 @@ class Death:
             return nature_of(self.traceback)
         what = self.fact("what")
         return nature_of_words(what) if what else None
+
+    @property
+    def known_error(self) -> KnownError | None:
+        """The row for its exception, in Python or in C++."""
+        return (
+            known_error_in(self.traceback) if self.traceback else classify(self.fact("what") or "")
+        )
 
     @property
     def position(self) -> int:

@@ -7,23 +7,33 @@ from rankwatch.diagnosis.logs import kernel
 from rankwatch.diagnosis.logs.clock import same_host
 from rankwatch.diagnosis.logs.death import Death
 from rankwatch.diagnosis.logs.kernel import KernelAccount
-from rankwatch.diagnosis.logs.root_cause import Failure, title
+from rankwatch.diagnosis.logs.root_cause import Failure, how_it_ended, title
+from rankwatch.diagnosis.rules.signals import SLURM_REASONS
 from rankwatch.model.logs import Clue, OomCounter, Traces, quotation
 from rankwatch.model.report import Cause
-from rankwatch.model.text import container_of, name_cgroup, size
+from rankwatch.model.text import container_of, name_cgroup, signal_name, size
 
 NOT_THE_GPU = "GPU memory: a lack of that raises an exception, it does not kill."
 _WHAT_GREW = "Who held the memory, and how it grew."
 USE_LESS = "Use less RAM (fewer data workers or ranks per node, no full copy of the model per rank)"
-_SLURM_REASONS = {
-    "TIME LIMIT": (
+_SLURM_WORDS = {
+    "slurm.time_limit": (
         "it reached its time limit",
         "Raise --time, or save a checkpoint ahead of the limit (--signal=USR1@300) and resume.",
     ),
-    "PREEMPTION": ("it was preempted", "Save checkpoints and use --requeue, or another partition."),
-    "JOB REQUEUE": ("it was requeued", "Have it resume from its last checkpoint."),
-    "NODE FAILURE": ("a node failed", "Submit it again; scontrol show node gives the reason."),
-    "TASK FAILURE": ("one of its tasks failed", "Read the output of the task that ended first."),
+    "slurm.preempted": (
+        "it was preempted",
+        "Save checkpoints and use --requeue, or another partition.",
+    ),
+    "slurm.requeued": ("it was requeued", "Have it resume from its last checkpoint."),
+    "slurm.node_failure": (
+        "a node failed",
+        "Submit it again; scontrol show node gives the reason.",
+    ),
+    "slurm.task_failure": (
+        "one of its tasks failed",
+        "Read the output of the task that ended first.",
+    ),
 }
 _WATCHDOG_SETTINGS = {
     "earlyoom": "-m in /etc/default/earlyoom",
@@ -114,7 +124,8 @@ def explain_reported_shortage(failure: Failure) -> Verdict | None:
             verdict.summary = f"{who} lost a peer, and Slurm counted an OOM kill in the job."
             verdict.advice = [f"{USE_LESS}, or ask for more with --mem."]
         else:
-            verdict.cause = "scheduler" if "polled" in clue.facts else "oom_cgroup"
+            if "polled" in clue.facts:
+                verdict.cause, verdict.reason = "scheduler", "slurm.memory"
             verdict.summary = f"{who} was killed for lack of memory in its Slurm job."
             verdict.advice = [f"{USE_LESS}, or ask for more with --mem."]
         return verdict
@@ -130,12 +141,11 @@ def explain_stop_by_platform(failure: Failure) -> Verdict | None:
     verdict = Verdict("scheduler", "inferred", "", basis=[f'The log has "{_excerpt(clue)}".'])
     if clue.kind == "cancelled":
         job = clue.facts["job"]
-        reason, advice = _SLURM_REASONS.get(
-            clue.facts.get("reason", ""), ("", f"sacct -j {job} -o state%30 says who cancelled it.")
-        )
-        verdict.summary = f"Slurm ended job {job}: {reason or 'it was cancelled'}."
-        verdict.advice = [advice]
-        verdict.missing = [] if reason else ["Who cancelled it."]
+        verdict.reason = SLURM_REASONS.get(clue.facts.get("reason", ""), "slurm.cancelled")
+        cancelled = "it was cancelled", f"sacct -j {job} -o state%30 says who cancelled it."
+        what, advice = _SLURM_WORDS.get(verdict.reason, cancelled)
+        verdict.summary, verdict.advice = f"Slurm ended job {job}: {what}.", [advice]
+        verdict.missing = ["Who cancelled it."] if verdict.reason == "slurm.cancelled" else []
         return verdict
     volume, resource = clue.facts.get("volume"), clue.facts.get("resource")
     reason = f"its volume {volume} outgrew its limit" if volume else f"it ran short of {resource}"
@@ -143,6 +153,12 @@ def explain_stop_by_platform(failure: Failure) -> Verdict | None:
     verdict.cause, verdict.summary = "container_stop", f"Kubernetes evicted the pod: {reason}."
     verdict.advice = [f"Raise {fix}, or use less."]
     return verdict
+
+
+def how_the_signal_came(death: Death, number: int) -> str:
+    if death.clue("signalled"):
+        return f"got {signal_name(number)} and stopped its ranks"
+    return how_it_ended(death)
 
 
 def _excerpt(clue: Clue) -> str:
@@ -192,7 +208,7 @@ def weigh_unexplained_kill(failure: Failure, traces: Traces, verdict: Verdict) -
         else:
             verdict.basis.append(f"If it ran here, it was no OOM kill: {traces.host} {proof}.")
     elif traces.counter:
-        _weigh_counter(traces.counter, verdict)
+        _weigh_counter(failure, traces.counter, verdict)
 
 
 def _no_oom_kill(failure: Failure, traces: Traces, when: float | None) -> str | None:
@@ -203,13 +219,14 @@ def _no_oom_kill(failure: Failure, traces: Traces, when: float | None) -> str | 
     return "logged none around that time" if covered else None
 
 
-def _weigh_counter(counter: OomCounter, verdict: Verdict) -> None:
+def _weigh_counter(failure: Failure, counter: OomCounter, verdict: Verdict) -> None:
     if not counter.kills:
         verdict.basis.append("If it ran in the cgroup that you are in, it was no OOM kill.")
         return
     limit = f" (limit {size(counter.limit)})" if counter.limit else ""
     kills = "1 OOM kill" if counter.kills == 1 else f"{counter.kills} OOM kills"
-    verdict.summary = verdict.summary.partition(";")[0] + "; it may have been an OOM kill."
+    who, ended = title(failure, failure.root), how_the_signal_came(failure.root, SIGKILL)
+    verdict.summary = f"{who} {ended}; it may have been an OOM kill."
     verdict.basis.append(
         f"The cgroup that you are in{limit} has had {kills}. That count has no pid or time."
     )

@@ -172,6 +172,7 @@ def _completed_by(record: Report, finding: Finding, logged: Finding) -> Report:
         return record
     fields = (
         "cause",
+        "reason",
         "confidence",
         "summary",
         "advice",

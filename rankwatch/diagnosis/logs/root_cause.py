@@ -5,6 +5,7 @@ import shlex
 from signal import SIGABRT, SIGKILL, SIGTERM
 
 from rankwatch.diagnosis.logs.death import Death
+from rankwatch.diagnosis.logs.errors import with_chains
 from rankwatch.diagnosis.logs.last_failure import EXITS, INNER, Episode
 from rankwatch.diagnosis.logs.processes import gather
 from rankwatch.model.logs import Clue, Log, Stamp
@@ -78,7 +79,7 @@ class Failure:
 
 
 def find_failure(log: Log) -> Failure | None:
-    episode = Episode(log)
+    episode = Episode(with_chains(log))
     if not episode.endings:
         return None
     deaths = gather(episode, inner=True)

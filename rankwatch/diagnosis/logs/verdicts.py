@@ -15,7 +15,6 @@ from signal import (
 from rankwatch.diagnosis.case import Verdict
 from rankwatch.diagnosis.logs import kills
 from rankwatch.diagnosis.logs.death import Death
-from rankwatch.diagnosis.logs.errors import known_error, words_of
 from rankwatch.diagnosis.logs.kernel import KernelAccount
 from rankwatch.diagnosis.logs.kills import weigh_unexplained_kill
 from rankwatch.diagnosis.logs.root_cause import Failure, how_it_ended, title
@@ -69,7 +68,14 @@ def explain_other(failure: Failure, death: Death) -> Verdict:
 
 
 def explain_own_end(failure: Failure, death: Death) -> Verdict:
-    """From its status and its last words alone."""
+    """Explain a death from its status and its last words alone."""
+    verdict, known = _own_end(failure, death), death.known_error
+    return (
+        verdict.replace(reason=known.reason) if known and known.cause == verdict.cause else verdict
+    )
+
+
+def _own_end(failure: Failure, death: Death) -> Verdict:
     who, nature = title(failure, death), death.nature
     if nature == "timeout":
         return _timeout(failure, death)
@@ -87,9 +93,7 @@ def explain_own_end(failure: Failure, death: Death) -> Verdict:
             "worker_lost",
             "inferred",
             f"{who} failed because a data worker went away.",
-            advice=[
-                "Run with num_workers=0 to see the worker's error, and check dmesg for a kill."
-            ],
+            advice=[known.advice] if (known := death.known_error) and known.advice else [],
             basis=["It lost its connection to a DataLoader worker."],
             missing=["How the worker died."],
         )
@@ -131,16 +135,12 @@ def _witness(death: Death) -> list[str]:
 def _exception(failure: Failure, death: Death) -> Verdict:
     assert death.traceback
     who, name = title(failure, death), death.traceback.exception.type
-    if name == "KeyboardInterrupt":
-        summary = f"{who} was interrupted, most likely by Ctrl-C."
-        return Verdict("interrupted", "inferred", summary, basis=["It raised KeyboardInterrupt."])
-    cause, advice = known_error(words_of(death.traceback)) or ("python_exception", None)
-    what = {
-        "cuda_oom": "ran out of GPU memory",
-        "disk_full": "ran out of disk space",
-        "shm_full": "ran out of shared memory",
-        "resource_limit": "reached a limit on files or threads",
-    }.get(cause)
+    known = death.known_error
+    if known and known.cause == "interrupted":
+        return Verdict(
+            known.cause, "inferred", f"{who} {known.summary}", basis=[f"It raised {name}."]
+        )
+    advice = known.advice if known else None
     raised = f"raised {headline(name, death.traceback.exception.message)}"
     if not advice and (stack := death.traceback.stack):
         own = next((each for each in stack if not is_library(each.file)), stack[0])
@@ -149,9 +149,9 @@ def _exception(failure: Failure, death: Death) -> Verdict:
     if death.was_stopped or (not death.has_status and failure.launcher):
         status = "then the job failed"
     return Verdict(
-        cause,
+        known.cause if known else "python_exception",
         "inferred",
-        f"{who} {what}." if what else f"{who} {raised}",
+        f"{who} {(known and known.summary) or raised}",
         advice=[advice] if advice else [],
         basis=[f"Its traceback is in the log, and {status}."],
     )
@@ -198,17 +198,15 @@ def _crash(failure: Failure, death: Death, trap: KernelAccount | None) -> Verdic
 
 
 def _signal(failure: Failure, death: Death, number: int) -> Verdict:
-    who, signal = title(failure, death), signal_name(number)
-    ended = (
-        f"got {signal} and stopped its ranks" if death.clue("signalled") else how_it_ended(death)
-    )
+    who = title(failure, death)
+    ended = kills.how_the_signal_came(death, number)
     verdict = Verdict("unknown", "inferred", f"{who} {ended}.", basis=_witness(death))
     if number == SIGABRT:
-        known = known_error(death.fact("what") or "")
-        verdict.cause = "cuda_oom" if known and known[0] == "cuda_oom" else "abort"
+        known = death.known_error
+        verdict.cause = known.cause if known and known.cause != "python_exception" else "abort"
         thrown = f" on an uncaught {death.fact('thrown')}" if death.fact("thrown") else ""
         verdict.summary = f"{who} aborted in native code{thrown}."
-        verdict.advice = [known[1] if known else "Its last output before that says why."]
+        verdict.advice = [(known and known.advice) or "Its last output before that says why."]
     elif number == SIGINT:
         verdict.cause, verdict.summary = "interrupted", f"{who} got SIGINT, most likely by Ctrl-C."
     elif number == SIGHUP:

@@ -11,7 +11,8 @@ from rankwatch.model.record import Record
 _AT_THE_LIMIT = 0.98
 # By the last sample, which is a moment older.
 _NEARLY_FULL = 0.85
-COUNTED = "Its cgroup's count of OOM kills rose as it was killed."
+_COUNT_ROSE = "Its cgroup's count of OOM kills rose as it was killed"
+COUNTED = f"{_COUNT_ROSE}."
 
 
 class Shortage(Record):
@@ -63,5 +64,5 @@ def counted_shortage(kill: CountedKill, around: Surroundings | None) -> Shortage
     if kill.limit_cgroup and (kill.limit_is_certain or is_full or (had_room and not host_is_full)):
         return Shortage("cgroup", False, COUNTED, kill.limit, kill.limit_cgroup, kill.limit)
     if host_is_full:
-        return Shortage("host", False, f"{COUNTED[:-1]}, with the host's RAM used up.")
+        return Shortage("host", False, f"{_COUNT_ROSE}, with the host's RAM used up.")
     return None

@@ -1,7 +1,8 @@
 """Joins the ranks that wait on some nodes to the rank that holds them up on another."""
 
 from rankwatch.diagnosis.hangs.classify import HANDING_OUT
-from rankwatch.diagnosis.nodes.node_report import NodeView, corrected, name_ranks, with_node
+from rankwatch.diagnosis.nodes.node_report import NodeView, corrected, name_ranks
+from rankwatch.model.legacy import with_node
 from rankwatch.model.nodes import FindingSummary
 from rankwatch.model.report import Cause, Collective, Stall
 from rankwatch.model.text import sentence
@@ -131,8 +132,7 @@ def _late_ranks(shares: list[NodeView], waiting: list[Placed], over: bool) -> Ho
 
     who = f"{lead.name} (pid {lead.pid} on {share.node})" if len(late) == 1 else name_ranks(late)
     verb = (("is", "are"), ("was", "were"))[over][len(late) > 1]
-    wait = _wait(waiting, over)
-    summary = f"{sentence(who)} {doing.format(verb)}, while {wait[0].lower()}{wait[1:]}."
+    summary = f"{sentence(who)} {doing.format(verb)}, while {_wait(waiting, over, capital=False)}."
     basis = (
         f"It had entered {lead.collective.count:,} collectives, and its peers {awaited.count:,}."
     )
@@ -227,7 +227,7 @@ def _all_wait(
         return stall.replace(
             cause="hang_transport",
             confidence="inferred",
-            summary=f"{stall.summary[:-1]}, and no rank is missing.",
+            summary=f"{_wait(waiting, over)}, and no rank is missing.",
             advice=["Suspect the network between the nodes; NCCL_DEBUG=INFO shows which it uses."],
             basis=["Every rank has entered it, and no link that they use is down."],
             missing=["Whether a GPU hangs in an earlier kernel, which looks the same."]
@@ -237,7 +237,7 @@ def _all_wait(
     return stall.replace(missing=["Whether it is only slow: every rank has entered a collective."])
 
 
-def _wait(ranks: list[Placed], over: bool) -> str:
+def _wait(ranks: list[Placed], over: bool, capital: bool = True) -> str:
     """'Ranks 0-7 on gpu01 wait in all_reduce #16'."""
     calls = {(last.op, last.count, last.exact) for _, each in ranks if (last := each.collective)}
     where = ""
@@ -245,4 +245,4 @@ def _wait(ranks: list[Placed], over: bool) -> str:
         op, count, exact = calls.pop()
         where = f" in {op} #{count}" if exact and op not in ("send", "recv") else f" in {op}"
     verb = "waited" if over else "waits" if len(ranks) == 1 else "wait"
-    return f"{sentence(name_ranks(ranks))} {verb}{where}"
+    return f"{sentence(name_ranks(ranks)) if capital else name_ranks(ranks)} {verb}{where}"

@@ -19,20 +19,18 @@ from rankwatch.diagnosis.nodes.node_report import (
     finding_in_full,
     name_ranks,
     seconds_of,
-    with_node,
 )
 from rankwatch.diagnosis.nodes.root_cause import Blame, is_stopped_by_its_launcher
 from rankwatch.diagnosis.retry import with_retry_advice
 from rankwatch.model.causes import cause_info
 from rankwatch.model.folding import some_nodes
+from rankwatch.model.legacy import name_this_node, with_node, without_other_nodes
 from rankwatch.model.nodes import FindingSummary, MergedReport, NodeResult
 from rankwatch.model.report import SCHEMA, Finding, Job, JobState, OtherMatch, Stall
 from rankwatch.model.text import duration, sentence
 
 _OTHER_MATCHES = 2
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
-# What a node says for lack of the others' findings.
-_OUT_OF_SIGHT = "on other nodes"
 
 
 def merge(match: Match, heard: list[NodeResult]) -> MergedReport:
@@ -98,8 +96,8 @@ class _Merge:
             self._explained.add(brief.id)
             finding = finding_in_full(share.part, brief, share.ahead)
             finding.summary = with_node(finding.summary, finding.pid, share.node)
-            for sentences in (finding.advice, finding.ruled_out):
-                sentences[:] = [each.replace("this node", share.node) for each in sentences]
+            finding.advice = name_this_node(finding.advice, share.node)
+            finding.ruled_out = name_this_node(finding.ruled_out, share.node)
             self._findings[brief.id] = finding
         return self._findings[brief.id]
 
@@ -125,7 +123,7 @@ class _Merge:
         self._home, stall = holdup.share, holdup.stall
         self._in_full(holdup.share, holdup.lead)
         if not stall.ranks and (silence := self._blame_silence(holdup, holdup.share)):
-            told = ("confidence", "summary", "advice", "basis", "missing")
+            told = ("reason", "confidence", "summary", "advice", "basis", "missing")
             stall = stall.replace(**{name: getattr(silence, name) for name in told})
             stall.cause, stall.ranks = "hang_transport", self._match.missing
         elif self._match.missing and not stall.ranks:
@@ -173,7 +171,7 @@ class _Merge:
         first = blame.first
         assert first and first.root
         self._home, root = first, self._in_full(first, first.root)
-        root.missing = [each for each in root.missing if _OUT_OF_SIGHT not in each]
+        root.missing = without_other_nodes(root.missing)
         if first.job.stall:
             self._stall = first.job.stall.replace(
                 since=corrected(first.job.stall.since, first.ahead)
@@ -226,7 +224,7 @@ class _Merge:
         elif root.exception:  # it woke up to find its peers gone
             root.exception, root.stack, root.phase = None, [], None
         self._stall = stall = stall.replace(cause=stall.cause or "unknown")
-        told = ("cause", "confidence", "summary", "advice", "basis", "missing")
+        told = ("cause", "reason", "confidence", "summary", "advice", "basis", "missing")
         root = root.replace(**{name: getattr(stall, name) for name in told})
         return root.replace(time=stall.since, caused_by=None, ruled_out=[], missing=[*root.missing])
 
@@ -270,7 +268,7 @@ class _Merge:
             root.summary = f"{title} failed after {name_ranks(gone)} had finished and left."
             root.advice = ["Check that all ranks run the same number of steps and collectives."]
             root.basis = ["It lost a connection, and no node has a failure of its own."]
-            root.missing = []
+            root.missing, root.reason = [], "peer.finished"
         elif blame.first_loss:
             root.advice = [
                 "Suspect the network between the nodes, or a rank that was late. Read the "
@@ -285,12 +283,15 @@ class _Merge:
         finding.caused_by = root.id
         origin = f"{root.name} on {self._home.node}" if root.pid else root.name
         if finding.cause == "peer_lost":
-            finding.summary = finding.summary.replace("a peer on another node", origin)
             finding.advice, finding.missing = [], []
+        if finding.reason == "peer.other_node":
+            where = f" on {share.node}" if brief.id in self._explained else ""
+            title = f"{sentence(finding.name)} (pid {finding.pid}{where})"
+            finding.summary = f"{title} failed after {origin} went away."
         for each in share.part.briefs:
             if each.id != root.id and is_stopped_by_its_launcher(share, each):
                 stopped = self._findings[each.id]
-                stopped.cause, stopped.advice = "launcher_teardown", []
+                stopped.cause, stopped.reason, stopped.advice = "launcher_teardown", None, []
                 stopped.caused_by = root.id
 
     def _job(self) -> Job:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from rankwatch.model.folding import some_nodes, some_ranks
+from rankwatch.model.legacy import reason_of
 from rankwatch.model.nodes import Clock, FindingSummary, NodeReport, NodeResult, Reply
 from rankwatch.model.record import Malformed, from_plain, to_plain
 from rankwatch.model.report import (
@@ -49,6 +50,7 @@ def condense(report: Report, host: str, busy: Collection[tuple[int, bool]] = ())
         shared = {name: getattr(finding, name) for name in _SHARED}
         return FindingSummary(
             **shared,
+            reason=reason_of(finding),
             sender=Sender(sender.pid, sender.uid, sender.user, sender.comm)
             if sender and finding.cause != "launcher_teardown"
             else None,
@@ -136,6 +138,7 @@ def finding_in_brief(part: NodeReport, brief: FindingSummary, ahead: float) -> F
         time=time,
         exit=end,
         cause=brief.cause,
+        reason=brief.reason,
         confidence=brief.confidence,
         caused_by=brief.caused_by,
         summary=brief.summary,
@@ -308,10 +311,3 @@ def name_ranks(ranks: Iterable[tuple[NodeView, FindingSummary]]) -> str:
     pairs = list(ranks)
     numbers = some_ranks([brief.rank or 0 for _, brief in pairs])
     return f"{numbers} on {some_nodes(share.node for share, _ in pairs)}"
-
-
-def with_node(summary: str, pid: int | None, node: str) -> str:
-    own = f"pid {pid})"
-    if own in summary:
-        return summary.replace(own, f"pid {pid} on {node})", 1)
-    return f"On {node}: {summary}"

@@ -3,10 +3,9 @@
 Causality comes first. Clocks only decide between causes, and say so when they cannot.
 """
 
-import re
 from typing import Literal
 
-from rankwatch.diagnosis.known_errors import DISTRIBUTED, LOST_CONNECTION
+from rankwatch.diagnosis.known_errors import classify
 from rankwatch.diagnosis.nodes.node_report import SHUTDOWN, NodeView
 from rankwatch.model.causes import cause_info
 from rankwatch.model.nodes import FindingSummary
@@ -18,12 +17,6 @@ from rankwatch.model.tiers import WITH_PROBES
 # lost: it lacked a peer. teardown: its launcher or Slurm ended it, for a reason elsewhere.
 Kind = Literal["fault", "stop", "exit", "hang", "lost", "teardown"]
 
-_SLURM_LOST_A_NODE = "lost one of its nodes"
-_SLURM_LOST_A_TASK = "had a task fail"
-_LOST_THE_RENDEZVOUS = re.compile(r"Rendezvous(Closed|Connection|Timeout)Error|DistNetworkError")
-_LOST_A_PEER = re.compile(
-    f"{LOST_CONNECTION}|No route to host|Host is (down|unreachable)|Connection (refused|timed out)"
-)
 # A stop or an exit this long after trouble elsewhere is the cleaning up, whatever the clocks do.
 _MUCH_LATER = 10.0
 # Without probes a symptom is an exit, which a rank that raises can reach long after its peers.
@@ -36,7 +29,8 @@ class Blame:
     def __init__(self, shares: list[NodeView], held_since: float | None, has_suspect: bool) -> None:
         failed = [each for each in shares if each.root]
         slurm_said_why = any(
-            _root(each).cause == "scheduler" and not _root(each).lacks_evidence for each in failed
+            _root(each).cause == "scheduler" and _root(each).reason != "slurm.unstated"
+            for each in failed
         )
         self.kinds = {each: _kind(each, slurm_said_why, has_suspect) for each in failed}
         lost = [each for each in failed if self.kinds[each] == "lost"]
@@ -108,29 +102,24 @@ def is_stopped_by_its_launcher(share: NodeView, brief: FindingSummary) -> bool:
 def _kind(share: NodeView, slurm_said_why: bool, has_suspect: bool) -> Kind:
     root = _root(share)
     info = cause_info(root.cause)
-    raised = f"{root.exception.type}: {root.exception.message}" if root.exception else ""
     if share.job.stall and share.job.stall.since == root.time and root.cause != "gpu_fault":
         return "hang" if share.job.stall.ranks else "lost"
     if info.family == "hang":
         return "hang" if share.job.stall and share.job.stall.ranks else "lost"
-    if root.cause == "peer_lost":
-        # With nothing missing, the peer was a rank on the same node that had finished early.
-        return "lost" if root.lacks_evidence else "fault"
-    if root.cause == "collective_timeout" or _SLURM_LOST_A_NODE in root.summary:
-        return "lost"
-    if root.cause == "python_exception" and (
-        (root.role == "launcher" and _LOST_THE_RENDEZVOUS.search(raised))
-        or (_LOST_A_PEER.search(raised) and re.search(DISTRIBUTED, raised))
+    if root.reason == "peer.finished":  # on the same node, so no other node has a part in it
+        return "fault"
+    if (
+        info.lacked_a_peer
+        or root.reason == "slurm.node_failure"
+        or _raised_for_lack_of_a_node(root)
     ):
         return "lost"
     if root.cause == "launcher_teardown" or is_stopped_by_its_launcher(share, root):
         return "teardown"
-    if root.cause == "scheduler" and (
-        _SLURM_LOST_A_TASK in root.summary or (root.lacks_evidence and slurm_said_why)
-    ):
+    if root.reason == "slurm.task_failure" or (root.reason == "slurm.unstated" and slurm_said_why):
         return "teardown"
     # Slurm gives its reason only on the job's first node, which may be the one that is gone.
-    if root.cause == "scheduler" and root.lacks_evidence and has_suspect:
+    if root.reason == "slurm.unstated" and has_suspect:
         return "lost"
     if info.family == "stop":
         return "stop"
@@ -139,6 +128,14 @@ def _kind(share: NodeView, slurm_said_why: bool, has_suspect: bool) -> Kind:
     if root.cause == "unknown" and root.signal not in (None, "SIGTERM", "SIGABRT"):
         return "fault"
     return "exit" if info.output_says_why else "fault"
+
+
+def _raised_for_lack_of_a_node(root: FindingSummary) -> bool:
+    if root.cause != "python_exception" or not root.exception:
+        return False
+    known = classify(f"{root.exception.type}: {root.exception.message}")
+    effect_in = known.effect_in if known else None
+    return effect_in == "any process" or effect_in == root.role == "launcher"
 
 
 def _gave_up(share: NodeView) -> float | None:

@@ -9,6 +9,7 @@ from rankwatch.diagnosis.raised import (
     are_alike,
     blames_a_child,
     could_follow_a_workers_death,
+    has_all_ranks_here,
     is_lost_connection,
     is_lost_peer,
     workers_named,
@@ -90,6 +91,7 @@ def explain_lost_peer(case: Case, origin: Case) -> Verdict | None:
         "inferred",
         f"{case.title} failed after {lost.short_name} went away.",
         basis=basis,
+        reason="peer.failed",
     )
 
 
@@ -119,6 +121,7 @@ def explain_early_leaver(case: Case) -> Verdict | None:
         f"{case.title} failed because {peer} had finished and left.",
         advice=[advice],
         basis=[f"It lost a connection that {peer} had closed without failing."],
+        reason="peer.finished",
     )
 
 
@@ -130,10 +133,7 @@ def explain_peer_lost_elsewhere(case: Case) -> Verdict | None:
     just_closed = any(0 <= (case.time or 0) - each <= PEER_REACTION for each in closings)
     if case.raised:
         just_closed = is_lost_peer(case.raised) or (just_closed and is_lost_connection(case.raised))
-    local = sum(
-        bool(each.seat and each.seat.attempt == seat.attempt) for each in case.job.with_role("rank")
-    )
-    if local >= seat.values.world_size or not just_closed:
+    if has_all_ranks_here(case) or not just_closed:
         return None
     return Verdict(
         "peer_lost",
@@ -142,6 +142,7 @@ def explain_peer_lost_elsewhere(case: Case) -> Verdict | None:
         advice=["The cause is most likely not here: ask all nodes with `rankwatch why --hosts`."],
         basis=["No rank here had failed when a connection to it was closed from outside."],
         missing=["Which rank that was, and why it ended."],
+        reason="peer.other_node",
     )
 
 

@@ -4,9 +4,10 @@ import re
 
 from rankwatch.diagnosis.activity import activity_of
 from rankwatch.diagnosis.case import Case, Verdict
-from rankwatch.diagnosis.known_errors import CUDA_OOM, advice_on
-from rankwatch.diagnosis.raised import is_uncaught
+from rankwatch.diagnosis.known_errors import KnownError
+from rankwatch.diagnosis.raised import is_uncaught, known_error_of
 from rankwatch.diagnosis.rules.gpu import rivals_for_memory
+from rankwatch.model.causes import cause_info
 from rankwatch.model.last_moments import Traceback
 from rankwatch.model.text import headline, is_library, printable, short_place
 
@@ -30,7 +31,10 @@ _CUDA_ADVICE = {
 
 
 def explain_exception(case: Case) -> Verdict | None:
-    raised = case.raised
+    raised, known = case.raised, known_error_of(case)
+    if known and known.cause != "python_exception":
+        verdict = _of_known_error(case, known)
+        return _cuda_oom(case, known, verdict) if known.cause == "cuda_oom" else verdict
     if not raised:
         return None
     what = headline(raised.type, raised.message)
@@ -38,8 +42,9 @@ def explain_exception(case: Case) -> Verdict | None:
         "python_exception",
         "inferred",
         f"{case.title} raised {what}",
-        advice=[_advice(raised)],
+        advice=[(known and known.advice) or _where_to_look(raised)],
         ruled_out=["A kill or an OOM kill: it was leaving by itself."],
+        reason=known.reason if known else None,
     )
     if is_uncaught(raised):
         verdict.confidence = "observed"
@@ -53,18 +58,35 @@ def explain_exception(case: Case) -> Verdict | None:
         verdict.basis.append(f"That followed from {headline(kind, message)}")
     if case.member.alive:
         verdict.basis.append("It has not exited yet.")
-    return _cuda_oom(case, raised, verdict) if re.search(CUDA_OOM, raised.message) else verdict
+    return verdict
 
 
-def _advice(raised: Traceback) -> str:
-    known = advice_on(f"{raised.type}: {raised.message}")
+def _of_known_error(case: Case, known: KnownError) -> Verdict:
+    """For one that has a cause of its own, in Python or in C++."""
+    raised = case.raised
+    what = f"raised {headline(raised.type, raised.message)}" if raised else "aborted."
+    is_consequence = cause_info(known.cause).family == "consequence"
+    return Verdict(
+        known.cause,
+        "inferred",
+        f"{case.title} {known.summary or what}",
+        advice=[known.advice] if known.advice else [],
+        basis=["Its exception says so."],
+        ruled_out=["A kill or an OOM kill: it was leaving by itself."],
+        missing=["How that process ended."] * is_consequence,
+        reason=known.reason,
+    )
+
+
+def _where_to_look(raised: Traceback) -> str:
     own = next((each for each in raised.frames if not is_library(each.file)), None)
     where = f", starting at {printable(short_place(own.file, own.line))}" if own else ""
-    return known or f"Fix the exception{where}. The job's output has the whole traceback."
+    return f"Fix the exception{where}. The job's output has the whole traceback."
 
 
-def _cuda_oom(case: Case, raised: Traceback, verdict: Verdict) -> Verdict:
-    text = raised.message
+def _cuda_oom(case: Case, known: KnownError, verdict: Verdict) -> Verdict:
+    """Adds the figures in PyTorch's message, the phase, and who else used the GPU."""
+    text = case.raised.message if case.raised else case.last_words
     found = {name: re.search(pattern, text) for name, pattern in _CUDA_FIGURES.items()}
     figures = [f"{each[each.lastindex or 0]} {name}" for name, each in found.items() if each]
     gpu = re.search(r"GPU (\d+)", text)
@@ -73,14 +95,14 @@ def _cuda_oom(case: Case, raised: Traceback, verdict: Verdict) -> Verdict:
     where = f"GPU {sampled[0].index}" if len(sampled) == 1 else gpu[0] if gpu else "its GPU"
     phase = activity_of(case).phase
     verdict = verdict.replace(
-        cause="cuda_oom",
-        confidence="inferred",
         summary=f"{case.title} ran out of memory on {where}"
         + (f": {', '.join(figures)}." if figures else "."),
         advice=[_CUDA_ADVICE.get(phase.name if phase else None, _CUDA_ADVICE[None])],
-        basis=[f"It raised {printable(raised.type)}."],
+        basis=[f"It raised {printable(case.raised.type)}."] if case.raised else verdict.basis,
         ruled_out=["Host memory: the allocation that failed was on the GPU."],
     )
+    if known.reason != "cuda.out_of_memory" and known.advice:
+        verdict.advice = [known.advice]
     if rivals := rivals_for_memory(case):
         verdict.summary += f" {rivals[0]}"
         verdict.advice.insert(0, rivals[1])

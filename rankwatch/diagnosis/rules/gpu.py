@@ -5,21 +5,21 @@ from collections.abc import Callable
 
 from rankwatch.diagnosis import timeline
 from rankwatch.diagnosis.case import Case, Verdict
-from rankwatch.diagnosis.known_errors import CUDA_OOM, FROM_THE_GPU, advice_on
+from rankwatch.diagnosis.known_errors import FROM_THE_GPU, all_matches
+from rankwatch.diagnosis.raised import known_error_of, known_errors_in
 from rankwatch.diagnosis.symptoms import PROMPTLY, ended_by_itself
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.gpu_evidence import GpuIncident
 from rankwatch.model.gpus import Gpu, GpuError, GpuProcess
 from rankwatch.model.process import SECOND
 from rankwatch.model.text import printable, size
-from rankwatch.model.xids import ECC_ERROR
+from rankwatch.model.xids import reason_of_xid
 
 # NVML is asked every few seconds, so it can tell of a fault after the rank has met it.
 _LAG = 5 * SECOND
 # Until a call notices: a timeout of a collective may have to pass first.
 _UNTIL_NOTICED = 1800 * SECOND
 _UNTIL_STOPPED = 60 * SECOND
-_HARDWARE_ERRORS = re.compile(r"CUDA error: uncorrectable (ECC|NVLink) error")
 _BLAME = {
     "hardware": "The hardware is to blame.",
     "driver": "The driver or the hardware is to blame.",
@@ -42,7 +42,8 @@ def find_gpu_faults(cases: list[Case]) -> None:
         if not failed:
             continue
         first = min(failed, key=lambda each: each.time or 0)
-        if first.member.oom_kill or (first.raised and re.search(CUDA_OOM, first.raised.message)):
+        known = known_error_of(first)
+        if first.member.oom_kill or (known and known.cause == "cuda_oom"):
             continue
         found = [
             (case, incident)
@@ -72,16 +73,20 @@ def standing_incident(case: Case, before: int) -> GpuIncident | None:
 def explain_gpu_fault(case: Case) -> Verdict | None:
     if case.gpu_incident:
         return explain_incident(case, case.gpu_incident)
-    error = _HARDWARE_ERRORS.search(case.last_words) if ended_by_itself(case) else None
-    if not error:
+    if not ended_by_itself(case):
+        return None
+    rows = known_errors_in(case.raised) if case.raised else all_matches(case.last_words)
+    known = next((row for row in rows if row.cause == "gpu_fault"), None)
+    if not known:
         return None
     return Verdict(
         "gpu_fault",
         "inferred",
-        f"{case.title} met an uncorrectable {error[1]} error on its GPU. {_BLAME['hardware']}",
-        advice=[ECC_ERROR.action or ""],
+        f"{case.title} {known.summary or 'met an error on its GPU.'}",
+        advice=[known.advice] if known.advice else [],
         basis=["CUDA says so in its last output."],
         missing=["Which GPU: neither the kernel log nor NVML showed an error."],
+        reason=known.reason,
     )
 
 
@@ -90,15 +95,17 @@ def explain_incident(case: Case, incident: GpuIncident) -> Verdict:
     known = (each.index for each in (sample.gpus if sample else []) if each.pci == incident.pci)
     gpu = f"GPU {next(known, f'at {incident.pci}')}"
     xid = f" (Xid {incident.xid})" if incident.xid else ""
-    specific = advice_on(case.last_words) if meaning.blame == "program" else None
+    rows = all_matches(case.last_words) if meaning.blame == "program" else []
+    specific = next((row.advice for row in rows if row.in_kernel), None)
     named = incident.pid and meaning.one_process
     source = "NVML showed that" if not incident.xid else "The driver logged that"
     return Verdict(
         "gpu_fault",
         "observed" if named and ended_by_itself(case) else "inferred",
         f"{case.title} had a fault on {gpu}: {meaning.text}{xid}. {_BLAME[meaning.blame]}",
-        advice=[specific if specific and "GPU kernel" in specific else meaning.action or ""],
+        advice=[specific or meaning.action or ""],
         basis=[f"{source} for {'this process' if named else 'the GPU that it was using'}."],
+        reason=reason_of_xid(incident.xid, incident.lost),
     )
 
 

@@ -33,11 +33,11 @@ def find_incidents(cases: list[Case]) -> list[tuple[Case, list[Case]]]:
 
 def explain_as_part_of(case: Case, lead: Case) -> Verdict:
     assert lead.verdict
-    reason = ""
+    why = ""
     if case.is_oom_victim:
-        reason = f", since memory.oom.group is set on {printable(_dying_group(case) or '')}"
-    summary = f"{case.title} was ended together with {lead.short_name}{reason}."
-    return Verdict(lead.verdict.cause, lead.verdict.confidence, summary)
+        why = f", since memory.oom.group is set on {printable(_dying_group(case) or '')}"
+    summary = f"{case.title} was ended together with {lead.short_name}{why}."
+    return Verdict(lead.verdict.cause, lead.verdict.confidence, summary, reason=lead.verdict.reason)
 
 
 def _incident_of(case: Case) -> object:

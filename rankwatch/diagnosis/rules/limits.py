@@ -1,36 +1,13 @@
 """Failures because something other than memory ran out: disk, /dev/shm, a limit, CPU time."""
 
-import re
-
 from rankwatch.diagnosis.case import Case, Verdict
+from rankwatch.diagnosis.known_errors import all_matches
+from rankwatch.diagnosis.raised import known_error_of
 from rankwatch.diagnosis.symptoms import INTERPRETER_SHUTDOWN, ended_by_itself
 from rankwatch.model.last_moments import FailedSyscall
 from rankwatch.model.process import FileLocation
 from rankwatch.model.text import duration, name_cgroup, printable, size
 
-_NO_SPACE = r"No space left|[Qq]uota exceeded|os error (28|122)|ENOSPC"
-_FAILED_WRITE = (
-    r"unexpected pos|write failed|failed writing|iostream error|requested and \d+ written"
-)
-_SHARED_MEMORY = r"unable to (write to file </torch|allocate shared memory)"
-_NO_FILES = r"Too many open files|received 0 items of ancdata"
-_NO_THREAD = r"can't start new thread|[Tt]hread creation failed|pthread_create"
-_NO_TASKS = f"{_NO_THREAD}|temporarily unavailable"
-_NO_MAPPING = (
-    r"MemoryError|allocate memory|unable to mmap|bad_alloc|failed to map segment|new thread"
-)
-# A refused call is the cause only if the error is one that it leads to.
-_LEADS_TO = {
-    "space": f"{_NO_SPACE}|{_FAILED_WRITE}|{_SHARED_MEMORY}",
-    "quota": f"{_NO_SPACE}|{_FAILED_WRITE}",
-    "open_files": _NO_FILES,
-    "node_files": _NO_FILES,
-    "cgroup_tasks": _NO_TASKS,
-    "user_tasks": _NO_TASKS,
-    "node_tasks": _NO_TASKS,
-    "mappings": _NO_MAPPING,
-    "address_space": _NO_MAPPING,
-}
 _LINES_AS_ERROR = 4
 _LEAKING_TENSORS = (
     "A DataLoader takes one for each tensor of a batch that is kept, so clone() what you keep."
@@ -47,15 +24,17 @@ def explain_shortage(case: Case) -> Verdict | None:
         verdict = _of_refusal(case, refusal)
         verdict.basis = ["The kernel refused one of its system calls for that, and it then failed."]
         return verdict
-    return _from_text(case, error) if case.raised else None
+    return _from_text(case, error)
 
 
 def refusal_behind(case: Case, error: str) -> FailedSyscall | None:
+    """Return the failed system call that led to this error, which must be one that it can."""
+    leads_to_it = {resource for row in all_matches(error) for resource in row.follows}
     recent = [
         each
         for each in case.job.record_of(case.member).refusals
         if abs((case.time or 0) - each.time) <= INTERPRETER_SHUTDOWN
-        and re.search(_LEADS_TO[each.resource], error)
+        and each.resource in leads_to_it
     ]
     # After the first, every log line and temporary file is refused too.
     before = [each for each in recent if each.time <= (case.time or 0)] or recent
@@ -95,6 +74,7 @@ def shared_memory_full(case: Case, place: FileLocation | None) -> Verdict:
             "or lower the DataLoader's num_workers or prefetch_factor."
         ],
         ruled_out=["An OOM kill: /dev/shm has a size of its own, whatever RAM is free."],
+        reason="shm.no_space",
     )
 
 
@@ -129,16 +109,17 @@ def _of_refusal(case: Case, refusal: FailedSyscall) -> Verdict:
             taken, limit = size(refusal.used or 0), size(refusal.limit or 0)
             what = f"address space: it asked for more at {taken} of {limit} (ulimit -v)"
             advice = "Remove ulimit -v: CUDA and threads reserve far more addresses than they use."
-    return _limit_reached(case, what, advice)
+    return _limit_reached(case, f"limit.{refusal.resource}", what, advice)
 
 
-def _limit_reached(case: Case, what: str, advice: str) -> Verdict:
+def _limit_reached(case: Case, reason: str, what: str, advice: str) -> Verdict:
     return Verdict(
         "resource_limit",
         "observed",
         f"{case.title} reached the limit on {what}.",
         advice=[advice],
         ruled_out=["A lack of RAM, or a kill: it failed by itself."],
+        reason=reason,
     )
 
 
@@ -156,29 +137,33 @@ def _disk_full(case: Case, place: FileLocation | None, quota: bool) -> Verdict:
         ],
         ruled_out=["A bug in the code that was writing, whatever its message says."],
         missing=[] if place else ["Which file system: the call that failed had no open file."],
+        reason="disk.quota" if quota else "disk.no_space",
     )
 
 
 def _from_text(case: Case, error: str) -> Verdict | None:
+    """Adds what a watched job shows to these known errors. Others get the words of their rows."""
+    known = known_error_of(case)
+    reason = known.reason if known else None
     names_no_file = "'/" not in error
-    in_shared_memory = re.search(f"{_SHARED_MEMORY}|/dev/shm", error) or (
-        case.job.shared_memory_was_full and names_no_file
-    )
-    if re.search(_NO_SPACE, error) and in_shared_memory:
+    if reason == "shm.no_space" or (
+        reason == "disk.no_space" and case.job.shared_memory_was_full and names_no_file
+    ):
         verdict = shared_memory_full(case, None)
-    elif re.search(_NO_SPACE, error):
-        verdict = _disk_full(case, None, "uota" in error)
-    elif re.search(_NO_FILES, error):
+    elif reason in ("disk.no_space", "disk.quota"):
+        verdict = _disk_full(case, None, reason == "disk.quota")
+        if not case.job.node.sees_signals:
+            verdict.missing = ["Which file system, which may be a tmpfs: only eBPF sees the call."]
+    elif reason == "limit.open_files":
         limit = case.member.exit and case.member.exit.file_limit
         what = f"open files: {limit:,} (ulimit -n)" if limit else "open files (ulimit -n)"
-        verdict = _limit_reached(case, what, f"Raise ulimit -n. {_LEAKING_TENSORS}")
-    elif re.search(_NO_THREAD, error) and not case.job.node.sees_signals:
+        verdict = _limit_reached(case, reason, what, f"Raise ulimit -n. {_LEAKING_TENSORS}")
+    elif reason == "limit.threads":
+        what = "threads, or on the address space for their stacks"
         advice = (
             "Start fewer threads and workers, or raise ulimit -u or the container's pids limit."
         )
-        verdict = _limit_reached(case, "threads, or on the address space for their stacks", advice)
+        verdict = _limit_reached(case, reason, what, advice)
     else:
         return None
-    if verdict.missing and not case.job.node.sees_signals:
-        verdict.missing = ["Which file system, which may be a tmpfs: only eBPF sees the call."]
     return verdict.replace(confidence="inferred", basis=["Its exception says so."])

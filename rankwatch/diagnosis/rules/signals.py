@@ -14,18 +14,26 @@ _KILLS_BY_PATTERN = ("pkill", "killall")
 _NO_KILL = "An OOM kill, or a kill that someone meant."
 
 _RUNTIMES = re.compile(r"(runc|crun|conmon|podman|dockerd|crio|containerd|runsc|youki)\b")
-_SLURM_REASONS = {
-    "TIME LIMIT": (
+# By the words in Slurm's message.
+SLURM_REASONS = {
+    "TIME LIMIT": "slurm.time_limit",
+    "PREEMPTION": "slurm.preempted",
+    "NODE FAILURE": "slurm.node_failure",
+    "JOB REQUEUE": "slurm.requeued",
+    "TASK FAILURE": "slurm.task_failure",
+}
+_SLURM_WORDS = {
+    "slurm.time_limit": (
         "reached its time limit",
         "Ask for more with --time, or save in time: --signal=B:USR1@300 warns five minutes ahead.",
     ),
-    "PREEMPTION": (
+    "slurm.preempted": (
         "was preempted",
         "Save checkpoints and submit with --requeue, or use a partition without preemption.",
     ),
-    "NODE FAILURE": ("lost one of its nodes", "sinfo -R says which node failed, and why."),
-    "JOB REQUEUE": ("was requeued", "It will start again; have it resume from a checkpoint."),
-    "TASK FAILURE": ("had a task fail", "Ask all of its nodes with `rankwatch why --hosts`."),
+    "slurm.node_failure": ("lost one of its nodes", "sinfo -R says which node failed, and why."),
+    "slurm.requeued": ("was requeued", "It will start again; have it resume from a checkpoint."),
+    "slurm.task_failure": ("had a task fail", "Ask all of its nodes with `rankwatch why --hosts`."),
 }
 _NOT_THE_JOB = "An OOM kill by the kernel, or a fault of its own."
 
@@ -76,19 +84,20 @@ def _killed_by_process(case: Case, sent: Signal, sender: SignalSender) -> Verdic
         each.key in case.job.members and not each.is_shell for each in sender.ancestors
     )
     if case.sent_by_itself(sent) and sent.origin == "process":
-        summary = f"{case.title} killed itself with {signal}."
+        reason, summary = "kill.self", f"{case.title} killed itself with {signal}."
         advice = "Look in its code and libraries for os.kill, os.killpg or signal.raise_signal."
     elif relative and relative.role == "launcher" and not sender.process.is_shell:
-        summary = f"{case.title} was {verb} by its own launcher, {name}."
+        reason, summary = "kill.launcher", f"{case.title} was {verb} by its own launcher, {name}."
         advice = (
             "No rank on this node had failed. Read the launcher's log: it also stops its ranks "
             "when another node fails or joins, or when it fails itself."
         )
     else:
         how = " through cgroup.kill" if sent.origin == "cgroup_kill" else ""
-        where = ", a part of the job itself" if from_the_job and not sender.process.is_shell else ""
-        summary = f"{case.title} was {verb} by {name}{how}{where}."
-        advice = _advice_about(case, sender, own=bool(where))
+        own = bool(from_the_job) and not sender.process.is_shell
+        reason = "kill.own_job" if own else "kill.outside"
+        summary = f"{case.title} was {verb} by {name}{how}{', a part of the job itself' * own}."
+        advice = _advice_about(case, sender, own)
 
     ruled_out = [f"An OOM kill by the kernel: a process sent the {signal}."]
     if sent.number in (SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT):
@@ -100,6 +109,7 @@ def _killed_by_process(case: Case, sent: Signal, sender: SignalSender) -> Verdic
         advice=[advice],
         basis=_basis(case, sent, name),
         ruled_out=ruled_out,
+        reason="kill.timeout" if sender.process.comm == "timeout" else reason,
     )
 
 
@@ -182,19 +192,22 @@ def explain_stop(case: Case, origin: Case | None) -> Verdict | None:
     cause = stopped_by(case)
     if not cause or not case.trigger or not case.trigger.sender:
         return None
-    explain = {"service_stop": _by_systemd, "scheduler": _by_slurm}.get(cause, _with_its_container)
     verdict = Verdict(cause, "observed", "", ruled_out=[_NOT_THE_JOB])
     if case.trigger.origin != "namespace_end":
         sender = case.name_sender(case.trigger.sender)
         verdict.basis = [f"{sender} sent {signal_name(case.trigger.number)}."]
         verdict.basis += filter(None, [escalation(case)])
-    explain(case, verdict)
+    # Each of these adds its advice to the verdict, and returns what happened to the process.
+    if cause == "scheduler":
+        what = _by_slurm(case, verdict)
+    else:
+        what = (_by_systemd if cause == "service_stop" else _with_its_container)(case, verdict)
     if origin and not stopped_by(origin):
-        verdict.summary = f"{verdict.summary[:-1]} after {origin.short_name} failed."
-        verdict.advice = []
+        what, verdict.advice = f"{what} after {origin.short_name} failed", []
     if origin and cause == "scheduler" and not _slurm_reason(case):
-        verdict.cause = "launcher_teardown"
-        verdict.summary = f"{case.title} was stopped by Slurm after {origin.short_name} failed."
+        verdict.cause, verdict.reason = "launcher_teardown", None
+        what = f"was stopped by Slurm after {origin.short_name} failed"
+    verdict.summary = f"{case.title} {what}."
     return verdict
 
 
@@ -222,48 +235,46 @@ def explain_restart(case: Case) -> Verdict | None:
     )
 
 
-def _by_systemd(case: Case, verdict: Verdict) -> None:
+def _by_systemd(case: Case, verdict: Verdict) -> str:
     around = surroundings_of(case.job, case.member)
     unit = printable(around.unit) if around and around.unit else None
     if unit and unit.startswith("session-"):
-        verdict.summary = f"{case.title} ended with the login session that started it, {unit}."
         verdict.advice = [
             "Start it outside the session: run loginctl enable-linger once, then "
             "systemd-run --user --scope COMMAND."
         ]
-        return
+        return f"ended with the login session that started it, {unit}"
     sender = case.trigger and case.trigger.sender
     option = "--user-unit" if sender and sender.process.key.pid > 1 else "-u"
-    verdict.summary = f"{case.title} ended because systemd stopped {unit or 'its unit'}."
     verdict.advice = [
         f"journalctl {option} {unit or 'UNIT'} says why: a stop or restart, a time limit, "
         "a shutdown, or an OOM kill of another process in the unit."
     ]
+    return f"ended because systemd stopped {unit or 'its unit'}"
 
 
-def _by_slurm(case: Case, verdict: Verdict) -> None:
+def _by_slurm(case: Case, verdict: Verdict) -> str:
     number = printable(case.job.slurm_job) if case.job.slurm_job else None
     job = f"job {number}" if number else "its job"
     ask = f"sacct -j {number or 'JOB'} -o state%30"
     if reason := _slurm_reason(case):
-        what, advice = reason
+        what, advice = _SLURM_WORDS[reason]
     elif case.job.slurm_message:
-        what, advice = "was cancelled", f"{ask} says by whom."
+        reason, what, advice = "slurm.cancelled", "was cancelled", f"{ask} says by whom."
     else:
-        what, advice = "or its step was ended", f"{ask} says why."
+        reason, what, advice = "slurm.unstated", "or its step was ended", f"{ask} says why."
         verdict.missing = ["Slurm's reason, which it gives only on the job's first node."]
-    verdict.summary = f"{case.title} was stopped by Slurm: {job} {what}."
-    verdict.advice = [advice]
+    verdict.reason, verdict.advice = reason, [advice]
+    return f"was stopped by Slurm: {job} {what}"
 
 
-def _slurm_reason(case: Case) -> tuple[str, str] | None:
+def _slurm_reason(case: Case) -> str | None:
     message = case.job.slurm_message or ""
-    return next(
-        (each for name, each in _SLURM_REASONS.items() if f"DUE TO {name}" in message), None
-    )
+    stated = (reason for words, reason in SLURM_REASONS.items() if f"DUE TO {words}" in message)
+    return next(stated, None)
 
 
-def _with_its_container(case: Case, verdict: Verdict) -> None:
+def _with_its_container(case: Case, verdict: Verdict) -> str:
     assert case.trigger and case.trigger.sender
     sender = case.trigger.sender
     around = surroundings_of(case.job, case.member)
@@ -272,21 +283,17 @@ def _with_its_container(case: Case, verdict: Verdict) -> None:
     container = " in ".join(filter(None, map(container_of, lineage)))
     if case.trigger.origin == "namespace_end":
         init = printable(sender.process.comm)
-        verdict.summary = (
-            f"{case.title} was killed when the init process of {container or 'its container'}, "
-            f"{init}, ended."
-        )
         verdict.basis = ["The kernel kills all of a pid namespace when its first process exits."]
         verdict.advice = [
             f"Either the container was stopped, or {init} finished while the job ran in the "
             "background. Have it exec the job, which then also gets the SIGTERM of a stop."
         ]
-        return
+        return f"was killed when the init process of {container or 'its container'}, {init}, ended"
     container = container or f"its container ({printable(os.path.basename(cgroup) or '/')})"
-    verdict.summary = f"{case.title} ended because {container} was stopped."
     verdict.advice = [
         "kubectl describe pod and kubectl get events say why: an eviction, a failed probe or a "
         "deletion."
         if "kubepods" in cgroup
         else "The runtime's events say who asked for that (docker events, podman events)."
     ]
+    return f"ended because {container} was stopped"

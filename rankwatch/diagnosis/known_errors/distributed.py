@@ -1,0 +1,79 @@
+"""Errors of the process group: its timeouts, its connections and its rendezvous."""
+
+from rankwatch.diagnosis.known_errors.row import TRANSIENT, KnownError
+from rankwatch.model.causes import NODE_UNKNOWN
+
+DISTRIBUTED = r"gloo|NCCL|nccl|c10d|TCPStore|Dist\w+Error|[/.]distributed[/.]"
+TIMEOUT = (
+    r"collective operation timeout|due to a collective timeout|watchdog got stuck for"
+    r"|Timed out waiting \d+ms for|Application timeout caused pair closure|Socket Timeout"
+    r"|wait timeout after|Timed out after \d+ seconds waiting for clients|RendezvousTimeoutError"
+    r"|failed to pass monitoredBarrier|client socket has timed out"
+)
+TIMEOUT_KEYWORDS = ["timeout", "timed out", "got stuck", "monitoredbarrier"]
+LOST_CONNECTION = (
+    r"[Cc]onnection (?:closed|reset) by (?:remote )?peer|ncclRemoteError|remote process exited"
+    r"|NCCL communicator was aborted|Broken pipe|[Ff]ailed to recv, got 0 bytes"
+    r"|RendezvousConnectionError|Connection was likely closed"
+)
+LOST_CONNECTION_KEYWORDS = ["connection", "remote", "was aborted", "broken pipe", "got 0 bytes"]
+
+ROWS = [
+    KnownError(
+        "group.timeout",
+        TIMEOUT_KEYWORDS,
+        example="RuntimeError: [../third_party/gloo/gloo/transport/tcp/unbound_buffer.cc:81] "
+        "Timed out waiting 5000ms for recv operation to complete",
+        pattern=TIMEOUT,
+        cause="collective_timeout",
+        in_chain=True,
+        in_group=True,
+        effect_in="any process",
+    ),
+    KnownError(
+        "group.connection_closed",
+        LOST_CONNECTION_KEYWORDS,
+        example="RuntimeError: [../third_party/gloo/gloo/transport/tcp/pair.cc:534] "
+        "Connection closed by peer [10.0.0.2]:41234",
+        pattern=LOST_CONNECTION,
+        cause="peer_lost",
+        summary="failed because another rank went away.",
+        advice="Read the output of the job's other ranks, or try `rankwatch why --hosts`.",
+        in_chain=True,
+        in_group=True,
+        effect_in="any process",
+    ),
+    KnownError(
+        "port.in_use",
+        ["eaddrinuse", "address already in use"],
+        example="torch.distributed.DistNetworkError: The server socket has failed to listen on any "
+        "local network address. port: 29500, useIpv6: 0, code: -98, name: EADDRINUSE, message: "
+        "address already in use",
+        advice="Another process has that port, often an earlier run that is still alive: end it, "
+        "or choose another with --master-port (torchrun --standalone picks a free one).",
+        retry=TRANSIENT,
+        avoid_node=NODE_UNKNOWN,
+    ),
+    KnownError(
+        "group.unreachable",
+        [
+            "no route to host",
+            "host is down",
+            "host is unreachable",
+            "connection refused",
+            "connection timed out",
+        ],
+        example="torch.distributed.DistBackendError: ncclSystemError: Connect to 10.0.0.3<41234> "
+        "failed : No route to host",
+        avoid_node=NODE_UNKNOWN,
+        in_group=True,
+        effect_in="any process",
+    ),
+    KnownError(
+        "rendezvous.lost",
+        ["rendezvousclosederror", "distnetworkerror"],
+        example="torch.distributed.elastic.rendezvous.api.RendezvousClosedError: closed",
+        avoid_node=NODE_UNKNOWN,
+        effect_in="launcher",
+    ),
+]

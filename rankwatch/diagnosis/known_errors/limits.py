@@ -1,0 +1,107 @@
+"""Errors of something that ran out: disk space, /dev/shm, file descriptors, threads, addresses."""
+
+from rankwatch.diagnosis.known_errors.row import KnownError
+from rankwatch.model.causes import NODE_UNKNOWN
+
+_NO_SPACE_KEYWORDS = ["no space left", "os error 28", "enospc"]
+_NO_SPACE = r"(?:No space left|os error 28\b|ENOSPC)"
+_IN_SHARED_MEMORY = r"(?:</torch_|shared memory|/dev/shm)"
+_CHECK_THE_DISK = "Check df and your quota where it writes, and keep fewer checkpoints."
+_ALLOCATION_REFUSED = (
+    "One allocation of host memory was refused. Check the size asked for, ulimit -v and "
+    "vm.max_map_count."
+)
+
+ROWS = [
+    KnownError(
+        "shm.no_space",
+        _NO_SPACE_KEYWORDS,
+        example="RuntimeError: unable to write to file </torch_4250_1_0>: No space left on device "
+        "(28)",
+        pattern=rf"{_IN_SHARED_MEMORY}.{{0,200}}{_NO_SPACE}|{_NO_SPACE}.{{0,200}}/dev/shm",
+        cause="shm_full",
+        summary="ran out of shared memory.",
+        advice="Enlarge /dev/shm (docker run --shm-size), or lower num_workers and "
+        "prefetch_factor.",
+        in_chain=True,
+        follows=["space"],
+    ),
+    KnownError(
+        "disk.no_space",
+        _NO_SPACE_KEYWORDS,
+        example="safetensors_rust.SafetensorError: Error while serializing: I/O error: os error 28",
+        pattern=_NO_SPACE,
+        cause="disk_full",
+        summary="ran out of disk space.",
+        advice=_CHECK_THE_DISK,
+        in_chain=True,
+        follows=["space", "quota"],
+    ),
+    KnownError(
+        "disk.quota",
+        ["quota exceeded", "os error 122"],
+        example="OSError: [Errno 122] Disk quota exceeded",
+        # A web service has quotas too.
+        pattern=r"(?i:Dis[ck] quota exceeded)|Errno 122\] Quota exceeded|os error 122\b",
+        cause="disk_full",
+        summary="ran out of disk space.",
+        advice=_CHECK_THE_DISK,
+        in_chain=True,
+        follows=["space", "quota"],
+    ),
+    KnownError(
+        "limit.open_files",
+        ["too many open files", "received 0 items of ancdata"],
+        example="RuntimeError: received 0 items of ancdata",
+        cause="resource_limit",
+        summary="reached a limit on files or threads.",
+        advice="Raise ulimit -n, or call "
+        "torch.multiprocessing.set_sharing_strategy('file_system').",
+        in_chain=True,
+        follows=["open_files", "node_files"],
+    ),
+    KnownError(
+        "limit.threads",
+        ["can't start new thread", "thread creation failed", "pthread_create"],
+        example="RuntimeError: can't start new thread",
+        # A linker's error names the function too.
+        pattern=r"can't start new thread|[Tt]hread creation failed|pthread_create\W{0,4} failed",
+        cause="resource_limit",
+        summary="reached a limit on files or threads.",
+        advice="Raise ulimit -u or the cgroup's pids.max, or start fewer workers and threads.",
+        in_chain=True,
+        follows=["cgroup_tasks", "user_tasks", "node_tasks", "mappings", "address_space"],
+    ),
+    KnownError(
+        "memory.tensor_refused",
+        ["defaultcpuallocator"],
+        example="RuntimeError: [enforce fail at alloc_cpu.cpp:117] err == 0. DefaultCPUAllocator: "
+        "can't allocate memory: you tried to allocate 4000000000000 bytes.",
+        advice=_ALLOCATION_REFUSED,
+    ),
+    KnownError(
+        "memory.refused",
+        ["memoryerror", "cannot allocate memory"],
+        example="OSError: [Errno 12] Cannot allocate memory",
+        pattern=r"^MemoryError|Cannot allocate memory",
+        advice=_ALLOCATION_REFUSED,
+        avoid_node=NODE_UNKNOWN,
+    ),
+    KnownError(
+        "file.save_failed",
+        ["unexpected pos", "pytorchstreamwriter failed writing"],
+        example="RuntimeError: [enforce fail at inline_container.cc:603] . unexpected pos 64 vs 0",
+        pattern=r"unexpected pos \d+ vs \d+|PytorchStreamWriter failed writing",
+        advice="torch.save says that when a write fails, most often on a full disk. Check df and "
+        "quota.",
+        in_chain=True,
+        follows=["space", "quota"],
+    ),
+    KnownError(
+        "file.too_large",
+        ["file too large"],
+        example="OSError: [Errno 27] File too large",
+        advice="A file reached the size limit: raise ulimit -f.",
+        avoid_node=NODE_UNKNOWN,
+    ),
+]

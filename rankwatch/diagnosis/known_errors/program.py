@@ -1,0 +1,46 @@
+"""Errors of the program and its installation."""
+
+from rankwatch.diagnosis.known_errors.row import MISTAKE, KnownError
+
+ROWS = [
+    KnownError(
+        "python.keyboard_interrupt",
+        ["keyboardinterrupt"],
+        example="KeyboardInterrupt",
+        pattern=r"^KeyboardInterrupt\b",
+        cause="interrupted",
+        summary="was interrupted, most likely by Ctrl-C.",
+    ),
+    KnownError(
+        "python.module_not_found",
+        ["modulenotfounderror"],
+        example="ModuleNotFoundError: No module named 'flash_attn'",
+        pattern=r"^ModuleNotFoundError",
+        advice="Install it into the environment that the ranks run in, which may not be your "
+        "shell's.",
+        retry=MISTAKE,
+    ),
+    KnownError(
+        "ddp.ready_twice",
+        ["mark a variable ready only once"],
+        example="RuntimeError: Expected to mark a variable ready only once.",
+        advice="With DDP, use gradient checkpointing with use_reentrant=False.",
+        retry=MISTAKE,
+    ),
+    KnownError(
+        "ddp.unused_parameters",
+        ["expected to have finished reduction", "find_unused_parameters=true"],
+        example="RuntimeError: Expected to have finished reduction in the prior iteration before "
+        "starting a new one.",
+        advice="Some parameters took no part in the loss. Freeze them, or pass "
+        "find_unused_parameters=True to DistributedDataParallel (Trainer: "
+        "ddp_find_unused_parameters). TORCH_DISTRIBUTED_DEBUG=DETAIL names them.",
+        retry=MISTAKE,
+    ),
+    KnownError(
+        "tensor.shape_mismatch",
+        ["shapes cannot be multiplied", "size mismatch for"],
+        example="RuntimeError: mat1 and mat2 shapes cannot be multiplied (4x7 and 8x2)",
+        retry=MISTAKE,
+    ),
+]

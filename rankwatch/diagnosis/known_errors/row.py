@@ -1,0 +1,41 @@
+"""The form of a row in the table of known errors."""
+
+from typing import Literal
+
+from rankwatch.model.causes import Cause, Judgement
+from rankwatch.model.last_moments import Resource
+from rankwatch.model.record import Record
+
+MISTAKE = False, "The program or its setup has a mistake."
+TRANSIENT = True, "A port or a connection may work next time."
+
+
+class KnownError(Record):
+    """An error that is recognised by its text, which has the form "Type: message"."""
+
+    reason: str
+    # In lower case. One of them must be in the text, in any case.
+    keywords: list[str]
+    # The tests raise this in a watched job and put it in a log, and expect this row from both.
+    example: str
+    # Where the keywords are not exact enough. It is compiled only once a keyword has been found.
+    pattern: str | None = None
+    cause: Cause = "python_exception"
+    summary: str | None = None  # what follows the process's name; by default "raised ..."
+    advice: str | None = None
+    retry: Judgement | None = None  # by default, both as for its cause
+    avoid_node: Judgement | None = None
+
+    # It also counts in an exception that was being handled when the last one was raised.
+    in_chain: bool = False
+    # A download or a pipe gives the same words, so something must point to the process group.
+    in_group: bool = False
+    # A pattern for the files of the stack: innermost first, with spaces between them.
+    stack: str | None = None
+    example_stack: list[str] = []
+
+    # If a probe saw a system call fail for lack of one of these, that is the cause instead.
+    follows: list[Resource] = []
+    # Who gets this error when another node goes away, so that `why --hosts` looks further.
+    effect_in: Literal["any process", "launcher"] | None = None
+    in_kernel: bool = False  # a GPU kernel failed, and this advice is better than its Xid's

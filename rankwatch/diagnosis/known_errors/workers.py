@@ -1,0 +1,45 @@
+"""Errors that tell of the end of a child process."""
+
+import re
+
+from rankwatch.diagnosis.known_errors.row import KnownError
+
+_WORKER_LOST = "failed because a data worker went away."
+_FIND_ITS_ERROR = "Run with num_workers=0 to see the worker's error, and check dmesg for a kill."
+# These have no row, since they have no cause of their own: the child's end is the failure.
+_RELAYED = (
+    r"(?:ChildFailedError|SignalException|Process(?:Exited|Raised)Exception|ActorDiedError"
+    r"|RayActorError|WorkerCrashedError|EngineDeadError|ray\.exceptions\.OutOfMemoryError): "
+    r"|^Exception: (?:-- )?[Pp]rocess \d+ terminated|^Exception: $"
+    r"|CalledProcessError: Command '\['[^']*(?:python[\d.]*|torchrun|deepspeed|mpirun)'"
+)
+
+ROWS = [
+    KnownError(
+        "worker.died",
+        ["dataloader worker (pid"],
+        example="RuntimeError: DataLoader worker (pid(s) 4250) exited unexpectedly",
+        cause="worker_lost",
+        summary=_WORKER_LOST,
+        advice=_FIND_ITS_ERROR,
+    ),
+    KnownError(
+        "worker.connection_closed",
+        ["connectionre", "eoferror", "brokenpipeerror"],
+        example="ConnectionResetError: [Errno 104] Connection reset by peer",
+        pattern=r"^(?:ConnectionRe\w+Error|EOFError|BrokenPipeError)",
+        stack=r"^\S*/multiprocessing/.*/dataloader\.py",
+        example_stack=[
+            "/usr/lib/python3.11/multiprocessing/connection.py",
+            "/venv/lib/python3.11/site-packages/torch/utils/data/dataloader.py",
+        ],
+        cause="worker_lost",
+        summary=_WORKER_LOST,
+        advice=_FIND_ITS_ERROR,
+    ),
+]
+
+
+def is_relayed(error_text: str) -> bool:
+    """Whether a launcher raised this to pass on what its child did."""
+    return bool(re.search(_RELAYED, error_text))
