@@ -3,7 +3,6 @@
 import sys
 
 from rankwatch._moved import MovedModules
-from rankwatch.client import Client, EventStream
 from rankwatch.model.errors import BadRequest, NoDaemon, NotFound, RankwatchError, Unreachable
 from rankwatch.model.listings import EventRow, JobRow, JobStacks, RankRow
 from rankwatch.model.report import Finding, Report
@@ -32,12 +31,22 @@ sys.meta_path.append(MovedModules())
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from rankwatch.client.asynchronous import AsyncClient, AsyncEventStream
+    from rankwatch.client.blocking import Client, EventStream
 else:
 
     def __getattr__(name):
-        """Importing asyncio takes longer than all the rest."""
-        if name not in ("AsyncClient", "AsyncEventStream"):
-            raise AttributeError(f"module 'rankwatch' has no attribute {name!r}")
-        from rankwatch.client import asynchronous
+        """Imports a client at its first use.
 
-        return getattr(asynchronous, name)
+        asyncio takes longer to import than all the rest, and `run` must start its command even
+        where msgpack cannot be imported.
+        """
+        if name in ("Client", "EventStream"):
+            from rankwatch.client import blocking as module
+        elif name in ("AsyncClient", "AsyncEventStream"):
+            from rankwatch.client import asynchronous as module
+        else:
+            raise AttributeError(f"module 'rankwatch' has no attribute {name!r}")
+        return getattr(module, name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

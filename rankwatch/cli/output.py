@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from rankwatch.model.errors import BadRequest
+from rankwatch.model.errors import BadRequest, RankwatchError
 from rankwatch.model.record import to_plain
 from rankwatch.model.text import printable
 from rankwatch.render.colour import coloured, plain
@@ -57,6 +57,12 @@ def complain(problem: str) -> None:
     line = f"rankwatch: {printable(problem)}"
     complaints[:] = [*complaints[-7:], line[:1000]]
     tell(line)
+
+
+def describe_error(error: Exception) -> str:
+    """Returns the reason for a line on stderr. An unforeseen error is named by its type too."""
+    is_foreseen = isinstance(error, RankwatchError | OSError)
+    return f"{error!s:.500}" if is_foreseen else f"{type(error).__name__}: {error!s:.500}"
 
 
 def as_json(value: object, indent: int | None = 2) -> str:

@@ -12,6 +12,7 @@ import time
 from collections import deque
 from signal import SIGKILL
 
+from rankwatch import linux
 from rankwatch.model.events import Event, Exited
 from rankwatch.model.process import ProcessExit, ProcessKey
 from rankwatch.model.record import Record
@@ -86,8 +87,8 @@ class ProcfsSource:
                 known.descendants |= descendants
                 return
             try:
-                pidfd = os.pidfd_open(key.pid)
-            except (OSError, AttributeError):  # gone; or before Linux 5.3, where polling has to do
+                pidfd = linux.pidfd_open(key.pid)
+            except OSError:  # gone; or before Linux 5.3, where polling has to do
                 pidfd = None
             found = proc.stat(key.pid)
             if not found or found.key != key:

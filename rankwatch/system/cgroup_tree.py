@@ -16,6 +16,7 @@ import select
 import time
 from collections.abc import Callable, Iterator
 
+from rankwatch import linux
 from rankwatch.model.placement import CGROUP_ROOT, JOB_SLICE, REST, job_slice, rank_cgroup
 
 # A process that forks while it is being moved leaves a child behind, which the next round gets.
@@ -128,7 +129,7 @@ def _move(pid: int, source: str, destination: str) -> None:
 
 def _open_pidfd(pid: int) -> int:
     try:
-        return os.pidfd_open(pid)
+        return linux.pidfd_open(pid)
     except OSError as error:
         # A pid that is being reaped, like a thread's, is refused as leading no process.
         if error.errno in (errno.EINVAL, errno.ENOENT):

@@ -9,6 +9,7 @@ import subprocess
 import threading
 from collections.abc import Callable
 
+from rankwatch import linux
 from rankwatch.model.listings import EventRow
 
 DEADLINE = 60
@@ -71,7 +72,7 @@ class Hook:
         if self._in_own_unit:
             command = _in_a_unit(variables | {"RANKWATCH_COMMAND": self._command})
         # From a file, so that a command that does not read its input blocks nothing.
-        with os.fdopen(os.memfd_create("event"), "w+") as given, self._starting:
+        with os.fdopen(linux.memfd_create("event"), "w+") as given, self._starting:
             if self._has_given_up:
                 return None
             print(json.dumps(event.to_dict()), file=given, flush=True)

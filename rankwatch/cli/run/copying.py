@@ -10,11 +10,14 @@ import subprocess
 import sys
 import termios
 
+from rankwatch import linux
+from rankwatch.cli.output import complain, describe_error
+from rankwatch.model.errors import RankwatchError
 from rankwatch.model.process import SHELLS
 from rankwatch.sources.streams import copier
 
 _STDOUT, _STDERR = 1, 2
-_CATCH_UP_DEADLINE = 10.0
+_START_DEADLINE = _CATCH_UP_DEADLINE = 10.0
 # Whatever ends the copier, the job must find its output still open. The shell's command line does
 # not say rankwatch, so that a kill by that pattern spares it.
 _SCRIPT = 'trap "" HUP INT QUIT TERM USR1 USR2 TTOU; "$PYTHON" -IS "$COPIER" "$@" || exec cat'
@@ -33,12 +36,12 @@ class Copying:
         try:
             found = os.fstat(self.entrance)
             name = copier.RING_NAME.format(found.st_dev, found.st_ino, sink.st_dev, sink.st_ino)
-            self.ring = os.memfd_create(name)
+            self.ring = linux.memfd_create(name)
             os.ftruncate(self.ring, copier.RING_SIZE)
             self._requests, theirs = socket.socketpair()
             with theirs:
                 passed = [self.ring, theirs.fileno()]
-                subprocess.Popen(
+                self._shell = subprocess.Popen(
                     ["/bin/sh", "-c", _SCRIPT, "sh", *map(str, passed), str(job)],
                     stdin=source,
                     stdout=_STDERR,
@@ -48,7 +51,11 @@ class Copying:
                     env=_loader_settings() | {"PYTHON": sys.executable, "COPIER": copier.__file__},
                     start_new_session=True,
                 )
-        except OSError:
+            # A pipe that nothing reads would end the job at its first word.
+            if not self._ask(_START_DEADLINE):
+                self.abandon()
+                raise RankwatchError("the copier did not start")
+        except Exception:
             os.close(self.entrance)
             raise
         finally:
@@ -56,24 +63,30 @@ class Copying:
 
     @classmethod
     def start(cls, command: list[str], job: int = 0) -> "Copying | None":
-        """None where the engine can read stderr itself, or nothing should stand in it."""
+        """Starts a copier, unless the engine can read stderr itself or none may stand in it."""
         try:
-            is_a_file = stat.S_ISREG(os.fstat(_STDERR).st_mode)
-            options = [each for each in command[1:] if each.startswith("-")]
-            is_a_prompt = os.path.basename(command[0]) in SHELLS and options == command[1:]
-            return None if is_a_file or is_a_prompt or not os.get_inheritable(_STDERR) else cls(job)
-        except (OSError, termios.error):
+            return cls(job) if _needs_copier(command) else None
+        except Exception as error:
+            complain(f"cannot watch this job's stderr for exceptions: {describe_error(error)}")
             return None
 
+    def abandon(self) -> None:
+        """Ends a copier that the job has not written to."""
+        os.killpg(self._shell.pid, signal.SIGKILL)
+        self._shell.wait()
+
     def catch_up(self, deadline: float | None = _CATCH_UP_DEADLINE) -> bool:
-        """So that the verdict is made from all of the output, and printed after it."""
+        """Waits until all output is copied, for the verdict to use and follow. False if late."""
+        return self._ask(deadline) is not None
+
+    def _ask(self, deadline: float | None) -> bytes | None:
+        """Returns the copier's answer: empty if it is gone, and None if it is late."""
         self._requests.settimeout(deadline)
         try:
             self._requests.send(b".", socket.MSG_NOSIGNAL)
-            self._requests.recv(1)
+            return self._requests.recv(1)
         except OSError as error:
-            return not isinstance(error, TimeoutError)
-        return True
+            return None if isinstance(error, TimeoutError) else b""
 
     def follow_size(self) -> None:
         """The job was told of a new size before its terminal had it, so it is told again."""
@@ -87,6 +100,16 @@ class Copying:
             finally:
                 os.close(terminal)
             os.killpg(os.getpgid(self._job), signal.SIGWINCH)
+
+
+def _needs_copier(command: list[str]) -> bool:
+    try:
+        is_a_file = stat.S_ISREG(os.fstat(_STDERR).st_mode)
+    except OSError:  # it is closed
+        return False
+    options = [word for word in command[1:] if word.startswith("-")]
+    is_a_prompt = os.path.basename(command[0]) in SHELLS and options == command[1:]
+    return not is_a_file and not is_a_prompt and os.get_inheritable(_STDERR)
 
 
 def _leads_to(descriptor: int, sink: os.stat_result) -> bool:

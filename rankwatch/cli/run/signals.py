@@ -121,6 +121,9 @@ class Relay:
         self._witness.dismiss()
         return state.si_status << 8 if state.si_code == os.CLD_EXITED else state.si_status
 
+    def abandon(self) -> None:
+        self._witness.dismiss()
+
     def _handle(self, received: signal.struct_siginfo) -> None:
         self._on_signal(received)
         number = received.si_signo

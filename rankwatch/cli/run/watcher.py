@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from rankwatch.cli.output import complain, complaints
+from rankwatch.cli.output import complain, complaints, describe_error
 from rankwatch.client import Client
 from rankwatch.client.connection import Connection
 from rankwatch.client.locate import engine_address
@@ -57,11 +57,19 @@ class Watcher:
                 return
         try:
             self._begin(self._start_engine(tier))
-        except (RankwatchError, OSError) as error:
-            self._problem = str(error).replace("the daemon", "its engine")
+        except Exception as error:
+            self._problem = describe_error(error).replace("the daemon", "its engine")
             complain(f"cannot watch this job, which runs all the same: {self._problem}")
             if self._engine:
                 self._engine.kill()
+
+    def abandon(self) -> None:
+        """Stops watching a command that has not started, and reaps the engine."""
+        if self._engine:
+            self._engine.kill()
+            self._engine.wait()
+        if self._connection:
+            self._connection.close()
 
     def client(self) -> Client:
         """For a further connection to the same engine."""

@@ -1,0 +1,132 @@
+"""Sets up the watching of `run`'s command, waits for it, and reports."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+
+from rankwatch.cli.output import as_json, complain, describe_error, paint_for, tell
+from rankwatch.cli.run.child import Child, exit_like
+from rankwatch.cli.run.copying import Copying
+from rankwatch.cli.run.on_event import EventForwarder
+from rankwatch.cli.run.signals import Relay, unless_interrupted
+from rankwatch.cli.run.watcher import Watcher
+from rankwatch.model.report import Report
+from rankwatch.render.answer import render_answer
+
+
+class WatchedJob:
+    """Starts the command. If that raises, it has not started, and no helper is left either."""
+
+    def __init__(
+        self,
+        command: list[str],
+        report_path: str | None,
+        tier: str | None,
+        direct_output: bool,
+        on_event: str | None,
+    ) -> None:
+        self._report_path = _writable(report_path) if report_path else None
+        with contextlib.ExitStack() as undo:
+            self._child = child = Child(command)
+            undo.callback(child.abandon)
+            self._watcher = watcher = Watcher(child.pid, command, tier)
+            undo.callback(watcher.abandon)
+            needs_copier = not watcher.sees_output and not direct_output
+            self._copying = copying = Copying.start(command, child.pid) if needs_copier else None
+            if copying:
+                undo.callback(copying.abandon)
+                watcher.output_is_copied(copying.ring)
+            self._relay = Relay(child.pid, self._on_signal)
+            undo.callback(self._relay.abandon)
+            self._forwarder = _forward_events(on_event, watcher, child.pid) if on_event else None
+            failure = (
+                child.release(copying.streams, copying.entrance) if copying else child.release()
+            )
+            undo.pop_all()
+        self._has_executed = not failure
+        if failure:
+            complain(f"cannot run {command[0]}: {failure}")
+
+    def wait(self) -> int:
+        """Waits for the command, and ends as it did."""
+        # The child stays a zombie until the engine has read its status.
+        status = self._relay.until_exit()
+        try:
+            self._report(status, time.monotonic_ns())
+        except Exception as error:
+            complain(f"cannot report on this job: {describe_error(error)}")
+        return exit_like(status)
+
+    def _on_signal(self, received: signal.struct_siginfo) -> None:
+        self._watcher.signal_received(received)
+        from_the_terminal = received.si_signo == signal.SIGWINCH and not received.si_pid
+        if self._copying and from_the_terminal:
+            self._copying.follow_size()
+
+    def _report(self, status: int, ended: int) -> None:
+        copying, forwarder = self._copying, self._forwarder
+        is_behind = copying and not copying.catch_up()
+        try:
+            report = self._watcher.finish(status, ended)
+            os.waitpid(self._child.pid, 0)
+            if self._report_path:
+                _write_report(report, self._report_path)
+        finally:
+            # The job would have waited for a slow reader too, and a container may end with `run`.
+            if copying and is_behind:
+                unless_interrupted(lambda: copying.catch_up(None))
+        root = report.root_cause
+        # A script may tolerate a failing step, but a kill that `| tee` hides is still news.
+        if root and self._has_executed and (status or root.cause != "exit_status"):
+            tell(_verdict(report))
+        if forwarder:
+            unless_interrupted(forwarder.finish)
+            forwarder.give_up()
+        self._watcher.close(report)
+
+
+def _forward_events(command: str, watcher: Watcher, pid: int) -> EventForwarder | None:
+    try:
+        return EventForwarder(command, watcher.client(), pid)
+    except Exception as error:
+        complain(f"--on-event will get no events: {describe_error(error)}")
+        return None
+
+
+def _verdict(report: Report) -> str:
+    answer = render_answer(report, paint_for(sys.stderr))
+    if "\n" not in answer:
+        return f"rankwatch: {answer}"
+    return f"\n{' rankwatch '.center(80, '-')}\n{answer}"
+
+
+def _writable(path: str) -> str | None:
+    """Returns the absolute path, or complains now rather than after a week of training."""
+    path = os.path.abspath(path)
+    if problem := _why_not_writable(path):
+        complain(f"the report cannot be written to {path}: {problem}")
+        return None
+    return path
+
+
+def _why_not_writable(path: str) -> str | None:
+    """Returns the obstacle, if any. A missing folder is none, since the job may yet create it."""
+    if os.path.isdir(path):
+        return "it is a folder"
+    nearest = path
+    while not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    if nearest != path and not os.path.isdir(nearest):
+        return f"{nearest} is not a folder"
+    return None if os.access(nearest, os.W_OK) else f"{nearest} is not writable"
+
+
+def _write_report(report: Report, path: str) -> None:
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "w") as file:
+            file.write(as_json(report) + "\n")
+    except OSError as error:
+        complain(f"the report cannot be written to {path}: {error.strerror}")

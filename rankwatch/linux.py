@@ -1,0 +1,40 @@
+"""System calls that `os` lacks in a Python built against old headers, such as conda-forge's 3.10.
+
+Whether the kernel has them is a separate matter: if not, they raise OSError as usual.
+"""
+
+import errno
+import os
+
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "riscv64": 279, "ppc64le": 360}
+_PIDFD_OPEN = 434  # on all of those
+_MFD_CLOEXEC = 1
+
+
+def memfd_create(name: str) -> int:
+    """Returns the descriptor of a new file in memory. It is closed on exec."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    return _call(_MEMFD_CREATE.get(os.uname().machine), os.fsencode(name), _MFD_CLOEXEC)
+
+
+def pidfd_open(pid: int) -> int:
+    """Returns a descriptor that becomes readable when the process exits."""
+    if hasattr(os, "pidfd_open"):
+        return os.pidfd_open(pid)
+    return _call(_PIDFD_OPEN, pid, 0)
+
+
+def _call(number: int | None, *arguments: int | bytes) -> int:
+    """By number, since the C library beside such a Python can be too old for a wrapper."""
+    import ctypes
+
+    if number is None:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    words = [
+        ctypes.c_long(word) if isinstance(word, int) else word for word in (number, *arguments)
+    ]
+    result: int = ctypes.CDLL(None, use_errno=True).syscall(*words)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
