@@ -34,6 +34,7 @@ for name in python packages nccl release compat output; do
 done
 echo 00000000-0000-4000-8000-000000000001 > /srv/boot_id
 mount --bind /srv/boot_id /proc/sys/kernel/random/boot_id
+echo '127.0.0.2 gpu02' > /srv/hosts; mount --bind /srv/hosts /etc/hosts
 cd /srv
 # A report names a process's nearest ancestors, even beyond its namespace, so shells fill that list.
 echo 'if [ $1 = 0 ]; then python/bin/python3 -m compat.recorder.main; else sh $0 $(($1 - 1)); fi' \

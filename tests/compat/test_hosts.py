@@ -68,6 +68,7 @@ def test_replies_of_old_nodes_merge_into_the_same_report(release, command, monke
         monkeypatch.setattr(ssh, "ask", replaying(exchanges))
         today = command(*session.pop("arguments"))
         assert (differences(session, today, SENTENCES | _TIMES), exchanges) == ([], [])
+        assert today["status"] or today["output"]["root_cause"]["host"] == "gpu03"
 
 
 @pytest.mark.usefixtures("as_root", "command")
@@ -75,7 +76,7 @@ def test_questions_of_an_old_node_get_the_same_replies(release, tmp_path, monkey
     exchanges = [one for session in release.load("hosts.json.gz") for one in session["exchanges"]]
     for exchange in exchanges:
         release.unpack_store(exchange["node"], tmp_path)
-        uname = os.uname_result(["Linux", exchange["node"], "", "", ""])
+        uname = os.uname_result(["Linux", exchange["node"], "", "", "x86_64"])
         monkeypatch.setattr(os, "uname", lambda uname=uname: uname)
         asked = "".join(f"{line}\n" for line in exchange["sent"]).encode()
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(asked)))

@@ -1,5 +1,6 @@
 """A release's store and bundles give the answers that they gave then."""
 
+import os
 import time
 
 import pytest
@@ -39,10 +40,12 @@ def test_store_answers_word_for_word(release, command, tmp_path):
 @pytest.mark.usefixtures("as_root")
 def test_unfinished_jobs_are_closed_from_their_evidence(release, command, tmp_path, monkeypatch):
     release.unpack_store("gpu01", tmp_path)
-    (tmp_path / "watchers.lock").touch()
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(["Linux", "gpu01", "", "", "x86_64"]))
     now = time.time_ns
-    monkeypatch.setattr(time, "time_ns", lambda: now() + 86400 * 10**9)
-    assert changes_in(release.load("stores/abandoned.json.gz"), command, SENTENCES) == []
+    monkeypatch.setattr(time, "time_ns", lambda: now() + 1000 * 86400 * 10**9)
+    answers = release.load("stores/abandoned.json.gz")
+    assert changes_in(answers, command, SENTENCES) == []
+    assert [answer["output"]["final"] for answer in answers] == [True, True]
 
 
 def test_bundles_keep_their_evidence_and_their_verdicts(release, command):

@@ -103,7 +103,7 @@ def on_two_nodes(nodes, action, port):
     """Rank 1, on the second node, fails under `rankwatch run`. Returns both ranks' pids."""
     launchers, pids = [], {}
     for number, node in enumerate(nodes):
-        launcher = program("launch_node", number, 2, 1, f"127.0.0.1:{port}")
+        launcher = program("launch_node", number, 2, 1, f"{nodes[0].name}:{port}")
         command = ["rankwatch", "run", "--", *launcher, *program("rank", action)]
         launchers.append(node.start(*command, stderr=subprocess.PIPE))
         launchers[-1].stdout.readline()

@@ -16,9 +16,9 @@ from compat.recorder import jobs, tap
 from compat.recorder.nodes import JOBS, Node, prepare, program, stop, wait_for
 
 OUTPUT = Path("/srv/output")
-A_DAY_LATER = {
+YEARS_LATER = {
     "PYTHONPATH": f"/srv/release:/srv/packages:{JOBS}/wrong_clock",
-    "CLOCK_AHEAD": "86400",
+    "CLOCK_AHEAD": str(1000 * 86400),
 }
 
 
@@ -146,10 +146,9 @@ def record_answers_from_the_store(origin, pids):
     save("socket/from-the-store.json.gz", [call(reader, *described) for described in calls])
     stop(daemon)
 
-    # With the file of locks and a day gone by, the unfinished jobs' watcher is known to be gone.
-    (state / "watchers.lock").touch()
+    # On their own node, long after its next boot, the unfinished jobs are known to be over.
     asked = [["why", pids[name], "--json"] for name in ("unfinished", "stalled")]
-    save("stores/abandoned.json.gz", [reader.command(*words, env=A_DAY_LATER) for words in asked])
+    save("stores/abandoned.json.gz", [origin.command(*words, env=YEARS_LATER) for words in asked])
 
 
 def record_hosts():
