@@ -6,7 +6,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-
 from support.guest_image import CACHE
 from support.machine import CHECKOUT
 from support.pythons import conda_python
