@@ -14,7 +14,10 @@ from rankwatch.sources.base import TierUnavailable, WatchFilter
 from rankwatch.sources.bpf.source import BpfSource
 from rankwatch.sources.netlink import netlink_obstacle
 from support.machine import CHECKOUT, JITTER, Host
+from support.recording import record, record_guest
 from support.requirements import unavailable
+
+pytest_plugins = ["support.suites"]
 
 # A shell's background job and nohup ignore these, and the test jobs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -34,6 +37,18 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("rankwatch")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """With SAVE_BUNDLES, keeps the jobs of a test that has passed in that folder."""
+    result = yield
+    if folder := os.environ.get("SAVE_BUNDLES"):
+        if guest := item.funcargs.get("guest"):
+            record_guest(guest, item.nodeid, folder)
+        elif host := item.funcargs.get("host"):
+            record(host.folder, item.nodeid, folder)
+    return result
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import pytest
 
 from support.gpus import build_fake_nvml, nccl_library
 from support.guest import EmulatorFault, Guest, SecondOomKill
-from support.guest_image import base_image, checkout_disk
+from support.guest_image import base_image, checkout_disk, torch_disk
 from support.requirements import unavailable
+from support.suites import KERNELS, kernel_of, suite_of
 
-KERNELS = ["6.1", "6.12", pytest.param("newest", marks=pytest.mark.full)]
 TOOLS = ["qemu-system-x86_64", "mmdebstrap", "mke2fs", "ssh", "setpriv"]
 WORTH_REPEATING = [EmulatorFault.__name__, SecondOomKill.__name__]
 
@@ -24,10 +24,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(
                 pytest.mark.timeout(900 if item.get_closest_marker("slow") else 240, func_only=True)
             )
-            # Where a test does not depend on the kernel, CI runs it on the one that it names.
-            only = item.get_closest_marker("ci_kernel")
-            if only and only.args[0] != item.callspec.params["guest"]:
-                item.add_marker(pytest.mark.full)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -66,7 +62,10 @@ def disks(request, tmp_path_factory):
         unavailable("building the guest needs root")
     wheel = request.getfixturevalue("wheel")
     folder = tmp_path_factory.mktemp("guest")
-    return base_image(), checkout_disk(wheel, folder, [nccl_library(), build_fake_nvml(folder)])
+    disks = [checkout_disk(wheel, folder, [nccl_library(), build_fake_nvml(folder)])]
+    if any(kernel_of(item) and suite_of(item) != "ci" for item in request.session.items):
+        disks.append(torch_disk())
+    return base_image(), disks
 
 
 @pytest.fixture(scope="session", params=KERNELS)

@@ -8,7 +8,7 @@ from support.catalogue import CATALOGUE
 from support.reports import MIB, functions, one_screen, rank, root_cause
 
 # The guest has the headers of this kernel only.
-pytestmark = pytest.mark.ci_kernel("6.1")
+pytestmark = pytest.mark.only_kernel("6.1")
 
 DROP_IN = "/run/systemd/system/rankwatch.service.d/bcc.conf"
 WITHOUT_BTF = "InaccessiblePaths=/sys/kernel/btf"
@@ -24,11 +24,13 @@ RESTART = "systemctl daemon-reload; systemctl restart rankwatch"
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=pytest.mark.full) for name in VARIANTS]
+    scope="module",
+    params=[
+        pytest.param(name, marks=() if name == "ring buffer" else pytest.mark.full)
+        for name in VARIANTS
+    ],
 )
 def chosen(request, guest):
-    if guest.kernel != "6.1":
-        pytest.skip("the guest has no headers for this kernel")
     yield request.param
     guest.shell(f"rm -f {DROP_IN}; {RESTART}")
 
@@ -45,6 +47,7 @@ def variant(guest, chosen):
     return chosen
 
 
+@pytest.mark.ci_kernel("6.1")
 def test_it_is_chosen_and_keeps_no_compiler(guest, variant):
     daemon = guest.shell("systemctl show --value -p MainPID rankwatch")
     log = guest.shell(f"journalctl -q _PID={daemon}")
@@ -83,6 +86,7 @@ def test_cause(guest, variant, scenario):
     assert scenario.says in one_screen(guest, culprit)
 
 
+@pytest.mark.ci_kernel("6.1")
 def test_oom_kill(guest, variant):
     job = guest.start(*guest.scope("compiled", "MemoryMax=200M"), *guest.toy_job("allocate"))
     victim = job.ready()[1]
@@ -112,7 +116,6 @@ def test_heartbeats(guest, variant):
     assert [rank(report, each)["collective"]["count"] for each in (0, 1)] == [7, 8]
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("chosen", ["perf buffer"], indirect=True)
 def test_overflow_is_counted_and_survived(guest, variant):
     job = guest.start(*guest.toy_job())
@@ -130,8 +133,6 @@ def test_overflow_is_counted_and_survived(guest, variant):
 
 
 def refusal(guest, preparation, *wrapper):
-    if guest.kernel != "6.1":
-        pytest.skip("the guest has no headers for this kernel")
     daemon = [*wrapper, "rankwatch", "daemon", "--under", 1, "--tier", "bcc"]
     script = f'{preparation}; exec "$@"'
     ended = guest.run("unshare", "-m", "sh", "-ec", script, "sh", *daemon, env=ALONE, check=False)
@@ -151,7 +152,6 @@ def test_missing_piece_is_named(guest, preparation, wrapper, says):
     assert says in refusal(guest, preparation, *wrapper)
 
 
-@pytest.mark.full
 def test_headers_of_another_build_are_not_believed(guest):
     other_build = (
         "file=/lib/modules/$(uname -r)/build/include/generated/autoconf.h;"

@@ -5,24 +5,33 @@ import pytest
 from support.catalogue import CATALOGUE
 from support.reports import functions, one_screen, root_cause
 
+MARKS = {
+    "shm_full: touch full folder": pytest.mark.ci_kernel("6.1"),
+    "resource_limit: start too many threads": pytest.mark.ci_kernel("6.1"),
+    # Debian builds 6.1 without CONFIG_MEMORY_FAILURE.
+    "hardware_memory: touch poisoned page": [
+        pytest.mark.ci_kernel("6.12"),
+        pytest.mark.only_kernel("6.12", "newest"),
+    ],
+}
+
 
 @pytest.mark.parametrize(
     "scenario",
     [
-        pytest.param(each, id=each.name, marks=pytest.mark.ci_kernel(each.kernel or "6.1"))
+        pytest.param(each, id=each.name, marks=MARKS.get(each.name, ()))
         for each in CATALOGUE
         # One of each kind that the host has too, for the other kernels' structures.
         if each.kernel or each.options in ("touch_full_folder", "exit_with_3 --exit-at-once")
     ],
 )
 def test_cause(guest, scenario):
-    if scenario.cause == "hardware_memory" and guest.kernel == "6.1":
-        pytest.skip("this kernel is built without CONFIG_MEMORY_FAILURE")
     _, _, culprit = scenario.play(guest, guest.toy_job)
     assert root_cause(guest.ask("why", culprit), scenario.cause, culprit)["stack"]
     assert scenario.says in one_screen(guest, culprit)
 
 
+@pytest.mark.ci_kernel("6.12")
 def test_stack_in_pages_that_numa_balancing_has_hidden(guest):
     job = guest.start(*guest.job("deep"), 70, "hide")
     ready = job.expect("ready")[-1]
@@ -33,7 +42,6 @@ def test_stack_in_pages_that_numa_balancing_has_hidden(guest):
     assert (root["stack"], root["stack_age"]) == (ready["main"], 0)
 
 
-@pytest.mark.full
 def test_stack_of_a_rank_that_was_swapping(guest):
     guest.shell("fallocate -l 64M /var/swap; mkswap -q /var/swap; swapon /var/swap")
     try:
@@ -51,7 +59,6 @@ def test_stack_of_a_rank_that_was_swapping(guest):
     assert functions(root) == ["allocate_slowly", "<module>"]
 
 
-@pytest.mark.ci_kernel("6.1")
 def test_core_is_where_the_answer_says(guest):
     script = 'cd /var/tmp; ulimit -c unlimited; sysctl -q kernel.core_pattern=core-%e-%p; "$@"'
     job = guest.start("sh", "-c", script, "sh", *guest.toy_job("abort"))
@@ -64,7 +71,6 @@ def test_core_is_where_the_answer_says(guest):
     assert "queue is not empty" in one_screen(guest, victim)
 
 
-@pytest.mark.full
 @pytest.mark.slow
 def test_forked_ranks_are_numbered_by_the_service(guest):
     job = guest.start("/opt/torch/bin/python", f"{guest.jobs}/spawned.py", "fork", user="alice")

@@ -6,7 +6,7 @@ from rankwatch.model.tiers import TIERS
 from support.catalogue import CATALOGUE, FURTHER, check_in_tier
 from support.managers import stop_slurm
 
-pytestmark = [pytest.mark.full, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 DROP_IN = "/etc/systemd/system/rankwatch.service.d"
 
 
@@ -15,6 +15,11 @@ def restart_in(guest, tier):
     lines = rf"[Service]\nExecStart=\nExecStart={command}\n" if tier else ""
     guest.shell(f"mkdir -p {DROP_IN}; printf '{lines}' > {DROP_IN}/tier.conf")
     guest.shell("systemctl daemon-reload; systemctl restart rankwatch")
+
+
+def kernel_for(scenario):
+    """Debian builds 6.1 without CONFIG_MEMORY_FAILURE."""
+    return "6.12" if scenario.cause == "hardware_memory" else "6.1"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -26,18 +31,19 @@ def back_to_the_default(guest):
 @pytest.mark.parametrize(
     ("tier", "scenario"),
     [
-        pytest.param(tier, each, id=f"{tier}-{each.name}")
+        pytest.param(
+            tier, each, id=f"{tier}-{each.name}", marks=pytest.mark.only_kernel(kernel_for(each))
+        )
         for tier in TIERS
         for each in CATALOGUE + FURTHER
-        if tier == "bcc" or (each in FURTHER if tier == "libbpf" else each.kernel)
+        if (
+            kernel_for(each) == "6.1"  # the image has no other headers
+            if tier == "bcc"
+            else (each in FURTHER if tier == "libbpf" else each.kernel)
+        )
     ],
 )
 def test_cause(guest, tier, scenario):
-    # The image has the headers of 6.1 only, and that kernel has no CONFIG_MEMORY_FAILURE.
-    if guest.kernel != ("6.12" if scenario.cause == "hardware_memory" else "6.1"):
-        pytest.skip("it is played on the other kernel")
-    if tier == "bcc" and guest.kernel != "6.1":
-        pytest.skip("the image has no headers for this kernel")
     if guest.ask("doctor")["tier"] != tier:
         restart_in(guest, tier)
     # Without probes the daemon reads output only from a file.

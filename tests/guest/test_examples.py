@@ -9,8 +9,6 @@ import pytest
 from support.machine import CHECKOUT
 from support.managers import start_slurm, stop_slurm
 
-pytestmark = pytest.mark.full
-
 
 def copy_example(guest, name):
     text = (CHECKOUT / "examples" / name).read_text()

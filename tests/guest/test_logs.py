@@ -1,11 +1,8 @@
 """A real OOM kill that nothing watched, explained from the shell's line and the kernel log."""
 
-import pytest
-
 from support.reports import MIB, root_cause
 
 
-@pytest.mark.ci_kernel("6.1")
 def test_oom_kill_while_the_service_was_stopped(guest):
     log = "/tmp/unwatched.log"
     script = ["bash", "-c", f'exec 2>{log}; "$@"; exit', "bash", *guest.job("rank"), "allocate"]

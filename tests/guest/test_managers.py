@@ -19,9 +19,9 @@ def job_number(guest):
     return guest.shell("squeue -h -t running -o %i")
 
 
-@pytest.mark.ci_kernel("6.1")
 @pytest.mark.usefixtures("slurm")
 class TestSlurm:
+    @pytest.mark.ci_kernel("6.1")
     def test_cancel(self, guest):
         job = guest.start("srun", "-n", 2, *guest.job("rank"))
         pids, number = job.ready(), job_number(guest)
@@ -33,7 +33,6 @@ class TestSlurm:
         assert "Slurm keeps track" in rank(report, 1)["placement"]["reason"]
         assert f"job {number} was cancelled" in one_screen(guest, pids[1])
 
-    @pytest.mark.full
     def test_time_limit_of_a_batch_script(self, guest):
         command = shlex.join(map(str, guest.toy_job("--wait-to-be-stopped")))
         guest.shell("rm -f /var/tmp/batch.log; touch /var/tmp/batch.log")
@@ -62,9 +61,7 @@ class TestSlurm:
         )
         assert f"Slurm job {number} reached its memory limit" in one_screen(guest, pids[1])
 
-    @pytest.mark.parametrize(
-        "inner", ["toy_job", pytest.param("torchrun", marks=[pytest.mark.full, pytest.mark.slow])]
-    )
+    @pytest.mark.parametrize("inner", ["toy_job", pytest.param("torchrun", marks=pytest.mark.slow)])
     def test_launcher_under_srun(self, guest, inner):
         before = len(guest.ask("jobs", "--limit", 1000))
         job = guest.start("srun", "-n", 1, "-c", 2, *getattr(guest, inner)())
@@ -77,8 +74,9 @@ class TestSlurm:
         assert len(guest.ask("jobs", "--limit", 1000)) == before + 1
 
 
-@pytest.mark.ci_kernel("6.12")
-@pytest.mark.parametrize("signal", ["TERM", "KILL"])
+@pytest.mark.parametrize(
+    "signal", [pytest.param("TERM", marks=pytest.mark.ci_kernel("6.12")), "KILL"]
+)
 def test_container_is_stopped(guest, signal):
     job = guest.start(*in_container(guest, *guest.toy_job("--wait-to-be-stopped")))
     inner_pid = job.ready()[1]

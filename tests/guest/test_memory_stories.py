@@ -46,7 +46,6 @@ def test_save(guest):
     assert_follows_root(report, rank(report, 0))
 
 
-@pytest.mark.full
 def test_creep(guest):
     wrapper = guest.scope(CONTAINER, "MemoryMax=200M")
     for run in range(2):
@@ -70,7 +69,6 @@ def test_creep(guest):
     assert [each["RANKWATCH_EVENT"] for each in entries] == ["memory_warning", "death"]
 
 
-@pytest.mark.full
 def test_eval(guest):
     wrapper = guest.limited_slice("evaluating", "MemoryMax=500M")
     _, root, advice = run_story(guest, wrapper, "evaluate", "--hold", 40, "--do_eval", ranks=4)
@@ -93,7 +91,6 @@ def trainer(guest, *wrapper, layers, width):
     return answer(guest, pid)
 
 
-@pytest.mark.full
 @pytest.mark.slow
 def test_eval_with_the_real_trainer(guest):
     report, root, advice = trainer(guest, layers=1, width=8)
@@ -103,7 +100,6 @@ def test_eval_with_the_real_trainer(guest):
     assert "while evaluating. Trainer keeps every logit" in advice
 
 
-@pytest.mark.full
 @pytest.mark.slow
 def test_load_with_the_real_trainer(guest):
     wrapper = guest.limited_slice("weights", "MemoryMax=1400M")
@@ -113,8 +109,7 @@ def test_load_with_the_real_trainer(guest):
     assert "from_pretrained(device_map" in advice
 
 
-@pytest.mark.ci_kernel("6.1")
-@pytest.mark.parametrize("sharded", [True, pytest.param(False, marks=pytest.mark.full)])
+@pytest.mark.parametrize("sharded", [True, False])
 def test_load(guest, sharded):
     guest.shell(
         "mkdir -p /var/tmp/model; cd /var/tmp/model;"
@@ -132,8 +127,7 @@ def test_load(guest, sharded):
     assert ("2 ranks of this size would fit" in advice) != sharded
 
 
-@pytest.mark.ci_kernel("6.1")
-@pytest.mark.parametrize("placed", [True, pytest.param(False, marks=pytest.mark.full)])
+@pytest.mark.parametrize("placed", [True, False])
 def test_workers_growing_by_copy_on_write(guest, placed):
     limit = "MemoryMax=250M"
     wrapper = guest.limited_slice("copying", limit) if placed else guest.scope("copying", limit)
@@ -148,7 +142,6 @@ def test_workers_growing_by_copy_on_write(guest, placed):
     assert "numpy array" in advice
 
 
-@pytest.mark.full
 def test_largest_rank_is_killed_for_the_growth_of_another(guest):
     wrapper = guest.limited_slice("unequal", "MemoryMax=220M")
     _, root, advice = run_story(guest, wrapper, "neighbouring_rank_spikes")
@@ -156,7 +149,6 @@ def test_largest_rank_is_killed_for_the_growth_of_another(guest):
     assert advice.startswith("The memory of rank 1 was flat")
 
 
-@pytest.mark.full
 def test_full_tmpfs(guest):
     wrapper = guest.limited_slice("caching", "MemoryMax=200M")
     try:
@@ -168,7 +160,6 @@ def test_full_tmpfs(guest):
     assert "delete /dev/shm/dataset-cache" in advice
 
 
-@pytest.mark.full
 def test_pinned_memory(guest):
     _, root, advice = run_story(
         guest, guest.limited_slice("pinning", "MemoryMax=250M"), "pin", ranks=1
@@ -177,7 +168,6 @@ def test_pinned_memory(guest):
     assert "pin_memory" in advice
 
 
-@pytest.mark.ci_kernel("6.12")
 def test_neighbour(guest):
     wrapper = guest.limited_slice("crowded", "MemoryMax=300M")
     job = guest.start(*wrapper, *guest.toy_job("idle", "--hold", 30, program="hungry"))
@@ -198,7 +188,6 @@ def test_neighbour(guest):
     assert f"python3 (pid {top['pid']}, user bob) held" in advice
 
 
-@pytest.mark.ci_kernel("6.1")
 def test_no_warning_for_a_ramp_that_levels_off_or_for_page_cache(guest):
     wrapper = guest.limited_slice("healthy", "MemoryMax=200M")
     job = guest.start(*wrapper, *guest.toy_job("level_off", ranks=1, program="hungry"))

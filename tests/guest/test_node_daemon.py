@@ -34,7 +34,6 @@ def test_first_to_hang_up_is_blamed(guest):
     assert rank(report, 0)["cause"] == "peer_lost"
 
 
-@pytest.mark.full
 def test_users_see_their_own_jobs_and_little_of_other_users_processes(guest):
     job = guest.start("rankwatch", "run", "--", *guest.toy_job(), user="alice")
     victim = job.ready()[1]
@@ -57,7 +56,6 @@ def test_users_see_their_own_jobs_and_little_of_other_users_processes(guest):
     assert guest.run("cat", "/var/lib/rankwatch/rankwatch.db", user="alice", check=False).returncode
 
 
-@pytest.mark.ci_kernel("6.12")
 def test_run_without_root_or_daemon_gives_a_thinner_answer(guest):
     alone = {"user": "alice", "env": {"RANKWATCH_SOCKET": "/run/none"}}
     job = guest.start("rankwatch", "run", "--", *guest.job("rank"), **alone)

@@ -23,6 +23,7 @@ def assert_rss_matches_kernel_log(guest, finding):
         assert abs(finding["memory"][kind] - logged) <= max(0.02 * logged, 4 * MIB), line
 
 
+@pytest.mark.ci_kernel("6.1", "6.12")
 def test_kill_at_a_units_limit(guest):
     victim = overflow(guest, *guest.scope("limited", "MemoryMax=200M"))
     report = guest.ask("why", victim)
@@ -55,6 +56,7 @@ def test_host_wide_kill(guest):
     assert_rss_matches_kernel_log(guest, root)
 
 
+@pytest.mark.ci_kernel("6.1")
 def test_cgroup_kill_is_no_oom_kill(guest):
     job = guest.start(*guest.scope("doomed", "MemoryMax=200M"), *guest.toy_job())
     pids = job.ready()
@@ -69,10 +71,12 @@ def test_cgroup_kill_is_no_oom_kill(guest):
     assert "through cgroup.kill" in findings[0]["summary"]
 
 
-@pytest.mark.ci_kernel("6.1")
 @pytest.mark.parametrize(
     ("options", "confidence"),
-    [([], "observed"), pytest.param(["--without-kernel-log"], "inferred", marks=pytest.mark.full)],
+    [
+        pytest.param([], "observed", marks=pytest.mark.ci_kernel("6.1")),
+        (["--without-kernel-log"], "inferred"),
+    ],
 )
 def test_limit_is_found_without_the_optional_probe(guest, options, confidence):
     guest.run("systemctl", "set-property", "--runtime", "team.slice", "MemoryMax=160M")
@@ -86,6 +90,7 @@ def test_limit_is_found_without_the_optional_probe(guest, options, confidence):
     assert_rss_matches_kernel_log(guest, root)
 
 
+@pytest.mark.ci_kernel("6.12")
 def test_any_victim_can_be_asked_about(guest):
     hog = ["sh", "-c", "echo $$; exec tail /dev/zero"]
     victim = int(guest.run(*guest.scope("hog", "MemoryMax=60M"), *hog, check=False).stdout)

@@ -19,7 +19,7 @@ def assert_one_incident(report):
     assert {each["caused_by"] for each in report["findings"] if each != root} == {root["id"]}
 
 
-@pytest.mark.full
+@pytest.mark.ci_kernel("6.1")
 def test_numa_policy(guest):
     report, victim = overflow(guest, "numactl", "--membind=1")
     root = root_cause(report, "oom_numa", victim)
@@ -41,7 +41,6 @@ def test_earlyoom(guest):
     assert root["memory"]["host"]["available"] > 800 * MIB
 
 
-@pytest.mark.full
 def test_systemd_oomd(guest):
     guest.shell(
         "mkdir -p /run/systemd/oomd.conf.d; cd /run/systemd/oomd.conf.d;"
@@ -65,6 +64,7 @@ def test_systemd_oomd(guest):
     assert_one_incident(report)
 
 
+@pytest.mark.ci_kernel("6.1")
 def test_oom_group_is_one_incident(guest):
     wrapper = guest.limited_slice("together", "MemoryMax=200M")
     setting = "/sys/fs/cgroup/together.slice/in-together.scope/memory.oom.group"
@@ -75,7 +75,6 @@ def test_oom_group_is_one_incident(guest):
     assert_one_incident(report)
 
 
-@pytest.mark.ci_kernel("6.12")
 def test_unit_stopped_by_its_oom_policy_is_one_incident(guest):
     wrapper = guest.limited_slice("stopping", "MemoryMax=200M")
     report, victim = overflow(guest, *wrapper, "--property=OOMPolicy=stop", "env", "NO_TEARDOWN=1")

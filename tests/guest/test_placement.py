@@ -69,13 +69,11 @@ class Home:
             job.wait()
 
 
-@pytest.fixture(
-    params=[
-        pytest.param("session", marks=pytest.mark.ci_kernel("6.1")),
-        pytest.param("user scope", marks=pytest.mark.ci_kernel("6.12")),
-        pytest.param("service", marks=pytest.mark.full),
-    ]
-)
+HOMES = ["session", "user scope", "service"]
+IN_CI = pytest.mark.ci_kernel("6.12")
+
+
+@pytest.fixture(params=HOMES)
 def home(request, guest):
     made = Home(guest, request.param)
     yield made
@@ -88,13 +86,7 @@ def alive(guest, *pids):
 
 
 @pytest.mark.parametrize(
-    "home",
-    [
-        pytest.param("session", marks=pytest.mark.ci_kernel("6.1")),
-        pytest.param("user scope", marks=pytest.mark.full),
-        pytest.param("service", marks=pytest.mark.full),
-    ],
-    indirect=True,
+    "home", [pytest.param(HOMES[0], marks=pytest.mark.ci_kernel("6.1")), *HOMES[1:]], indirect=True
 )
 def test_tree_survives_reloads_and_is_then_put_back(guest, home):
     twice = ["bash", "-c", '"$@" & "$@"; wait; exec sleep 600', "bash"]
@@ -140,6 +132,7 @@ def test_tree_survives_reloads_and_is_then_put_back(guest, home):
     assert "sleep" in guest.shell(f"ps -o comm= -p $(paste -sd, {ROOT}{home.path}/cgroup.procs)")
 
 
+@pytest.mark.parametrize("home", [pytest.param(HOMES[0], marks=IN_CI), *HOMES[1:]], indirect=True)
 def test_limits_and_device_rules_still_bind(guest, home):
     job, pids = home.start_placed("try_limits")
     guest.run("kill", "-USR1", pids[1])
@@ -175,7 +168,15 @@ def test_memory_limit_and_oom_policy_still_bind(guest, home):
     assert alive(guest, pids[0], job.launcher) == (set() if stops else {pids[0], job.launcher})
 
 
-@pytest.mark.parametrize("verb", ["stop", "kill"])
+@pytest.mark.parametrize(
+    ("home", "verb"),
+    [
+        pytest.param(home, verb, marks=IN_CI if (home, verb) == ("user scope", "stop") else ())
+        for home in HOMES
+        for verb in ("stop", "kill")
+    ],
+    indirect=["home"],
+)
 def test_ranks_outlive_their_launcher_and_end_with_their_unit(guest, home, verb):
     stay = ["bash", "-c", '"$@"; exec sleep 600', "bash"]
     job, pids = home.start_placed("--wait-to-be-stopped", before=stay)
@@ -193,7 +194,6 @@ def test_ranks_outlive_their_launcher_and_end_with_their_unit(guest, home, verb)
         assert home.unit in root_cause(report, "service_stop", launcher(report)["pid"])["summary"]
 
 
-@pytest.mark.ci_kernel("6.12")
 @pytest.mark.parametrize("kill_user_processes", ["no", "yes"])
 def test_logout_ends_what_it_ended_before(guest, kill_user_processes):
     def configure(value):
@@ -218,15 +218,14 @@ def test_logout_ends_what_it_ended_before(guest, kill_user_processes):
         home.await_gone()
 
 
-@pytest.mark.ci_kernel("6.12")
 @pytest.mark.parametrize(
     ("setting", "reason"),
     [
         ("ExecStop=/bin/touch /tmp/stopped", "further commands to run (ExecStop=)"),
         ("Delegate=yes", "is delegated"),
         ("MemoryMax=1G", "sets memory.max"),
-        pytest.param("CPUQuota=150%", "sets cpu.max", marks=pytest.mark.full),
-        pytest.param("KillMode=process", "KillMode", marks=pytest.mark.full),
+        ("CPUQuota=150%", "sets cpu.max"),
+        ("KillMode=process", "KillMode"),
     ],
 )
 def test_rank_that_stays_says_why(guest, setting, reason):
@@ -244,7 +243,7 @@ def test_rank_that_stays_says_why(guest, setting, reason):
         guest.run("rm", "/tmp/stopped")
 
 
-@pytest.mark.ci_kernel("6.1")
+@pytest.mark.ci_kernel("6.12")
 def test_rank_that_moves_itself_keeps_its_new_limit(guest):
     own_scope = ["systemd-run", "--scope", "--quiet", "--collect", "-pMemoryMax=300M"]
     job = guest.start(*guest.job("launch"), 2, *own_scope, *guest.job("rank"))
@@ -256,7 +255,6 @@ def test_rank_that_moves_itself_keeps_its_new_limit(guest):
     job.wait()
 
 
-@pytest.mark.ci_kernel("6.1")
 def test_service_restarts_and_what_ended_while_the_daemon_was_down_is_cleared(guest):
     home = Home(guest, "service")
     stay = ["bash", "-c", '"$@"; exec sleep 600', "bash"]

@@ -18,7 +18,6 @@ def full_preemption(guest):
     guest.shell(f"echo {before} > {PREEMPTION}")
 
 
-@pytest.mark.full
 @pytest.mark.slow
 def test_no_rank_is_missed_when_many_start_and_die_at_once(guest, full_preemption):
     found = json.loads(guest.run(*guest.job("killed_together"), JOBS, RANKS).stdout)

@@ -7,8 +7,6 @@ import pytest
 
 from support.reports import functions, root_cause
 
-pytestmark = pytest.mark.ci_kernel("6.12")
-
 # One process for all, since each start of Python takes the guest seconds.
 EVERY_COMMAND = """
 import sys
@@ -46,6 +44,7 @@ def with_yama(guest):
 
 
 @pytest.mark.usefixtures("with_yama")
+@pytest.mark.ci_kernel("6.12")
 def test_each_user_sees_their_own_and_no_secret_is_kept(guest):
     command = guest.toy_job("segfault", "--wait-to-be-stopped", "--hf-token", "Zq8x-option")
     job = guest.start(*command, user="alice", env={"UNLISTED": "Zq8x-variable", "NO_TEARDOWN": 1})

@@ -23,6 +23,7 @@ def kill_a_rank(guest, **settings):
     return victim
 
 
+@pytest.mark.ci_kernel("6.1")
 def test_it_is_isolated_locked_and_safe_from_the_oom_killer(guest):
     pid = main_pid(guest)
     status = dict(
@@ -51,7 +52,6 @@ def test_verdict_goes_to_the_journal_once(guest):
     assert f"Rank 1 (pid {victim}) was killed by kill" in entry["MESSAGE"]
 
 
-@pytest.mark.full
 def test_it_feeds_the_watchdog_and_comes_back_after_a_crash(guest):
     fed = "systemctl show --value -p WatchdogTimestampMonotonic rankwatch"
     guest.await_true(f"test $({fed}) -gt {guest.shell(fed)}")
@@ -63,7 +63,6 @@ def test_it_feeds_the_watchdog_and_comes_back_after_a_crash(guest):
     root_cause(guest.ask("why", victim), "killed_by_process", victim)
 
 
-@pytest.mark.full
 def test_settings_turn_placement_off(guest):
     guest.shell(
         "mkdir -p /etc/rankwatch;"
@@ -78,7 +77,6 @@ def test_settings_turn_placement_off(guest):
     assert root["memory"]["cgroup"]["path"].endswith(".scope")
 
 
-@pytest.mark.ci_kernel("6.12")
 def test_install_refuses_code_that_a_user_can_change(guest):
     before = guest.shell(f"cat {UNIT}")
     guest.shell("cp -r /opt/rankwatch /opt/copy")
@@ -98,7 +96,6 @@ def test_install_refuses_code_that_a_user_can_change(guest):
     assert guest.shell(f"cat {UNIT}") == before
 
 
-@pytest.mark.full
 def test_uninstall_undoes_it_and_nothing_reloads_the_manager(guest):
     def reloads():
         return guest.shell("journalctl -q _PID=1 | grep -c 'Reloading\\.$' || true")
@@ -125,7 +122,6 @@ def test_uninstall_undoes_it_and_nothing_reloads_the_manager(guest):
     assert reloads() == before
 
 
-@pytest.mark.full
 @pytest.mark.slow
 def test_it_survives_a_reboot_with_its_records(guest):
     job = guest.ask("why", kill_a_rank(guest))["job"]["id"]
@@ -136,8 +132,8 @@ def test_it_survives_a_reboot_with_its_records(guest):
     assert guest.ask("why", victim)["tier"] == "libbpf"
 
 
-@pytest.mark.ci_kernel("6.1")
 @pytest.mark.slow
+@pytest.mark.ci_kernel("6.1")
 def test_job_that_goes_down_with_the_node(guest):
     earlier = guest.ask("why", kill_a_rank(guest))["job"]["id"]
     job = guest.start(*guest.toy_job("--hold", 30))
@@ -152,7 +148,6 @@ def test_job_that_goes_down_with_the_node(guest):
     assert guest.ask("why", "--job", earlier)["root_cause"]["cause"] == "killed_by_process"
 
 
-@pytest.mark.ci_kernel("6.12")
 def test_on_event_runs_outside_the_sandbox(guest):
     """Inside it, the command could neither write there, nor signal a user's process."""
     hook = 'cat > /var/tmp/event; kill "${RANKWATCH_PIDS}"'
@@ -170,7 +165,6 @@ def test_on_event_runs_outside_the_sandbox(guest):
     assert (event["kind"], event["pid"], event["user"]) == ("death", victim, "alice")
 
 
-@pytest.mark.full
 def test_unit_allows_metrics_only_once_they_are_set(guest):
     settings = "metrics_port = 9465\nmetrics_file = '/var/metrics/rankwatch.prom'"
     guest.shell(f"mkdir -p /etc/rankwatch /var/metrics; cat > {SETTINGS} <<'END'\n{settings}\nEND")

@@ -7,8 +7,6 @@ import pytest
 from rankwatch.model.text import seconds_between
 from support.reports import functions, root_cause
 
-pytestmark = pytest.mark.ci_kernel("6.12")
-
 DAY = 86400
 # Nothing ever reads the device, so whatever touches the folder waits.
 DEAD_MOUNT = """
@@ -34,7 +32,7 @@ def killed_job(guest):
     return victim
 
 
-@pytest.mark.parametrize("step", [-400 * DAY, pytest.param(400 * DAY, marks=pytest.mark.full)])
+@pytest.mark.parametrize("step", [-400 * DAY, 400 * DAY])
 def test_clock_step_changes_no_duration_and_no_order(guest, step):
     earlier = killed_job(guest)
     job = guest.start(*guest.toy_job())
@@ -55,7 +53,6 @@ def test_clock_step_changes_no_duration_and_no_order(guest, step):
     assert all(abs(seconds_between(each["time"], now)) < 600 for each in root["memory"]["history"])
 
 
-@pytest.mark.full
 def test_mount_that_does_not_answer_holds_up_no_answer(guest):
     guest.shell("install -D /usr/lib/*/libz.so.1 /mnt/data/site-packages/libsum.so")
     command = ["RANK=0", "WORLD_SIZE=1", "python", "-c", CRASHES_IN_A_LIBRARY]

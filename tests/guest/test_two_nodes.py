@@ -39,13 +39,11 @@ def check_answer(cluster, job, mebibytes):
     assert "while saving final-checkpoint.pt" in text
 
 
-@pytest.mark.full
 def test_save_across_nodes(guest, cluster):
     job = cluster.launch("save", program="hungry", gpu02=limited(guest, "second", 300))
     check_answer(cluster, job, 300)
 
 
-@pytest.mark.full
 @pytest.mark.slow
 def test_save_across_nodes_with_torchrun(guest, cluster):
     watcher = limited(guest, "training", 800)

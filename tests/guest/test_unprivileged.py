@@ -7,6 +7,7 @@ import pytest
 
 from support.managers import CONTAINER, VOLUME, in_container
 from support.reports import MIB, rank
+from support.waiting import wait_until
 
 LIMIT = {"memory": {"limit": 200 * MIB, "swap": 200 * MIB}}
 RUN = ["rankwatch", "run", "--"]
@@ -58,17 +59,15 @@ def check_creep(guest, uid, runs):
     return text
 
 
-@pytest.mark.ci_kernel("6.1")
+@pytest.mark.ci_kernel("6.12")
 def test_creep(guest):
     check_creep(guest, uid=0, runs=1)
 
 
-@pytest.mark.full
 def test_creep_for_the_third_time_as_an_ordinary_user(guest):
     assert "died this way 3 times, each about" in check_creep(guest, uid=1000, runs=3)
 
 
-@pytest.mark.ci_kernel("6.12")
 def test_watcher_is_killed_with_its_container(guest):
     _, pids = creep(guest, resources=LIMIT | {"unified": {"memory.oom.group": "1"}})
     report, root, text = latest_failure(guest)
@@ -92,12 +91,10 @@ def check_kill_after_anothers_oom_kill(guest):
     assert (root["cause"], root["pid"]) == ("unknown", victim)
 
 
-@pytest.mark.ci_kernel("6.12")
 def test_kill_is_not_taken_for_an_earlier_oom_kill_in_the_container(guest):
     check_kill_after_anothers_oom_kill(guest)
 
 
-@pytest.mark.full
 def test_container_that_is_killed_from_outside_is_not_called_an_oom_kill(guest):
     command = [*RUN, *guest.toy_job("--hold", 50)]
     resources = LIMIT | {"unified": {"memory.oom.group": "1"}}
@@ -109,7 +106,6 @@ def test_container_that_is_killed_from_outside_is_not_called_an_oom_kill(guest):
     assert latest_failure(guest)[1]["cause"] == "unknown"
 
 
-@pytest.mark.full
 def test_daemon_started_by_hand(guest):
     job = shlex.join(map(str, guest.toy_job("creep", program="hungry")))
     script = (
@@ -122,7 +118,6 @@ def test_daemon_started_by_hand(guest):
     assert ("(tier procfs)" in ran.stdout, "cannot" in ran.stdout) == (True, False)
 
 
-@pytest.mark.ci_kernel("6.1")
 def test_doctor(guest):
     print(text := ask_in_a_new_container(guest, "doctor"))
     assert "`rankwatch run` gets the procfs tier" in text
@@ -131,7 +126,6 @@ def test_doctor(guest):
     assert guest.ask("doctor", user="alice")["daemon"]["tier"] == "libbpf"
 
 
-@pytest.mark.full
 @pytest.mark.slow
 def test_stall_without_stacks(guest):
     guest.shell("echo 'stall_seconds = 5' > /var/tmp/stall.toml")
@@ -145,13 +139,11 @@ def test_stall_without_stacks(guest):
     ]
     job = guest.start(*RUN, *command, user="alice", env=alone)
     job.expect("acting")
-    while not (stall := guest.ask("jobs", user="alice", env=alone)[0]["stall"]):
-        pass
+    stall = wait_until(lambda: guest.ask("jobs", user="alice", env=alone)[0]["stall"], "a stall")
     assert (stall["cause"], stall["ranks"], stall["waiting"]) == ("hang_blocked", [1], [0])
     assert "stack" in stall["missing"][0]
 
 
-@pytest.mark.full
 @pytest.mark.slow
 def test_cgroup_v1(guest):
     if guest.kernel != "6.1":

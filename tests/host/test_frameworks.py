@@ -11,8 +11,7 @@ from support.catalogue import small_tmpfs
 from support.machine import Host, free_port
 from support.reports import assert_follows_root, functions, one_screen, rank, root_cause
 
-pytestmark = pytest.mark.usefixtures("ebpf")
-slow = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
 SOURCE = """
 static __attribute__((noinline)) void scale(float *row) { *row = 2; }
 void scale_rows(float *rows) { scale(rows); }
@@ -37,7 +36,6 @@ def install_package(folder, *flags):
     return library
 
 
-@slow
 def test_crash_under_accelerate(host):
     library = install_package(host.folder)
     launch = "accelerate launch --multi_gpu --num_processes 2 --num_machines 1"
@@ -71,7 +69,7 @@ def test_stripped_function_is_not_given_its_neighbours_name(host):
     assert (fault["module"], fault["symbol"], fault["package"]) == (str(library), None, "fast_ops")
 
 
-@slow
+@pytest.mark.full
 def test_fault_inside_torch(host):
     script = (
         "import torch; torch._C._construct_storage_from_data_pointer(8, torch.device('cpu'), 64)[0]"
@@ -91,11 +89,10 @@ def model(tmp_path_factory):
     return folder
 
 
-@slow
 @pytest.mark.parametrize(
     ("phase", "frame", "step"),
     [
-        ("loading", "from_pretrained", None),
+        pytest.param("loading", "from_pretrained", None, marks=pytest.mark.full),
         ("evaluating", "evaluation_loop", {"number": 10, "total": 20}),
     ],
 )
@@ -111,7 +108,7 @@ def test_phase_of_trainer(host, model, phase, frame, step):
     assert "_inner_training_loop" not in answer
 
 
-@slow
+@pytest.mark.full
 def test_exception_in_a_data_worker_has_the_datasets_line(host):
     root = host.report(host.watch(*host.job("loader"), "raise"))["root_cause"]
     message = "'label' (in DataLoader worker process 0)"
@@ -119,7 +116,6 @@ def test_exception_in_a_data_worker_has_the_datasets_line(host):
     assert (functions(root)[0], root["phase"]["name"]) == ("__getitem__", "fetching data")
 
 
-@slow
 def test_killed_data_worker(host):
     job = host.watch(*host.job("loader"), "wait")
     worker = job.expect("ready")[-1]["worker"]
@@ -130,7 +126,7 @@ def test_killed_data_worker(host):
     assert rank(report, 0)["cause"] == "worker_lost"
 
 
-@slow
+@pytest.mark.full
 def test_data_workers_fill_shared_memory(host):
     report = host.report(host.watch(*small_tmpfs("/dev/shm")(host), *host.job("loader"), "large"))
     assert (report["root_cause"]["cause"], report["root_cause"]["confidence"]) == (

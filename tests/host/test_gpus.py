@@ -7,8 +7,9 @@ import pytest
 
 from support.gpus import FakeGpus
 from support.reports import MIB, assert_follows_root, one_screen, rank, root_cause
+from support.waiting import wait_until
 
-pytestmark = pytest.mark.usefixtures("ebpf")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
 
 
 @pytest.fixture
@@ -45,8 +46,7 @@ def test_last_sample_before_a_death(host, gpus):
     host.kill(pids[1])
     gpus.remove(f"process 1 {pids[1]} 17000")
     job.wait()
-    while helpers_of(daemon):  # NVML is open only while jobs run
-        pass
+    wait_until(lambda: not helpers_of(daemon), "NVML to be closed once no job runs")
 
     report = host.ask("why", pids[1])
     (gpu,) = root_cause(report, "killed_by_process", pids[1])["gpus"]
@@ -147,8 +147,7 @@ def test_hung_nvml_delays_nothing_and_is_reported(host, gpus):
     job.wait()
     assert root_cause(host.ask("why", pids[1]), "killed_by_process", pids[1])["gpus"][0]["age"] > 2
     assert "NVML has not answered for" in one_screen(host)
-    while helpers_of(daemon):
-        pass
+    wait_until(lambda: not helpers_of(daemon), "NVML to be closed once no job runs")
 
 
 @pytest.mark.parametrize(

@@ -82,14 +82,15 @@ def test_blocked_rank_is_named_and_the_stall_clears(host):
 @pytest.mark.parametrize(
     ("action", "says"),
     [
-        pytest.param("take_file_lock", "taken.lock, which pid", marks=pytest.mark.full),
+        ("take_file_lock", "taken.lock, which pid"),
         ("fetch", "blocked waiting for its DataLoader's workers"),
-        pytest.param("stop_itself", "is stopped by SIGSTOP from python", marks=pytest.mark.full),
-        pytest.param("sleep", "is sleeping", marks=pytest.mark.full),
-        pytest.param("open_named_pipe", "waiting for data on /tmp/", marks=pytest.mark.full),
+        ("stop_itself", "is stopped by SIGSTOP from python"),
+        ("sleep", "is sleeping"),
+        ("open_named_pipe", "waiting for data on /tmp/"),
     ],
     ids=lambda each: each.partition(" ")[0],
 )
+@pytest.mark.full
 def test_what_a_rank_is_blocked_on(host, action, says):
     host.start("flock", "--no-fork", "taken.lock", "sh", "-c", "echo; exec sleep 600").read_line()
     _, pids = start(host, action)
@@ -100,6 +101,7 @@ def test_what_a_rank_is_blocked_on(host, action, says):
     assert says in one_screen(host, pids[0])
 
 
+@pytest.mark.full
 def test_first_rank_of_a_training_job_is_not_an_idle_server(host):
     _, pids = start(host, "read_socket", "--ranks", 0, "--buffers")
     assert await_stall(host, pids[0])["job"]["stall"]["ranks"] == [0]
@@ -165,9 +167,10 @@ def test_mismatch_names_both_collectives_with_their_lines(host):
 
 @pytest.mark.parametrize(
     "options",
-    [["use_another_group"], pytest.param(["receive", "--ranks", 0, 1], marks=pytest.mark.full)],
+    [["use_another_group"], ["receive", "--ranks", 0, 1]],
     ids=str,
 )
+@pytest.mark.full
 def test_mismatch_that_the_counts_cannot_show(host, options):
     _, pids = start(host, *options)
     stall = await_stall(host, pids[0])["job"]["stall"]
@@ -227,8 +230,14 @@ def test_timeout_before_any_stall_blames_the_rank_that_never_arrived(host, actio
     [
         (["save_checkpoint"], "for rank 1 (pid {1}), which is saving"),
         pytest.param(["evaluate"], "which is evaluating", marks=pytest.mark.full),
-        (["download", "--at=start"], "which is still starting up"),
-        (["serve", "--ranks", 0, 1], "in broadcast #16 for rank 0 (pid {0}), which is idle"),
+        pytest.param(
+            ["download", "--at=start"], "which is still starting up", marks=pytest.mark.full
+        ),
+        pytest.param(
+            ["serve", "--ranks", 0, 1],
+            "in broadcast #16 for rank 0 (pid {0}), which is idle",
+            marks=pytest.mark.full,
+        ),
     ],
     ids=lambda each: each[0],
 )
@@ -251,6 +260,7 @@ def test_timeout_while_a_rank_is_saving(host):
     assert "was saving" in one_screen(host, root["pid"])
 
 
+@pytest.mark.full
 def test_silence_alone_is_no_hang(host):
     jobs = [
         host.start(*host.toy_job(action, "--ranks", 0, 1, "--then=5", program="hanging"))
@@ -263,6 +273,7 @@ def test_silence_alone_is_no_hang(host):
     ] * 2
 
 
+@pytest.mark.full
 def test_rank_that_never_joins_the_rendezvous(host):
     _, pids = start(host, "sleep", "--at=rendezvous", torchrun=True)
     stall = await_stall(host, pids[0])["job"]["stall"]
@@ -296,6 +307,7 @@ def test_timeout_of_the_rendezvous(host, action, says):
     assert rank(report, 0)["cause"] == "collective_timeout"
 
 
+@pytest.mark.full
 def test_stale_build_lock_is_named(host):
     (host.folder / "build").mkdir()
     (host.folder / "build/lock").touch()

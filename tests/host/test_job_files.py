@@ -20,6 +20,7 @@ from rankwatch.sources.python import py_spy
 from rankwatch.sources.rank_state import holder_of, look_at
 from support.reports import root_cause
 from support.users import ALICE, BOB, PYTHON, as_user, let_users_in
+from support.waiting import wait_until
 
 READ_OR_OPENED = 0x1 | 0x20
 AS_ALICE = Rights(ALICE, ALICE, ())
@@ -149,8 +150,12 @@ def test_memory_of_a_non_dumpable_process_is_not_read(host, shared, closes_itsel
     job = host.start(*as_user(ALICE), PYTHON, "-c", script)
     job.read_line()
     key = proc.stat(job.pid).key
-    while not (wait := look_at(key, []).wait) or wait.kind != "pipe":
-        pass
+
+    def wait_on_a_pipe():
+        wait = look_at(key, []).wait
+        return wait and wait.kind == "pipe" and wait
+
+    wait = wait_until(wait_on_a_pipe, "the job to block on its pipe")
     assert wait.target == (None if closes_itself else f"{shared}/fifo")
     assert bool(py_spy.sample_stacks(key)) != closes_itself
 

@@ -9,9 +9,9 @@ import pytest
 
 from support.machine import free_port
 from support.reports import assert_follows_root, functions, launcher, one_screen, rank, root_cause
+from support.waiting import wait_until
 
-pytestmark = pytest.mark.usefixtures("ebpf")
-slow = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
 
 
 def kill_rank(host, job, number, name):
@@ -28,7 +28,6 @@ def kill_rank(host, job, number, name):
     return report
 
 
-@slow
 def test_deepspeed(host):
     host.start_daemon()
     options = ["--num_gpus", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
@@ -48,7 +47,6 @@ def test_signal_that_a_script_passes_on_is_credited_to_its_sender(host):
     assert {rank(report, number)["cause"] for number in (0, 1)} == {"launcher_teardown"}
 
 
-@slow
 @pytest.mark.parametrize(
     ("command", "name"),
     [
@@ -61,15 +59,14 @@ def test_mpi(host, command, name):
     kill_rank(host, host.watch(*command, "-n", 2, *host.job("rank")), 1, name)
 
 
-@slow
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.full)])
 def test_multiprocessing(host, method):
     report = kill_rank(host, host.watch(*host.job("spawned"), method), 1, "spawn")
     assert launcher(report)["name"] == report["job"]["program"] == "spawned.py"
     assert len(host.ask("jobs")) == 1
 
 
-@slow
+@pytest.mark.full
 def test_exception_that_a_spawned_rank_never_prints(host):
     host.start_daemon()
     job = host.start(*host.job("spawned"), "spawn")
@@ -80,7 +77,7 @@ def test_exception_that_a_spawned_rank_never_prints(host):
     assert root["exception"] == {"type": "ValueError", "message": "the batch has 7 columns, not 8"}
 
 
-@slow
+@pytest.mark.full
 def test_spawned_ranks_that_exit_with_0_when_their_parent_is_killed(host):
     host.start_daemon()
     job = host.start(*host.job("spawned"), "spawn")
@@ -94,7 +91,6 @@ def test_spawned_ranks_that_exit_with_0_when_their_parent_is_killed(host):
     }
 
 
-@slow
 @pytest.mark.full
 def test_lightning_whose_first_rank_then_kills_itself(host):
     report = kill_rank(host, host.watch(*host.job("spawned"), "lightning"), 1, "lightning")
@@ -103,7 +99,6 @@ def test_lightning_whose_first_rank_then_kills_itself(host):
     assert report["root_cause"]["phase"]["name"] == "training"
 
 
-@slow
 def test_ray(host):
     settings = {
         "PYTHONPATH": str(host.jobs),
@@ -137,14 +132,13 @@ def test_worker_that_a_lone_script_started_before_it_was_known_for_a_job(host):
     host.start_daemon()
     job = host.start(*host.job("rank"), "--worker", "needed")
     worker = job.expect("ready")[-1]["worker"]
-    while [row["workers"] for row in host.ask("ps")] != [1]:
-        pass
+    wait_until(lambda: [row["workers"] for row in host.ask("ps")] == [1], "the worker to be seen")
     os.kill(worker, signal.SIGKILL)
     job.wait()
     assert root_cause(host.ask("why"), "killed_by_process", worker)["role"] == "worker"
 
 
-@slow
+@pytest.mark.full
 def test_accelerate_with_one_process(host):
     job = host.watch(
         "accelerate", "launch", "--cpu", host.jobs / "rank.py", "raise_error", "--steps", 1
@@ -162,7 +156,6 @@ def test_script_in_an_interactive_slurm_step(host):
     assert [(each["program"], each["cause"]) for each in rows] == [("rank.py", "python_exception")]
 
 
-@slow
 def test_traceback_that_mpirun_repeats_is_not_its_own(host):
     job = host.watch(
         "mpirun.openmpi",

@@ -43,6 +43,7 @@ def test_killed_torchrun_job_with_and_without_its_record(host, ebpf):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_record_corrects_a_log_that_blames_a_bystander(host, ebpf):
     job = host.watch(*host.torchrun("leave_slowly", "--exit-at-once"))
     pids = job.ready()

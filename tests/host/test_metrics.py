@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.debian import program_from
 from support.machine import CHECKOUT, free_port
+from support.waiting import wait_until
 
 RULES = CHECKOUT / "examples/alerts.yml"
 KILLS = ("rankwatch_failures_total", "killed_by_process")
@@ -65,8 +66,7 @@ def test_file_follows_events_and_no_planted_link(host):
     host.configure(metrics_file=str(file))
     host.start_daemon()
     host.failed_job()
-    while file.is_symlink() or not values(file.read_text())[KILLS]:
-        host.client.status()
+    wait_until(lambda: not file.is_symlink() and values(file.read_text())[KILLS], "the metrics")
     assert (precious.read_text(), file.stat().st_mode & 0o777) == ("kept", 0o644)
 
 

@@ -11,7 +11,7 @@ import pytest
 from support.cluster import PATIENCE, Cluster, find_sshd, states
 from support.reports import assert_follows_root, functions, one_screen, rank, root_cause
 
-pytestmark = pytest.mark.usefixtures("ebpf")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
 RANKWATCH = Path(sys.executable).with_name("rankwatch")
 UNINSTALLED = (
     f"exec unshare -m sh -c 'mount --bind /dev/null {RANKWATCH}; eval \"$SSH_ORIGINAL_COMMAND\"'"
@@ -65,6 +65,7 @@ def test_crash_on_one_of_three_nodes_whose_clocks_differ(nodes):
     assert "failed after rank 5 on gpu03 went away. It follows from this:" in by_pid
 
 
+@pytest.mark.full
 def test_runs_of_one_command_are_kept_apart_in_a_shared_home(nodes):
     cluster = nodes(2)
     for name in cluster.names:
@@ -90,6 +91,7 @@ def test_runs_of_one_command_are_kept_apart_in_a_shared_home(nodes):
     assert states(report) == {"gpu01": "in_job", "gpu02": "silent"}
 
 
+@pytest.mark.full
 def test_later_failure_on_one_node_is_another_job(nodes):
     cluster = nodes(2)
     first = fail(cluster.launch("segfault"), 1)
@@ -111,6 +113,7 @@ def test_later_failure_on_one_node_is_another_job(nodes):
     assert text.startswith(f"Rank 0 (pid {later} on gpu01) raised")
 
 
+@pytest.mark.full
 def test_silent_node_is_the_suspect_only_if_its_ranks_are_missing(nodes):
     cluster = nodes(3)
     pid = fail(cluster.launch("segfault", names=["gpu01", "gpu02"]), 1)
@@ -163,6 +166,7 @@ def test_each_way_of_not_answering_is_named(nodes):
     assert "gpu07: no answer (nothing within 1 s)" in hung.stderr
 
 
+@pytest.mark.full
 def test_node_that_has_finished_early(nodes):
     cluster = nodes(2)
     job = cluster.launch("finish_early")
@@ -178,7 +182,6 @@ def hang(cluster, *options, each=1):
     return job
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "each", "cause"),
     [
@@ -204,7 +207,6 @@ def test_stall_on_another_node(nodes, action, each, cause):
     assert "on gpu01 wait" in text
 
 
-@pytest.mark.slow
 @pytest.mark.full
 def test_timeout_names_the_rank_on_the_other_node(nodes):
     cluster = nodes(2)
@@ -219,7 +221,6 @@ def test_timeout_names_the_rank_on_the_other_node(nodes):
     assert "rank 0 on gpu01 timed out" in one_screen(cluster, *cluster.hosts())
 
 
-@pytest.mark.slow
 @pytest.mark.full
 def test_node_that_drops_off_the_network_under_a_running_job(nodes):
     cluster = nodes(2)

@@ -71,6 +71,7 @@ def test_webhook(host):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_end_my_job_when_it_hangs(host):
     manual = (CHECKOUT / "docs/events.md").read_text()
     (recipe,) = re.findall(r"--on-event '(.*kill.*)'", manual)

@@ -14,6 +14,7 @@ from rankwatch.client.locate import engine_address
 from rankwatch.sources import proc
 from support.processes import await_open, descendants, engine_of
 from support.reports import MIB, functions, launcher, one_screen, rank, root_cause
+from support.waiting import wait_until
 
 
 def start(host, *options):
@@ -194,6 +195,7 @@ def test_job_that_outlives_its_engine_is_not_called_a_failure(host):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_status_that_the_kernel_did_not_keep_is_taken_from_the_launchers_output(host):
     as_before_linux_6_15 = (
         "from rankwatch.sources import procfs; procfs._reaped_status = lambda pidfd: None"
@@ -280,8 +282,7 @@ def test_helper_that_a_rank_killed_does_not_hide_its_exception(host):
     job = run_script(host, script, launch=False)
     (pid,) = job.ready(1).values()
     client = Client(engine_address(*proc.stat(job.pid).key), timeout=120)
-    while not any(row.workers for row in client.ranks()):
-        pass
+    wait_until(lambda: any(row.workers for row in client.ranks()), "the worker to be seen")
     os.kill(pid, signal.SIGUSR1)
     root_cause(host.report(job), "python_exception", pid)
 

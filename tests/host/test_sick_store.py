@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import rankwatch
+from support.waiting import wait_until
 
-pytestmark = pytest.mark.usefixtures("ebpf")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
 
 
 def stop(daemon):
@@ -61,8 +62,7 @@ def test_full_disk_is_answered_from_memory_and_saved_later(host, from_the_start)
 
     (disk / "filler").unlink()
     await_line(daemon, "can be written again")
-    while host.client.status().unsaved_jobs:
-        pass
+    wait_until(lambda: not host.client.status().unsaved_jobs, "every job to be saved")
     daemon.process.kill()
     daemon.wait()
     host.start_daemon(inside=inside)
@@ -89,8 +89,7 @@ def test_damage_under_a_running_daemon_costs_only_the_damaged_job(host):
     daemon = host.start_daemon()
     pids = [host.failed_job() for _ in range(5)]
     spoiled = host.client.why(pids.pop(2)).job.id
-    while not all(each.final for each in host.client.jobs()):
-        pass
+    wait_until(lambda: all(job.final for job in host.client.jobs()), "every job to be final")
     stop(daemon)
     daemon = host.start_daemon()
     with contextlib.closing(sqlite3.connect(host.state / "rankwatch.db")) as database, database:
@@ -118,8 +117,7 @@ def test_store_that_does_not_answer_holds_up_no_answer(host):
         assert_all_known(host, pids)
         with pytest.raises(rankwatch.Unreachable, match="store"):
             host.client.why(4_000_000)
-    while host.client.status().unsaved_jobs:
-        pass
+    wait_until(lambda: not host.client.status().unsaved_jobs, "every job to be saved")
     assert_all_known(host, pids)
 
 

@@ -13,7 +13,7 @@ from support.processes import find_started
 from support.pythons import conda_python, shared_python
 from support.reports import functions, one_screen, rank, root_cause, subject
 
-pytestmark = pytest.mark.usefixtures("ebpf")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
 RELEASES = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
 
 
@@ -40,15 +40,17 @@ def test_every_frame_of_every_thread(host, number):
     assert answer.count("descend") <= 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("build", ["static", "shared and stripped"])
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize(
+    "release",
+    [RELEASES[0], *(pytest.param(r, marks=pytest.mark.full) for r in RELEASES[1:-1]), RELEASES[-1]],
+)
 def test_release(host, release, build):
     python = [conda_python(release)] if build == "static" else shared_python(release, host.folder)
     assert_exact(*kill_deep(host, *python))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_offsets_are_what_the_script_makes(host):
     """It fails on a release that differs from the table."""
     shutil.copytree(CHECKOUT / "scripts", host.folder / "scripts")
@@ -115,12 +117,11 @@ def test_worker_that_was_forked_before_its_ranks_python_was_found_has_a_stack(ho
 def await_sample(host, job):
     """Samples are announced nowhere, but the finding of a living rank shows the latest."""
     pid = job.expect("ready")[-1]["pid"]
-    while functions(host.ask("why", pid)["findings"][0])[:1] != ["wait"]:
-        pass
+    host.await_report(pid, lambda report: functions(report["findings"][0])[:1] == ["wait"])
     return pid
 
 
-@pytest.mark.parametrize("tier", ["procfs", pytest.param("libbpf", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tier", ["procfs", "libbpf"])
 def test_sample_with_its_age_stands_in(host, tier):
     """In the libbpf tier, for a release that the probes do not know."""
     python = "python" if tier == "procfs" else conda_python("3.8")
@@ -134,7 +135,6 @@ def test_sample_with_its_age_stands_in(host, tier):
     assert "(sampled " in one_screen(host)
 
 
-@pytest.mark.slow
 @pytest.mark.full
 def test_unknown_kind_of_build_gives_no_wrong_stack(host):
     root, _ = kill_deep(host, conda_python("3.14", free_threaded=True))

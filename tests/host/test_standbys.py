@@ -9,7 +9,7 @@ import pytest
 from support.catalogue import CATALOGUE
 from support.reports import rank, root_cause
 
-pytestmark = pytest.mark.usefixtures("ebpf")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
 
 # Between them they need a fork, an exec, an exit, output and a failed call.
 OPTIONS = ("--worker needed", "open_too_many_files", "exit_with_3 --exit-at-once")
@@ -19,8 +19,7 @@ OPTIONS = ("--worker needed", "open_too_many_files", "exit_with_3 --exit-at-once
 def daemon(request, host):
     command = [*host.job("with_standbys"), "daemon", "--under", os.getpid()]
     daemon = host.start(*command, env=request.param, stderr=subprocess.STDOUT)
-    while "listening on" not in daemon.read_line():
-        pass
+    daemon.await_line("listening on")
 
 
 @pytest.mark.parametrize("options", OPTIONS)

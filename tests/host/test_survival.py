@@ -14,8 +14,9 @@ import pytest
 from rankwatch.model.errors import LostDaemon, NoDaemon
 from rankwatch.model.text import seconds_between
 from support.reports import MIB, subject
+from support.waiting import wait_until
 
-pytestmark = pytest.mark.usefixtures("ebpf")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
 
 PAUSED_PYTHON = [sys.executable, "-Sc", "import signal; print(flush=True); signal.pause()"]
 
@@ -80,16 +81,14 @@ signal.signal(signal.SIGUSR2, tell)
 
 def live_blocks(daemon):
     daemon.process.send_signal(signal.SIGUSR2)
-    while not (line := daemon.read_line()).startswith("blocks"):
-        pass
+    line = daemon.await_line("blocks ")
     return int(line.split()[1])
 
 
 def test_storm_neither_hides_a_death_nor_grows_memory(host):
     daemon = host.start_daemon(altered_by=TELLS_ITS_HEAP)
     storm = host.start(*host.job("storm"))
-    while not host.client.ranks():  # the storm is a script, and soon counts as a job
-        pass
+    wait_until(host.client.ranks, "the storm, which is a script, to count as a job")
     for thousands in range(1, 7):
         ranks = host.idle_ranks(2)
         host.client.why(ranks[0].pid)
@@ -102,8 +101,9 @@ def test_storm_neither_hides_a_death_nor_grows_memory(host):
     assert rss(daemon.pid) - size < 24 * MIB
     # Since then there were 4,000 processes and 84,000 signals. What is in transit goes away.
     storm.process.send_signal(signal.SIGSTOP)
-    while live_blocks(daemon) - blocks > 4000:
-        host.client.status()
+    wait_until(
+        lambda: host.client.status() and live_blocks(daemon) - blocks <= 4000, "the heap to shrink"
+    )
 
 
 @pytest.mark.parametrize("variables", [{}, {"RANK": "0", "WORLD_SIZE": "1"}], ids=["other", "rank"])
@@ -185,8 +185,7 @@ def test_daemon_killed_at_random_moments(host, crashes):
     job = host.start(*host.toy_job("--hold", 20))
     pids = job.ready()
     first = host.client.why(pids[0])
-    while not (before := saved_history(host, pids[1])):
-        pass
+    before = wait_until(lambda: saved_history(host, pids[1]), "the history to be saved")
     for _ in range(crashes):
         ask_about_a_new_job(host, answers)
         threading.Timer(chance.uniform(0, 0.5), daemon.process.kill).start()

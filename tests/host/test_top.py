@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from support.screen import Screen
+from support.waiting import wait_until
 
 TOP = ["rankwatch", "top", "--interval", "0.1"]
 LEFT_THE_SCREEN = b"\x1b[?25h\x1b[?1049l"
@@ -69,8 +70,12 @@ def test_each_way_out_restores_the_terminal_even_while_the_daemon_hangs(host):
 def test_one_frame_from_the_own_store(host):
     job = host.watch(*host.toy_job(), tier="procfs")
     pids = job.ready()
-    while not row_of(pids[1], frame := host.run(*TOP, check=False).stdout):
-        pass
+
+    def frame_with_the_rank():
+        frame = host.run(*TOP, check=False).stdout
+        return row_of(pids[1], frame) and frame
+
+    frame = wait_until(frame_with_the_rank, "rank 1 to be listed")
     assert ("no daemon: from your store" in frame, "\x1b" in frame) == (True, False)
     rows = host.ask("top")
     assert [row["pid"] for row in rows if row["role"] == "rank"] == [pids[0], pids[1]]

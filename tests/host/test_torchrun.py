@@ -56,6 +56,7 @@ def test_sigkill_by_pidfd(host):
     )
 
 
+@pytest.mark.full
 def test_sigterm_is_not_taken_for_teardown_or_sigkill(host):
     job, pids = start(host)
     os.kill(pids[1], signal.SIGTERM)
@@ -84,6 +85,7 @@ def test_exception_is_the_cause_although_its_peer_exits_first(host):
     assert rank(report, 0)["cause"] == "peer_lost"
 
 
+@pytest.mark.full
 def test_torch_save_on_a_full_disk(host):
     job = host.watch(*small_tmpfs("/mnt")(host), *host.torchrun("torch_save_to_full_folder"))
     pids = job.ready()
@@ -93,6 +95,7 @@ def test_torch_save_on_a_full_disk(host):
     assert root["phase"]["name"] == "saving"
 
 
+@pytest.mark.full
 def test_port_in_use(host):
     with socket.create_server(("", 0)) as taken:
         port = taken.getsockname()[1]
@@ -101,6 +104,7 @@ def test_port_in_use(host):
     assert "--master-port" in report["root_cause"]["advice"][0]
 
 
+@pytest.mark.full
 def test_two_jobs_at_once_behind_wrapper_shells(host):
     host.start_daemon()
     wrapped = ["--no-python", "bash", "-c", f"python {host.jobs}/rank.py; exit $?"]
@@ -113,6 +117,7 @@ def test_two_jobs_at_once_behind_wrapper_shells(host):
     assert sorted(row["state"] for row in host.ask("jobs")) == ["failed", "running"]
 
 
+@pytest.mark.full
 def test_rank_that_leaves_first_is_blamed_although_its_peer_exits_first(host):
     job, pids = start(host, "leave_slowly")
     os.kill(pids[1], signal.SIGUSR1)
@@ -122,6 +127,7 @@ def test_rank_that_leaves_first_is_blamed_although_its_peer_exits_first(host):
     assert rank(report, 0)["cause"] == "peer_lost"
 
 
+@pytest.mark.full
 def test_signal_to_run_is_credited_to_its_sender(host):
     job, _ = start(host, "--wait-to-be-stopped")
     os.kill(job.pid, signal.SIGTERM)
@@ -159,6 +165,7 @@ def test_healthy_job_that_handles_signals_and_kills_its_helpers(host):
         pytest.param("leave_then_exit", "exit_status", marks=pytest.mark.full),
     ],
 )
+@pytest.mark.full
 def test_peer_on_another_node(host, action, cause):
     port = free_port()
     nodes = [

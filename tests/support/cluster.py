@@ -8,6 +8,7 @@ import subprocess
 from support.guest_image import CACHE
 from support.machine import Machine
 from support.requirements import unavailable
+from support.waiting import wait_until
 
 # Long enough for a busy or an emulated machine.
 PATIENCE = ["--timeout", 200]
@@ -70,8 +71,7 @@ class Cluster(Machine):
         script = f'path=$PATH; . {self.folder}/{name}.login; PATH=$path; exec "$@" 2>&1'
         entering = ["nsenter", "-t", self.sshd[name], "-n", "-u", "-m"]
         daemon = self._machine.start(*entering, "sh", "-c", script, "sh", *watching)
-        while "listening on" not in daemon.read_line():
-            pass
+        daemon.await_line("listening on")
 
     def launch(self, *options, names=None, each=1, port=29500, program="rank", **by_node):
         """A job without PyTorch. A node is watched by `run`, or as its keyword argument says."""
@@ -103,11 +103,14 @@ class Cluster(Machine):
 
     def await_answer(self, condition):
         """For what the nodes find by sampling."""
-        while True:
+
+        def fitting_answer():
             asked = self.run("rankwatch", "why", *self.hosts(), "--json", check=False)
             assert asked.returncode in (0, 1), asked.stderr
-            if asked.returncode == 0 and condition(report := json.loads(asked.stdout)):
-                return report
+            report = asked.returncode == 0 and json.loads(asked.stdout)
+            return report and condition(report) and report
+
+        return wait_until(fitting_answer, "the nodes' answer to meet its condition")
 
 
 class Job:

@@ -10,7 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
-from support.guest_image import base_image, checkout_disk
+from support.guest_image import base_image, checkout_disk, torch_disk
 from support.machine import CHECKOUT, Machine, Started, free_port
 from support.newest_kernel import newest_kernel
 
@@ -22,7 +22,11 @@ PROCESSORS = {"6.1": "Nehalem", "6.12": "Nehalem,+la57", "newest": "Nehalem"}
 LAST_WORDS = 3
 # Seconds in which a victim's memory is given back.
 FREEING = 0.5
-KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet mitigations=off no_timer_check"
+KERNEL_OPTIONS = (
+    "root=/dev/vda rw console=ttyS0 quiet mitigations=off no_timer_check"
+    " tsc=reliable clocksource=tsc"  # the HPET is slow to emulate
+    " norandmaps"  # QEMU reuses its translation of a library only at the same address
+)
 CRASH = r"Oops: |int3: |Kernel panic"
 
 
@@ -42,10 +46,10 @@ class SecondOomKill(Exception):
 class Guest(Machine):
     jobs = "/opt/rankwatch/jobs"
 
-    def __init__(self, base, checkout_disk, kernel, folder):
+    def __init__(self, base, disks, kernel, folder):
         self.kernel = kernel
         self.kernel_options = ""
-        self._base, self._checkout_disk, self._folder = base, checkout_disk, Path(folder)
+        self._base, self._disks, self._folder = base, disks, Path(folder)
         self._logins = {}
         self._qemu = None
         self.console = []
@@ -93,6 +97,11 @@ class Guest(Machine):
                 "-numa", f"node,cpus={node},memdev=m{node}",
             )
         ]  # fmt: skip
+        disks = [
+            option
+            for disk in self._disks
+            for option in ("-drive", f"file={disk},format=raw,if=virtio,readonly=on")
+        ]
         # Emulated, because KVM is missing or unusable in many CI machines.
         self._qemu = subprocess.Popen(
             [
@@ -103,7 +112,7 @@ class Guest(Machine):
                 "-kernel", image, "-initrd", initrd,
                 "-append", f"{KERNEL_OPTIONS} {self.kernel_options}",
                 "-drive", f"file={base}/root.img,format=raw,if=virtio,snapshot=on",
-                "-drive", f"file={self._checkout_disk},format=raw,if=virtio,readonly=on",
+                *disks,
                 "-nic", f"user,model=virtio,restrict=on,hostfwd=tcp:127.0.0.1:{self._port}-:22",
                 "-device", "virtio-rng-pci",
             ],
@@ -226,7 +235,7 @@ def guest_with_checkout(folder, files=()):
     subprocess.run([*build, CHECKOUT], check=True, capture_output=True)
     (sockets := folder / "ssh").mkdir()
     disk = checkout_disk(next(folder.glob("*.whl")), folder, files)
-    guest = Guest(base_image(), disk, "6.12", sockets)
+    guest = Guest(base_image(), [disk, torch_disk()], "6.12", sockets)
     try:
         guest.start_afresh()
         yield guest

@@ -1,4 +1,4 @@
-"""Builds the disks of the test guest: a cached Debian system, and this checkout on top."""
+"""Builds the disks of the test guest: a cached Debian system, this checkout, and PyTorch."""
 
 import fcntl
 import hashlib
@@ -34,13 +34,14 @@ FILES = {
     "OMP_NUM_THREADS=1\nGLOO_SOCKET_IFNAME=lo\n",
     "etc/systemd/system/ready.service": "[Unit]\nAfter=ssh.service systemd-logind.service "
     "systemd-user-sessions.service network-online.target\nWants=network-online.target\n"
-    "[Service]\nExecStart=echo guest is ready\nStandardOutput=tty\n"
+    "[Service]\nExecStartPre=-mount -r /dev/vdc /opt/torch\n"  # that disk is optional
+    "ExecStart=echo guest is ready\nStandardOutput=tty\n"
     "[Install]\nWantedBy=multi-user.target\n",
 }
 CONFIGURE = """
 useradd --create-home --shell /bin/bash alice
 useradd --create-home --shell /bin/bash bob
-mkdir /opt/rankwatch
+mkdir /opt/rankwatch /opt/torch
 systemctl enable systemd-networkd ready
 systemctl disable earlyoom systemd-oomd systemd-oomd.socket munge slurmd slurmctld
 systemctl mask apt-daily.timer apt-daily-upgrade.timer e2scrub_all.timer e2scrub_reap.service \
@@ -50,15 +51,12 @@ systemctl mask apt-daily.timer apt-daily-upgrade.timer e2scrub_all.timer e2scrub
 
 def base_image():
     """The folder with root.img, the kernels and an ssh key; built once for each recipe."""
-    recipe = repr((RELEASE, PACKAGES, TORCH, FILES, CONFIGURE)).encode()
-    folder = CACHE / f"guest-{hashlib.sha256(recipe).hexdigest()[:12]}"
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with open(CACHE / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.exists():
-            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-                _build_base(Path(scratch)).rename(folder)
-    return folder
+    return _cached("guest", (RELEASE, PACKAGES, FILES, CONFIGURE), _build_base)
+
+
+def torch_disk():
+    """A disk for /opt/torch, which no test in CI needs."""
+    return _cached("torch", (PYTHON, TORCH), _build_torch) / "torch.img"
 
 
 def checkout_disk(wheel, folder, libraries=()):
@@ -70,6 +68,17 @@ def checkout_disk(wheel, folder, libraries=()):
         shutil.copy(each, tree)
     _make_filesystem(tree, folder / "checkout.img", "768M")
     return folder / "checkout.img"
+
+
+def _cached(name, recipe, build):
+    folder = CACHE / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+                build(Path(scratch)).rename(folder)
+    return folder
 
 
 def _build_base(scratch):
@@ -86,10 +95,16 @@ def _build_base(scratch):
     _run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", output / "key")
     shutil.copy(output / "key.pub", root / "etc/ssh/tests.pub")
     _run("chroot", root, "sh", "-ec", CONFIGURE)
-    _make_environment(root / "opt/torch", "/opt/torch", TORCH)
     for boot_file in [*root.glob("boot/vmlinuz-*"), *root.glob("boot/initrd.img-*")]:
         shutil.move(boot_file, output)
     _make_filesystem(root, output / "root.img", "12G")
+    return output
+
+
+def _build_torch(scratch):
+    (output := scratch / "output").mkdir()
+    _make_environment(scratch / "tree", "/opt/torch", TORCH)
+    _make_filesystem(scratch / "tree", output / "torch.img", "12G")
     return output
 
 

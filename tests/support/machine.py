@@ -16,6 +16,7 @@ from rankwatch import Client
 from rankwatch.store import Store
 from support.probe_maps import await_interpreter
 from support.processes import state_of
+from support.waiting import wait_until
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 JITTER = CHECKOUT / "tests/support/jitter" if "JITTER" in os.environ else None
@@ -59,6 +60,10 @@ class Started:
     def launcher(self):
         return self.expect("launched")[-1]["pid"]
 
+    def await_line(self, text):
+        """Reads up to the first line with this text, and returns that."""
+        return next(line for line in iter(self.read_line, None) if text in line)
+
     def wait(self):
         return self.process.wait()
 
@@ -87,10 +92,13 @@ class Machine:
 
     def await_report(self, pid, condition):
         """For what the daemon finds by sampling."""
-        while True:
+
+        def fitting_report():
             asked = self.run("rankwatch", "why", pid, "--json", check=False)
-            if asked.returncode == 0 and condition(report := json.loads(asked.stdout)):
-                return report
+            report = asked.returncode == 0 and json.loads(asked.stdout)
+            return report and condition(report) and report
+
+        return wait_until(fitting_report, f"the report on pid {pid} to meet its condition")
 
     def job(self, name):
         return ["python", f"{self.jobs}/{name}.py"]
@@ -187,8 +195,7 @@ class Host(Machine):
         self._idle += ranks
         # Popen returns in the middle of the exec, which a kill could still cut short.
         for rank in ranks:
-            while state_of(rank.pid) in "RD":
-                os.sched_yield()
+            wait_until(lambda pid=rank.pid: state_of(pid) not in "RD", "a rank to sleep")
         return ranks
 
     def failed_job(self):
@@ -206,8 +213,11 @@ class Host(Machine):
 
     def await_ranks(self, count):
         """The procfs tier finds ranks by polling, and announces that nowhere."""
-        while sum(row["role"] == "rank" and bool(row["rss"]) for row in self.ask("ps")) < count:
-            pass
+
+        def sampled():
+            return sum(row["role"] == "rank" and bool(row["rss"]) for row in self.ask("ps"))
+
+        wait_until(lambda: sampled() >= count, f"{count} ranks to be sampled")
 
     def stored_evidence(self, job_id):
         with contextlib.closing(Store(str(self.state), create=False)) as store:

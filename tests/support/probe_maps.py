@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from rankwatch.sources.bpf import layout, syscalls
 from rankwatch.sources.bpf.syscalls import Map
 from rankwatch.sources.python.interpreter import find_interpreter
 from support.processes import descendants, find_started, state_of
+from support.waiting import wait_until
 
 MAP_BY_ID, DESCRIBE = 14, 15
 NAME_IN_DESCRIPTION = slice(24, 40)
@@ -23,12 +25,16 @@ def await_interpreter(pid, namespace):
     for watcher in descendants(os.getpid()):
         with contextlib.ExitStack() as opened:
             maps = _maps_of(watcher.key.pid, opened)
-            while (
-                _has(maps.get("watched"), layout.Watch(), rank, pid)
-                and not _has(maps.get("interpreters"), layout.Interpreter(), rank, pid)
-                and state_of(watcher.key.pid) not in "TXZ"
-            ):
-                os.sched_yield()
+            is_done = functools.partial(_is_done_with, watcher.key.pid, maps, rank, pid)
+            wait_until(is_done, f"a watcher to find the interpreter of pid {pid}")
+
+
+def _is_done_with(watcher, maps, rank, pid):
+    return (
+        not _has(maps.get("watched"), layout.Watch(), rank, pid)
+        or _has(maps.get("interpreters"), layout.Interpreter(), rank, pid)
+        or state_of(watcher) in "TXZ"
+    )
 
 
 def _has(table, entry, key, inner_pid):

@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 from rankwatch.sources import proc
+from support.waiting import wait_until
 
 
 def descendants(pid):
@@ -53,5 +54,5 @@ def await_open(pid, path):
         with contextlib.suppress(OSError):
             return os.readlink(descriptor) == str(path)
 
-    while not any(map(leads_there, Path(f"/proc/{pid}/fd").iterdir())):
-        os.sched_yield()
+    descriptors = Path(f"/proc/{pid}/fd")
+    wait_until(lambda: any(map(leads_there, descriptors.iterdir())), f"{path} to be opened")

@@ -49,7 +49,7 @@ def record(stores, test, folder, is_guest=False):
         told = report.root_cause or report.job.stall
         if told or report.final or report.job.waiting:
             by_verdict[told.cause if told else report.job.state, report.tier] = bundle
-    name = re.sub(r"\W+", "-", re.sub(r"^.*/test_|(?<=::)test_|\.py", "", test)).strip("-")
+    name = re.sub(r"\W+", "-", re.sub(r"^.*/test_|(?<=::)test_|\.py|@\w+$", "", test)).strip("-")
     for (cause, tier), bundle in by_verdict.items():
         text = json.dumps(bundle.to_dict(), separators=(",", ":"))
         for path, neutral in LOCAL_PATHS.items():

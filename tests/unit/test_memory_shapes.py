@@ -43,7 +43,10 @@ def started(time, size=20):
     return size * min(time / 90, 1)
 
 
-@pytest.mark.parametrize(("seconds", "step"), [(3 * 7 * 24 * HOUR, 2), (HOUR, 0.1)])
+@pytest.mark.parametrize(
+    ("seconds", "step"),
+    [(24 * HOUR, 2), (HOUR, 0.1), pytest.param(3 * 7 * 24 * HOUR, 2, marks=pytest.mark.full)],
+)
 def test_history_is_bounded_coarse_for_the_run_and_fine_for_its_last_minute(seconds, step):
     longest = 0
     for history in sampled(lambda _: 1, seconds, step):

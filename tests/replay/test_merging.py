@@ -1,9 +1,6 @@
 """Merges the reports of one real crash, moved to other nodes and other times."""
 
 import json
-import os
-import signal
-import tempfile
 import time
 from pathlib import Path
 
@@ -18,26 +15,16 @@ from rankwatch.model.nodes import NO_RANKWATCH, SILENT, Clock, NodeResult, Reply
 from rankwatch.model.report import Report
 from rankwatch.model.text import timestamp
 from rankwatch.render.answer import render_answer
-from support.machine import Host, free_port
 
 
 @pytest.fixture(scope="module")
-def real(ebpf):
-    """The texts of the reports of a node that lost its peer, and of the one that crashed."""
-    with tempfile.TemporaryDirectory(prefix="rankwatch-") as folder:
-        host, address, nodes = Host(Path(folder)), f"127.0.0.1:{free_port()}", []
-        try:
-            for node in range(2):
-                watcher = ["rankwatch", "run", "--report", f"{node}.json", "--"]
-                launcher = [*host.job("launch_node"), node, 2, 1, address]
-                nodes.append(host.start(*watcher, *launcher, *host.job("rank"), "segfault"))
-                nodes[-1].expect("launched")
-            os.kill(nodes[1].ready(1)[1], signal.SIGUSR1)
-            assert all(each.wait() for each in nodes)
-            texts = [Path(folder, f"{node}.json").read_text() for node in range(2)]
-        finally:
-            host.clean_up()
-    return dict(zip(("lost", "crashed"), texts, strict=True))
+def real():
+    """The texts of the reports of a node that lost its peer, and of the one that crashed.
+
+    Each is `run --report` of `launch_node.py NODE 2 1 ADDRESS python rank.py segfault`.
+    """
+    folder = Path(__file__).with_name("two_nodes")
+    return {name: (folder / f"{name}.json").read_text() for name in ("lost", "crashed")}
 
 
 def node(text, number, of, later=0.0, uncertainty=0.001, job=None, **root):

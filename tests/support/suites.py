@@ -1,0 +1,53 @@
+"""A pytest plugin that puts each test into exactly one suite. See docs/development.md."""
+
+import pytest
+
+GUEST_FILES = {"test_bcc_tier.py": "bcc", "test_catalogue_in_tiers.py": "tiers"}
+KERNELS = ["6.1", "6.12", "newest"]
+SUITES = ["ci", "host", *GUEST_FILES.values(), *(f"linux-{kernel}" for kernel in KERNELS), "gpu"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--suite",
+        action="append",
+        choices=["quick", *SUITES],
+        help="run only the tests of this suite; can be given more than once",
+    )
+
+
+def kernel_of(item):
+    """That of its guest, or None for a test on the host."""
+    return item.callspec.params["guest"] if "guest" in item.fixturenames else None
+
+
+def suite_of(item):
+    if item.get_closest_marker("gpu"):
+        return "gpu"
+    is_extra, kernel = item.get_closest_marker("full"), kernel_of(item)
+    if not kernel:
+        return "host" if is_extra else "ci"
+    in_ci = item.get_closest_marker("ci_kernel")
+    if in_ci and kernel in in_ci.args and not is_extra:
+        return "ci"
+    return GUEST_FILES.get(item.path.name, f"linux-{kernel}")
+
+
+def _is_wanted(item, suites):
+    only = item.get_closest_marker("only_kernel")
+    if only and kernel_of(item) not in only.args:
+        return False
+    suite = suite_of(item)
+    is_quick = suite == "ci" and not kernel_of(item) and not item.get_closest_marker("slow")
+    return not suites or suite in suites or (is_quick and "quick" in suites)
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    suites = config.getoption("suite")
+    config.hook.pytest_deselected(items=[item for item in items if not _is_wanted(item, suites)])
+    items[:] = [item for item in items if _is_wanted(item, suites)]
+    for item in items:
+        # Otherwise each worker would build the wheel and boot the guests for itself.
+        if kernel_of(item) or "wheel" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("guest"))
