@@ -105,6 +105,8 @@ def _of_gpu_error(reason: str) -> ReasonInfo | None:
     elif meaning.blame == "unclear":
         retry = True, f"It may have been the GPU: {what}."
         avoid = None, "Either the program or the GPU can be to blame."
+    elif meaning.one_process:
+        avoid = False, f"The GPU remains usable after {what}."
     return ReasonInfo("gpu_fault", retry, avoid)
 
 

@@ -44,12 +44,12 @@ def test_epilog_logs_the_verdict_and_drains_only_a_faulty_node(guest):
     assert state == "idle"
 
     def fail_a_gpu(pids):
-        line = f"NVRM: Xid (PCI:0000:01:00): 94, pid={pids[1]}, name=python, Contained: SM (0x1)"
+        line = f"NVRM: Xid (PCI:0000:01:00): 95, pid={pids[1]}, name=python, Uncontained: FBHUB"
         guest.shell(f"echo {shlex.quote(line)} > /dev/kmsg")
         guest.await_report(pids[1], lambda report: any(each["gpus"] for each in report["findings"]))
 
     _, (verdict, draining), state = run_and_kill(guest, fail_a_gpu)
-    assert "(Xid 94). The hardware is to blame." in verdict
+    assert "(Xid 95). The hardware is to blame." in verdict
     assert ("draining this node" in draining, state) == (True, "drained")
 
 

@@ -66,6 +66,9 @@ def standing_incident(case: Case, before: int) -> GpuIncident | None:
         for each in member.gpu_incidents
         if each.meaning.action and max(signs, default=0) - PROMPTLY <= each.time <= before
     ]
+    # An Xid that blames the hardware says how bad the error is that NVML only counted.
+    explained = {error.pci for error in fatal if error.xid and error.meaning.blame == "hardware"}
+    fatal = [error for error in fatal if error.xid or error.lost or error.pci not in explained]
     # A failing GPU makes kernels fail too, and an Xid says more than a counter.
     return min(fatal, key=lambda each: (each.meaning.one_process, not each.xid), default=None)
 
