@@ -14,6 +14,7 @@ from rankwatch.diagnosis.rules.gpu import explain_gpu_fault
 from rankwatch.diagnosis.rules.group_kills import explain_as_part_of
 from rankwatch.diagnosis.rules.limits import explain_cpu_limit, explain_shortage
 from rankwatch.diagnosis.rules.signals import (
+    explain_keyboard_interrupt,
     explain_sent_signal,
     explain_stop,
     stopped_by,
@@ -35,6 +36,7 @@ RULES: tuple[Rule, ...] = (
     explain_shortage,
     explain_exception,
     explain_fault,
+    explain_keyboard_interrupt,
     explain_sent_signal,
 )
 

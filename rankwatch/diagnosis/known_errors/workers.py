@@ -22,6 +22,7 @@ ROWS = [
         cause="worker_lost",
         summary=_WORKER_LOST,
         advice=_FIND_ITS_ERROR,
+        in_chain=True,
     ),
     KnownError(
         "worker.connection_closed",

@@ -6,6 +6,7 @@ from rankwatch.diagnosis.logs.clock import CLOCK_SKEW, falls_within, same_host
 from rankwatch.diagnosis.logs.death import Death
 from rankwatch.diagnosis.logs.root_cause import Failure
 from rankwatch.diagnosis.retry import with_retry_advice
+from rankwatch.diagnosis.rules.exits import SIGNAL_CAUSES
 from rankwatch.model.causes import CAUSES, cause_info
 from rankwatch.model.logs import LogTraceback, Stamp
 from rankwatch.model.report import Finding, Job, Report
@@ -37,7 +38,8 @@ def answer_from_record(failure: Failure, from_log: Report, records: list[Report]
     root = record.root_cause
     if root and origin.attempt in (None, root.attempt):
         origin = record.finding(root.id) or origin
-    if from_log.root_cause and _is_undecided(origin) and origin is fitting[0][1]:
+    only_a_status = _is_undecided(origin) or _is_inferred_from_its_signal(origin)
+    if from_log.root_cause and only_a_status and origin is fitting[0][1]:
         record = _completed_by(record, origin, from_log.root_cause)
     return record.replace(subject=origin.id, other_matches=[])
 
@@ -75,6 +77,11 @@ def _counterpart(failure: Failure, record: Report) -> Finding | None:
 def _is_undecided(finding: Finding) -> bool:
     """Whether it has only a status. A cause from a newer daemon is not for a log to replace."""
     return finding.cause in CAUSES and CAUSES[finding.cause].family == "undecided"
+
+
+def _is_inferred_from_its_signal(finding: Finding) -> bool:
+    seen = finding.confidence == "observed" or finding.sender or finding.fault
+    return finding.cause in SIGNAL_CAUSES.values() and not seen
 
 
 def _failed(finding: Finding) -> bool:

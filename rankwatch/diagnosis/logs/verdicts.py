@@ -18,21 +18,20 @@ from rankwatch.diagnosis.logs.death import Death
 from rankwatch.diagnosis.logs.kernel import KernelAccount
 from rankwatch.diagnosis.logs.kills import weigh_unexplained_kill
 from rankwatch.diagnosis.logs.root_cause import Failure, how_it_ended, title
+from rankwatch.diagnosis.rules.exits import SIGNAL_CAUSES
 from rankwatch.model.logs import Traces
-from rankwatch.model.report import Cause, Fault
+from rankwatch.model.report import Fault
 from rankwatch.model.text import duration, headline, is_library, signal_name
 
 _BUILT_FOR = "Check that the native library it calls was built for your torch, CUDA and Python."
-_CRASHES: dict[int, tuple[Cause, str, str]] = {
-    SIGSEGV: ("segfault", "a segmentation fault", _BUILT_FOR),
+_CRASHES: dict[int, tuple[str, str]] = {
+    SIGSEGV: ("a segmentation fault", _BUILT_FOR),
     SIGILL: (
-        "illegal_instruction",
         "an illegal instruction",
         "A library may be built for a newer CPU than that node's.",
     ),
-    SIGFPE: ("arithmetic_fault", "an arithmetic trap", "Look for a size of zero."),
+    SIGFPE: ("an arithmetic trap", "Look for a size of zero."),
     SIGBUS: (
-        "bus_error",
         "a bus error",
         "That is most often a full /dev/shm: check df /dev/shm, and raise --shm-size in a "
         "container. Otherwise a mapped file was cut short, or its disk is full.",
@@ -180,8 +179,8 @@ def _timeout(failure: Failure, death: Death) -> Verdict:
 
 def _crash(failure: Failure, death: Death, trap: KernelAccount | None) -> Verdict:
     assert death.signal
-    cause, what, advice = _CRASHES[death.signal]
-    verdict = Verdict(cause, "inferred", "", advice=[advice])
+    what, advice = _CRASHES[death.signal]
+    verdict = Verdict(SIGNAL_CAUSES[death.signal], "inferred", "", advice=[advice])
     if trap:
         module, address = trap.facts.get("module"), trap.facts.get("address")
         verdict.fault = Fault(int(address, 16) if address else None, None, module)

@@ -15,11 +15,22 @@ from signal import (
 )
 
 from rankwatch.diagnosis.case import Case, Verdict
+from rankwatch.diagnosis.rules.limits import shared_memory_full
 from rankwatch.diagnosis.symptoms import LONG_SHUTDOWN, SHUTDOWN_SIGNALS
+from rankwatch.model.causes import Cause
 from rankwatch.model.process import SECOND
 from rankwatch.model.text import duration, sentence, signal_name
 
 _CRASH = "That is most often a crash in native code. PYTHONFAULTHANDLER=1 shows the Python line."
+# What a signal most likely means if no sender is known, for a watched job as for a log.
+SIGNAL_CAUSES: dict[int, Cause] = {
+    SIGSEGV: "segfault",
+    SIGILL: "illegal_instruction",
+    SIGFPE: "arithmetic_fault",
+    SIGBUS: "bus_error",
+    SIGABRT: "abort",
+    SIGXCPU: "cpu_limit",
+}
 _USUAL_REASON: dict[int, str] = {
     SIGSEGV: _CRASH,
     SIGILL: _CRASH,
@@ -159,7 +170,18 @@ def _unexplained_signal(case: Case, number: int) -> Verdict:
         if number == SIGKILL:
             _weigh_oom_counter(case, verdict)
         verdict.advice.append("`rankwatch doctor` says what it takes to see the sender next time.")
-    return verdict
+    return verdict if case.fatal else _infer_from_signal(case, number, verdict)
+
+
+def _infer_from_signal(case: Case, number: int, verdict: Verdict) -> Verdict:
+    if number not in SIGNAL_CAUSES:
+        return verdict
+    verdict.basis.append(f"Only rarely does another process send {signal_name(number)}.")
+    if number == SIGBUS and case.job.shared_memory_was_full:
+        basis = ["It died of SIGBUS, and /dev/shm was found full.", *verdict.basis]
+        full = shared_memory_full(case, None)
+        return full.replace(confidence="inferred", basis=basis, missing=verdict.missing)
+    return verdict.replace(cause=SIGNAL_CAUSES[number], confidence="inferred")
 
 
 def _weigh_oom_counter(case: Case, verdict: Verdict) -> None:

@@ -6,6 +6,7 @@ from signal import SIGABRT, SIGBUS, SIGFPE, SIGHUP, SIGILL, SIGINT, SIGKILL, SIG
 
 from rankwatch.diagnosis.case import Case, Verdict, sender_key
 from rankwatch.diagnosis.memory.patterns import surroundings_of
+from rankwatch.diagnosis.raised import is_uncaught, known_errors_in
 from rankwatch.model.process import SECOND, Process, Signal, SignalSender
 from rankwatch.model.report import Cause, Confidence
 from rankwatch.model.text import container_of, duration, printable, signal_name, size
@@ -36,6 +37,28 @@ _SLURM_WORDS = {
     "slurm.task_failure": ("had a task fail", "Ask all of its nodes with `rankwatch why --hosts`."),
 }
 _NOT_THE_JOB = "An OOM kill by the kernel, or a fault of its own."
+
+
+def explain_keyboard_interrupt(case: Case) -> Verdict | None:
+    """Explain one behind which no signal was seen. To exit, Python mostly sends itself SIGINT."""
+    printed = case.member.output and case.member.output.traceback
+    if not printed or not (case.exit_signal == SIGINT or (case.exit_code and is_uncaught(printed))):
+        return None
+    known = next(iter(known_errors_in(printed)), None)
+    was_sent = case.trigger and not case.sent_by_itself(case.trigger)
+    if was_sent or not known or known.cause != "interrupted":
+        return None
+    verdict = Verdict(
+        "interrupted",
+        "inferred",
+        f"{case.title} {known.summary}",
+        basis=[f"It raised {printed.type}."],
+        reason=known.reason,
+    )
+    if case.trigger:
+        verdict.summary = f"{case.title} was interrupted by its own code: it raised {printed.type}."
+        verdict.ruled_out = ["Ctrl-C, or a signal from another process."]
+    return verdict
 
 
 def explain_sent_signal(case: Case) -> Verdict | None:
