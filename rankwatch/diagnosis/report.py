@@ -89,10 +89,10 @@ def unfinished_checkpoint(cases: list[Case]) -> Checkpoint | None:
     """Of any rank, since one that is stopped while it saves leaves the same."""
     unnamed = None
     for case in cases:
-        seat = case.member.seat
-        if not case.failed or not seat or case.attempt != case.job.attempt:
+        slot = case.member.seat
+        if not case.failed or not slot or case.attempt != case.job.attempt:
             continue
-        rank = seat.values.rank if case.job.launcher else None
+        rank = slot.values.rank if case.job.launcher else None
         written = [
             (each.path, each.size) for each in case.member.open_files if each.access == "writing"
         ]
@@ -228,7 +228,7 @@ def _state(job: JobEvidence, chain: Chain) -> JobState:
 
 
 def _finding(case: Case, chain: Chain, in_full: bool) -> Finding:
-    job, member, seat, verdict = case.job, case.member, case.member.seat, case.verdict
+    job, member, slot, verdict = case.job, case.member, case.member.seat, case.verdict
     assert verdict
     offset = job.node.clock_offset if member.clock_offset is None else member.clock_offset
 
@@ -255,8 +255,8 @@ def _finding(case: Case, chain: Chain, in_full: bool) -> Finding:
         name=case.short_name,
         command=(shlex.join(member.command) or None) if member.process.uid == job.uid else None,
         role="worker" if member.role == "wrapper" else member.role,
-        rank=seat.values.rank if seat else None,
-        local_rank=seat.values.local_rank if seat else None,
+        rank=slot.values.rank if slot else None,
+        local_rank=slot.values.local_rank if slot else None,
         attempt=case.attempt,
         time=when(case.time) if case.time else None,
         exit=Exit(end.code, exit_signal, when(end.time) if end.time else None) if end else None,
@@ -266,7 +266,7 @@ def _finding(case: Case, chain: Chain, in_full: bool) -> Finding:
         memory=describe_memory(case, when, _POINTS if in_full else points, in_full),
         recurrence=recurrence,
         placement=job.record_of(member).placement
-        or Placement(False, None if seat else "it is the launcher"),
+        or Placement(False, None if slot else "it is the launcher"),
         workers=sum(each.member.alive for each in workers) if member.role == "rank" else 0,
         exception=PythonException(case.raised.type, case.raised.message) if case.raised else None,
         output=member.output.lines if member.output else None,

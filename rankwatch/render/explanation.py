@@ -46,7 +46,7 @@ def explain(report: Report) -> Explanation:
     main = _origin(report, subject)
     stall = report.job.stall or report.job.waiting
     if stall and not report.root_cause and (not subject or not is_failure(subject.cause)):
-        told = _standstill(report, stall)
+        told = _stall(report, stall)
     elif main:
         told = _explanation(report, main)
         if subject and main is not subject:
@@ -113,7 +113,7 @@ def _explanation(report: Report, finding: Finding) -> Explanation:
     return Explanation(finding.summary, sections, when, finding.advice, finding, stall)
 
 
-def _standstill(report: Report, stall: Stall) -> Explanation:
+def _stall(report: Report, stall: Stall) -> Explanation:
     job = report.job
     ranks = [each for each in report.findings if each.role == "rank" and not each.exit]
     lead = next((each for each in ranks if each.rank in stall.ranks), ranks[0] if ranks else None)

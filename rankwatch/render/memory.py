@@ -20,7 +20,7 @@ _WORTH_A_ROW = 0.05  # of the limit
 def memory_rows(finding: Finding) -> list[str]:
     memory = finding.memory
     if cause_info(finding.cause).family == "memory":
-        rows = [_ceiling(finding), _own(finding, with_trend=True), *_others(finding)]
+        rows = [_limit_that_was_hit(finding), _own(finding, with_trend=True), *_others(finding)]
     else:
         rows = [_own(finding, with_trend=finding.cause == "running"), _limit(memory), _host(memory)]
     shown = [(clip(label, _LABEL), text) for label, text in filter(None, rows)]
@@ -66,7 +66,7 @@ def _own(finding: Finding, with_trend: bool) -> tuple[str, str] | None:
     return name if numbered else finding.role, text
 
 
-def _ceiling(finding: Finding) -> tuple[str, str] | None:
+def _limit_that_was_hit(finding: Finding) -> tuple[str, str] | None:
     memory, host = finding.memory, finding.memory.host
     if memory.limit_cgroup or finding.cause != "oom_host":
         return _limit(memory, with_cache=True) or _host(memory)

@@ -64,7 +64,7 @@ def _ask_and_merge(
         question = Question(like=match.anchor.job, heard=sorted(set(speakers.values())))
         with_records = [each.name for each in heard if each.reply and not each.state]
         again = {each.name: each for each in ask(with_records, question, timeout)}
-        known = {each.node for each in match.shares}
+        known = {each.node for each in match.views}
         # A node that has given its part is not missed if it fails to give it again.
         heard = [
             later if (later := again.get(each.name)) and not (later.state and each.name in known)

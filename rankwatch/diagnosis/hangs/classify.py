@@ -12,10 +12,10 @@ from rankwatch.model.record import Record
 # The locks and queues of Python itself.
 _OWN_WAIT = re.compile(r"/(threading|queue)\.py$|/(concurrent/futures|multiprocessing|asyncio)/")
 
-# How many times its patience a job may wait for what shows no progress, but has a good reason.
+# How many stall thresholds a job may wait for what shows no progress, but has a good reason.
 LONG_PATIENCE = 15
 # Nodes seldom start at the same moment.
-_RENDEZVOUS_PATIENCE = 2
+_RENDEZVOUS_THRESHOLDS = 2
 _TIMES_THE_EARLIER_PAUSE = 3
 _GOOD_REASONS = ("saving", "evaluating")
 # How a server's first rank hands out requests.
@@ -69,7 +69,7 @@ def find_standstill(ranks: list[Case], silence: Silence) -> Hang | None:
     present = [each for each in positions if not each.has_left]
     if not present or all(each.is_stopped for each in present):
         return None
-    if present[0].is_unprobed:
+    if present[0].lacks_ebpf:
         presume_waiters(positions, silence)
     waiting = [each for each in positions if each.waits]
     outside = [each for each in positions if not each.waits]
@@ -126,9 +126,9 @@ def _excuse(position: Position, waiting: list[Position], silence: Silence) -> st
         return position.phase
     # Start-up has broadcasts, barriers and gathers.
     reduces = any(
-        each.is_unprobed and (each.in_backward or each.op == "all_reduce") for each in waiting
+        each.lacks_ebpf and (each.in_backward or each.op == "all_reduce") for each in waiting
     )
-    if position.is_unprobed and not position.stack and progressing:
+    if position.lacks_ebpf and not position.stack and progressing:
         # It may well be saving or evaluating.
         return "unread" if silence.lasted < LONG_PATIENCE * silence.patience else None
     if silence.starting and progressing and not reduces:
@@ -151,12 +151,12 @@ def _await_requests(waiting: list[Position]) -> bool:
 
 
 def is_whole_job_here(position: Position) -> bool:
-    job, seat = position.case.job, position.case.member.seat
+    job, slot = position.case.job, position.case.member.seat
     here = sum(
-        bool(each.seat and seat and each.seat.attempt == seat.attempt)
+        bool(each.seat and slot and each.seat.attempt == slot.attempt)
         for each in job.with_role("rank")
     )
-    return bool(seat and here >= seat.values.world_size)
+    return bool(slot and here >= slot.values.world_size)
 
 
 def _all_outside(positions: list[Position], silence: Silence) -> Hang | None:
@@ -180,7 +180,7 @@ def _rendezvous(waiting: list[Position], outside: list[Position], silence: Silen
     timed_out = any(each.timed_out for each in waiting)
     if not has_settled and not timed_out:
         return None
-    is_early = silence.lasted < _RENDEZVOUS_PATIENCE * silence.patience
+    is_early = silence.lasted < _RENDEZVOUS_THRESHOLDS * silence.patience
     awaits_nodes = not waiting[0].case.job.launcher or not is_whole_job_here(waiting[0])
     return Hang("rendezvous", [], waiting, "elsewhere" if is_early and awaits_nodes else None)
 
@@ -201,7 +201,7 @@ def _all_inside(
         return Hang("elsewhere", [], waiting, None if is_stall else "elsewhere")
     if outside or (_may_be_slow(waiting, silence) and not is_long):
         return None
-    if waiting[0].is_unprobed:
+    if waiting[0].lacks_ebpf:
         named = {each.function for each in waiting}
         differ = len(named) > 1 and None not in named
         return _mismatch(waiting, {}) if differ else Hang("uncounted", [], waiting)

@@ -6,7 +6,7 @@ from rankwatch.model.heartbeats import Heartbeat
 from rankwatch.model.report import Collective
 
 
-def collectives_of(beat: Heartbeat | None, when: Callable[[int], str]) -> list[Collective]:
+def collectives_of(heartbeat: Heartbeat | None, when: Callable[[int], str]) -> list[Collective]:
     """One for each communicator, the latest last."""
     return [
         Collective(
@@ -17,9 +17,9 @@ def collectives_of(beat: Heartbeat | None, when: Callable[[int], str]) -> list[C
             library=each.library,
             communicator=each.identity or f"{each.address:#x}",
             group_size=each.size,
-            finished=each.finished if beat.is_current(each) else None,
-            exact=beat.is_exact(each),
+            finished=each.finished if heartbeat.is_current(each) else None,
+            exact=heartbeat.is_exact(each),
         )
-        for each in (beat.communicators if beat else [])
-        if beat and each.last
+        for each in (heartbeat.communicators if heartbeat else [])
+        if heartbeat and each.last
     ]

@@ -113,15 +113,15 @@ def _stopped(position: Position, by: str | None) -> tuple[str, str]:
 
 
 class Wording:
-    def __init__(self, standstill: Hang, silence: Silence, over: bool) -> None:
-        self._standstill, self._silence, self._over = standstill, silence, over
-        self._culprits, self._waiting = standstill.culprits, standstill.waiting
+    def __init__(self, hang: Hang, silence: Silence, over: bool) -> None:
+        self._hang, self._silence, self._over = hang, silence, over
+        self._culprits, self._waiting = hang.culprits, hang.waiting
 
     def verdict(self) -> Verdict:
         """An excuse holds only while the job lives."""
-        standstill = self._standstill
-        if standstill.excuse in _EXCUSES:
-            return self._excused(_EXCUSES[standstill.excuse])
+        hang = self._hang
+        if hang.excuse in _EXCUSES:
+            return self._excused(_EXCUSES[hang.excuse])
         explain = {
             "blocked": self._blocked,
             "straggler": self._straggler,
@@ -132,11 +132,11 @@ class Wording:
             "rendezvous": self._rendezvous,
             "elsewhere": self._elsewhere,
             "uncounted": self._uncounted,
-        }[standstill.kind]
+        }[hang.kind]
         verdict = explain()
-        if standstill.kind in ("blocked", "straggler", "unseen"):
+        if hang.kind in ("blocked", "straggler", "unseen"):
             verdict.basis = self._basis()
-            if self._culprits[0].is_unprobed and not self._culprits[0].stack:
+            if self._culprits[0].lacks_ebpf and not self._culprits[0].stack:
                 verdict.missing.append(_NO_STACKS)
         return verdict
 
@@ -147,10 +147,10 @@ class Wording:
                 f"{waiting} {self._are(self._waiting)} waiting{self._where()} for {late}, which "
                 f"{self._are(self._culprits)} {doing}."
             )
-            unread = self._standstill.excuse == "unread"
+            unread = self._hang.excuse == "unread"
             return Verdict("running", "inferred", summary, missing=[_NO_STACKS] * unread)
         advice = f"If that may take so long, {_LONGER_TIMEOUT}. Otherwise share it among the ranks."
-        cause: Cause = "hang_blocked" if self._standstill.excuse == "idle" else "hang_straggler"
+        cause: Cause = "hang_blocked" if self._hang.excuse == "idle" else "hang_straggler"
         summary = f"{self._subject()} {doing}{self._meanwhile()}"
         return Verdict(cause, "inferred", summary, [advice], self._basis())
 
@@ -198,7 +198,7 @@ class Wording:
         )
 
     def _mismatch(self) -> Verdict:
-        calls = self._standstill.calls
+        calls = self._hang.calls
         groups: dict[str, list[Position]] = {}
         for each in [*self._culprits, *self._waiting]:
             call = calls.get(each.rank) or each.call
@@ -268,9 +268,9 @@ class Wording:
 
     def _rendezvous(self) -> Verdict:
         first = self._waiting[0]
-        seat, job = first.case.member.seat, first.case.job
-        assert seat
-        at = f" at {printable(seat.values.rendezvous)}" if seat.values.rendezvous else ""
+        slot, job = first.case.member.seat, first.case.job
+        assert slot
+        at = f" at {printable(slot.values.rendezvous)}" if slot.values.rendezvous else ""
         stuck = (
             f"{self._who(self._waiting)} {self._are(self._waiting)} blocked in the rendezvous{at}"
         )
@@ -284,7 +284,7 @@ class Wording:
                 "Check MASTER_ADDR and MASTER_PORT, and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME."
             )
         elif job.launcher:
-            size_, here = seat.values.world_size, {each.rank for each in self._waiting}
+            size_, here = slot.values.world_size, {each.rank for each in self._waiting}
             absent = [each for each in range(min(size_, 1 << 16)) if each not in here]
             verb = "never" if self._over else "has not yet"
             some = "" if len(absent) == 1 else "at least one of "
@@ -325,7 +325,7 @@ class Wording:
         first = self._culprits[0]
         counts = [
             each.count
-            for each in first.beat.used
+            for each in first.heartbeat.used
             if first.behind
             and each.library == first.behind.library
             and each.identity == first.behind.identity
@@ -334,7 +334,7 @@ class Wording:
             return [
                 f"It had entered {min(counts):,} collectives, and its peers {first.behind.count:,}."
             ]
-        if self._waiting and first.is_unprobed:
+        if self._waiting and first.lacks_ebpf:
             return ["Its peers stand still as in a collective, and no further step was printed."]
         if self._waiting:
             return ["Its peers have entered that call, and it has not."]

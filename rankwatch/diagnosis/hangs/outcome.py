@@ -28,8 +28,8 @@ def weigh_silence(
         )
         if job.ranks_are_dead or attempt != job.attempt or not silence.is_overdue or has_moved_on:
             return None
-        standstill = find_standstill(ranks, silence)
-        return _live(job, standstill, silence) if standstill else None
+        hang = find_standstill(ranks, silence)
+        return _live(job, hang, silence) if hang else None
 
     assert first.verdict
     timed_out = _gave_up(first.verdict) and any(
@@ -40,17 +40,17 @@ def weigh_silence(
     )
     if (first.time or 0) < silence.since or not (timed_out or silence.is_overdue):
         return None
-    standstill = find_standstill(ranks, silence)
-    if not standstill:
+    hang = find_standstill(ranks, silence)
+    if not hang:
         return None
-    gave_up = _gave_up(first.verdict) and any(each.case is first for each in standstill.waiting)
-    ended_a_hang = not standstill.excuse and (gave_up or _was_stopped(first.verdict))
+    gave_up = _gave_up(first.verdict) and any(each.case is first for each in hang.waiting)
+    ended_a_hang = not hang.excuse and (gave_up or _was_stopped(first.verdict))
     if not timed_out and not ended_a_hang:
         return None
-    verdict, lead = _explain(standstill, silence, over=True)
-    stall = _stall(job, standstill, silence, verdict)
-    if standstill.kind != "elsewhere" or verdict.cause == "gpu_fault":
-        _make_root(lead, verdict, standstill, silence, first, cases)
+    verdict, lead = _explain(hang, silence, over=True)
+    stall = _stall(job, hang, silence, verdict)
+    if hang.kind != "elsewhere" or verdict.cause == "gpu_fault":
+        _make_root(lead, verdict, hang, silence, first, cases)
     elif timed_out:
         first.verdict.advice, first.verdict.basis = verdict.advice, verdict.basis
         first.verdict.missing = ["Which rank never arrived: it is on another node."]
@@ -69,23 +69,21 @@ def _gave_up(verdict: Verdict) -> bool:
     return cause_info(verdict.cause).may_hide_another and not _was_stopped(verdict)
 
 
-def _live(job: JobEvidence, standstill: Hang, silence: Silence) -> Stall:
-    for each in [*standstill.culprits, *standstill.waiting]:
+def _live(job: JobEvidence, hang: Hang, silence: Silence) -> Stall:
+    for each in [*hang.culprits, *hang.waiting]:
         each.case.stood_at = each.view.stacks
-    verdict, _ = _explain(standstill, silence, over=False)
-    stall = _stall(job, standstill, silence, verdict)
-    return (
-        stall.replace(cause=None) if standstill.excuse and verdict.cause != "gpu_fault" else stall
-    )
+    verdict, _ = _explain(hang, silence, over=False)
+    stall = _stall(job, hang, silence, verdict)
+    return stall.replace(cause=None) if hang.excuse and verdict.cause != "gpu_fault" else stall
 
 
-def _explain(standstill: Hang, silence: Silence, over: bool) -> tuple[Verdict, Case]:
+def _explain(hang: Hang, silence: Silence, over: bool) -> tuple[Verdict, Case]:
     """Also the rank that stands for it."""
-    everyone = [*standstill.culprits, *standstill.waiting]
-    is_at_work = standstill.excuse and any(each.view.working for each in standstill.culprits)
+    everyone = [*hang.culprits, *hang.waiting]
+    is_at_work = hang.excuse and any(each.view.working for each in hang.culprits)
     for each in () if is_at_work else everyone:
         if incident := standing_incident(each.case, silence.end):
-            standstill.culprits, standstill.waiting = (
+            hang.culprits, hang.waiting = (
                 [each],
                 [other for other in everyone if other is not each],
             )
@@ -93,23 +91,23 @@ def _explain(standstill: Hang, silence: Silence, over: bool) -> tuple[Verdict, C
             verdict.basis.append("The job has entered no collective since.")
             return verdict, each.case
     lead = (
-        standstill.culprits[0]
-        if standstill.culprits
+        hang.culprits[0]
+        if hang.culprits
         else min(everyone, key=lambda each: each.case.time or 1 << 63)
     )
-    return Wording(standstill, silence, over).verdict(), lead.case
+    return Wording(hang, silence, over).verdict(), lead.case
 
 
-def _began(standstill: Hang, silence: Silence) -> int:
+def _began(hang: Hang, silence: Silence) -> int:
     """Before the first step, a job can be at work for long without a collective."""
-    if not silence.starting or standstill.excuse:
+    if not silence.starting or hang.excuse:
         return silence.since
-    views = [each.view for each in standstill.culprits or standstill.waiting]
+    views = [each.view for each in hang.culprits or hang.waiting]
     return max([silence.since, *(each.progressed for each in views if not each.progressing)])
 
 
-def _stall(job: JobEvidence, standstill: Hang, silence: Silence, verdict: Verdict) -> Stall:
-    began = _began(standstill, silence)
+def _stall(job: JobEvidence, hang: Hang, silence: Silence, verdict: Verdict) -> Stall:
+    began = _began(hang, silence)
     return Stall(
         since=timestamp(began + job.node.clock_offset),
         seconds=round((silence.end - began) / SECOND, 3),
@@ -117,8 +115,8 @@ def _stall(job: JobEvidence, standstill: Hang, silence: Silence, verdict: Verdic
         reason=verdict.reason,
         confidence=verdict.confidence,
         summary=verdict.summary,
-        ranks=[each.rank for each in standstill.culprits],
-        waiting=[each.rank for each in standstill.waiting],
+        ranks=[each.rank for each in hang.culprits],
+        waiting=[each.rank for each in hang.waiting],
         advice=verdict.advice,
         basis=verdict.basis,
         missing=verdict.missing,
@@ -129,7 +127,7 @@ def _stall(job: JobEvidence, standstill: Hang, silence: Silence, verdict: Verdic
 def _make_root(
     lead: Case,
     verdict: Verdict,
-    standstill: Hang,
+    hang: Hang,
     silence: Silence,
     first: Case,
     cases: list[Case],
@@ -137,7 +135,7 @@ def _make_root(
     assert first.verdict
     ended = first.time or 0
     lead.ended_at = lead.time or first.time
-    timeline.put_ahead_of(first, [(lead, _began(standstill, silence))])
+    timeline.put_ahead_of(first, [(lead, _began(hang, silence))])
     lasted = duration((ended - (lead.time or 0)) / SECOND)
     if lead is first:
         verdict.basis.append(f"After {lasted}: {first.verdict.summary}")
@@ -145,9 +143,9 @@ def _make_root(
     for each in cases:
         if each is not lead and (each is first or (each.follows is first and not stopped)):
             each.follows = lead
-    for position in [*standstill.culprits, *standstill.waiting]:
+    for position in [*hang.culprits, *hang.waiting]:
         if position.case is lead or not position.case.raised:
             position.case.stood_at = position.view.stacks
-    if lead.raised and standstill.culprits and standstill.kind != "mismatch":
+    if lead.raised and hang.culprits and hang.kind != "mismatch":
         lead.raised = None  # it woke up to find its peers gone
     lead.verdict, lead.follows, lead.failed = verdict, None, True

@@ -38,7 +38,7 @@ class Position:
         self.case = case
         self.rank = case.member.seat.values.rank
         self.view = silence.views.get(case.key, RankView())
-        self.beat = self.view.heartbeat or case.member.heartbeat or Heartbeat([])
+        self.heartbeat = self.view.heartbeat or case.member.heartbeat or Heartbeat([])
         # One that times out much later has woken up meanwhile.
         in_time = (case.time or 0) <= silence.end + PROMPTLY
         self.timed_out = in_time and waited_in_vain(case)
@@ -46,7 +46,7 @@ class Position:
         self.stack = self.view.main_stack or _stack_at_the_end(case, self.timed_out)
         self.phase = phase.name if (phase := phase_of(self.stack)) else None
         self.wait = self._wait()
-        # One look shows nothing, and slow progress need not show between every two.
+        # One reading shows nothing, and slow progress need not show between every two.
         self.progressing = (
             self.view.progressing is not False
             or silence.until - self.view.progressed < silence.patience
@@ -61,12 +61,12 @@ class Position:
         self.behind: Communicator | None = None  # a peer's, on which it lacks a call
         self.ahead_of: set[int] = set()
         self.communicator = next(
-            filter(lambda each: self._is_unfinished(each, silence), self.beat.used), None
+            filter(lambda each: self._is_unfinished(each, silence), self.heartbeat.used), None
         )
         # With no probes, a healthy rank can be caught in a collective at any time.
         self.function = (
             _collective_in(self.stack)
-            if self.beat.used or self.beat.forming or self.stands_still or self.timed_out
+            if self.heartbeat.used or self.heartbeat.forming or self.stands_still or self.timed_out
             else None
         )
         self.waits = bool(
@@ -80,7 +80,7 @@ class Position:
         return bool(self.view.still or self.view.unmoved)
 
     @property
-    def is_unprobed(self) -> bool:
+    def lacks_ebpf(self) -> bool:
         return not self.case.job.node.sees_signals
 
     @property
@@ -94,7 +94,7 @@ class Position:
 
     @property
     def uses_nccl(self) -> bool:
-        return self.beat.forming or self.beat.has_called_nccl
+        return self.heartbeat.forming or self.heartbeat.has_called_nccl
 
     @property
     def shows_training(self) -> bool:
@@ -110,17 +110,17 @@ class Position:
         """The one that it waits in."""
         if self.communicator:
             return self.communicator.last
-        latest = self.beat.used[-1] if self.beat.used else None
+        latest = self.heartbeat.used[-1] if self.heartbeat.used else None
         named = latest and latest.last and self.function in (latest.last.op, None)
         return (
             latest.last
-            if latest and named and self.beat.is_current(latest) and not latest.finished
+            if latest and named and self.heartbeat.is_current(latest) and not latest.finished
             else None
         )
 
     @property
     def has_exact_count(self) -> bool:
-        return bool(self.communicator and self.beat.is_exact(self.communicator))
+        return bool(self.communicator and self.heartbeat.is_exact(self.communicator))
 
     @property
     def op(self) -> str | None:
@@ -131,11 +131,11 @@ class Position:
         """Not being seen in a collective is not enough: a rank can wait for one anywhere."""
         if self.behind or self.has_left or self.is_stopped:
             return True
-        if self.beat.has_called_nccl:
+        if self.heartbeat.has_called_nccl:
             return self.view.polls_sought or self.view.is_obstructed
-        if self.beat.used and all(map(self.beat.is_current, self.beat.used)):
-            return bool(self.stack) or not any(each.transfers for each in self.beat.used)
-        if self.is_unprobed and not self.stack:
+        if self.heartbeat.used and all(map(self.heartbeat.is_current, self.heartbeat.used)):
+            return bool(self.stack) or not any(each.transfers for each in self.heartbeat.used)
+        if self.lacks_ebpf and not self.stack:
             return bool(self.view.look and not (self.wait and self.wait.kind in ("lock", "other")))
         return bool(self.stack) and not self.in_backward and not self.view.is_in_process_group
 
@@ -152,7 +152,7 @@ class Position:
     def _is_unfinished(self, communicator: Communicator, silence: Silence) -> bool:
         if communicator.polled:
             return communicator.polled > max(silence.since, silence.until - _POLL_HOLDS)
-        return communicator.finished is False and self.beat.is_current(communicator)
+        return communicator.finished is False and self.heartbeat.is_current(communicator)
 
 
 Shared = list[tuple[Position, Communicator]]
@@ -190,34 +190,34 @@ def _add_those_who_arrived(members: Shared) -> None:
 def _pair_communicators(positions: list[Position]) -> list[Shared]:
     shared: dict[object, Shared] = defaultdict(list)
     for position in positions:
-        keys = [(_pairing(position, each), each) for each in position.beat.communicators]
+        keys = [(_pairing(position, each), each) for each in position.heartbeat.communicators]
         repeats = Counter(key for key, _ in keys)
         # Its calls on one that is listed as unused may have been counted under no name.
         has_nameless = any(
-            each.library == "nccl" and not each.identity for each in position.beat.used
+            each.library == "nccl" and not each.identity for each in position.heartbeat.used
         )
         for key, each in keys:
             if (
                 key
                 and repeats[key] == 1
                 and (each.last or not has_nameless)
-                and position.beat.is_exact(each)
+                and position.heartbeat.is_exact(each)
             ):
                 shared[key].append((position, each))
     # gloo's numbers count sends and receives too.
-    if any(each.transfers for position in positions for each in position.beat.used):
+    if any(each.transfers for position in positions for each in position.heartbeat.used):
         shared.pop("gloo", None)
     return [members for members in shared.values() if len(members) > 1]
 
 
 def _pairing(position: Position, communicator: Communicator) -> object:
     """One without an identity is known only as a rank's sole communicator of its kind."""
-    seat = position.case.member.seat
+    slot = position.case.member.seat
     if communicator.library == "nccl":
         return communicator.identity or "nccl"
-    spans_the_job = seat and (communicator.rank, communicator.size) == (
+    spans_the_job = slot and (communicator.rank, communicator.size) == (
         position.rank,
-        seat.values.world_size,
+        slot.values.world_size,
     )
     return "gloo" if spans_the_job else None
 

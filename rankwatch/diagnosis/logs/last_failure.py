@@ -86,13 +86,13 @@ class Episode:
         endings.sort(key=lambda each: each.start)
         kept: list[Clue] = endings[-1:]
         accounts: dict[tuple[str, str], Clue] = {}
-        seats: set[tuple[str, str, int | None]] = set()
+        slots: set[tuple[str, str, int | None]] = set()
         for earlier in reversed(endings[:-1]):
             later = kept[-1]
             accounts[later.source, later.kind] = later
-            seats.add((later.source, later.kind, later.rank))
+            slots.add((later.source, later.kind, later.rank))
             again = (
-                earlier.rank is not None and (earlier.source, earlier.kind, earlier.rank) in seats
+                earlier.rank is not None and (earlier.source, earlier.kind, earlier.rank) in slots
             )
             if self._time_passed(earlier, later):
                 break

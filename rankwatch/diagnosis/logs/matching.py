@@ -90,9 +90,9 @@ def _failed(finding: Finding) -> bool:
 
 
 def _agree(death: Death, finding: Finding) -> bool:
-    seats = (death.rank, finding.rank), (death.local_rank, finding.local_rank)
+    slots = (death.rank, finding.rank), (death.local_rank, finding.local_rank)
     # Children of mp.spawn and the like are on record as workers of a job of one.
-    if finding.role == "rank" and any(None not in pair and pair[0] != pair[1] for pair in seats):
+    if finding.role == "rank" and any(None not in pair and pair[0] != pair[1] for pair in slots):
         return False
     if death.traceback and finding.exception and not _same_exception(death.traceback, finding):
         return False

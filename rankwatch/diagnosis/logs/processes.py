@@ -79,14 +79,14 @@ def _signed_by(traceback: LogTraceback, deaths: list[Death]) -> Death | None:
     if traceback.rank is None:
         return None
     # With no summary there are only local ranks, and every node has as many as this one.
-    seats = sum(each.pid is not None for each in ranks)
-    local = traceback.rank % seats if seats > 1 else traceback.rank
+    slots = sum(each.pid is not None for each in ranks)
+    local = traceback.rank % slots if slots > 1 else traceback.rank
     unranked = [each for each in ranks if each.rank is None]
     if found := next((each for each in unranked if each.local_rank == local), None):
         return found
-    unseated = [each for each in unranked if each.local_rank is None and each.stopped_with]
-    on_first_node = traceback.rank < seats and all(each.rank == each.local_rank for each in ranks)
-    return unseated[0] if len(unseated) == 1 and seats == 2 and on_first_node else None
+    without_slot = [each for each in unranked if each.local_rank is None and each.stopped_with]
+    on_first_node = traceback.rank < slots and all(each.rank == each.local_rank for each in ranks)
+    return without_slot[0] if len(without_slot) == 1 and slots == 2 and on_first_node else None
 
 
 def _ends_of_chains(episode: Episode, tracebacks: list[LogTraceback]) -> list[LogTraceback]:

@@ -1,1 +1,1 @@
-"""The story behind a death for lack of memory: whose limit, who held it, since when, what to do."""
+"""Explains a death for lack of memory: whose limit, who held it, since when, what to do."""

@@ -9,31 +9,31 @@ from rankwatch.model.text import container_of, duration, printable, size, unit_o
 _PINNED_MATTERS = 0.2  # of the limit
 
 
-def advise(story: MemoryPattern) -> list[str]:
-    frameworks = frameworks_of(story.job)
-    advice = _for_pattern(story, frameworks)
-    if story.limit and (pinned := story.held_by("pinned")) >= _PINNED_MATTERS * story.limit:
+def advise(usage: MemoryPattern) -> list[str]:
+    frameworks = frameworks_of(usage.job)
+    advice = _for_pattern(usage, frameworks)
+    if usage.limit and (pinned := usage.held_by("pinned")) >= _PINNED_MATTERS * usage.limit:
         advice.append(f"{size(pinned)} was pinned: {setting_for('pinned', frameworks)}.")
-    if story.pattern in ("replicas", "spike", "steady", "start_up"):
-        advice += _fewer_ranks(story, frameworks)
-    if story.pattern in ("replicas", "spike", "steady", "start_up", None):
-        advice += _more_memory(story)
+    if usage.pattern in ("replicas", "spike", "steady", "start_up"):
+        advice += _fewer_ranks(usage, frameworks)
+    if usage.pattern in ("replicas", "spike", "steady", "start_up", None):
+        advice += _more_memory(usage)
     return advice
 
 
-def _for_pattern(story: MemoryPattern, frameworks: set[str]) -> list[str]:
-    growth, own = story.growth, story.own
-    largest = story.holders[0] if story.holders else None
-    another = own and own.member.seat != story.victim.seat
+def _for_pattern(usage: MemoryPattern, frameworks: set[str]) -> list[str]:
+    growth, own = usage.growth, usage.own
+    largest = usage.holders[0] if usage.holders else None
+    another = own and own.member.seat != usage.victim.seat
     memory = f"The memory of rank {own.rank}" if own and another else "Memory"
-    match story.pattern:
+    match usage.pattern:
         case "neighbour":
-            job, others = size(story.held_by("rank", "workers")), size(story.held_by("process"))
+            job, others = size(usage.held_by("rank", "workers")), size(usage.held_by("process"))
             top = next(
-                (each for each in story.holders if each.kind == "process" and each.pid), None
+                (each for each in usage.holders if each.kind == "process" and each.pid), None
             )
             who = f"other processes held {others}"
-            if top and top.size >= story.held_by("process") / 2:
+            if top and top.size >= usage.held_by("process") / 2:
                 name = f"{top.name} (pid {top.pid}, user {top.user})"
                 who = f"{printable(name)} held {size(top.size)}"
             return [
@@ -42,37 +42,37 @@ def _for_pattern(story: MemoryPattern, frameworks: set[str]) -> list[str]:
             ]
         case "launcher":
             return [
-                f"The launcher itself held {size(story.held_by('launcher'))}. Look at what it "
+                f"The launcher itself held {size(usage.held_by('launcher'))}. Look at what it "
                 "loads or keeps before it starts the ranks."
             ]
         case "tmpfs":
-            files = next(each for each in story.holders if each.kind == "tmpfs")
+            files = next(each for each in usage.holders if each.kind == "tmpfs")
             return [
                 f"What is in a tmpfs is RAM, even with no process using it: delete "
                 f"{printable(files.name)} ({size(files.size)}), or keep that on a disk."
             ]
         case "shared_memory":
             return [
-                f"{size(story.held_by('shmem'))} was shared memory: batches on their way from data "
+                f"{size(usage.held_by('shmem'))} was shared memory: batches on their way from data "
                 f"workers, pinned buffers, or files in /dev/shm. Check df /dev/shm, and "
                 f"{setting_for('fewer_workers', frameworks)}."
             ]
         case "copy_on_write":
             return [
-                f"The workers had copied {size(story.held_by('workers'))} of their rank's memory: "
+                f"The workers had copied {size(usage.held_by('workers'))} of their rank's memory: "
                 "reading a Python object writes its reference count, which unshares its page. Keep "
                 "the dataset in a numpy array or an Arrow table, not in lists or dicts, or "
                 f"{setting_for('fewer_workers', frameworks)}."
             ]
         case "workers":
             return [
-                f"The workers held {size(story.held_by('workers'))} of their own: check what the "
+                f"The workers held {size(usage.held_by('workers'))} of their own: check what the "
                 f"dataset caches, or {setting_for('fewer_workers', frameworks)}."
             ]
         case "replicas" if own:
-            shard = f" ({_name(story.loading.path)})" if story.loading else ""
+            shard = f" ({_name(usage.loading.path)})" if usage.loading else ""
             return [
-                f"Each of the {len(story.ranks)} ranks was loading its own copy of the weights"
+                f"Each of the {len(usage.ranks)} ranks was loading its own copy of the weights"
                 f"{shard}, {size(own.size)} so far.",
                 setting_for("loading", frameworks),
             ]
@@ -83,24 +83,24 @@ def _for_pattern(story: MemoryPattern, frameworks: set[str]) -> list[str]:
                 else ""
             )
             spike = f"{memory}{flat} rose {size(growth.size)} in {duration(growth.seconds)}"
-            if story.saving or story.phase == "saving":
-                file = f" {_name(story.saving.path)}" if story.saving else ""
+            if usage.saving or usage.phase == "saving":
+                file = f" {_name(usage.saving.path)}" if usage.saving else ""
                 return [f"{spike} while saving{file}.", setting_for("saving", frameworks)]
-            if story.phase in ("evaluating", "loading"):
-                return [f"{spike} while {story.phase}.", setting_for(story.phase, frameworks)]
-            situation = "known_place" if story.phase else "new_phase"
+            if usage.phase in ("evaluating", "loading"):
+                return [f"{spike} while {usage.phase}.", setting_for(usage.phase, frameworks)]
+            situation = "known_place" if usage.phase else "new_phase"
             return [f"{spike}.", setting_for(situation, frameworks)]
         case "leak" if growth:
             rate = size(growth.size / growth.seconds * 60)
             # A slow evaluation after a short training shows no level stretch.
-            if story.phase == "evaluating":
+            if usage.phase == "evaluating":
                 return [
                     f"{memory} grew by {rate} a minute, and ran out while evaluating.",
                     setting_for("evaluating", frameworks),
                     "If it grew in training too, look for what is kept from every step.",
                 ]
             unless = (
-                "More" if story.phase or not story.is_early else "Unless it was still loading, more"
+                "More" if usage.phase or not usage.is_early else "Unless it was still loading, more"
             )
             return [
                 f"{memory} grew steadily, by {rate} a minute.",
@@ -109,19 +109,19 @@ def _for_pattern(story: MemoryPattern, frameworks: set[str]) -> list[str]:
                 "loss.item()), or a cache in the dataset.",
             ]
         case "start_up" if growth:
-            what = f" while reading {_name(story.loading.path)}" if story.loading else ""
+            what = f" while reading {_name(usage.loading.path)}" if usage.loading else ""
             return [
                 f"It was still starting, and took {size(growth.size)} "
                 f"in {duration(growth.seconds)}{what}.",
                 *(
                     [setting_for("loading", frameworks)]
-                    if story.loading or story.phase == "loading"
+                    if usage.loading or usage.phase == "loading"
                     else []
                 ),
             ]
         case "steady" if largest:
             return ["Its size had settled, too close to the limit to leave room for anything else."]
-    if largest and story.limit and (held := story.held_by("rank", "workers")) < story.limit / 2:
+    if largest and usage.limit and (held := usage.held_by("rank", "workers")) < usage.limit / 2:
         return [
             f"The job's ranks were seen to hold only {size(held)}. Look at what else takes memory "
             "there: a process that came and went, huge pages, or a driver (see /proc/meminfo)."
@@ -129,23 +129,23 @@ def _for_pattern(story: MemoryPattern, frameworks: set[str]) -> list[str]:
     return ["Lower the job's use of RAM, with fewer data workers or a smaller dataset in memory."]
 
 
-def _fewer_ranks(story: MemoryPattern, frameworks: set[str]) -> list[str]:
-    if not story.limit or not story.ranks_are_alike or story.saving or story.phase == "saving":
+def _fewer_ranks(usage: MemoryPattern, frameworks: set[str]) -> list[str]:
+    if not usage.limit or not usage.ranks_are_alike or usage.saving or usage.phase == "saving":
         return []
     if is_sharded(frameworks):
         return ["Fewer ranks will not help: the model is sharded, so each would hold more."]
-    largest = max(each.size for each in story.ranks)
-    room = story.limit - story.held_by("launcher", "process", "tmpfs", "shmem")
-    fitting = min(room // max(largest, 1), len(story.ranks) - 1)
+    largest = max(each.size for each in usage.ranks)
+    room = usage.limit - usage.held_by("launcher", "process", "tmpfs", "shmem")
+    fitting = min(room // max(largest, 1), len(usage.ranks) - 1)
     if fitting < 1:
         return []
-    still = "" if story.pattern == "steady" else ", though they were still growing"
+    still = "" if usage.pattern == "steady" else ", though they were still growing"
     count = "1 rank" if fitting == 1 else f"{fitting} ranks"
     return [f"If each is a full replica (DDP), {count} of this size would fit{still}."]
 
 
-def _more_memory(story: MemoryPattern) -> list[str]:
-    cgroup = story.shortage.cgroup
+def _more_memory(usage: MemoryPattern) -> list[str]:
+    cgroup = usage.shortage.cgroup
     if not cgroup:
         return []
     if cgroup == "/" or container_of(cgroup):

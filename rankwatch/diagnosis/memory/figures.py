@@ -59,7 +59,7 @@ def describe_memory(case: Case, when: Clock, points: int, in_full: bool) -> Memo
     if member.oom_kill and member.oom_kill.victim_cgroup and not memory.cgroup.path:
         memory.cgroup = CgroupMemory(member.oom_kill.victim_cgroup, shared=True)
     if case.story:
-        _add_story(memory, case.story)
+        _add_pattern(memory, case.story)
     return memory
 
 
@@ -82,12 +82,12 @@ def _add_surroundings(memory: Memory, case: Case, around: Surroundings) -> None:
         memory.limit_usage, memory.limit_page_cache = tightest.usage, tightest.page_cache
 
 
-def _add_story(memory: Memory, story: MemoryPattern) -> None:
-    shortage = story.shortage
-    reading = story.around and story.around.limit_at(shortage.cgroup)
+def _add_pattern(memory: Memory, pattern: MemoryPattern) -> None:
+    shortage = pattern.shortage
+    reading = pattern.around and pattern.around.limit_at(shortage.cgroup)
     memory.limit = memory.host.total if shortage.scope == "host" else shortage.limit
     memory.limit_cgroup, memory.limit_usage = shortage.cgroup, shortage.usage
     memory.limit_page_cache = reading.page_cache if reading else None
-    if story.own and story.own.member.seat == story.victim.seat:
-        memory.workers, memory.growth = story.own.workers, story.growth
-    memory.holders, memory.pattern = story.holders, story.pattern
+    if pattern.own and pattern.own.member.seat == pattern.victim.seat:
+        memory.workers, memory.growth = pattern.own.workers, pattern.growth
+    memory.holders, memory.pattern = pattern.holders, pattern.pattern

@@ -11,9 +11,9 @@ from rankwatch.model.text import program_name
 _MAX_NEIGHBOURS = 5
 _MOST = 0.9
 _WORTH_NAMING = 0.02  # of the limit
-_HOST_NOISE = 0.1  # what the processes too small for a census may add up to
-# Older than this, a census describes another situation.
-_CENSUS_LIFETIME = 60 * SECOND
+_HOST_NOISE = 0.1  # what the processes too small to be listed may add up to
+# Older than this, a list of holders describes another situation.
+_HOLDERS_LIFETIME = 60 * SECOND
 
 
 class RankUse(Record):
@@ -43,10 +43,10 @@ def ranks_at(job: JobEvidence, victim: Member, time: int, cgroup: str | None) ->
     """The ranks of the victim's attempt that were alive, within `cgroup`."""
     uses = []
     for member in job.with_role("rank"):
-        seat, end = member.seat, member.exit
+        slot, end = member.seat, member.exit
         left = end and (end.time or (member.memory.time + SECOND if member.memory else 1))
         attempt = victim.seat.attempt if victim.seat else job.attempt
-        if not seat or seat.attempt != attempt or (left and left < time - SECOND // 10):
+        if not slot or slot.attempt != attempt or (left and left < time - SECOND // 10):
             continue
         group = member.surroundings and member.surroundings.cgroup
         if cgroup and group and not is_within(group.path, cgroup):
@@ -60,17 +60,17 @@ def ranks_at(job: JobEvidence, victim: Member, time: int, cgroup: str | None) ->
         _, own, shmem = min(samples, key=lambda each: abs(each[0] - time))
         earlier = [each for each in record.history if each.time < time]
         workers = (earlier[-1].workers or 0) if earlier else 0
-        if victim.role == "worker" and victim.seat == seat and (died := memory_at_death(victim)):
+        if victim.role == "worker" and victim.seat == slot and (died := memory_at_death(victim)):
             workers = max(workers, died.anon - own)  # it may have grown since the last sample
         history = [Point(each.time, each.held) for each in earlier]
         history.append(Point(time, own + shmem + workers))
         pinned = (member.memory and member.memory.pinned) or 0
-        uses.append(RankUse(member, seat.values.rank, own, shmem, workers, pinned, history))
+        uses.append(RankUse(member, slot.values.rank, own, shmem, workers, pinned, history))
     return uses
 
 
 def census_near(job: JobEvidence, time: int) -> MemoryHolders | None:
-    near = [each for each in job.censuses if abs(each.time - time) <= _CENSUS_LIFETIME]
+    near = [each for each in job.censuses if abs(each.time - time) <= _HOLDERS_LIFETIME]
     return min(near, key=lambda each: abs(each.time - time), default=None)
 
 
@@ -78,7 +78,7 @@ def credit_unmeasured_workers(
     job: JobEvidence,
     ranks: list[RankUse],
     around: Surroundings,
-    census: MemoryHolders,
+    holders: MemoryHolders,
     cgroup: str | None,
 ) -> None:
     """In a shared cgroup workers are measured seldom. What no other process holds is theirs."""
@@ -96,7 +96,7 @@ def credit_unmeasured_workers(
     known = sum(use.size for use in ranks) + (
         launcher.memory.anon if launcher and launcher.memory else 0
     )
-    known += sum(each.anon for each in census.neighbours if is_within(each.cgroup, cgroup or "/"))
+    known += sum(each.anon for each in holders.neighbours if is_within(each.cgroup, cgroup or "/"))
     unclaimed = reading.anon - known
     if unclaimed < _WORTH_NAMING * reading.anon or (
         not cgroup and unclaimed < _HOST_NOISE * reading.anon
@@ -116,7 +116,7 @@ def list_holders(
     job: JobEvidence,
     ranks: list[RankUse],
     around: Surroundings | None,
-    census: MemoryHolders | None,
+    listed: MemoryHolders | None,
     cgroup: str | None,
     limit: int,
 ) -> list[Holder]:
@@ -137,7 +137,7 @@ def list_holders(
         reading = around.limit_at(cgroup) if cgroup else around.host
         shmem = max((reading and reading.shmem) or 0, *(each.shmem for each in ranks), 0)
         if shmem >= _WORTH_NAMING * limit:
-            holders += _shared_memory(shmem, census)
+            holders += _shared_memory(shmem, listed)
     neighbours = [
         Holder(
             "process",
@@ -146,7 +146,7 @@ def list_holders(
             process.key.pid,
             user=job.user_name(process.uid),
         )
-        for each in (census.neighbours if census else [])
+        for each in (listed.neighbours if listed else [])
         if is_within(each.cgroup, cgroup or "/")
         and (process := each.process).key not in job.members
     ]
@@ -161,9 +161,9 @@ def list_holders(
     return sorted(holders, key=lambda each: -each.size)
 
 
-def _shared_memory(size: int, census: MemoryHolders | None) -> list[Holder]:
+def _shared_memory(size: int, holders: MemoryHolders | None) -> list[Holder]:
     """A tmpfs is named only if it can account for most of it: others may have filled it."""
-    mounts = census.tmpfs if census else []
+    mounts = holders.tmpfs if holders else []
     mount = min(mounts, key=lambda each: abs(each.used - size), default=None)
     if not mount or mount.in_files < size / 2:
         return [Holder("shmem", "shared memory", size)]

@@ -37,16 +37,16 @@ def explain_oom_kill(case: Case) -> Verdict | None:
 
 
 def explain_shortage_of_memory(case: Case, shortage: Shortage, killed: str) -> Verdict:
-    story = case.story = memory_story(case, shortage)
+    pattern = case.story = memory_story(case, shortage)
     verdict = Verdict(
         "oom_host",
         "observed" if shortage.observed else "inferred",
         f"{killed}: the host ran out of memory.",
-        advice=advise(story),
+        advice=advise(pattern),
         basis=[shortage.basis],
         ruled_out=[_NOT_THE_GPU],
     )
-    host = story.around.host if story.around else None
+    host = pattern.around.host if pattern.around else None
     free = size(host.available) if host and host.available > _ROOM * host.total else None
     if shortage.scope == "cgroup":
         limit = f" of {size(shortage.limit)}" if shortage.limit else ""
@@ -90,10 +90,10 @@ def explain_watchdog_kill(case: Case) -> Verdict | None:
     if not watchdog.kills_for_nothing_else and (free_share is None or free_share > _RAY_THRESHOLD):
         return None
 
-    story = case.story = memory_story(case, shortage)
+    pattern = case.story = memory_story(case, shortage)
     advice = [f"If that much may be used, change {watchdog.setting}."]
     if free_share is None or free_share < _PLENTY:
-        advice = [*advise(story), f"{watchdog.name}'s threshold is {watchdog.setting}."]
+        advice = [*advise(pattern), f"{watchdog.name}'s threshold is {watchdog.setting}."]
     return Verdict(
         "oom_daemon",
         "observed" if watchdog.kills_for_nothing_else else "inferred",

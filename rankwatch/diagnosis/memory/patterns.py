@@ -69,13 +69,13 @@ class MemoryPattern:
         self.around = surroundings_of(job, victim)
         self.limit = shortage.limit or (self.around.host.total if self.around else None)
         self.ranks = ranks_at(job, victim, time, shortage.cgroup)
-        census = census_near(job, time)
-        if self.around and census:
-            credit_unmeasured_workers(job, self.ranks, self.around, census, shortage.cgroup)
+        holders = census_near(job, time)
+        if self.around and holders:
+            credit_unmeasured_workers(job, self.ranks, self.around, holders, shortage.cgroup)
         self.holders: list[Holder] = []
         if self.limit and (shortage.cgroup or shortage.scope != "cgroup"):
             self.holders = list_holders(
-                job, self.ranks, self.around, census, shortage.cgroup, self.limit
+                job, self.ranks, self.around, holders, shortage.cgroup, self.limit
             )
         self.own, self.growth = self._who_grew(time)
         holder = victim if not self.own or self.own.member.seat == victim.seat else self.own.member
@@ -122,14 +122,14 @@ class MemoryPattern:
     def _who_grew(self, time: int) -> tuple[RankUse | None, Growth | None]:
         """The victim's rank, unless another grew far more: the kernel kills by size."""
         cgroup = self.shortage.cgroup
-        ceiling = self.job.cgroup_histories.get(cgroup, []) if cgroup else self.job.host_history
+        limit = self.job.cgroup_histories.get(cgroup, []) if cgroup else self.job.host_history
         roomy = [
             each.time
-            for each in ceiling
+            for each in limit
             if each.time <= time and each.held < _FULL * (self.limit or 0)
         ]
         full_since = min(
-            (each.time for each in ceiling if roomy and each.time > roomy[-1]), default=None
+            (each.time for each in limit if roomy and each.time > roomy[-1]), default=None
         )
         grown = [(use, find_growth(use.history, full_since)) for use in self.ranks]
 

@@ -97,8 +97,8 @@ def _doubt_signal(root: Case, verdict: Verdict, peers: list[Case]) -> None:
     number = root.exit_signal or 0
     verdict.advice.insert(0, _USUAL_SENDER[number])
     if peers and all(each.exit_signal == number for each in peers):
-        seats = (each.member.seat for each in (root, *peers))
-        ranks = sentence(rank_list([each.values.rank for each in seats if each]))
+        slots = (each.member.seat for each in (root, *peers))
+        ranks = sentence(rank_list([each.values.rank for each in slots if each]))
         verdict.summary = (
             f"{ranks} died of {signal_name(number)}, as when the whole job or its launcher is "
             f"stopped. The first to go was {root.short_name} (pid {root.key.pid})."

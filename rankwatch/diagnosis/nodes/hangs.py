@@ -20,19 +20,19 @@ _LONGER_TIMEOUT = "If it may take so long, pass a longer timeout to init_process
 class Holdup:
     """`lead` is the rank that stands for it: one that is to blame, if `stall.ranks` has any."""
 
-    def __init__(self, stall: Stall, share: NodeView, lead: FindingSummary) -> None:
-        self.stall, self.share, self.lead = stall, share, lead
+    def __init__(self, stall: Stall, view: NodeView, lead: FindingSummary) -> None:
+        self.stall, self.view, self.lead = stall, view, lead
 
 
-def find_holdup(shares: list[NodeView], whole: bool, over: bool) -> Holdup | None:
+def find_holdup(views: list[NodeView], whole: bool, over: bool) -> Holdup | None:
     """`whole` says that every rank is among them, and `over` that some have failed."""
-    waiting = [(share, each) for share in shares for each in _waiting_ranks(share)]
-    standing = sorted((each for each in shares if each.standstill), key=_who_knows_best)
+    waiting = [(view, each) for view in views for each in _waiting_ranks(view)]
+    standing = sorted((each for each in views if each.stall_or_wait), key=_who_knows_best)
     first = standing[0] if standing else None
-    local = first and first.standstill
+    local = first and first.stall_or_wait
     if first and first.ranks and local and local.ranks and (local.cause or not over):
         return _held_up_on(first, standing, waiting, over)
-    if holdup := _late_ranks(shares, waiting, over):
+    if holdup := _late_ranks(views, waiting, over):
         return holdup
     if not first or not local or not first.ranks:
         return None
@@ -40,7 +40,7 @@ def find_holdup(shares: list[NodeView], whole: bool, over: bool) -> Holdup | Non
     lead = next((each for each in first.ranks if each.rank in local.waiting), first.ranks[0])
     stall = _on_our_clock(first, waiting).replace(ranks=[])
     if local.cause in (None, "unknown"):
-        stall = _all_wait(stall, shares, waiting, whole, over)
+        stall = _all_wait(stall, views, waiting, whole, over)
     else:
         stall.summary = with_node(stall.summary, lead.pid, first.node)
         if others := [each for each in waiting if each[0] is not first]:
@@ -48,89 +48,89 @@ def find_holdup(shares: list[NodeView], whole: bool, over: bool) -> Holdup | Non
     return Holdup(stall, first, lead)
 
 
-def _who_knows_best(share: NodeView) -> tuple[bool, bool, bool, bool, float]:
-    stall = share.standstill
+def _who_knows_best(view: NodeView) -> tuple[bool, bool, bool, bool, float]:
+    stall = view.stall_or_wait
     assert stall
     is_vague = stall.cause in (None, "unknown")
     links_are_up = all(each.up for each in stall.links)
-    return not stall.ranks, is_vague, not stall.cause, links_are_up, share.when(stall.since)
+    return not stall.ranks, is_vague, not stall.cause, links_are_up, view.when(stall.since)
 
 
-def _waiting_ranks(share: NodeView) -> list[FindingSummary]:
-    waiting = share.standstill.waiting if share.standstill else ()
+def _waiting_ranks(view: NodeView) -> list[FindingSummary]:
+    waiting = view.stall_or_wait.waiting if view.stall_or_wait else ()
     return [
-        each for each in share.ranks if each.rank in waiting or each.cause == "collective_timeout"
+        each for each in view.ranks if each.rank in waiting or each.cause == "collective_timeout"
     ]
 
 
-def _on_our_clock(share: NodeView, waiting: list[Placed]) -> Stall:
-    assert share.standstill
-    return share.standstill.replace(
-        since=corrected(share.standstill.since, share.ahead),
+def _on_our_clock(view: NodeView, waiting: list[Placed]) -> Stall:
+    assert view.stall_or_wait
+    return view.stall_or_wait.replace(
+        since=corrected(view.stall_or_wait.since, view.ahead),
         waiting=sorted(each.rank or 0 for _, each in waiting),
     )
 
 
 def _held_up_on(
-    share: NodeView, standing: list[NodeView], waiting: list[Placed], over: bool
+    view: NodeView, standing: list[NodeView], waiting: list[Placed], over: bool
 ) -> Holdup:
     """That node has seen for itself which of its ranks it is."""
-    stall = _on_our_clock(share, waiting)
-    culprits = [each for each in share.ranks if each.rank in stall.ranks]
-    lead = share.root if share.root in culprits else (culprits or share.ranks)[0]
+    stall = _on_our_clock(view, waiting)
+    culprits = [each for each in view.ranks if each.rank in stall.ranks]
+    lead = view.root if view.root in culprits else (culprits or view.ranks)[0]
     assert lead
-    stall.summary = with_node(stall.summary, lead.pid, share.node)
-    if others := [each for each in waiting if each[0] is not share]:
+    stall.summary = with_node(stall.summary, lead.pid, view.node)
+    if others := [each for each in waiting if each[0] is not view]:
         stall.summary += f" {_wait(others, over)}{' too' * (len(others) < len(waiting))}."
     alike = [
         (other, each)
         for other in standing
-        if other is not share and other.standstill and other.standstill.cause == stall.cause
+        if other is not view and other.stall_or_wait and other.stall_or_wait.cause == stall.cause
         for each in other.ranks
-        if each.rank in other.standstill.ranks
+        if each.rank in other.stall_or_wait.ranks
     ]
     if alike:
         stall.ranks = sorted([*stall.ranks, *(each.rank or 0 for _, each in alike)])
         stall.basis = [*stall.basis, f"The same goes for {name_ranks(alike)}."]
-    return Holdup(stall, share, lead)
+    return Holdup(stall, view, lead)
 
 
-def _late_ranks(shares: list[NodeView], waiting: list[Placed], over: bool) -> Holdup | None:
+def _late_ranks(views: list[NodeView], waiting: list[Placed], over: bool) -> Holdup | None:
     """Those of a node on which nobody waits, so that it could not tell them from idle ones."""
-    counted = [(share, each.collective) for share, each in waiting if each.collective]
+    counted = [(view, each.collective) for view, each in waiting if each.collective]
     if not counted:
         return None
     witness, awaited = min(counted, key=lambda each: each[1].count)
     # A rank that wakes up too late still enters the collective.
     gave_up = min(
         (
-            share.when(each.time) + share.uncertainty
-            for share, each in waiting
+            view.when(each.time) + view.uncertainty
+            for view, each in waiting
             if each.time and each.cause == "collective_timeout"
         ),
         default=float("inf"),
     )
-    ends = (share.when(each.exit.time) for share, each in waiting if each.exit and each.exit.time)
+    ends = (view.when(each.exit.time) for view, each in waiting if each.exit and each.exit.time)
     still_there = min([gave_up, *ends]) - _WELL_BEFORE
     waiters = {each.id for _, each in waiting}
     late = [
-        (share, each)
-        for share in shares
-        for each in share.ranks
-        if each.id not in waiters and not share.is_stale
-        if not (each.cause == "peer_lost" and each.time and share.when(each.time) < still_there)
-        if (last := each.collective) and _are_comparable(last, awaited, share.job.world_size)
-        if last.count < awaited.count or share.when(last.time) - share.uncertainty > gave_up
+        (view, each)
+        for view in views
+        for each in view.ranks
+        if each.id not in waiters and not view.is_stale
+        if not (each.cause == "peer_lost" and each.time and view.when(each.time) < still_there)
+        if (last := each.collective) and _are_comparable(last, awaited, view.job.world_size)
+        if last.count < awaited.count or view.when(last.time) - view.uncertainty > gave_up
     ]
     if not late:
         return None
-    share, lead = min(late, key=lambda each: each[1].collective.count if each[1].collective else 0)
+    view, lead = min(late, key=lambda each: each[1].collective.count if each[1].collective else 0)
     assert lead.collective
     late = [each for each in late if _state(each[1], over)[:2] == _state(lead, over)[:2]]
     cause, doing, advice = _state(lead, over)
-    is_stall = over or cause == "hang_mismatch" or not _is_excused(lead, awaited, shares)
+    is_stall = over or cause == "hang_mismatch" or not _is_excused(lead, awaited, views)
 
-    who = f"{lead.name} (pid {lead.pid} on {share.node})" if len(late) == 1 else name_ranks(late)
+    who = f"{lead.name} (pid {lead.pid} on {view.node})" if len(late) == 1 else name_ranks(late)
     verb = (("is", "are"), ("was", "were"))[over][len(late) > 1]
     summary = f"{sentence(who)} {doing.format(verb)}, while {_wait(waiting, over, capital=False)}."
     basis = (
@@ -140,7 +140,9 @@ def _late_ranks(shares: list[NodeView], waiting: list[Placed], over: bool) -> Ho
         basis = "It entered that collective only after its peers had timed out."
     stall = Stall(
         since=corrected(awaited.time, witness.ahead),
-        seconds=max((each.standstill.seconds for each in shares if each.standstill), default=0.0),
+        seconds=max(
+            (each.stall_or_wait.seconds for each in views if each.stall_or_wait), default=0.0
+        ),
         cause=cause if is_stall else None,
         summary=summary,
         ranks=sorted(each.rank or 0 for _, each in late),
@@ -149,7 +151,7 @@ def _late_ranks(shares: list[NodeView], waiting: list[Placed], over: bool) -> Ho
         basis=[basis],
         missing=["Whether it was blocked or computing."] if cause == "unknown" else [],
     )
-    return Holdup(stall, share, lead)
+    return Holdup(stall, view, lead)
 
 
 def _state(rank: FindingSummary, over: bool) -> tuple[Cause, str, str]:
@@ -169,8 +171,8 @@ def _state(rank: FindingSummary, over: bool) -> tuple[Cause, str, str]:
     return "unknown", "did not arrive in time" if over else "{} not there yet", advice
 
 
-def _is_excused(lead: FindingSummary, awaited: Collective, shares: list[NodeView]) -> bool:
-    if any(each.job.stall for each in shares):
+def _is_excused(lead: FindingSummary, awaited: Collective, views: list[NodeView]) -> bool:
+    if any(each.job.stall for each in views):
         return False
     is_starting = awaited.count <= _STARTING
     is_serving = lead.rank == 0 and awaited.op in HANDING_OUT
@@ -191,13 +193,13 @@ def _are_comparable(one: Collective, other: Collective, world_size: int | None) 
 
 
 def _all_wait(
-    stall: Stall, shares: list[NodeView], waiting: list[Placed], whole: bool, over: bool
+    stall: Stall, views: list[NodeView], waiting: list[Placed], whole: bool, over: bool
 ) -> Stall:
     """No node has found a rank to blame, and neither have the counts."""
     if not waiting:
         return stall
     waiters = {each.id for _, each in waiting}
-    rest = [(share, each) for share in shares for each in share.ranks if each.id not in waiters]
+    rest = [(view, each) for view in views for each in view.ranks if each.id not in waiters]
     stall = stall.replace(summary=f"{_wait(waiting, over)}.", advice=[], basis=[])
     if rest:
         stall.basis = [f"No waiting was seen in {name_ranks(rest)}."]
@@ -207,12 +209,12 @@ def _all_wait(
 
     calls: dict[tuple[str, int], list[Placed]] = {}
     first = waiting[0][1].collective
-    for share, each in waiting:
+    for view, each in waiting:
         last = each.collective
-        if not last or not first or not _are_comparable(last, first, share.job.world_size):
+        if not last or not first or not _are_comparable(last, first, view.job.world_size):
             stall.missing = ["Whether their calls match: not all of them could be compared."]
             return stall
-        calls.setdefault((last.op, last.count), []).append((share, each))
+        calls.setdefault((last.op, last.count), []).append((view, each))
     if len(calls) > 1 and len({count for _, count in calls}) == 1:
         sides = sorted(calls.items(), key=lambda each: len(each[1]))[:3]
         listed = "; ".join(f"{name_ranks(ranks)} in {op} #{count}" for (op, count), ranks in sides)

@@ -33,34 +33,34 @@ _OTHER_MATCHES = 2
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
 
-def merge(match: Match, heard: list[NodeResult]) -> MergedReport:
-    return _Merge(match, heard).report()
+def merge(match: Match, results: list[NodeResult]) -> MergedReport:
+    return _Merge(match, results).report()
 
 
 class _Merge:
-    def __init__(self, match: Match, heard: list[NodeResult]) -> None:
-        self._match, self._shares = match, match.shares
-        self._states = node_states(heard, match)
+    def __init__(self, match: Match, results: list[NodeResult]) -> None:
+        self._match, self._views = match, match.views
+        self._states = node_states(results, match)
         self._findings = {
-            brief.id: finding_in_brief(share.part, brief, share.ahead)
-            for share in self._shares
-            for brief in share.part.briefs
+            brief.id: finding_in_brief(view.part, brief, view.ahead)
+            for view in self._views
+            for brief in view.part.briefs
         }
         self._explained: set[str] = set()
-        self._home = match.anchor  # the part that the answer is about
+        self._main = match.anchor  # the part that the answer is about
         self._stall: Stall | None = None
         self._root: Finding | None = None
         self._explain_subject()
 
-        if len(self._shares) == 1 and not match.missing:
+        if len(self._views) == 1 and not match.missing:
             self._keep_its_own_answer()
             return
-        over = any(each.root for each in self._shares)
-        holdup = find_holdup(self._shares, whole=not match.missing, over=over)
+        over = any(each.root for each in self._views)
+        holdup = find_holdup(self._views, whole=not match.missing, over=over)
         if over:
             self._explain_failure(holdup)
         elif holdup:
-            self._explain_standstill(holdup)
+            self._explain_stall(holdup)
 
     def report(self) -> MergedReport:
         root, anchor = self._root, self._match.anchor
@@ -76,8 +76,8 @@ class _Merge:
 
         merged = MergedReport(
             schema=SCHEMA,
-            tier=self._home.part.tier,
-            final=all(each.part.final for each in self._shares),
+            tier=self._main.part.tier,
+            final=all(each.part.final for each in self._views),
             job=self._job(),
             subject=anchor.part.subject,
             root_cause=root,
@@ -91,13 +91,13 @@ class _Merge:
             merged.avoid_node, merged.avoid_node_reason = True, f"{suspects[0]} does not answer."
         return merged
 
-    def _in_full(self, share: NodeView, brief: FindingSummary) -> Finding:
+    def _in_full(self, view: NodeView, brief: FindingSummary) -> Finding:
         if brief.id not in self._explained:
             self._explained.add(brief.id)
-            finding = finding_in_full(share.part, brief, share.ahead)
-            finding.summary = with_node(finding.summary, finding.pid, share.node)
-            finding.advice = name_this_node(finding.advice, share.node)
-            finding.ruled_out = name_this_node(finding.ruled_out, share.node)
+            finding = finding_in_full(view.part, brief, view.ahead)
+            finding.summary = with_node(finding.summary, finding.pid, view.node)
+            finding.advice = name_this_node(finding.advice, view.node)
+            finding.ruled_out = name_this_node(finding.ruled_out, view.node)
             self._findings[brief.id] = finding
         return self._findings[brief.id]
 
@@ -110,19 +110,19 @@ class _Merge:
             brief = briefs.get(brief.caused_by or "")
 
     def _keep_its_own_answer(self) -> None:
-        home = self._home
+        home = self._main
         self._root = self._in_full(home, home.root) if home.root else None
-        if stall := home.standstill:
+        if stall := home.stall_or_wait:
             lead = next((each.pid for each in home.ranks if each.rank in stall.ranks), None)
             self._stall = stall.replace(
                 since=corrected(stall.since, home.ahead),
                 summary=with_node(stall.summary, lead, home.node),
             )
 
-    def _explain_standstill(self, holdup: Holdup) -> None:
-        self._home, stall = holdup.share, holdup.stall
-        self._in_full(holdup.share, holdup.lead)
-        if not stall.ranks and (silence := self._blame_silence(holdup, holdup.share)):
+    def _explain_stall(self, holdup: Holdup) -> None:
+        self._main, stall = holdup.view, holdup.stall
+        self._in_full(holdup.view, holdup.lead)
+        if not stall.ranks and (silence := self._blame_silence(holdup, holdup.view)):
             told = ("reason", "confidence", "summary", "advice", "basis", "missing")
             stall = stall.replace(**{name: getattr(silence, name) for name in told})
             stall.cause, stall.ranks = "hang_transport", self._match.missing
@@ -134,10 +134,10 @@ class _Merge:
     def _explain_failure(self, holdup: Holdup | None) -> None:
         culprit = holdup if holdup and holdup.stall.ranks else None
         # A rank that is merely behind may be so because it was killed.
-        seen = culprit.share.job.stall if culprit else None
+        seen = culprit.view.job.stall if culprit else None
         since = seconds_of(culprit.stall.since) if culprit and seen and seen.ranks else None
         suspects = find_suspects(self._match, self._states)
-        blame = Blame(self._shares, since, has_suspect=bool(suspects))
+        blame = Blame(self._views, since, has_suspect=bool(suspects))
         if blame.first:
             root = self._own_cause(blame)
             if suspects and blame.kinds[blame.first] != "fault":
@@ -145,8 +145,8 @@ class _Merge:
         elif culprit:
             root = self._hang(culprit)
         else:
-            witness = blame.first_loss or (holdup and holdup.share) or next(iter(blame.kinds))
-            self._home = witness
+            witness = blame.first_loss or (holdup and holdup.view) or next(iter(blame.kinds))
+            self._main = witness
             lacked_a_peer = blame.first_loss or holdup
             root = (
                 (lacked_a_peer and self._blame_silence(holdup, witness))
@@ -154,12 +154,12 @@ class _Merge:
                 or self._first_sign(blame)
             )
         self._root = root
-        for share in blame.kinds:
-            assert share.root
-            if share in blame.earlier_hangs:
+        for view in blame.kinds:
+            assert view.root
+            if view in blame.earlier_hangs:
                 continue
-            if share.root.id != root.id and (share is self._home or not blame.is_its_own(share)):
-                self._follow(share, share.root, root)
+            if view.root.id != root.id and (view is self._main or not blame.is_its_own(view)):
+                self._follow(view, view.root, root)
         if self._match.missing and root.pid:
             what, advice = describe_missing(self._match, self._states)
             if blame.first or culprit:
@@ -170,7 +170,7 @@ class _Merge:
     def _own_cause(self, blame: Blame) -> Finding:
         first = blame.first
         assert first and first.root
-        self._home, root = first, self._in_full(first, first.root)
+        self._main, root = first, self._in_full(first, first.root)
         root.missing = without_other_nodes(root.missing)
         if first.job.stall:
             self._stall = first.job.stall.replace(
@@ -201,13 +201,13 @@ class _Merge:
         if lead > SHUTDOWN + first.uncertainty:
             root.missing.append(f"Why another node lacked a peer {duration(lead)} before this.")
             _lower_confidence(root)
-        for share in blame.earlier_hangs[:1]:
-            assert share.root
-            hang = self._in_full(share, share.root).summary
-            before = duration((first.trouble or 0) - (share.trouble or 0))
+        for view in blame.earlier_hangs[:1]:
+            assert view.root
+            hang = self._in_full(view, view.root).summary
+            before = duration((first.trouble or 0) - (view.trouble or 0))
             root.missing.insert(0, f"Why the job had hung {before} before this: {hang}")
             _lower_confidence(root)
-        others = [each for each in self._shares if each is not first]
+        others = [each for each in self._views if each is not first]
         if seconds := max((each.went_on_without(first) for each in others), default=0):
             root.missing.insert(
                 0, f"Whether this is of the same run: other nodes went on for {duration(seconds)}."
@@ -216,9 +216,9 @@ class _Merge:
         return root
 
     def _hang(self, holdup: Holdup) -> Finding:
-        self._home, stall = holdup.share, holdup.stall
-        root = self._in_full(holdup.share, holdup.lead)
-        was_known = holdup.lead is holdup.share.root and holdup.share.job.stall
+        self._main, stall = holdup.view, holdup.stall
+        root = self._in_full(holdup.view, holdup.lead)
+        was_known = holdup.lead is holdup.view.root and holdup.view.job.stall
         if was_known:
             stall.basis = [*root.basis, *(each for each in stall.basis if each not in root.basis)]
         elif root.exception:  # it woke up to find its peers gone
@@ -236,14 +236,14 @@ class _Merge:
         for each in suspects:
             each.suspect = True
         waiting = set(holdup.stall.waiting) if holdup else set()
-        ranks = [(share, each) for share in self._shares for each in share.ranks]
+        ranks = [(view, each) for view in self._views for each in view.ranks]
         lost = [each for each in ranks if cause_info(each[1].cause).lacked_a_peer]
         if waiters := [each for each in ranks if each[1].rank in waiting and not each[1].exit]:
             how = f"{sentence(name_ranks(waiters))} still wait{'s' * (len(waiters) == 1)}"
         else:
             how = f"{sentence(name_ranks(lost)) if lost else witness.node} lost a peer"
         silence = blame_silence(self._match, suspects, witness, how)
-        sign = (witness.standstill and witness.standstill.since) or (
+        sign = (witness.stall_or_wait and witness.stall_or_wait.since) or (
             witness.root and witness.root.time
         )
         silence.time = corrected(sign, witness.ahead) if sign else None
@@ -253,15 +253,15 @@ class _Merge:
         """Every node points at another."""
         first = blame.first_loss or min(blame.kinds, key=lambda each: each.trouble or 0)
         assert first.root
-        self._home, root = first, self._in_full(first, first.root)
+        self._main, root = first, self._in_full(first, first.root)
         if self._match.missing:
             return root
         gone = [
-            (share, each)
-            for share in self._shares
-            for each in share.ranks
-            if each.cause == "completed" and each.exit and each.exit.time and share is not first
-            if share.when(each.exit.time) <= (first.trouble or 0) + SHUTDOWN
+            (view, each)
+            for view in self._views
+            for each in view.ranks
+            if each.cause == "completed" and each.exit and each.exit.time and view is not first
+            if view.when(each.exit.time) <= (first.trouble or 0) + SHUTDOWN
         ]
         if gone and root.cause == "peer_lost":
             title = f"{sentence(root.name)} (pid {root.pid} on {first.node})"
@@ -278,25 +278,25 @@ class _Merge:
             root.missing = ["Why it lost its peer."]
         return root
 
-    def _follow(self, share: NodeView, brief: FindingSummary, root: Finding) -> None:
+    def _follow(self, view: NodeView, brief: FindingSummary, root: Finding) -> None:
         finding = self._findings[brief.id]
         finding.caused_by = root.id
-        origin = f"{root.name} on {self._home.node}" if root.pid else root.name
+        origin = f"{root.name} on {self._main.node}" if root.pid else root.name
         if finding.cause == "peer_lost":
             finding.advice, finding.missing = [], []
         if finding.reason == "peer.other_node":
-            where = f" on {share.node}" if brief.id in self._explained else ""
+            where = f" on {view.node}" if brief.id in self._explained else ""
             title = f"{sentence(finding.name)} (pid {finding.pid}{where})"
             finding.summary = f"{title} failed after {origin} went away."
-        for each in share.part.briefs:
-            if each.id != root.id and is_stopped_by_its_launcher(share, each):
+        for each in view.part.briefs:
+            if each.id != root.id and is_stopped_by_its_launcher(view, each):
                 stopped = self._findings[each.id]
                 stopped.cause, stopped.reason, stopped.advice = "launcher_teardown", None, []
                 stopped.caused_by = root.id
 
     def _job(self) -> Job:
-        job, stall = corrected_job(self._home.job, self._home.ahead), self._stall
-        states = {each.job.state for each in self._shares}
+        job, stall = corrected_job(self._main.job, self._main.ahead), self._stall
+        states = {each.job.state for each in self._views}
         state: JobState = "completed"
         if self._root:
             state = "failed"
@@ -304,7 +304,7 @@ class _Merge:
             state = "running"
         elif states != {"completed"} or self._match.missing:
             state = "unknown"
-        checkpoints = (each.job.unfinished_checkpoint for each in (self._home, *self._shares))
+        checkpoints = (each.job.unfinished_checkpoint for each in (self._main, *self._views))
         return job.replace(
             state=state,
             stall=stall if stall and stall.cause else None,
@@ -315,10 +315,10 @@ class _Merge:
     def _other_matches(self) -> list[OtherMatch]:
         anchor = self._match.anchor
         elsewhere = [
-            OtherMatch(share.job.id, brief.pid or 0, share.job.started)
-            for share in sorted(self._match.others, key=lambda each: -each.started)
-            for brief in share.part.briefs
-            if brief.id == share.part.subject
+            OtherMatch(view.job.id, brief.pid or 0, view.job.started)
+            for view in sorted(self._match.others, key=lambda each: -each.started)
+            for brief in view.part.briefs
+            if brief.id == view.part.subject
         ]
         return [*elsewhere, *anchor.part.other_matches][:_OTHER_MATCHES]
 

@@ -9,19 +9,19 @@ from rankwatch.model.report import Finding
 from rankwatch.model.text import sentence
 
 
-def node_states(heard: list[NodeResult], match: Match) -> list[NodeState]:
-    states = {each.name: _state(each) for each in heard}
-    for share in match.shares:
+def node_states(results: list[NodeResult], match: Match) -> list[NodeState]:
+    states = {each.name: _state(each) for each in results}
+    for view in match.views:
         # A node that was not asked can have left its part in a shared store.
-        state = states.setdefault(share.node, NodeState(share.node, IN_JOB))
-        state.host = share.part.host
-        state.jobs.append(share.job.id)
-        state.ranks = sorted(state.ranks + share.numbers)
+        state = states.setdefault(view.node, NodeState(view.node, IN_JOB))
+        state.host = view.part.host
+        state.jobs.append(view.job.id)
+        state.ranks = sorted(state.ranks + view.numbers)
         if state.state == NO_SUCH_JOB:
             state.state, state.reason = IN_JOB, None
-    for share in match.others:
-        if (known := states.get(share.node)) and (share.root or share.job.stall):
-            known.other_job = share.job.id
+    for view in match.others:
+        if (known := states.get(view.node)) and (view.root or view.job.stall):
+            known.other_job = view.job.id
     return list(states.values())
 
 
@@ -29,14 +29,14 @@ def find_suspects(match: Match, states: list[NodeState]) -> list[NodeState]:
     """The silent nodes that the missing ranks must be on, unless a node has been left out."""
     if not match.missing or match.has_a_near_miss:
         return []
-    stale = {each.node for each in match.shares if each.is_stale}
+    stale = {each.node for each in match.views if each.is_stale}
     silent = [each for each in states if each.state == SILENT]
     known = [each for each in silent if each.name in stale]
     unplaced = set(match.missing).difference(*(each.ranks for each in known))
     if not unplaced:
         return known
     strangers = [each for each in silent if not each.jobs]
-    per_node = max(len(each.numbers) for each in match.shares)
+    per_node = max(len(each.numbers) for each in match.views)
     # Otherwise some of them are on a node that is up, or was not asked, and may know the cause.
     if len(unplaced) > per_node * len(strangers) or _may_hold_ranks(states):
         return []
@@ -98,12 +98,12 @@ def _may_hold_ranks(states: list[NodeState]) -> list[str]:
     ]
 
 
-def _state(heard: NodeResult) -> NodeState:
+def _state(results: NodeResult) -> NodeState:
     return NodeState(
-        name=heard.name,
-        state=heard.state or NO_SUCH_JOB,
-        reason=heard.reason,
-        host=heard.reply.host if heard.reply else None,
-        clock_offset=round(heard.clock.ahead, 6) if heard.clock else None,
-        clock_uncertainty=round(heard.clock.uncertainty, 6) if heard.clock else None,
+        name=results.name,
+        state=results.state or NO_SUCH_JOB,
+        reason=results.reason,
+        host=results.reply.host if results.reply else None,
+        clock_offset=round(results.clock.ahead, 6) if results.clock else None,
+        clock_uncertainty=round(results.clock.uncertainty, 6) if results.clock else None,
     )

@@ -226,12 +226,14 @@ class NodeView:
         ]
         self.numbers = [each.rank or 0 for each in self.ranks]
         self.root = next((each for each in part.briefs if each.id == part.root_cause), None)
-        self.standstill = self.job.stall or self.job.waiting
+        self.stall_or_wait = self.job.stall or self.job.waiting
         # Its node has not answered, and this is only how things stood when it last saved.
         self.is_stale = not speaker and not part.final and not self.root
 
         self.started = self.when(self.job.started or told_at)
-        first_sign = (self.root and self.root.time) or (self.standstill and self.standstill.since)
+        first_sign = (self.root and self.root.time) or (
+            self.stall_or_wait and self.stall_or_wait.since
+        )
         self.trouble = self.when(first_sign) if first_sign else None
         now = self.when(told_at)
         self.uncertainty = (
@@ -242,8 +244,8 @@ class NodeView:
         self.ended = now
         if self.root and self.root.time and not self.job.stall:
             self.ended = self.when(self.root.time)
-        elif self.standstill and self.has_communicated:
-            self.ended = self.when(self.standstill.since)
+        elif self.stall_or_wait and self.has_communicated:
+            self.ended = self.when(self.stall_or_wait.since)
         elif part.final:
             # A restart of the node has no time, but the job's other parts had begun before it.
             unseen = self._last_collective() or self.started + _RENDEZVOUS_TIMEOUT
@@ -282,22 +284,22 @@ class NodeView:
         return max(exits, default=None)
 
 
-def shares_in(heard: list[NodeResult]) -> list[NodeView]:
+def shares_in(results: list[NodeResult]) -> list[NodeView]:
     """Each part once, though nodes with one home folder all tell of each other's."""
-    speakers = {each.reply.host: each for each in heard if each.reply}
-    names = {short_name(each.name): each.name for each in heard}
-    shares: dict[str, NodeView] = {}
-    for each in heard:
+    speakers = {each.reply.host: each for each in results if each.reply}
+    names = {short_name(each.name): each.name for each in results}
+    views: dict[str, NodeView] = {}
+    for each in results:
         for part in each.reply.parts if each.reply else ():
             assert each.reply
             if part.first_hand:
-                shares[part.job.id] = NodeView(part, each.name, each, each.reply.time)
-            elif part.job.id not in shares:
+                views[part.job.id] = NodeView(part, each.name, each, each.reply.time)
+            elif part.job.id not in views:
                 speaker = speakers.get(part.host)
                 node = speaker.name if speaker else names.get(short_name(part.host), part.host)
                 told_at = ((speaker and speaker.reply) or each.reply).time
-                shares[part.job.id] = NodeView(part, node, speaker, told_at)
-    return list(shares.values())
+                views[part.job.id] = NodeView(part, node, speaker, told_at)
+    return list(views.values())
 
 
 def short_name(name: str) -> str:
@@ -310,4 +312,4 @@ def name_ranks(ranks: Iterable[tuple[NodeView, FindingSummary]]) -> str:
     """'ranks 8-511 on gpu[02-64]'."""
     pairs = list(ranks)
     numbers = some_ranks([brief.rank or 0 for _, brief in pairs])
-    return f"{numbers} on {some_nodes(share.node for share, _ in pairs)}"
+    return f"{numbers} on {some_nodes(view.node for view, _ in pairs)}"

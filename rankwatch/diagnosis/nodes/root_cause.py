@@ -26,8 +26,8 @@ _SLOW_EXIT = 60.0
 class Blame:
     """`held_since` is when a hang began, if a node has seen its culprit for itself."""
 
-    def __init__(self, shares: list[NodeView], held_since: float | None, has_suspect: bool) -> None:
-        failed = [each for each in shares if each.root]
+    def __init__(self, views: list[NodeView], held_since: float | None, has_suspect: bool) -> None:
+        failed = [each for each in views if each.root]
         slurm_said_why = any(
             _root(each).cause == "scheduler" and _root(each).reason != "slurm.unstated"
             for each in failed
@@ -48,10 +48,10 @@ class Blame:
         self.first = self._first()
         self.earlier_hangs = self._earlier_hangs()
 
-    def is_its_own(self, share: NodeView) -> bool:
+    def is_its_own(self, view: NodeView) -> bool:
         """Whether it would have ended like that without the first cause."""
-        kind = self.kinds[share]
-        return kind == "fault" or (share in self._rivals and kind != "exit")
+        kind = self.kinds[view]
+        return kind == "fault" or (view in self._rivals and kind != "exit")
 
     def rivals(self) -> list[NodeView]:
         """The causes that may have come before the first, for all that the clocks tell."""
@@ -82,30 +82,30 @@ class Blame:
         }
         return first
 
-    def _surely_follows(self, share: NodeView, earlier: NodeView) -> bool:
-        if share.trouble is None or earlier.trouble is None:
+    def _surely_follows(self, view: NodeView, earlier: NodeView) -> bool:
+        if view.trouble is None or earlier.trouble is None:
             return False
-        slack = share.uncertainty + earlier.uncertainty
-        if self.kinds[earlier] == "exit" and share.part.tier not in WITH_PROBES:
+        slack = view.uncertainty + earlier.uncertainty
+        if self.kinds[earlier] == "exit" and view.part.tier not in WITH_PROBES:
             slack += _SLOW_EXIT
-        return share.trouble - earlier.trouble > slack
+        return view.trouble - earlier.trouble > slack
 
 
-def is_stopped_by_its_launcher(share: NodeView, brief: FindingSummary) -> bool:
+def is_stopped_by_its_launcher(view: NodeView, brief: FindingSummary) -> bool:
     sender = brief.sender
     if brief.cause != "killed_by_process" or not sender or sender.comm in SHELLS:
         return False
-    launchers = (each for each in share.part.briefs if each.role == "launcher")
+    launchers = (each for each in view.part.briefs if each.role == "launcher")
     return any(each.pid == sender.pid and each is not brief for each in launchers)
 
 
-def _kind(share: NodeView, slurm_said_why: bool, has_suspect: bool) -> Kind:
-    root = _root(share)
+def _kind(view: NodeView, slurm_said_why: bool, has_suspect: bool) -> Kind:
+    root = _root(view)
     info = cause_info(root.cause)
-    if share.job.stall and share.job.stall.since == root.time and root.cause != "gpu_fault":
-        return "hang" if share.job.stall.ranks else "lost"
+    if view.job.stall and view.job.stall.since == root.time and root.cause != "gpu_fault":
+        return "hang" if view.job.stall.ranks else "lost"
     if info.family == "hang":
-        return "hang" if share.job.stall and share.job.stall.ranks else "lost"
+        return "hang" if view.job.stall and view.job.stall.ranks else "lost"
     if root.reason == "peer.finished":  # on the same node, so no other node has a part in it
         return "fault"
     if (
@@ -114,7 +114,7 @@ def _kind(share: NodeView, slurm_said_why: bool, has_suspect: bool) -> Kind:
         or _raised_for_lack_of_a_node(root)
     ):
         return "lost"
-    if root.cause == "launcher_teardown" or is_stopped_by_its_launcher(share, root):
+    if root.cause == "launcher_teardown" or is_stopped_by_its_launcher(view, root):
         return "teardown"
     if root.reason == "slurm.task_failure" or (root.reason == "slurm.unstated" and slurm_said_why):
         return "teardown"
@@ -138,28 +138,28 @@ def _raised_for_lack_of_a_node(root: FindingSummary) -> bool:
     return effect_in == "any process" or effect_in == root.role == "launcher"
 
 
-def _gave_up(share: NodeView) -> float | None:
+def _gave_up(view: NodeView) -> float | None:
     """At the latest. A wait begins while the peer is alive and well, so its start does not do."""
-    root = _root(share)
-    only_waited = share.job.stall and share.job.stall.since == root.time
+    root = _root(view)
+    only_waited = view.job.stall and view.job.stall.since == root.time
     time = (root.exit.time if root.exit else None) if only_waited else root.time
-    return share.when(time) + share.uncertainty if time else None
+    return view.when(time) + view.uncertainty if time else None
 
 
-def _is_cleaning_up(share: NodeView, sign: float | None) -> bool:
-    if share.job.stall:  # it was known to wait in vain when it was stopped
+def _is_cleaning_up(view: NodeView, sign: float | None) -> bool:
+    if view.job.stall:  # it was known to wait in vain when it was stopped
         return True
     if sign is None:
         return False
-    slack = _MUCH_LATER if share.part.tier in WITH_PROBES else _SLOW_EXIT
-    return share.trouble is not None and share.trouble - share.uncertainty - sign > slack
+    slack = _MUCH_LATER if view.part.tier in WITH_PROBES else _SLOW_EXIT
+    return view.trouble is not None and view.trouble - view.uncertainty - sign > slack
 
 
-def _root(share: NodeView) -> FindingSummary:
-    assert share.root
-    return share.root
+def _root(view: NodeView) -> FindingSummary:
+    assert view.root
+    return view.root
 
 
-def _time(share: NodeView) -> float:
+def _time(view: NodeView) -> float:
     """What has no time, such as a restart of the node, comes last."""
-    return float("inf") if share.trouble is None else share.trouble
+    return float("inf") if view.trouble is None else view.trouble

@@ -127,8 +127,8 @@ def explain_early_leaver(case: Case) -> Verdict | None:
 
 def explain_peer_lost_elsewhere(case: Case) -> Verdict | None:
     """In a job whose other ranks are out of sight, a connection closed on it just before."""
-    seat, closings = case.member.seat, case.member.outside_disconnections
-    if not seat or case.member.role != "rank" or not ended_by_itself(case):
+    slot, closings = case.member.seat, case.member.outside_disconnections
+    if not slot or case.member.role != "rank" or not ended_by_itself(case):
         return None
     just_closed = any(0 <= (case.time or 0) - each <= PEER_REACTION for each in closings)
     if case.raised:

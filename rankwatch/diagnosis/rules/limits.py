@@ -20,8 +20,8 @@ def explain_shortage(case: Case) -> Verdict | None:
     output = case.member.output
     last_words = "\n".join(output.lines[-_LINES_AS_ERROR:]) if output else ""
     error = case.raised.text if case.raised else last_words
-    if refusal := refusal_behind(case, error):
-        verdict = _of_refusal(case, refusal)
+    if syscall := refusal_behind(case, error):
+        verdict = _of_failed_syscall(case, syscall)
         verdict.basis = ["The kernel refused one of its system calls for that, and it then failed."]
         return verdict
     return _from_text(case, error)
@@ -78,14 +78,14 @@ def shared_memory_full(case: Case, place: FileLocation | None) -> Verdict:
     )
 
 
-def _of_refusal(case: Case, refusal: FailedSyscall) -> Verdict:
-    if refusal.place and is_shared_memory(refusal.place):
-        return shared_memory_full(case, refusal.place)
-    if refusal.resource in ("space", "quota"):
-        return _disk_full(case, refusal.place, refusal.resource == "quota")
-    use = f"{refusal.used:,} of " if refusal.used else ""
-    count = f"{use}{refusal.limit:,}" if refusal.limit else "all"
-    match refusal.resource:
+def _of_failed_syscall(case: Case, syscall: FailedSyscall) -> Verdict:
+    if syscall.place and is_shared_memory(syscall.place):
+        return shared_memory_full(case, syscall.place)
+    if syscall.resource in ("space", "quota"):
+        return _disk_full(case, syscall.place, syscall.resource == "quota")
+    use = f"{syscall.used:,} of " if syscall.used else ""
+    count = f"{use}{syscall.limit:,}" if syscall.limit else "all"
+    match syscall.resource:
         case "open_files":
             what = f"open files: {count} (ulimit -n)"
             advice = f"Raise ulimit -n, and look for files that are not closed. {_LEAKING_TENSORS}"
@@ -93,7 +93,7 @@ def _of_refusal(case: Case, refusal: FailedSyscall) -> Verdict:
             what = "open files on the whole node (fs.file-max)"
             advice = "Find what holds them with lsof, or raise fs.file-max."
         case "cgroup_tasks":
-            owner = name_cgroup(refusal.cgroup) if refusal.cgroup else "its cgroup"
+            owner = name_cgroup(syscall.cgroup) if syscall.cgroup else "its cgroup"
             what = f"processes and threads: {count} (pids.max of {owner})"
             advice = "Raise TasksMax= (Docker: --pids-limit), or start fewer threads and workers."
         case "user_tasks":
@@ -106,10 +106,10 @@ def _of_refusal(case: Case, refusal: FailedSyscall) -> Verdict:
             what = f"memory mappings: {count} (vm.max_map_count)"
             advice = f"Raise vm.max_map_count, or map fewer files at once. {_LEAKING_TENSORS}"
         case _:
-            taken, limit = size(refusal.used or 0), size(refusal.limit or 0)
+            taken, limit = size(syscall.used or 0), size(syscall.limit or 0)
             what = f"address space: it asked for more at {taken} of {limit} (ulimit -v)"
             advice = "Remove ulimit -v: CUDA and threads reserve far more addresses than they use."
-    return _limit_reached(case, f"limit.{refusal.resource}", what, advice)
+    return _limit_reached(case, f"limit.{syscall.resource}", what, advice)
 
 
 def _limit_reached(case: Case, reason: str, what: str, advice: str) -> Verdict:

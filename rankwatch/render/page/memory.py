@@ -27,8 +27,8 @@ _COUNTED = (
 def _lead(report: Report, finding: Finding | None) -> Finding | None:
     """The rank that the page is about or, failing that, one with a history."""
     ranks = [each for each in report.findings if each.role == "rank" and each.memory.history[1:]]
-    seat = finding and (finding.host, finding.rank, finding.attempt)
-    own = (each for each in ranks if (each.host, each.rank, each.attempt) == seat)
+    slot = finding and (finding.host, finding.rank, finding.attempt)
+    own = (each for each in ranks if (each.host, each.rank, each.attempt) == slot)
     return next(own, None) or max(ranks, key=lambda each: each.attempt or 0, default=None)
 
 

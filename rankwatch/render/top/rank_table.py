@@ -35,7 +35,7 @@ class RankTable:
             "CACHE": _page_cache,
             "GPU": _gpu,
             "BUSY": lambda row: f"{_known(row.gpu_utilization)}%" if row.gpus else "-",
-            "BEAT": self._beat,
+            "BEAT": self._heartbeat_age,
             "COLLECTIVE": _collective,
         }
         cells = {name: [self._cell(name, row) for row in rows] for name in self._columns}
@@ -79,7 +79,7 @@ class RankTable:
     def _needed(self, gap: int) -> int:
         return sum(self._widths.values()) + gap * (len(self._widths) - 1)
 
-    def _beat(self, row: RankRow) -> str:
+    def _heartbeat_age(self, row: RankRow) -> str:
         if not row.collective:
             return "?"
         age = seconds_between(row.collective.time, self._now)
