@@ -70,7 +70,8 @@ def known_error_of(case: Case) -> KnownError | None:
         return None
     if is_relayed(text):  # its child lost a peer or a worker; it did not
         rows = [row for row in rows if cause_info(row.cause).family != "consequence"]
-    if case.job.launcher and has_all_ranks_here(case):  # one that went away would have been seen
+    lost_a_peer = rows and rows[0].cause == "peer_lost"
+    if lost_a_peer and case.job.launcher and has_all_ranks_here(case):  # that would have been seen
         rows = [row for row in rows if row.cause != "peer_lost"]
     return next(iter(rows), None)
 

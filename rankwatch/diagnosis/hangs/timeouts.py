@@ -5,7 +5,7 @@ from signal import SIGABRT
 
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.known_errors import all_matches
-from rankwatch.diagnosis.raised import known_error_of
+from rankwatch.diagnosis.raised import known_error_of, known_errors_in
 from rankwatch.model.text import duration
 
 _WATCHDOG_THREADS = ("pt_nccl_watchdg", "pt_nccl_heartbt")
@@ -14,8 +14,7 @@ _LIMIT = re.compile(r"Timeout\(ms\)=(\d{1,12})|(?:waiting|after|in) (\d{1,12}) ?
 
 def timed_out(case: Case) -> bool:
     if case.raised:
-        known = known_error_of(case)
-        return bool(known and known.cause == "collective_timeout")
+        return any(row.cause == "collective_timeout" for row in known_errors_in(case.raised)[:1])
     sent = case.trigger
     if case.exit_signal != SIGABRT or (sent and not case.sent_by_itself(sent)):
         return False
