@@ -6,7 +6,6 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 
 from rankwatch import __version__
 from rankwatch.daemon import store_writer
@@ -25,18 +24,19 @@ from rankwatch.diagnosis import diagnose
 from rankwatch.model.checkup import DaemonStatus
 from rankwatch.model.events import Described, Event
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.job_events import JobEvent, WatcherLeft
 from rankwatch.model.process import ProcessKey
 from rankwatch.model.settings import Settings
 from rankwatch.sources import proc
 from rankwatch.sources.base import WatchFilter
 from rankwatch.sources.existing_processes import running_trees
 from rankwatch.sources.leases import take_lease
-from rankwatch.sources.node import follow_clock_steps, this_node
+from rankwatch.sources.node import clock_step, this_node
 from rankwatch.sources.tiers import open_source
 from rankwatch.system import manager
 from rankwatch.tracking import requests
 from rankwatch.tracking.launchers import KEPT_VARIABLES, RANK_MARKERS
-from rankwatch.tracking.memory_warning import FASTEST, memory_limits, sampling_interval, warn
+from rankwatch.tracking.memory_warning import FASTEST, memory_limits, sampling_interval
 from rankwatch.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -58,40 +58,38 @@ class Engine:
         tier: str | None,
     ) -> None:
         self.writer = writer
+        writer.apply = self.apply
         self.top = top
         self._settings = settings
         self._filter = WatchFilter(
             KEPT_VARIABLES, RANK_MARKERS, whole_node, settings.probe_hits_per_second
         )
         self._source, reason = open_source(self._filter, tier)
-        self.node = this_node(self._source.tier, reason)
-        self.tracker = Tracker(self.node, top)
+        is_service = whole_node and manager.is_supervised()
+        lease = take_lease(writer.folder) if writer.folder and not (top or is_service) else None
+        self.node = this_node(self._source.tier, reason).replace(is_service=is_service, lease=lease)
+        self.tracker = Tracker(self.node, top, settings)
         self.background = Background()
 
         # Root in a container owns no more than its jobs do.
         is_contained = self.node.tier == "procfs" and not self.node.sees_kernel_pids
         self.owns_node = whole_node and os.geteuid() == 0 and not is_contained
-        self.node.is_service = whole_node and manager.is_supervised()
-        if not top and not self.node.is_service and (folder := writer.folder):
-            self.node.lease = take_lease(folder)
         unplaced = None if settings.placement else "placement is off in the settings"
         self.placer = RankPlacer(
             unplaced if self.owns_node else "only the node's daemon moves ranks"
         )
-        self._memory = MemoryCollector(self.background, self._apply_readings)
+        self._memory = MemoryCollector(self.background, self.apply, self.read_events)
         inspector = self._source.insight
         self._stacks = StackCollector(inspector, self.background, self._apply_readings)
         self.processes = ProcessCollector(
-            inspector, self.background, self.apply, writer.save, settings.system_calls
+            inspector, self.background, self.apply, settings.system_calls
         )
-        self.hangs = HangCollector(
-            inspector, self.background, settings, self.apply, self._judge_silence
-        )
-        self.output = None if inspector else OutputCollector(self.background, self._changed)
+        self.hangs = HangCollector(inspector, self.background, settings, self.apply)
+        self.output = None if inspector else OutputCollector(self.background, self.apply)
         self._gpus = GpuMonitor(settings, self._apply_readings)
         self.announcer = Announcer(writer, self.owns_node and settings.journal)
-        self._verdicts = Verdicts(self.announcer)
-        self._user_names = UserNames(self.background, writer.save)
+        self._verdicts = Verdicts(self.announcer, self.apply)
+        self._user_names = UserNames(self.background, self.apply)
         self._new_rank = asyncio.Event()
         self._progress = asyncio.Event()
         self._lost = self._repaired = 0
@@ -106,7 +104,8 @@ class Engine:
         """Whether there were events."""
         return bool(self._reader.read())
 
-    def apply(self, events: Iterable[Event]) -> None:
+    def apply(self, events: Iterable[Event | JobEvent]) -> None:
+        """Give each event to the tracker, and carry out the requests that it returns."""
         for event in events:
             try:
                 self.carry_out(self.tracker.apply(event))
@@ -131,8 +130,16 @@ class Engine:
                     self.processes.probe_groups(request.key)
                 case requests.ProbeCollectives():
                     self.hangs.probe(request.key, request.just_mapped)
-                case requests.ExamineRanks():
+                case requests.ReadLastHeartbeats():
                     self.hangs.on_failure(request.job)
+                case requests.ExamineRanks():
+                    self.background.spawn(self.hangs.examine(request))
+                case requests.ExamineFailingRanks():
+                    self.background.spawn(self.hangs.examine_failing(request), lookup=True)
+                case requests.ReviewStall():
+                    self.apply(self.announcer.stall(request.job, diagnose(request.job)))
+                case requests.AnnounceWarning():
+                    self.announcer.warning(request.job, request.warning)
                 case requests.ReadOutput():
                     self.processes.read_output(request.keys)
                 case requests.NameFaults():
@@ -146,18 +153,18 @@ class Engine:
                 case requests.Describe():
                     self.background.spawn(self._describe(request.key), lookup=True)
                 case requests.NameUser():
-                    self._user_names.enter(request.job, request.uid)
+                    self._user_names.look_up(request.job, request.uid)
                 case requests.PlaceRank():
                     self.processes.give_priority(request.job, request.rank)
                     self.background.spawn(self._place(request))
                 case requests.FindEarlierDeaths():
                     self.writer.find_earlier_deaths(request.job)
                 case requests.FindMemoryHolders():
-                    self._memory.explain_kill(
-                        request.job, partial(self._holders_found, request.job)
-                    )
+                    self._memory.explain_kill(request.job)
                 case requests.Save():
                     self._changed(request.job)
+                case requests.SaveDetails():
+                    self.writer.save(request.job)
                 case requests.Discard():
                     self.writer.discard(request.job)
                     self.placer.release(request.job.id)
@@ -220,9 +227,8 @@ class Engine:
         self.announce_verdicts()
         self._gpus.stop()
         for job in self.tracker.jobs.values():
-            job.watcher_left = True
             self.hangs.read_heartbeats(job)
-            self.writer.save(job)
+            self.apply([WatcherLeft(job)])
         last_work = [
             self.background.spawn(self.writer.flush()),
             self.background.spawn(self.placer.finish()),
@@ -252,28 +258,8 @@ class Engine:
             self.placer.release(job.id)
         self._verdicts.on_change(job)
 
-    def _judge_silence(self, job: JobEvidence) -> bool:
-        report = diagnose(job)
-        self.announcer.stall(job, report)
-        if (silence := job.silences.get(job.attempt)) and (stall := report.job.stall):
-            silence.stalled_by = [
-                each.pid
-                for each in report.findings
-                if each.pid and each.role == "rank" and each.rank in stall.ranks
-            ]
-        held_up = bool(report.job.stall or report.job.waiting)
-        if held_up or job.ended:
-            self.writer.save(job)
-        return held_up
-
-    def _holders_found(self, job: JobEvidence) -> None:
-        for holders in job.censuses:
-            for neighbour in holders.neighbours:
-                self._user_names.enter(job, neighbour.process.uid)
-        self.writer.save(job)
-
     async def _place(self, request: requests.PlaceRank) -> None:
-        await self.placer.place(request.job, request.rank)
+        self.apply([await self.placer.place(request.job, request.rank)])
         placement = request.job.record_of(request.rank).placement
         if placement and placement.placed and request.rank.alive:
             self._memory.measure_soon(request.rank.key)
@@ -331,11 +317,9 @@ class Engine:
         candidates = [job for job in self.tracker.jobs.values() if job.is_candidate]
         self._memory.measure_details(jobs, candidates)
         self._stacks.on_tick(jobs)
-        for job, _ in jobs:
+        for job, limits in jobs:
             self.placer.release_if_stuck(job)
-        for job, limits in jobs if self._settings.memory_warnings else []:
-            if warning := warn(job, limits, 60 * self._settings.warning_minutes):
-                self.announcer.warning(job, warning)
+            self.carry_out(self.tracker.check_memory(job, limits))
         all_limits = [limit for _, limits in jobs for limit in limits]
         self._is_short_of_memory = any(each.is_imminent for each in all_limits)
         interval = sampling_interval(all_limits, self._settings.sample_seconds)
@@ -343,10 +327,8 @@ class Engine:
         return min(interval, 1) if any(not each for _, each in jobs) else interval
 
     def _follow_clock(self) -> None:
-        before = self.node.clock_offset
-        follow_clock_steps(self.node)
-        if step := self.node.clock_offset - before:
-            self.carry_out(self.tracker.follow_clock(step))
+        if step := clock_step(self.node):
+            self.apply([step])
 
     def _notice_losses(self) -> None:
         if (lost := self._source.lost()) <= self._lost:

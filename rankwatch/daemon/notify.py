@@ -9,6 +9,7 @@ from rankwatch.daemon.store_writer import StoreWriter
 from rankwatch.daemon.threads import LOOKUP_DEADLINE
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.job_events import Announced, Apply, JobEvent, StallAnnounced, StallReviewed
 from rankwatch.model.listings import EventRow
 from rankwatch.model.report import MemoryWarning, Report
 from rankwatch.model.text import timestamp
@@ -36,17 +37,16 @@ class Announcer:
         """It gets the uid of the job and each new event, on the event loop: it must not block."""
         self._subscribers.append(callback)
 
-    def verdict(self, job: JobEvidence, report: Report) -> None:
-        """Once for each root cause; again only if later evidence changes it."""
+    def verdict(self, job: JobEvidence, report: Report) -> list[JobEvent]:
+        """Announce the root cause, once; again only if later evidence changes it."""
         root = report.root_cause
         if not root or job.announced == (verdict := f"{root.id} {root.cause}"):
-            return
-        job.announced = verdict
+            return []
         when, user = root.time or report.job.started or "", report.job.user or ""
         event = EventRow("death", when, job.id, user, root.summary, root.rank, root.pid, root.cause)
         event.retry_can_help, event.avoid_node = report.retry_can_help, report.avoid_node
         if self._writer.feed.repeats_a_death(event):  # a daemon crashed before it saved the job
-            return
+            return [Announced(job, verdict)]
         sender = root.sender
         details = {
             "CONFIDENCE": root.confidence,
@@ -61,6 +61,7 @@ class Announcer:
         }
         self._announce(job, event, VERDICT_ID, _ERROR, details)
         self._writer.save(job)
+        return [Announced(job, verdict)]
 
     def warning(self, job: JobEvidence, warning: MemoryWarning) -> None:
         event = EventRow(
@@ -75,13 +76,13 @@ class Announcer:
         self._announce(job, event, WARNING_ID, _WARNING, details)
         self._writer.save(job)
 
-    def stall(self, job: JobEvidence, report: Report) -> None:
-        """When one begins, when its cause or its ranks change, and when it clears."""
+    def stall(self, job: JobEvidence, report: Report) -> list[JobEvent]:
+        """Announce a stall when it begins, when its cause or ranks change, and when it clears."""
         stall = report.job.stall
+        reviewed = StallReviewed(job, _stalled_by(report), bool(stall or report.job.waiting))
         identity = f"{stall.since} {stall.cause} {stall.ranks}" if stall else None
         if report.root_cause or job.ended or identity == job.announced_stall:
-            return
-        job.announced_stall = identity
+            return [reviewed]
         now, user = timestamp(time.time_ns()), job.user_name(job.uid)
         if stall:
             rank = next(iter(stall.ranks), None)
@@ -113,6 +114,7 @@ class Announcer:
             event = EventRow("stall_cleared", now, job.id, user, "The job is no longer stalled.")
             self._announce(job, event, STALL_ID, _NOTICE, {})
         self._writer.save(job)
+        return [StallAnnounced(job, identity), reviewed]
 
     def _announce(
         self,
@@ -147,6 +149,14 @@ class Announcer:
         )
 
 
+def _stalled_by(report: Report) -> list[int] | None:
+    """Return the pids of the ranks that the report's stall is blamed on."""
+    if not (stall := report.job.stall):
+        return None
+    ranks = (finding for finding in report.findings if finding.role == "rank")
+    return [rank.pid for rank in ranks if rank.pid and rank.rank in stall.ranks]
+
+
 def _launcher_pid(job: JobEvidence) -> int | None:
     """People signal this pid, so it must be neither free for reuse nor their own shell."""
     launcher = job.launcher_member
@@ -156,7 +166,8 @@ def _launcher_pid(job: JobEvidence) -> int | None:
 
 
 class Verdicts:
-    def __init__(self, announcer: Announcer) -> None:
+    def __init__(self, announcer: Announcer, apply: Apply) -> None:
+        self._apply = apply
         self._announcer = announcer
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
@@ -178,4 +189,4 @@ class Verdicts:
     def _announce(self, job: JobEvidence) -> None:
         self._timers.pop(job.id).cancel()
         if not job.discarded and not job.tentative:
-            self._announcer.verdict(job, diagnose(job))
+            self._apply(self._announcer.verdict(job, diagnose(job)))

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from rankwatch.model.evidence import JobEvidence, Member, RankSlot
+from rankwatch.model.job_events import Placed
 from rankwatch.model.placement import OriginalCgroup, home_of, rank_cgroup
 from rankwatch.model.process import CLOCK_TICK, SECOND, ProcessKey
 from rankwatch.model.report import Placement
@@ -36,18 +37,16 @@ class RankPlacer:
         self._original_cgroups: dict[str, set[str]] = {}
         self._asked: tuple[OriginalCgroup, float] | None = None
 
-    async def place(self, job: JobEvidence, rank: Member) -> None:
+    async def place(self, job: JobEvidence, rank: Member) -> Placed:
+        """Move the rank and its workers into a cgroup of their own, unless they have to stay."""
         assert rank.seat
-        record = job.record_of(rank)
         if reason := self._never_because or reason_in_job(job, rank.seat):
-            record.placement = Placement(False, reason)
-            return
-        family = {each.key for each in job.seated(rank.seat)}
-        outcome = await self._loop.run_in_executor(
+            return Placed(job, rank, Placement(False, reason))
+        family = {member.key for member in job.seated(rank.seat)}
+        placement = await self._loop.run_in_executor(
             self._thread, self._place, job.id, rank.seat, rank.key, family
         )
-        gone = Placement(False, "it ended before it could be moved")
-        record.placement = outcome or record.placement or gone
+        return Placed(job, rank, placement)
 
     def release(self, job: str) -> None:
         if not self._never_because:

@@ -58,7 +58,7 @@ async def serve(under: int | None, tier: str | None) -> None:
     for job in abandoned:
         if job.ended:
             engine.writer.save(job)
-            engine.announcer.verdict(job, diagnose(job))
+            engine.apply(engine.announcer.verdict(job, diagnose(job)))
         elif not top or _lies_under(job, top):
             engine.carry_out(engine.tracker.restore(job))
     await engine.adopt()

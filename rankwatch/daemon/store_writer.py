@@ -13,6 +13,7 @@ from typing import TypeVar
 from rankwatch.daemon.feed import Feed
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.job_events import Apply, EarlierDeathsFound, Saved
 from rankwatch.model.listings import EventRow
 from rankwatch.model.process import SECOND
 from rankwatch.model.signature import command_signature
@@ -90,6 +91,7 @@ class StoreWriter:
         self.unsaved: dict[str, JobEvidence] = {}
         self.dropped_jobs = 0
         self.feed = Feed(store)
+        self.apply: Apply = lambda events: None  # the engine puts its own here
         self._store = store
         self._failure: str | None = None
         self._events_written: Future[None] | None = None
@@ -213,9 +215,8 @@ class StoreWriter:
         for job in jobs.values():
             if signature := command_signature(job):
                 deaths = await self._attempt(partial(self._store.deaths, signature, job.id), False)
-                if deaths and deaths != job.earlier_deaths:
-                    job.earlier_deaths = deaths
-                    self.save(job)
+                if deaths:
+                    self.apply([EarlierDeathsFound(job, deaths)])
 
     async def _write_all_changed(self) -> None:
         waiting = deque(self._changed)
@@ -247,7 +248,7 @@ class StoreWriter:
         whole = []
         for job, current in jobs:
             del self._changed[job.id]
-            job.saved_at = time.time_ns()
+            self.apply([Saved(job, time.time_ns())])
             whole.append(
                 WholeJob(current, job.to_dict(), current.processes, command_signature(job))
             )

@@ -166,6 +166,13 @@ class GroupFormed(Record):
     size: int
 
 
+class ClockStepped(Record):
+    """The wall clock was set. These are the node's new values."""
+
+    boot_time: int
+    clock_offset: int
+
+
 class Exited(Record):
     key: ProcessKey
     exit: ProcessExit
@@ -189,7 +196,9 @@ ProcessEvent: TypeAlias = (
     | LastMomentsEvent
 )
 GpuEvent: TypeAlias = GpusSampled | GpusUnreadable | GpuErred
-Event: TypeAlias = Forked | Executed | Noticed | GroupFormed | OomLogged | GpuEvent | ProcessEvent
+Event: TypeAlias = (
+    Forked | Executed | Noticed | GroupFormed | OomLogged | ClockStepped | GpuEvent | ProcessEvent
+)
 
 # Its name in earlier releases.
 RemainsEvent = LastMomentsEvent

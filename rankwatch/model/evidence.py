@@ -229,6 +229,11 @@ class JobEvidence(Record):
         ]
 
     @property
+    def living_ranks(self) -> list[Member]:
+        """Those of the current attempt."""
+        return [rank for rank in self.current_ranks if rank.alive]
+
+    @property
     def ranks_are_dead(self) -> bool:
         return not any(member.alive for member in self.with_role("rank", "wrapper"))
 

@@ -1,23 +1,24 @@
-"""Jobs whose watcher stopped before they ended."""
+"""Finds out what became of jobs whose watcher stopped before they ended."""
 
 import os
 import time
 
 from rankwatch.model.errors import Unreachable
-from rankwatch.model.evidence import JobEvidence, WatcherKilled
-from rankwatch.model.process import SECOND, ProcessExit
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.process import ProcessExit
 from rankwatch.model.record import Malformed
 from rankwatch.sources import proc
 from rankwatch.sources.leases import has_lapsed
 from rankwatch.sources.memory.cgroups import MemoryHierarchy
 from rankwatch.sources.node import this_node
 from rankwatch.store import Store
+from rankwatch.tracking.abandoned import LONGEST_RESTART, AbandonedJobFacts, close_abandoned
 
-_LONGEST_RESTART = 900 * SECOND
 
-
-def abandoned_job(store: Store, job_id: str) -> JobEvidence | None:
-    """Its evidence, with what has ended since marked so. None while it is in other hands."""
+def abandoned_job(
+    store: Store, job_id: str, command_exits: dict[int, ProcessExit] | None = None
+) -> JobEvidence | None:
+    """Return the job's evidence with what has ended since marked so, or None if it is watched."""
     try:
         job = JobEvidence.from_dict(store.evidence(job_id))
     except Malformed as error:
@@ -35,37 +36,24 @@ def abandoned_job(store: Store, job_id: str) -> JobEvidence | None:
         if not lapsed:
             return None
     # The store is in a folder that nodes share, where locks may be each node's own.
-    elif not same_node and not (lapsed and time.time_ns() - (job.saved_at or 0) > _LONGEST_RESTART):
+    elif not same_node and not (lapsed and time.time_ns() - (job.saved_at or 0) > LONGEST_RESTART):
         return None
 
-    if job.ended:
-        return job
-    if same_node and not same_boot and _was_watched_until_the_restart(job, here.boot_time):
-        job.next_boot = here.boot_time
-    elif lease is not None and not job.watcher_left:
-        job.watcher_killed = WatcherKilled(_oom_kills_since(job) if same_boot else None)
-    for key, member in list(job.members.items()):
-        if member.alive and not (same_pids and proc.is_alive(key)):
-            member.exit = ProcessExit(time=None, status=None)
-            if member.role == "worker":
-                del job.members[key]
-    job.ended = job.ranks_are_dead and not job.awaits_launcher
-    if not job.ranks_are_dead:
-        job.watcher_killed = None
-    return job
-
-
-def _was_watched_until_the_restart(job: JobEvidence, next_boot: int) -> bool:
-    """Otherwise it may have ended unseen, long before."""
-    if job.node.is_service and not job.watcher_left:
-        return True
-    return next_boot - (job.saved_at or 0) <= _LONGEST_RESTART
+    last_seen = [key for key, member in job.members.items() if member.alive]
+    facts = AbandonedJobFacts(
+        living=[key for key in last_seen if same_pids and proc.is_alive(key)],
+        next_boot=here.boot_time if same_node and not same_boot else None,
+        oom_kills=_oom_kills_since(job) if same_boot and lease is not None else None,
+        command_exits=command_exits or {},
+    )
+    return close_abandoned(job, facts)
 
 
 def _oom_kills_since(job: JobEvidence) -> int | None:
+    """Count the OOM kills in the job's cgroup since its last sample. None if the cgroup is gone."""
     cgroups = MemoryHierarchy.find()
-    around = (each.surroundings for each in job.current_ranks if each.alive)
-    then = next((each.tightest for each in around if each and each.tightest), None)
+    sampled = (rank.surroundings for rank in job.living_ranks)
+    then = next((around.tightest for around in sampled if around and around.tightest), None)
     if not cgroups or not then or then.oom_kills is None or cgroups.inode(then.path) != then.inode:
         return None
     now = cgroups.oom_kills(then.path)

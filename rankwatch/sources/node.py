@@ -3,6 +3,7 @@
 import os
 import time
 
+from rankwatch.model.events import ClockStepped
 from rankwatch.model.evidence import Node
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.sources import proc
@@ -25,7 +26,9 @@ def this_node(tier: str | None, tier_reason: str | None = None) -> Node:
     )
 
 
-def follow_clock_steps(node: Node) -> None:
-    if abs(time.time_ns() - time.monotonic_ns() - node.clock_offset) > _CLOCK_STEP:
-        now = this_node(node.tier)
-        node.boot_time, node.clock_offset = now.boot_time, now.clock_offset
+def clock_step(node: Node) -> ClockStepped | None:
+    """Return an event if the wall clock was set since the node's clocks were read."""
+    if abs(time.time_ns() - time.monotonic_ns() - node.clock_offset) <= _CLOCK_STEP:
+        return None
+    now = this_node(node.tier)
+    return ClockStepped(now.boot_time, now.clock_offset)

@@ -1,8 +1,10 @@
 """Records each process's stacks, output, failed system calls and signals, and clock steps."""
 
+from collections.abc import Collection
 from signal import SIGHUP, SIGINT, SIGQUIT, SIGTERM
 
 from rankwatch.model.events import (
+    ClockStepped,
     CoreDumped,
     LastMomentsEvent,
     Progressed,
@@ -12,12 +14,13 @@ from rankwatch.model.events import (
     StackTaken,
     Wrote,
 )
-from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.evidence import JobEvidence, Member, Node
 from rankwatch.model.last_moments import Output, ThreadStack
 from rankwatch.model.process import SECOND, ProcessKey, Signal
 from rankwatch.model.redaction import is_closed
 from rankwatch.model.text import shifted
 from rankwatch.tracking.registry import Registry
+from rankwatch.tracking.requests import Request, Save
 
 MAX_STACKS = 24
 MAX_FAILED_SYSCALLS = 16
@@ -100,6 +103,15 @@ def remember_signal(member: Member, sent: Signal) -> None:
     if len(alike) >= MAX_SIGNALS_OF_A_NUMBER:
         member.signals.remove(alike[0])
     member.signals.append(sent)
+
+
+def follow_clock(node: Node, jobs: Collection[JobEvidence], event: ClockStepped) -> list[Request]:
+    """Give the node its new clock, and move the times of its running jobs with it."""
+    step = event.clock_offset - node.clock_offset
+    node.boot_time, node.clock_offset = event.boot_time, event.clock_offset
+    for job in jobs:
+        follow_step(job, step)
+    return [Save(job) for job in jobs if not job.ended]
 
 
 def follow_step(job: JobEvidence, step: int) -> None:

@@ -3,8 +3,10 @@
 from typing import TypeAlias
 
 from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.heartbeats import Silence
 from rankwatch.model.process import Process, ProcessKey
 from rankwatch.model.record import Record
+from rankwatch.model.report import MemoryWarning
 
 
 class Watch(Record):
@@ -55,10 +57,37 @@ class ProbeCollectives(Record):
     just_mapped: bool
 
 
-class ExamineRanks(Record):
-    """The job has begun to fail, perhaps by a timeout: record where its ranks stand."""
+class ReadLastHeartbeats(Record):
+    """The job has begun to fail, perhaps by a timeout. Answer with Beat events and FailureBegan."""
 
     job: JobEvidence
+
+
+class ExamineRanks(Record):
+    """The job is silent. Answer with RanksExamined, or else ExaminationFailed."""
+
+    job: JobEvidence
+    silence: Silence
+    in_depth: bool  # also their stacks, locks and network
+
+
+class ExamineFailingRanks(Record):
+    """Answer with FailingRanksExamined events."""
+
+    job: JobEvidence
+    silence: Silence
+    with_stacks: bool
+
+
+class ReviewStall(Record):
+    """Diagnose the job, and announce a stall that began or cleared. Answer with StallReviewed."""
+
+    job: JobEvidence
+
+
+class AnnounceWarning(Record):
+    job: JobEvidence
+    warning: MemoryWarning
 
 
 class ReadOutput(Record):
@@ -68,45 +97,53 @@ class ReadOutput(Record):
 
 
 class NameFaults(Record):
-    """Enter the function and the package in each of its traps."""
+    """Answer with a FaultNamed event for each of the process's last traps."""
 
     job: JobEvidence
     member: Member
 
 
 class ListLeftovers(Record):
-    """Enter the job's `left_files`."""
+    """Answer with a LeftoversFound event, if there are any."""
 
     job: JobEvidence
 
 
 class NameUser(Record):
-    """Enter the name in the job's `user_names`."""
+    """Answer with UserNamed events."""
 
     job: JobEvidence
     uid: int
 
 
 class PlaceRank(Record):
-    """Give the rank a cgroup of its own, and enter the outcome in its slot's record."""
+    """Give the rank a cgroup of its own, and answer with a Placed event."""
 
     job: JobEvidence
     rank: Member
 
 
 class FindEarlierDeaths(Record):
-    """Enter the earlier deaths of the job's command in its evidence."""
+    """Answer with an EarlierDeathsFound event, if the job's command has failed before."""
 
     job: JobEvidence
 
 
 class FindMemoryHolders(Record):
-    """Something in the job was killed for its memory."""
+    """Something in the job was killed for its memory. Answer with a MemoryHoldersFound event."""
 
     job: JobEvidence
 
 
 class Save(Record):
+    """The job has changed in a way that can change its verdict."""
+
+    job: JobEvidence
+
+
+class SaveDetails(Record):
+    """Only write the job to the store: nothing that waits for its verdict has to know."""
+
     job: JobEvidence
 
 
@@ -125,7 +162,11 @@ Request: TypeAlias = (
     | InspectFork
     | ProbeGroups
     | ProbeCollectives
+    | ReadLastHeartbeats
     | ExamineRanks
+    | ExamineFailingRanks
+    | ReviewStall
+    | AnnounceWarning
     | ReadOutput
     | NameFaults
     | ListLeftovers
@@ -134,12 +175,13 @@ Request: TypeAlias = (
     | FindEarlierDeaths
     | FindMemoryHolders
     | Save
+    | SaveDetails
     | Discard
 )
 
 
 # Names of earlier releases.
-LookAtRanks = ExamineRanks
+LookAtRanks = ReadLastHeartbeats
 Place = PlaceRank
 Recall = FindEarlierDeaths
 TakeCensus = FindMemoryHolders

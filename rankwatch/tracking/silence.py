@@ -1,10 +1,18 @@
-"""Notices that a job has fallen silent: by its heartbeats, or else by its CPU use and output."""
+"""Notices that a job has fallen silent, and decides when its ranks are examined.
 
+A job's signs of life are its heartbeats or, without probes, its CPU use and output.
+"""
+
+from collections.abc import Collection
 from signal import SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM
 
+from rankwatch.model import job_events
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.heartbeats import Heartbeat, RankState, RankView, Rhythm, Silence
 from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.model.record import Record
+from rankwatch.tracking import requests
+from rankwatch.tracking.requests import Request
 
 _MAX_GAPS = 64
 _TIMES_THE_USUAL_GAP = 3
@@ -25,6 +33,11 @@ _NOTABLE_GROWTH = 1 << 20
 _STEPS_IN_TRAINING = 3
 # A rank that wakes up from a timeout runs too, on its way out.
 _RECOVERY = 3 * SECOND
+
+_LONGEST_BETWEEN_EXAMINATIONS = 30 * SECOND
+# Stacks cost some 30 ms a rank, and a server can be idle for weeks.
+_LONGEST_BETWEEN_DEEP_EXAMINATIONS = 600 * SECOND
+_WORTH_A_STACK = SECOND // 2
 
 
 def follow(job: JobEvidence, now: int, min_stall: int) -> Silence | None:
@@ -193,3 +206,116 @@ class ActivityMeter:
             return alive_at
         self._revived_at = self._revived_at or now
         return alive_at if now - self._revived_at >= min(_RECOVERY, silence.patience) else None
+
+
+class _Schedule(Record):
+    """When the ranks are next examined during one silence."""
+
+    silence: Silence
+    due: int = 0
+    due_in_depth: int = 0
+    backoff: int = 0  # between examinations in depth that find nobody held up
+    progressing: list[ProcessKey] = []
+    # Of the latest examination.
+    is_running: bool = False
+    started: int = 0
+    pause: int = 0
+
+
+class Silences:
+    """Records each job's silence, and asks for the examinations of its ranks."""
+
+    def __init__(self, min_stall: int) -> None:
+        self._min_stall = min_stall
+        self._meters: dict[str, ActivityMeter] = {}
+        self._schedules: dict[str, _Schedule] = {}
+
+    def keep_only(self, job_ids: Collection[str]) -> None:
+        for by_job in (self._meters, self._schedules):
+            for job_id in by_job.keys() - job_ids:
+                del by_job[job_id]
+
+    def record(self, event: job_events.SilenceEvent) -> list[Request]:
+        job, schedule = event.job, self._schedules.get(event.job.id)
+        match event:
+            case job_events.ActivityRead():
+                silence, asked = self._update(event)
+                if silence and event.may_examine:
+                    asked += self._examine_if_due(job, silence, event.time)
+                return asked
+            case job_events.RanksExamined() if schedule and schedule.silence is event.silence:
+                schedule.is_running = False
+                return self._record_views(event, schedule)
+            case job_events.ExaminationFailed() if schedule and schedule.silence is event.silence:
+                schedule.is_running = False
+            case job_events.FailureBegan() if silence := freeze(job, event.time, self._min_stall):
+                silence.views |= _with_heartbeats(job, silence.views)
+                with_stacks = event.time - silence.since >= _WORTH_A_STACK
+                return [requests.ExamineFailingRanks(job, silence, with_stacks)]
+            case job_events.FailingRanksExamined():
+                event.silence.views |= event.views
+                event.silence.network = event.network or event.silence.network
+                return [requests.ReviewStall(job)] if event.is_complete else []
+            case job_events.StallReviewed():
+                if event.stalled_by is not None and (silence := job.silences.get(job.attempt)):
+                    silence.stalled_by = event.stalled_by
+                if event.is_held_up and schedule:
+                    schedule.backoff = schedule.due_in_depth = 0
+                return [requests.SaveDetails(job)] if event.is_held_up or job.ended else []
+        return []
+
+    def _update(self, read: job_events.ActivityRead) -> tuple[Silence | None, list[Request]]:
+        """Return the silence to examine, and a request for a review if a long one has ended."""
+        job = read.job
+        if read.main_cpu is not None:
+            meter = self._meters.setdefault(job.id, ActivityMeter())
+            record_activity(job, meter.take(job, read.main_cpu, read.time), meter.is_training)
+        earlier = job.silences.get(job.attempt)
+        silence = follow(job, read.time, self._min_stall)
+        has_ended = earlier and earlier.is_overdue and earlier is not job.silences.get(job.attempt)
+        return silence, [requests.ReviewStall(job)] if has_ended else []
+
+    def _examine_if_due(self, job: JobEvidence, silence: Silence, now: int) -> list[Request]:
+        schedule = self._schedules.get(job.id)
+        if not schedule or schedule.silence is not silence:
+            schedule = self._schedules[job.id] = _Schedule(silence)
+        if schedule.is_running or now < schedule.due:
+            return []
+        shortest, overdue_at = self._min_stall // 2, silence.since + silence.patience
+        pause = max(min((now - silence.since) // 4, _LONGEST_BETWEEN_EXAMINATIONS), shortest)
+        schedule.is_running, schedule.started, schedule.pause = True, now, pause
+        schedule.due = now + pause if now >= overdue_at else max(overdue_at, now + pause // 2)
+        return [requests.ExamineRanks(job, silence, _is_in_depth(schedule))]
+
+    def _record_views(self, event: job_events.RanksExamined, schedule: _Schedule) -> list[Request]:
+        job, silence, was_in_depth = event.job, event.silence, _is_in_depth(schedule)
+        progressing = sorted(key for key, view in event.views.items() if view.progressing)
+        if progressing != schedule.progressing:
+            schedule.progressing, schedule.backoff = progressing, 0
+            schedule.due_in_depth = min(schedule.due_in_depth, schedule.started + schedule.pause)
+        silence.network = event.network or silence.network
+        current, asked = self._update(event.activity)
+        if current is not silence:
+            return asked
+        silence.views = event.views | _with_heartbeats(job, event.views)
+        silence.until = schedule.started
+        if was_in_depth:  # StallReviewed takes this back if a rank is held up
+            backoff = 2 * schedule.backoff or schedule.pause
+            schedule.backoff = min(backoff, _LONGEST_BETWEEN_DEEP_EXAMINATIONS)
+            schedule.due_in_depth = schedule.started + schedule.backoff
+        return [requests.ReviewStall(job)] if silence.is_overdue else []
+
+
+def _is_in_depth(schedule: _Schedule) -> bool:
+    overdue_at = schedule.silence.since + schedule.silence.patience
+    return schedule.started >= max(overdue_at, schedule.due_in_depth)
+
+
+def _with_heartbeats(
+    job: JobEvidence, views: dict[ProcessKey, RankView]
+) -> dict[ProcessKey, RankView]:
+    """Return a view of each current rank, with the heartbeat that it has now."""
+    return {
+        rank.key: views.get(rank.key, RankView()).replace(heartbeat=rank.heartbeat)
+        for rank in job.current_ranks
+    }

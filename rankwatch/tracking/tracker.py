@@ -3,44 +3,23 @@
 import signal
 import time
 
-from rankwatch.model.events import (
-    Beat,
-    CollectiveFailed,
-    Described,
-    Disconnected,
-    Event,
-    Executed,
-    Exited,
-    FilesMapped,
-    FilesOpen,
-    Forked,
-    GpuErred,
-    GpusSampled,
-    GpusUnreadable,
-    GroupFormed,
-    LastMomentsEvent,
-    Measured,
-    NcclMapped,
-    Noticed,
-    OomKilled,
-    OomLogged,
-    ProcessEvent,
-    PythonMapped,
-    Signalled,
-    TorchMapped,
-    WorkersMeasured,
-    Wrote,
-)
+from rankwatch.model import events
+from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member, Node
+from rankwatch.model.job_events import JobEvent, SilenceEvent
 from rankwatch.model.oom_daemons import memory_watchdog
 from rankwatch.model.process import SECOND, OomLogEntry, Process, ProcessKey
 from rankwatch.model.requests import RegisterRank
+from rankwatch.model.settings import Settings
 from rankwatch.tracking import wrappers
 from rankwatch.tracking.gpus import Gpus
 from rankwatch.tracking.job_detection import only_hosted_others
+from rankwatch.tracking.job_facts import record_job_event
 from rankwatch.tracking.memory import record_memory
+from rankwatch.tracking.memory_warning import MemoryLimit, warn
 from rankwatch.tracking.process_facts import (
     Relays,
+    follow_clock,
     follow_step,
     record_last_moments,
     remember_signal,
@@ -50,7 +29,7 @@ from rankwatch.tracking.ranks_without_env import may_form_unnamed_group
 from rankwatch.tracking.registration import register_rank
 from rankwatch.tracking.registry import Registry
 from rankwatch.tracking.requests import (
-    ExamineRanks,
+    AnnounceWarning,
     FindMemoryHolders,
     Inspect,
     ListLeftovers,
@@ -59,6 +38,7 @@ from rankwatch.tracking.requests import (
     PlaceRank,
     ProbeCollectives,
     ProbeGroups,
+    ReadLastHeartbeats,
     ReadOutput,
     Request,
     Save,
@@ -66,6 +46,7 @@ from rankwatch.tracking.requests import (
     Watch,
 )
 from rankwatch.tracking.roles import Roles
+from rankwatch.tracking.silence import Silences
 
 # How long a job whose ranks are dead waits for further ranks, or for its launcher's end.
 GRACE = 2 * SECOND
@@ -78,53 +59,62 @@ _FATAL = (signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV, signal.SIGBUS, signal.
 
 
 class Tracker:
-    """Every method returns the requests that it gives rise to."""
+    """The only writer of evidence. Its methods return what the daemon has to do next."""
 
-    def __init__(self, node: Node, top: ProcessKey | None = None) -> None:
+    def __init__(
+        self, node: Node, top: ProcessKey | None = None, settings: Settings | None = None
+    ) -> None:
+        self._settings = settings or Settings()
         self._registry = Registry(node)
         self._roles = Roles(self._registry, top)
         self._relays = Relays(self._registry)
         self._gpus = Gpus()
+        self._silences = Silences(int(self._settings.stall_seconds * SECOND))
 
     @property
     def jobs(self) -> dict[str, JobEvidence]:
         return self._registry.jobs
 
-    def apply(self, event: Event) -> list[Request]:
+    def apply(self, event: Event | JobEvent) -> list[Request]:
+        """Record the event in the evidence of the jobs that it concerns."""
         match event:
-            case Forked():
+            case JobEvent() if isinstance(event, SilenceEvent):
+                return self._silences.record(event)
+            case JobEvent():
+                return record_job_event(event)
+            case events.ClockStepped():
+                return follow_clock(self._registry.node, self.jobs.values(), event)
+            case events.Forked():
                 self._roles.forked(event)
-            case Executed() if any(
+            case events.Executed() if any(
                 each.key == self._registry.node.watcher for each in event.ancestors[:1]
             ):
                 self._registry.requests.append(Unwatch(event.process.key))  # a helper of its own
-            case Executed():
+            case events.Executed():
                 self._roles.executed(event)
-            case Noticed():
+            case events.Noticed():
                 self._roles.noticed(event.process)
-            case GroupFormed():
+            case events.GroupFormed():
                 self._roles.group_formed(event)
-                if (in_slot := self._registry.in_slot(event.key)) and in_slot[0].may_beat(
-                    in_slot[1]
-                ):
+                if (found := self._registry.in_slot(event.key)) and found[0].may_beat(found[1]):
                     self._registry.requests.append(ProbeCollectives(event.key, just_mapped=False))
-            case GpusSampled():
+            case events.GpusSampled():
                 self._registry.requests += map(
                     Save, self._gpus.sampled(self.jobs.values(), event.sample)
                 )
-            case GpuErred():
+            case events.GpuErred():
                 self._registry.requests += map(
                     Save, self._gpus.erred(self.jobs.values(), event.incident)
                 )
-            case GpusUnreadable():
+            case events.GpusUnreadable():
                 for job in self.jobs.values():
                     job.gpu_note = job.gpu_note if job.tentative else event.reason
-            case OomLogged():
+            case events.OomLogged():
                 self._attach_log_entry(event.entry)
             case _:
-                if isinstance(event, Signalled):
+                if isinstance(event, events.Signalled):
                     event = self._relays.credit_original_sender(event)
-                elif isinstance(event, Wrote):
+                elif isinstance(event, events.Wrote):
                     self._attach_slurm_message(event)
                 for job, member in self._registry.memberships(event.key):
                     if job.id in self.jobs and member.key in job.members:
@@ -132,6 +122,8 @@ class Tracker:
         return self._take_requests()
 
     def advance(self, now: int) -> list[Request]:
+        """Confirm, end and forget the jobs whose time has come."""
+        self._silences.keep_only(self.jobs)
         for job in list(self.jobs.values()):
             if job.tentative:
                 self._roles.slots.confirm(job, now)
@@ -158,10 +150,11 @@ class Tracker:
         self._registry.requests += [*(PlaceRank(job, each) for each in living), Save(job)]
         return self._take_requests()
 
-    def follow_clock(self, step: int) -> list[Request]:
-        for job in self.jobs.values():
-            follow_step(job, step)
-        return [Save(job) for job in self.jobs.values() if not job.ended]
+    def check_memory(self, job: JobEvidence, limits: list[MemoryLimit]) -> list[Request]:
+        """Record a warning if the job is steadily nearing one of its limits."""
+        horizon = 60 * self._settings.warning_minutes
+        warning = self._settings.memory_warnings and warn(job, limits, horizon)
+        return [AnnounceWarning(job, warning)] if warning else []
 
     def note_losses(self, now: int) -> None:
         for job in self.jobs.values():
@@ -179,7 +172,7 @@ class Tracker:
         return self._take_requests()
 
     def register(
-        self, launcher: Process, tree: list[Executed], asked: RegisterRank
+        self, launcher: Process, tree: list[events.Executed], asked: RegisterRank
     ) -> tuple[JobEvidence, list[Request]]:
         job = register_rank(self._registry, self._roles, launcher, tree, asked)
         return job, self._take_requests()
@@ -214,37 +207,42 @@ class Tracker:
         requests, self._registry.requests = self._registry.requests, []
         return requests
 
-    def _record(self, job: JobEvidence, member: Member, event: ProcessEvent) -> None:
+    def _record(self, job: JobEvidence, member: Member, event: events.ProcessEvent) -> None:
         match event:
-            case Described():
+            case events.Described():
                 member.command = member.command or event.command
-            case Measured() | WorkersMeasured() | FilesMapped() | FilesOpen() if member.alive:
+            case (
+                events.Measured()
+                | events.WorkersMeasured()
+                | events.FilesMapped()
+                | events.FilesOpen()
+            ) if member.alive:
                 had_torch = "torch" in job.frameworks
                 record_memory(job, member, event)
                 if "torch" in job.frameworks and not had_torch:
                     self._torch_is_loaded(job, member)
                 if member.is_step and member.role == "worker":
                     self._roles.hand_over(job, wrappers.after_sample(job, member))
-            case PythonMapped() if not member.process.is_interpreter:
+            case events.PythonMapped() if not member.process.is_interpreter:
                 self._registry.requests.append(Inspect(job, member, embeds_python=True))
-            case TorchMapped():
+            case events.TorchMapped():
                 job.frameworks = sorted({*job.frameworks, "torch"})
                 self._torch_is_loaded(job, member)
                 if job.launcher and job.may_beat(member):  # a job of one has no use for gloo
                     self._registry.requests.append(ProbeCollectives(member.key, just_mapped=True))
-            case NcclMapped() if job.may_beat(member):
+            case events.NcclMapped() if job.may_beat(member):
                 self._registry.requests.append(ProbeCollectives(member.key, just_mapped=True))
             # What an earlier watcher had counted is kept until there is news.
-            case Beat() if member.alive:
+            case events.Beat() if member.alive:
                 if event.heartbeat.used or not (member.heartbeat and member.heartbeat.used):
                     member.heartbeat = event.heartbeat
-            case CollectiveFailed() if _is_first_to_fail(job, member) and not _has_fatal_signal(
-                job
-            ):
-                self._registry.requests.append(ExamineRanks(job))
-            case _ if isinstance(event, LastMomentsEvent) and member.alive:
+            case events.CollectiveFailed() if _is_first_to_fail(job, member):
+                if _has_fatal_signal(job):
+                    return
+                self._registry.requests.append(ReadLastHeartbeats(job))
+            case _ if isinstance(event, events.LastMomentsEvent) and member.alive:
                 record_last_moments(job, member, event)
-            case Signalled():
+            case events.Signalled():
                 remember_signal(member, event.signal)
                 if sender := event.signal.sender:
                     self._registry.requests.append(NameUser(job, sender.process.uid))
@@ -252,14 +250,14 @@ class Tracker:
                         self._registry.requests.append(ReadOutput([sender.process.key]))
                     if memory_watchdog(sender):
                         self._registry.requests.append(FindMemoryHolders(job))
-            case OomKilled():
+            case events.OomKilled():
                 member.oom_kill = member.oom_kill or event.kill
                 if job.is_candidate:
                     self._roles.slots.confirm(job)
                 self._registry.requests.append(FindMemoryHolders(job))
-            case Disconnected():
+            case events.Disconnected():
                 _remember_disconnection(job, member, event)
-            case Exited() if member.alive:
+            case events.Exited() if member.alive:
                 member.exit, member.clock_offset = event.exit, job.node.clock_offset
                 if event.exit.status is None and job.events_lost_at and job.node.sees_signals:
                     member.exit = event.exit.replace(time=None)  # it may have been the first
@@ -289,7 +287,7 @@ class Tracker:
             if job.silences or (
                 not _has_fatal_signal(job) and (member.heartbeat or "torch" in job.frameworks)
             ):
-                self._registry.requests.append(ExamineRanks(job))
+                self._registry.requests.append(ReadLastHeartbeats(job))
         if member.role == "worker" and member.is_step:
             self._roles.hand_over(job, wrappers.after_kill(job, member))
         elif member.role != "worker":
@@ -334,7 +332,7 @@ class Tracker:
                     self._registry.requests.append(FindMemoryHolders(job))
                     self._registry.requests.append(Save(job))
 
-    def _attach_slurm_message(self, event: Wrote) -> None:
+    def _attach_slurm_message(self, event: events.Wrote) -> None:
         for job in self.jobs.values() if (message := slurm_message(event.output)) else ():
             senders = (each.sender for member in job.members.values() for each in member.signals)
             if any(
@@ -343,7 +341,7 @@ class Tracker:
                 job.slurm_message = message
 
 
-def _remember_disconnection(job: JobEvidence, member: Member, event: Disconnected) -> None:
+def _remember_disconnection(job: JobEvidence, member: Member, event: events.Disconnected) -> None:
     # Its sockets outlive its exit for a moment; what happens to them then did not cause it.
     if member.exit and event.time > (member.exit.time or 0):
         return
@@ -372,6 +370,6 @@ def _is_first_to_fail(job: JobEvidence, rank: Member) -> bool:
 
 
 def _has_fatal_signal(job: JobEvidence) -> bool:
-    """By a fatal signal, which no timeout sends except as abort()."""
+    """Whether a rank got a fatal signal, which no timeout sends except as abort()."""
     signals = (each for rank in job.current_ranks for each in rank.signals)
     return any(each.number in _FATAL and not each.handled for each in signals)

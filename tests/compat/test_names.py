@@ -12,7 +12,9 @@ from compat.recordings import differences
 from support.machine import CHECKOUT
 
 # Private names whose job no longer exists: "module.name": "why it is gone".
-DROPPED = {}
+DROPPED = {
+    "rankwatch.sources.node.follow_clock_steps": "only the tracker may set the clocks of a node",
+}
 
 
 def test_interface_has_only_grown(release):

@@ -53,12 +53,8 @@ def note_end_in_store(engine: int, pid: int, status: int, ended: int) -> None:
         contextlib.closing(Store(state_folder(), create=True)) as store,
     ):
         for stored in store.unfinished(None):
-            job = abandoned_job(store, stored.report.job.id)
+            job = abandoned_job(store, stored.report.job.id, {pid: ProcessExit(ended, status)})
             if not job or job.node.watcher.pid != engine:
                 continue
-            job.watcher_left, job.watcher_killed = True, None
-            for key, member in job.members.items():
-                if key.pid == pid:
-                    member.exit = ProcessExit(ended, status)
             current = snapshot(job)
             store.save(current, job.to_dict(), current.processes, command_signature(job))

@@ -8,12 +8,12 @@ from typing import TypeVar
 from rankwatch.daemon.threads import Background
 from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.job_events import Apply, MemoryHoldersFound
 from rankwatch.model.memory import MemoryHolders
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.sources.memory.holders import take_census
 from rankwatch.sources.memory.sampler import Sampler, mapped_files, measure_workers
 from rankwatch.tracking.job_detection import is_own_script
-from rankwatch.tracking.memory import record_holders
 from rankwatch.tracking.memory_warning import MemoryLimit
 
 T = TypeVar("T")
@@ -85,11 +85,14 @@ class _CpuBudget:
 
 
 class MemoryCollector:
-    """`apply` must take in pending exits first, since readings are by pid."""
+    """Measures the memory of jobs, and finds who else holds memory when it is short."""
 
-    def __init__(self, background: Background, apply: Callable[[Iterable[Event]], None]) -> None:
+    def __init__(
+        self, background: Background, apply: Apply, read_events: Callable[[], object]
+    ) -> None:
         self._background = background
         self._apply = apply
+        self._read_events = read_events
         self._sampler = Sampler()
         self._newcomers: set[ProcessKey] = set()
         self._workers, self._mappings, self._holders = _CpuBudget(0), _CpuBudget(0), _CpuBudget(2)
@@ -103,15 +106,14 @@ class MemoryCollector:
             self._background.spawn(self._measure_newcomers(), lookup=True)
         self._newcomers.add(key)
 
-    def explain_kill(self, job: JobEvidence, then: Callable[[], None]) -> None:
+    def explain_kill(self, job: JobEvidence) -> None:
         """Looks at the survivors and the neighbours before they are gone too."""
 
         async def look() -> None:
             try:
                 await self.measure([job])
                 if holders := await self._background.call(self._holder_finder(job)):
-                    record_holders(job, holders)
-                    then()
+                    self._apply([MemoryHoldersFound(job, holders, after_kill=True)])
             finally:
                 self._explaining.discard(job.id)
 
@@ -128,7 +130,7 @@ class MemoryCollector:
             if member.alive and _is_due(job, member)
         }
         measured = await self._background.sample(self._sampler.sample, list(keys)) or []
-        self._apply(measured)
+        self._apply_readings(measured)
         return keys.difference(event.key for event in measured)
 
     def measure_details(
@@ -158,12 +160,18 @@ class MemoryCollector:
         if short and self._holders.is_due(urgent=True):
             job = min(short, key=lambda each: each.censuses[-1].time if each.censuses else 0)
             self._spend(
-                self._holders, self._holder_finder(job), lambda found: record_holders(job, found)
+                self._holders,
+                self._holder_finder(job),
+                lambda holders: self._apply([MemoryHoldersFound(job, holders, after_kill=False)]),
             )
+
+    def _apply_readings(self, events: Iterable[Event]) -> None:
+        self._read_events()  # pending exits come first, since readings are by pid
+        self._apply(events)
 
     async def _measure_newcomers(self) -> None:
         keys, self._newcomers = list(self._newcomers), set()
-        self._apply(await self._background.sample(self._sampler.sample, keys, True) or [])
+        self._apply_readings(await self._background.sample(self._sampler.sample, keys, True) or [])
 
     def _measure_workers(self, ranks: list[tuple[JobEvidence, Member]]) -> None:
         """Families take turns, except those whose cgroup does the counting."""
@@ -187,7 +195,9 @@ class MemoryCollector:
                 break
         if families:
             self._spend(
-                self._workers, lambda: [measure_workers(*each) for each in families], self._apply
+                self._workers,
+                lambda: [measure_workers(*each) for each in families],
+                self._apply_readings,
             )
 
     def _read_mappings(self, ranks: list[Member]) -> None:
@@ -200,7 +210,9 @@ class MemoryCollector:
         self._size_when_mapped = known | {key: sizes[key] for key in changed}
         if changed:
             self._spend(
-                self._mappings, lambda: list(filter(None, map(mapped_files, changed))), self._apply
+                self._mappings,
+                lambda: list(filter(None, map(mapped_files, changed))),
+                self._apply_readings,
             )
 
     def _holder_finder(self, job: JobEvidence) -> Callable[[], MemoryHolders]:

@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
 
 from rankwatch.daemon.threads import READ_DEADLINE, Background
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.job_events import Apply, OutputFollowed, OutputRead, SharedMemorySeen
 from rankwatch.model.masking import mask_output
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.model.record import Record
@@ -16,7 +17,6 @@ from rankwatch.sources.memory.holders import is_full
 from rankwatch.sources.output import MAX_LINE
 from rankwatch.sources.streams.follower import Follower
 from rankwatch.sources.streams.tails import Beginning, Copy, Identity, output_sizes
-from rankwatch.tracking.output_owner import assign_output
 
 _JUST_STARTED = 5 * SECOND
 _MAX_JOBS = 256
@@ -34,10 +34,10 @@ class _Command(Record):
 
 
 class OutputCollector:
-    def __init__(self, background: Background, changed: Callable[[JobEvidence], None]) -> None:
+    def __init__(self, background: Background, apply: Apply) -> None:
         self._background = background
         self._commands: dict[ProcessKey, _Command] = {}
-        self._changed = changed
+        self._apply = apply
         self._followers: dict[str, Follower] = {}
         self._own_lines: dict[str, list[str]] = {}  # by job, since ranks can outlive their `run`
         self._read_after: dict[str, object] = {}
@@ -87,9 +87,7 @@ class OutputCollector:
         for job in jobs:
             if not (follower := self.follow(job)):
                 continue
-            job.written_at = follower.written_at
-            if follower.progress and (ranks := [each for each in job.current_ranks if each.alive]):
-                ranks[0].progress = follower.progress
+            self._apply([OutputFollowed(job, follower.written_at, follower.progress)])
             self.on_change(job)
 
     def on_change(self, job: JobEvidence) -> None:
@@ -109,14 +107,14 @@ class OutputCollector:
         own_lines = self._own_lines.get(job.id, [])
         unknown = any(each.exit and each.exit.status is None for each in job.with_role("rank"))
         reading = asyncio.wrap_future(follower.read(with_statuses=unknown))
-        if job.shared_memory_device and not job.shared_memory_was_full:
+        if (device := job.shared_memory_device) and not job.shared_memory_was_full:
             living = [key.pid for key, each in job.members.items() if each.alive][:_MAX_NEIGHBOURS]
-            is_now = await self._background.call(is_full, job.shared_memory_device, living)
-            job.shared_memory_was_full |= bool(is_now)
+            if await self._background.call(is_full, device, living):
+                self._apply([SharedMemorySeen(job, device, is_full=True)])
         if (await asyncio.wait([reading], timeout=READ_DEADLINE))[0]:
             transcripts, writers = reading.result()
-            assign_output(job, [_without(own_lines, text) for text in transcripts], writers)
-            self._changed(job)
+            transcripts = [_without(own_lines, transcript) for transcript in transcripts]
+            self._apply([OutputRead(job, transcripts, writers)])
 
 
 def _without(own_lines: list[str], transcript: Transcript) -> Transcript:

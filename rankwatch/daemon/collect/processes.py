@@ -2,12 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
 from rankwatch.daemon.collect.memory import is_dormant
 from rankwatch.daemon.threads import Background, UserThreadQuota
-from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member
+from rankwatch.model.job_events import (
+    Apply,
+    FaultNamed,
+    LeftoversFound,
+    SharedMemorySeen,
+    UserNamed,
+)
 from rankwatch.model.process import Process, ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.base import ProcessInspector
@@ -31,8 +37,7 @@ class ProcessCollector:
         self,
         inspector: ProcessInspector | None,
         background: Background,
-        apply: Callable[[Iterable[Event]], None],
-        changed: Callable[[JobEvidence], None],
+        apply: Apply,
         system_calls: bool,
     ) -> None:
         self._system_calls = system_calls
@@ -40,14 +45,14 @@ class ProcessCollector:
         self._background = background
         self._shares = UserThreadQuota(background)
         self._apply = apply
-        self._changed = changed
+        self._finding_shared_memory: set[str] = set()  # job ids
         self._progress_read = 0.0
         self._forks: list[Process] = []
 
     def inspect(self, job: JobEvidence, member: Member, embeds_python: bool) -> None:
         is_rank = member.role == "rank" and not job.is_candidate
-        if is_rank and job.shared_memory_device is None:
-            job.shared_memory_device = 0  # while it is being looked up
+        if is_rank and not job.shared_memory_device and job.id not in self._finding_shared_memory:
+            self._finding_shared_memory.add(job.id)
             self._background.spawn(self._find_shared_memory(job, member.key))
         if not self._inspector or not member.alive:
             return
@@ -106,8 +111,8 @@ class ProcessCollector:
             for trap in [each.trap for each in member.signals if each.trap][-2:]:
                 if trap.library:
                     arguments = (trap.library, job.uid or member.process.uid, _living(job))
-                    trap.code = await self._shares.call(job.uid, name_code, *arguments)
-            self._changed(job)
+                    code = await self._shares.call(job.uid, name_code, *arguments)
+                    self._apply([FaultNamed(job, trap, code)])
 
         self._background.spawn(look(), lookup=True)
 
@@ -115,8 +120,7 @@ class ProcessCollector:
         async def look(device: int) -> None:
             arguments = (job.uid, job.started, device, _living(job))
             if files := await self._shares.call(job.uid, files_made, *arguments):
-                job.left_files = files
-                self._changed(job)
+                self._apply([LeftoversFound(job, files)])
 
         if job.shared_memory_device:
             self._background.spawn(look(job.shared_memory_device), lookup=True)
@@ -142,7 +146,11 @@ class ProcessCollector:
                 return
 
     async def _find_shared_memory(self, job: JobEvidence, key: ProcessKey) -> None:
-        job.shared_memory_device = await self._shares.call(job.uid, shared_memory_device, key.pid)
+        try:
+            if device := await self._shares.call(job.uid, shared_memory_device, key.pid):
+                self._apply([SharedMemorySeen(job, device)])
+        finally:
+            self._finding_shared_memory.discard(job.id)
 
 
 def _living(job: JobEvidence) -> list[int]:
@@ -151,13 +159,13 @@ def _living(job: JobEvidence) -> list[int]:
 
 
 class UserNames:
-    def __init__(self, background: Background, changed: Callable[[JobEvidence], None]) -> None:
+    def __init__(self, background: Background, apply: Apply) -> None:
         self._background = background
-        self._changed = changed
+        self._apply = apply
         self._names: dict[int, asyncio.Future[str]] = {}
 
-    def enter(self, job: JobEvidence, uid: int) -> None:
-        """The job has the number until the name is known."""
+    def look_up(self, job: JobEvidence, uid: int) -> None:
+        """Report the user's name. The number stands in for it until the directory answers."""
         if uid in job.user_names:
             return
         if uid not in self._names:
@@ -165,11 +173,10 @@ class UserNames:
                 del self._names[next(iter(self._names))]
             self._names[uid] = self._background.start(proc.user_name, uid)
         name = self._names[uid]
-        job.user_names[uid] = name.result() if name.done() else str(uid)
+        self._apply([UserNamed(job, uid, name.result() if name.done() else str(uid))])
 
-        async def enter_later() -> None:
-            job.user_names[uid] = await name
-            self._changed(job)
+        async def report_later() -> None:
+            self._apply([UserNamed(job, uid, await name)])
 
         if not name.done():
-            self._background.spawn(enter_later(), lookup=True)
+            self._background.spawn(report_later(), lookup=True)

@@ -1,0 +1,55 @@
+"""Records what the daemon has found out about a job, or has done with it."""
+
+from rankwatch.model import job_events
+from rankwatch.model.report import Placement
+from rankwatch.tracking.memory import record_holders
+from rankwatch.tracking.output_owner import assign_output
+from rankwatch.tracking.requests import NameUser, Request, Save, SaveDetails
+
+
+def record_job_event(event: job_events.JobEvent) -> list[Request]:
+    """Record the event in its job's evidence, and return the requests that follow from it."""
+    job = event.job
+    match event:
+        case job_events.FaultNamed():
+            event.trap.code = event.code
+            return [SaveDetails(job)]
+        case job_events.LeftoversFound():
+            job.left_files = event.files
+            return [SaveDetails(job)]
+        case job_events.SharedMemorySeen():
+            job.shared_memory_device = event.device
+            job.shared_memory_was_full |= event.is_full
+        case job_events.MemoryHoldersFound():
+            record_holders(job, event.holders)
+            if event.after_kill:
+                others = (other for holders in job.censuses for other in holders.neighbours)
+                return [*(NameUser(job, other.process.uid) for other in others), SaveDetails(job)]
+        case job_events.OutputFollowed():
+            job.written_at = event.written_at
+            if event.progress and (living := job.living_ranks):
+                living[0].progress = event.progress
+        case job_events.OutputRead():
+            assign_output(job, event.transcripts, event.writers)
+            return [Save(job)]
+        case job_events.Placed():
+            record = job.record_of(event.rank)
+            too_late = Placement(False, "it ended before it could be moved")
+            record.placement = event.placement or record.placement or too_late
+        case job_events.UserNamed():
+            is_correction = job.user_names.get(event.uid, event.name) != event.name
+            job.user_names[event.uid] = event.name
+            return [SaveDetails(job)] if is_correction else []
+        case job_events.EarlierDeathsFound() if event.deaths != job.earlier_deaths:
+            job.earlier_deaths = event.deaths
+            return [SaveDetails(job)]
+        case job_events.Announced():
+            job.announced = event.verdict
+        case job_events.StallAnnounced():
+            job.announced_stall = event.stall
+        case job_events.Saved():
+            job.saved_at = event.time
+        case job_events.WatcherLeft():
+            job.watcher_left = True
+            return [SaveDetails(job)]
+    return []
