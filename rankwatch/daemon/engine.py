@@ -113,6 +113,7 @@ class Engine:
                 log.exception("dropped a %s event", type(event).__name__)
 
     def carry_out(self, asked: list[requests.Request]) -> None:
+        owner_of = self.tracker.owner_of
         for request in asked:
             match request:
                 case requests.Watch():
@@ -126,10 +127,10 @@ class Engine:
                         self.output.on_exec(request.job)
                 case requests.InspectFork():
                     self.processes.inspect_fork(request.child)
-                case requests.ProbeGroups():
-                    self.processes.probe_groups(request.key)
-                case requests.ProbeCollectives():
-                    self.hangs.probe(request.key, request.just_mapped)
+                case requests.ProbeGroups() if (uid := owner_of(request.key)) is not None:
+                    self.processes.probe_groups(uid, request.key)
+                case requests.ProbeCollectives() if (uid := owner_of(request.key)) is not None:
+                    self.hangs.probe(uid, request.key, request.just_mapped)
                 case requests.ReadLastHeartbeats():
                     self.hangs.on_failure(request.job)
                 case requests.ExamineRanks():
@@ -148,10 +149,10 @@ class Engine:
                     self.processes.list_leftovers(request.job)
                 case requests.Unwatch():
                     self._source.unwatch(request.key)
-                case requests.Adopt():
-                    self.background.spawn(self._adopt_below(request.key))
-                case requests.Describe():
-                    self.background.spawn(self._describe(request.key), lookup=True)
+                case requests.Adopt() if (uid := owner_of(request.key)) is not None:
+                    self.background.spawn(self._adopt_below(uid, request.key))
+                case requests.Describe() if (uid := owner_of(request.key)) is not None:
+                    self.background.spawn(self._describe(uid, request.key), lookup=True)
                 case requests.NameUser():
                     self._user_names.look_up(request.job, request.uid)
                 case requests.PlaceRank():
@@ -266,17 +267,17 @@ class Engine:
         if request.job.ended or request.job.discarded:
             self.placer.release(request.job.id)
 
-    async def _adopt_below(self, key: ProcessKey) -> None:
+    async def _adopt_below(self, uid: int, key: ProcessKey) -> None:
         watch_filter = self._filter.replace(whole_node=False)
-        found = await self.background.call(running_trees, watch_filter, {key}) or []
+        found = await self.background.read(uid, running_trees, watch_filter, {key}) or []
         self.read_events()
         for event in found:
             # What the probes have already told of is known better than /proc shows it.
             if not self.tracker.knows(event.process.key) and proc.is_alive(event.process.key):
                 self.apply([event])
 
-    async def _describe(self, key: ProcessKey) -> None:
-        command = await self.background.call(proc.command, key.pid)
+    async def _describe(self, uid: int, key: ProcessKey) -> None:
+        command = await self.background.read(uid, proc.command, key.pid)
         if command and proc.is_alive(key):
             self.apply([Described(key, command)])
 

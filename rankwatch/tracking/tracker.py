@@ -184,6 +184,10 @@ class Tracker:
     def knows(self, key: ProcessKey) -> bool:
         return bool(self._registry.memberships(key))
 
+    def owner_of(self, key: ProcessKey) -> int | None:
+        """Return the uid of the job that the process is in."""
+        return next((job.uid for job, _ in self._registry.memberships(key)), None)
+
     def has_command(self, root: ProcessKey) -> bool:
         return root in self._registry.commands
 

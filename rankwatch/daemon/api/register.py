@@ -21,7 +21,7 @@ _ONE_TREE = WatchFilter(KEPT_VARIABLES, RANK_MARKERS, whole_node=False)
 
 async def register(engine: Engine, caller: Caller, request: RegisterRank) -> Registered:
     _check_values(request)
-    found = await engine.background.call(_look_up, caller, request.pid, engine.top)
+    found = await engine.background.read(caller.uid, _look_up, caller, request.pid, engine.top)
     if not found:
         raise Unreachable(f"/proc did not show pid {request.pid} in time")
     launcher, rank, tree = found

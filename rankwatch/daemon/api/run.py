@@ -5,7 +5,8 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from rankwatch.daemon.engine import Engine
 from rankwatch.diagnosis import diagnose
@@ -20,6 +21,8 @@ from rankwatch.model.text import printable
 from rankwatch.query.reports import as_seen_by
 from rankwatch.sources import proc
 from rankwatch.sources.streams.tails import Copy
+
+T = TypeVar("T")
 
 # Ranks that got the same signal as their launcher die a moment after it.
 STRAGGLER_WAIT = 0.5
@@ -45,7 +48,7 @@ class WatchedCommand:
         if not root or not caller.may_see(root.uid):
             raise BadRequest(f"pid {request.pid} is not a child of the caller")
         if engine.output and not engine.tracker.has_command(root.key):
-            await engine.output.expect_command(root.key)
+            await engine.output.expect_command(root.key, caller.uid)
         await engine.settle()
         if engine.tracker.has_command(root.key):
             raise BadRequest(f"pid {request.pid} is already watched as a command")
@@ -60,7 +63,7 @@ class WatchedCommand:
         if output:
             # So that it knows where the command writes, however soon that ends.
             await self._read_output()
-            stacks = await self._engine.background.call(proc.may_read_memory, self._root.pid)
+            stacks = await self._read(proc.may_read_memory, self._root.pid)
             warnings = [*warnings, _what_is_unseen(node, bool(stacks))]
             self._ignore_lines([f"rankwatch: {printable(warning)}" for warning in warnings])
         return Watching(node.tier or "", self.first_job, warnings, sees_output=not output)
@@ -71,6 +74,9 @@ class WatchedCommand:
         elif self._engine.output and 0 <= note.descriptor < _MAX_DESCRIPTOR:
             copy = Copy(self._caller.pid, note.descriptor, self._caller.uid)
             self._engine.output.note_copy(self._root, copy)
+
+    async def _read(self, read: Callable[[int], T], pid: int) -> T | None:
+        return await self._engine.background.read(self._caller.uid, read, pid)
 
     def _ignore_lines(self, lines: Iterable[str]) -> None:
         if output := self._engine.output:
@@ -95,7 +101,7 @@ class WatchedCommand:
             unknown = SignalSender(Process(ProcessKey(pid, 0), received.sender_uid, "", ""))
             sent.sender = unknown
             if self._caller.pid_namespace == self._engine.node.pid_namespace:
-                known = await self._engine.background.call(proc.sender, pid)
+                known = await self._read(proc.sender, pid)
                 sent.sender = (
                     known if known and known.process.uid == received.sender_uid else unknown
                 )

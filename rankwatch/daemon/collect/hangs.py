@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import TypeAlias
 
 from rankwatch.daemon.collect.stacks import sample_all
-from rankwatch.daemon.threads import Background, UserThreadQuota
+from rankwatch.daemon.threads import Background
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.heartbeats import Network, RankState, RankView, Silence
 from rankwatch.model.job_events import (
@@ -52,16 +52,16 @@ class HangCollector:
         self._inspector = inspector if settings.heartbeats else None
         self._has_probes = inspector is not None
         self._background = background
-        self._shares = UserThreadQuota(background)
         self._apply = apply
         # When to search for a rank's libraries next, and the pause after that.
         # None once it has heartbeats.
         self._searches: dict[ProcessKey, tuple[int, int] | None] = {}
 
-    def probe(self, key: ProcessKey, just_mapped: bool) -> None:
+    def probe(self, uid: int, key: ProcessKey, just_mapped: bool) -> None:
         """Put probes on the collectives of the libraries that the process has loaded."""
         if self._inspector:
-            self._background.start_slow(self._inspector.probe_collectives, key, just_mapped)
+            probe = self._inspector.probe_collectives
+            self._background.spawn(self._background.read_slowly(uid, probe, key, just_mapped))
 
     def on_tick(self, jobs: Collection[JobEvidence]) -> None:
         running = [job for job in jobs if not job.tentative and not job.ended]
@@ -116,16 +116,16 @@ class HangCollector:
     def _search_for_libraries(self, jobs: list[JobEvidence]) -> None:
         """Probe the libraries whose loading was not seen, at growing intervals."""
         now, earlier, self._searches = time.monotonic_ns(), self._searches, {}
-        keys = (
-            rank.key
+        ranks = (
+            (job.uid, rank.key)
             for job in jobs
             for rank in job.with_role("rank")
             if rank.alive and job.may_beat(rank)
         )
-        for key in keys if self._inspector else ():
+        for uid, key in ranks if self._inspector else ():
             search = earlier.get(key, (now + SECOND, SECOND))
             if search and now >= search[0]:
-                self.probe(key, just_mapped=False)
+                self.probe(uid, key, just_mapped=False)
                 search = (now + search[1], min(2 * search[1], _LONGEST_BETWEEN_SEARCHES))
             self._searches[key] = search
 
@@ -149,7 +149,7 @@ class HangCollector:
         def read_states() -> dict[ProcessKey, RankState | None]:
             return {key: look_at(key, its_workers) for key, its_workers in workers.items()}
 
-        states = await self._shares.call(job.uid, read_states) or {}
+        states = await self._background.read(job.uid, read_states) or {}
         return {
             key: with_state(silence.views.get(key, RankView()), states.get(key)) for key in workers
         }
@@ -157,22 +157,22 @@ class HangCollector:
     async def _examine_in_depth(self, job: JobEvidence, views: Views) -> Views:
         communicates = "torch" in job.frameworks or any(rank.heartbeat for rank in job.living_ranks)
         views = await self._with_polls(job, views)
-        views = await self._background.start_slow(_with_lock_holders, views)
+        views = await self._background.read_slowly(job.uid, _with_lock_holders, views) or views
         self.read_heartbeats(job)
         if communicates or any(view.polled_file or view.is_obstructed for view in views.values()):
             views = await self._with_stacks(job, views)
             if not self._has_probes:
-                views = await self._with_unmoved(views)
+                views = await self._with_unmoved(job, views)
         return views
 
-    async def _with_unmoved(self, views: Views) -> Views:
+    async def _with_unmoved(self, job: JobEvidence, views: Views) -> Views:
         """Mark the ranks that run but keep one stack, as a rank does that waits for its GPU."""
         spinning = [key for key, view in views.items() if view.main_stack and not view.still]
         for _ in range(_FURTHER_SAMPLES):
             await asyncio.sleep(_POLL_WATCH_SECONDS / _FURTHER_SAMPLES if spinning else 0)
             spinning = [
                 key
-                for key, stacks in (await sample_all(self._background, spinning)).items()
+                for key, stacks in (await sample_all(self._background, spinning, job.uid)).items()
                 if RankView(stacks=stacks).main_stack == views[key].main_stack
             ]
         return {key: view.replace(unmoved=key in spinning) for key, view in views.items()}
@@ -191,13 +191,13 @@ class HangCollector:
             for rank in job.living_ranks
             if rank.heartbeat and rank.heartbeat.has_called_nccl
         ]
-        start = self._background.start_slow
-        polling = await start(lambda: [key for key in with_nccl if has_nccl_watchdog(key.pid)])
-        files = await start(self._inspector.watch_polls, sleepers, polling, _POLL_WATCH_SECONDS)
-        return {
-            key: view.replace(polled_file=files.get(key), polls_sought=key in polling)
-            for key, view in views.items()
-        }
+        watch_polls = self._inspector.watch_polls
+
+        def watch() -> Views:
+            polling = [key for key in with_nccl if has_nccl_watchdog(key.pid)]
+            return _with_polled(views, polling, watch_polls(sleepers, polling, _POLL_WATCH_SECONDS))
+
+        return await self._background.read_slowly(job.uid, watch) or _with_polled(views, [], {})
 
     async def _with_stacks(self, job: JobEvidence, views: Views) -> Views:
         wanted = [
@@ -208,7 +208,7 @@ class HangCollector:
             and not (view.stacks and view.look and view.look.main_cpu == view.cpu_at_stacks)
         ]
         sampled = {}
-        for key, stacks in (await sample_all(self._background, wanted)).items():
+        for key, stacks in (await sample_all(self._background, wanted, job.uid)).items():
             state = views[key].look
             sampled[key] = views[key].replace(stacks=stacks, cpu_at_stacks=state and state.main_cpu)
         return views | sampled
@@ -224,7 +224,15 @@ class HangCollector:
         )
         if not may_wait and not any(view.is_in_process_group for view in views.values()):
             return None
-        return await self._background.start_slow(read_network, [rank.key.pid for rank in ranks])
+        pids = [rank.key.pid for rank in ranks]
+        return await self._background.read_slowly(job.uid, read_network, pids)
+
+
+def _with_polled(views: Views, polling: list[ProcessKey], files: dict[ProcessKey, str]) -> Views:
+    return {
+        key: view.replace(polled_file=files.get(key), polls_sought=key in polling)
+        for key, view in views.items()
+    }
 
 
 def _with_lock_holders(views: Views) -> Views:

@@ -2,10 +2,11 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Collection, Coroutine, Iterable
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
-from rankwatch.daemon.threads import Background
+from rankwatch.daemon.threads import SLOW_READ_DEADLINE, Background
 from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.job_events import Apply, MemoryHoldersFound
@@ -17,6 +18,8 @@ from rankwatch.tracking.job_detection import is_own_script
 from rankwatch.tracking.memory_warning import MemoryLimit
 
 T = TypeVar("T")
+# A uid, and a read of one of that user's processes.
+_Read: TypeAlias = tuple[int, Callable[[], Event | None]]
 
 # The share of one core that each kind of costly reading may take.
 RELAXED_SHARE = 0.0005
@@ -61,27 +64,32 @@ def _is_due(job: JobEvidence, member: Member) -> bool:
 
 
 class _CpuBudget:
-    """One reading at a time, so that one which blocks holds a single thread; then a pause."""
+    """Runs one round of a costly reading at a time, and pauses in proportion to its CPU time."""
 
     def __init__(self, shortest_pause: float) -> None:
         self._shortest_pause = shortest_pause
-        self._finished = 0.0
-        self._cost = 0.0
-        self.busy = False
+        self._finished = self._cost = 0.0
+        self._is_running = False
 
     def is_due(self, urgent: bool) -> bool:
         pause = self._cost / (LOW_MEMORY_SHARE if urgent else RELAXED_SHARE)
-        return not self.busy and time.monotonic() - self._finished >= max(
-            pause, self._shortest_pause
-        )
+        rested = time.monotonic() - self._finished >= max(pause, self._shortest_pause)
+        return rested and not self._is_running
 
-    def spend(self, read: Callable[[], T]) -> T:
+    def start(self, background: Background, work: Coroutine[Any, Any, None]) -> None:
+        self._is_running, self._cost = True, 0.0
+        background.spawn(work).add_done_callback(self._finish)
+
+    def charge(self, read: Callable[[], T]) -> T:
+        """Call `read`, and add its CPU time to the round's. Blocks."""
         start = time.thread_time()
         try:
             return read()
         finally:
-            self._cost, self._finished = time.thread_time() - start, time.monotonic()
-            self.busy = False
+            self._cost += time.thread_time() - start
+
+    def _finish(self, _: object) -> None:
+        self._is_running, self._finished = False, time.monotonic()
 
 
 class MemoryCollector:
@@ -112,7 +120,7 @@ class MemoryCollector:
         async def look() -> None:
             try:
                 await self.measure([job])
-                if holders := await self._background.call(self._holder_finder(job)):
+                if holders := await self._background.read(job.uid, self._holder_finder(job)):
                     self._apply([MemoryHoldersFound(job, holders, after_kill=True)])
             finally:
                 self._explaining.discard(job.id)
@@ -159,11 +167,7 @@ class MemoryCollector:
             self._read_mappings([rank for _, rank in ranks] + large)
         if short and self._holders.is_due(urgent=True):
             job = min(short, key=lambda each: each.censuses[-1].time if each.censuses else 0)
-            self._spend(
-                self._holders,
-                self._holder_finder(job),
-                lambda holders: self._apply([MemoryHoldersFound(job, holders, after_kill=False)]),
-            )
+            self._holders.start(self._background, self._find_holders(job))
 
     def _apply_readings(self, events: Iterable[Event]) -> None:
         self._read_events()  # pending exits come first, since readings are by pid
@@ -178,7 +182,7 @@ class MemoryCollector:
         read = self._workers_read = {
             rank.key: self._workers_read.get(rank.key, 0) for _, rank in ranks
         }
-        families = []
+        reads: list[_Read] = []
         living = defaultdict(list)
         for job in {job.id: job for job, _ in ranks}.values():
             for each in job.with_role("worker"):
@@ -190,15 +194,10 @@ class MemoryCollector:
             exactly = bool(workers) and not (record.placement and record.placement.placed)
             read[rank.key] = time.monotonic()
             if workers or (record.workers and record.workers.count):
-                families.append((rank.key, workers, exactly))
-            if exactly or len(families) >= 8:
+                reads.append((job.uid, partial(measure_workers, rank.key, workers, exactly)))
+            if exactly or len(reads) >= 8:
                 break
-        if families:
-            self._spend(
-                self._workers,
-                lambda: [measure_workers(*each) for each in families],
-                self._apply_readings,
-            )
+        self._start_reads(self._workers, reads)
 
     def _read_mappings(self, ranks: list[Member]) -> None:
         known = {rank.key: self._size_when_mapped.get(rank.key, 0) for rank in ranks}
@@ -208,12 +207,9 @@ class MemoryCollector:
         ]
         changed = sorted(changed, key=lambda key: known[key] - sizes[key])[:4]
         self._size_when_mapped = known | {key: sizes[key] for key in changed}
-        if changed:
-            self._spend(
-                self._mappings,
-                lambda: list(filter(None, map(mapped_files, changed))),
-                self._apply_readings,
-            )
+        uids = {rank.key: rank.process.uid for rank in ranks}
+        reads: list[_Read] = [(uids[key], partial(mapped_files, key)) for key in changed]
+        self._start_reads(self._mappings, reads)
 
     def _holder_finder(self, job: JobEvidence) -> Callable[[], MemoryHolders]:
         living = [key.pid for key, each in job.members.items() if each.alive and not each.doomed_at]
@@ -225,9 +221,16 @@ class MemoryCollector:
 
         return find
 
-    def _spend(self, budget: _CpuBudget, read: Callable[[], T], use: Callable[[T], None]) -> None:
-        async def work() -> None:
-            use(await self._background.start(budget.spend, read))
+    async def _find_holders(self, job: JobEvidence) -> None:
+        find = partial(self._holders.charge, self._holder_finder(job))
+        if holders := await self._background.read(job.uid, find, deadline=SLOW_READ_DEADLINE):
+            self._apply([MemoryHoldersFound(job, holders, after_kill=False)])
 
-        budget.busy = True
-        self._background.spawn(work())
+    def _start_reads(self, budget: _CpuBudget, reads: list[_Read]) -> None:
+        async def read_each() -> None:
+            for uid, read in reads:
+                if event := await self._background.read_slowly(uid, partial(budget.charge, read)):
+                    self._apply_readings([event])
+
+        if reads:
+            budget.start(self._background, read_each())

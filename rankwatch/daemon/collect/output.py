@@ -42,9 +42,9 @@ class OutputCollector:
         self._own_lines: dict[str, list[str]] = {}  # by job, since ranks can outlive their `run`
         self._read_after: dict[str, object] = {}
 
-    async def expect_command(self, command: ProcessKey) -> None:
+    async def expect_command(self, command: ProcessKey, uid: int) -> None:
         """Note the sizes of its files before it executes. What they hold is an earlier step's."""
-        sizes = await self._background.call(output_sizes, command.pid)
+        sizes = await self._background.read(uid, output_sizes, command.pid)
         self._commands.setdefault(command, _Command()).sizes = sizes or {}
 
     def note_copy(self, command: ProcessKey, copy: Copy) -> None:
@@ -109,7 +109,7 @@ class OutputCollector:
         reading = asyncio.wrap_future(follower.read(with_statuses=unknown))
         if (device := job.shared_memory_device) and not job.shared_memory_was_full:
             living = [key.pid for key, each in job.members.items() if each.alive][:_MAX_NEIGHBOURS]
-            if await self._background.call(is_full, device, living):
+            if await self._background.read(job.uid, is_full, device, living):
                 self._apply([SharedMemorySeen(job, device, is_full=True)])
         if (await asyncio.wait([reading], timeout=READ_DEADLINE))[0]:
             transcripts, writers = reading.result()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from rankwatch.daemon.collect.memory import is_dormant
-from rankwatch.daemon.threads import Background, UserThreadQuota
+from rankwatch.daemon.threads import SLOW_READ_DEADLINE, Background
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.job_events import (
     Apply,
@@ -43,7 +43,6 @@ class ProcessCollector:
         self._system_calls = system_calls
         self._inspector = inspector
         self._background = background
-        self._shares = UserThreadQuota(background)
         self._apply = apply
         self._finding_shared_memory: set[str] = set()  # job ids
         self._progress_read = 0.0
@@ -79,9 +78,12 @@ class ProcessCollector:
             if self._inspector and member and member.alive:
                 self._inspector.give_priority(member.key)
 
-    def probe_groups(self, key: ProcessKey) -> None:
+    def probe_groups(self, uid: int, key: ProcessKey) -> None:
         if self._inspector:
-            self._background.start(self._inspector.probe_groups, key)
+            probe = self._inspector.probe_groups
+            self._background.spawn(
+                self._background.read(uid, probe, key, deadline=SLOW_READ_DEADLINE)
+            )
 
     def read_output(self, keys: Iterable[ProcessKey]) -> None:
         if self._inspector:
@@ -111,7 +113,7 @@ class ProcessCollector:
             for trap in [each.trap for each in member.signals if each.trap][-2:]:
                 if trap.library:
                     arguments = (trap.library, job.uid or member.process.uid, _living(job))
-                    code = await self._shares.call(job.uid, name_code, *arguments)
+                    code = await self._background.read(job.uid, name_code, *arguments)
                     self._apply([FaultNamed(job, trap, code)])
 
         self._background.spawn(look(), lookup=True)
@@ -119,7 +121,7 @@ class ProcessCollector:
     def list_leftovers(self, job: JobEvidence) -> None:
         async def look(device: int) -> None:
             arguments = (job.uid, job.started, device, _living(job))
-            if files := await self._shares.call(job.uid, files_made, *arguments):
+            if files := await self._background.read(job.uid, files_made, *arguments):
                 self._apply([LeftoversFound(job, files)])
 
         if job.shared_memory_device:
@@ -131,7 +133,7 @@ class ProcessCollector:
         for child in forks:
             found = proc.stat(child.key.pid)
             if found and found.key == child.key and found.only_forked and not found.exited:
-                await self._shares.call(child.uid, inspector.prepare_stacks, child.key)
+                await self._background.read(child.uid, inspector.prepare_stacks, child.key)
 
     async def _find_interpreter(
         self, inspector: ProcessInspector, member: Member, pauses: tuple[float, ...]
@@ -141,13 +143,13 @@ class ProcessCollector:
             await asyncio.sleep(pause)
             if not member.alive or member.process is not process:
                 return
-            found = await self._shares.call(process.uid, inspector.prepare_stacks, member.key)
+            found = await self._background.read(process.uid, inspector.prepare_stacks, member.key)
             if found is not False:
                 return
 
     async def _find_shared_memory(self, job: JobEvidence, key: ProcessKey) -> None:
         try:
-            if device := await self._shares.call(job.uid, shared_memory_device, key.pid):
+            if device := await self._background.read(job.uid, shared_memory_device, key.pid):
                 self._apply([SharedMemorySeen(job, device)])
         finally:
             self._finding_shared_memory.discard(job.id)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from rankwatch.daemon.threads import Background
 from rankwatch.diagnosis.activity import phase_of
 from rankwatch.model.errors import BadRequest, NotFound
-from rankwatch.model.events import Event
+from rankwatch.model.events import Event, StacksSampled
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.last_moments import ThreadStack
 from rankwatch.model.listings import JobStacks, StackGroup, grouped
@@ -71,7 +71,7 @@ class StackCollector:
             pause = min(self._cost / LOW_MEMORY_SHARE, _LONGEST_PAUSE_ON_LOW_MEMORY)
         if time.monotonic() - self._finished >= pause:
             self._busy = True
-            self._background.spawn(self._sample(rank.key))
+            self._background.spawn(self._sample(rank.process.uid, rank.key))
 
     def _needs_samples(self, rank: Member, short_of_memory: bool) -> bool:
         """The probes cannot read frames that are in swap."""
@@ -79,15 +79,20 @@ class StackCollector:
         readable = self._inspector and self._inspector.reads_stacks_of(rank.key)
         return not readable or bool(short_of_memory and can_swap)
 
-    async def _sample(self, key: ProcessKey) -> None:
-        start = time.monotonic()
+    async def _sample(self, uid: int, key: ProcessKey) -> None:
+        def timed() -> StacksSampled | None:
+            start = time.monotonic()  # the wait for a thread costs nothing
+            try:
+                return sample_stacks(key)
+            finally:
+                self._cost = time.monotonic() - start
+
         try:
-            sampled = await self._background.start(sample_stacks, key)
+            sampled = await self._background.read_slowly(uid, timed)
             self._failures[key] = 0 if sampled else self._failures.get(key, 0) + 1
             self._apply([sampled] if sampled else [])
         finally:
-            self._finished = time.monotonic()
-            self._busy, self._cost = False, self._finished - start
+            self._busy, self._finished = False, time.monotonic()
 
 
 def _urgency(short_of_memory: bool, rank: Member) -> float:
@@ -98,10 +103,10 @@ def _urgency(short_of_memory: bool, rank: Member) -> float:
 
 
 async def sample_all(
-    background: Background, keys: list[ProcessKey]
+    background: Background, keys: list[ProcessKey], uid: int
 ) -> dict[ProcessKey, list[ThreadStack]]:
-    """Without those that could not be read."""
-    samples = await asyncio.gather(*(background.start_slow(_sample, key) for key in keys))
+    """Return the stacks of those of a user's processes that could be read."""
+    samples = await asyncio.gather(*(background.read_slowly(uid, _sample, key) for key in keys))
     return {key: stacks for key, stacks in zip(keys, samples, strict=True) if stacks}
 
 
@@ -137,7 +142,7 @@ async def stacks_of(background: Background, job: JobEvidence) -> JobStacks:
     }
     now = timestamp(time.time_ns())
     readable = [key for key in ranks if not is_closed(job, job.members[key].process)]
-    samples = await sample_all(background, readable)
+    samples = await sample_all(background, readable, job.uid)
     threads = {
         key: [
             Thread(each.thread, each.name, each.is_main, each.complete, each.frames)
