@@ -260,6 +260,12 @@ class JobEvidence(Record):
     def kernel_pid(self, member: Member) -> int | None:
         return member.process.kernel_pid or (member.key.pid if self.node.sees_kernel_pids else None)
 
+    def is_seen_as(self, member: Member, pid: int | None, namespace: int | None) -> bool:
+        """Whether the member has that pid in that pid namespace."""
+        process = member.process
+        views = (process.key.pid, self.node.pid_namespace), (process.ns_pid, process.pid_namespace)
+        return (pid, namespace) in views
+
     def user_name(self, uid: int) -> str:
         return self.user_names.get(uid, str(uid))
 

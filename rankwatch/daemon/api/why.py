@@ -169,19 +169,13 @@ def _subject(
         (job, member)
         for job in jobs
         for member in job.members.values()
-        if (member.key == key if key else _is_seen_as(job, member, caller, query.pid))
+        if (member.key == key if key else job.is_seen_as(member, query.pid, caller.pid_namespace))
     ]
     if not matches:
         return None
     job, member = max(matches, key=lambda each: (each[1].key.start, each[0].started))
     # Nobody can wait for their own end.
     return job, None if member.key.pid == caller.pid else member
-
-
-def _is_seen_as(job: JobEvidence, member: Member, caller: Caller, pid: int | None) -> bool:
-    process = member.process
-    views = ((process.key.pid, job.node.pid_namespace), (process.ns_pid, process.pid_namespace))
-    return (pid, caller.pid_namespace) in views
 
 
 def _has_ended(job: JobEvidence, member: Member | None) -> bool:

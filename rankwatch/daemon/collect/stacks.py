@@ -124,15 +124,31 @@ def jobs_asked_for(
         found = [job for job in found if job.id.startswith(query.job)]
     elif query.pid is not None:
         subject = f"job with pid {query.pid}"
-        by_own_pid = [job for job in found if any(key.pid == query.pid for key in job.members)]
-        found = by_own_pid or [
-            job
-            for job in found
-            if any(each.process.ns_pid == query.pid for each in job.members.values())
-        ]
+        found = _with_pid(found, query.pid, caller.pid_namespace)
     if not found:
         raise NotFound(f"no {subject} is running; `rankwatch ps` lists those that are")
     return sorted(found, key=lambda job: job.started)
+
+
+def _with_pid(jobs: list[JobEvidence], pid: int, namespace: int | None) -> list[JobEvidence]:
+    """Return the jobs that a caller in that pid namespace can mean by the pid."""
+
+    def is_own_pid(job: JobEvidence, member: Member) -> bool:
+        return job.is_seen_as(member, pid, namespace or job.node.pid_namespace)
+
+    def is_other_pid(job: JobEvidence, member: Member) -> bool:
+        """A pid from a container's log, or the host's pid for a rank of the caller's container."""
+        if namespace in (None, job.node.pid_namespace):
+            return member.process.ns_pid == pid
+        return member.key.pid == pid and member.process.pid_namespace == namespace
+
+    for matches in (is_own_pid, is_other_pid):
+        found = [
+            job for job in jobs if any(matches(job, member) for member in job.members.values())
+        ]
+        if found:
+            return found
+    return []
 
 
 async def stacks_of(background: Background, job: JobEvidence) -> JobStacks:
