@@ -20,13 +20,13 @@ from rankwatch.daemon.notify import Announcer, Verdicts
 from rankwatch.daemon.placement import RankPlacer
 from rankwatch.daemon.store_writer import StoreWriter
 from rankwatch.daemon.threads import READ_DEADLINE, Background
-from rankwatch.diagnosis import diagnose
 from rankwatch.model.checkup import DaemonStatus
 from rankwatch.model.events import Described, Event
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.job_events import JobEvent, WatcherLeft
 from rankwatch.model.process import ProcessKey
 from rankwatch.model.settings import Settings
+from rankwatch.query import safe_diagnosis
 from rankwatch.sources import proc
 from rankwatch.sources.base import WatchFilter
 from rankwatch.sources.existing_processes import running_trees
@@ -137,8 +137,9 @@ class Engine:
                     self.background.spawn(self.hangs.examine(request))
                 case requests.ExamineFailingRanks():
                     self.background.spawn(self.hangs.examine_failing(request), lookup=True)
-                case requests.ReviewStall():
-                    self.apply(self.announcer.stall(request.job, diagnose(request.job)))
+                # Without a diagnosis, a stall is not known to have cleared.
+                case requests.ReviewStall() if report := safe_diagnosis.try_diagnose(request.job):
+                    self.apply(self.announcer.stall(request.job, report))
                 case requests.AnnounceWarning():
                     self.announcer.warning(request.job, request.warning)
                 case requests.ReadOutput():
@@ -181,6 +182,7 @@ class Engine:
             len(self.writer.unsaved),
             self.writer.dropped_jobs,
             self.writer.set_aside,
+            undiagnosed_jobs=safe_diagnosis.failures.count,
         )
 
     async def settle(self) -> None:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping
 
 from rankwatch.daemon.store_writer import StoreWriter
 from rankwatch.daemon.threads import LOOKUP_DEADLINE
-from rankwatch.diagnosis import diagnose
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.job_events import Announced, Apply, JobEvent, StallAnnounced, StallReviewed
 from rankwatch.model.listings import EventRow
 from rankwatch.model.report import MemoryWarning, Report
 from rankwatch.model.text import timestamp
+from rankwatch.query.safe_diagnosis import report_on
 from rankwatch.system.manager import write_to_journal
 
 log = logging.getLogger(__name__)
@@ -189,4 +189,4 @@ class Verdicts:
     def _announce(self, job: JobEvidence) -> None:
         self._timers.pop(job.id).cancel()
         if not job.discarded and not job.tentative:
-            self._apply(self._announcer.verdict(job, diagnose(job)))
+            self._apply(self._announcer.verdict(job, report_on(job)))

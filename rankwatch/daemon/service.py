@@ -14,11 +14,11 @@ from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.metrics import publish_metrics
 from rankwatch.daemon.on_event import check_author, pass_events_on
 from rankwatch.daemon.store_writer import StoreWriter
-from rankwatch.diagnosis import diagnose
 from rankwatch.model.errors import BadRequest, NotFound, Unreachable
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import ProcessKey
 from rankwatch.query.recovery import abandoned_job
+from rankwatch.query.safe_diagnosis import report_on
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.config import read_settings, settings_path
@@ -58,7 +58,7 @@ async def serve(under: int | None, tier: str | None) -> None:
     for job in abandoned:
         if job.ended:
             engine.writer.save(job)
-            engine.apply(engine.announcer.verdict(job, diagnose(job)))
+            engine.apply(engine.announcer.verdict(job, report_on(job)))
         elif not top or _lies_under(job, top):
             engine.carry_out(engine.tracker.restore(job))
     await engine.adopt()

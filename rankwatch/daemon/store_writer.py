@@ -17,6 +17,7 @@ from rankwatch.model.job_events import Apply, EarlierDeathsFound, Saved
 from rankwatch.model.listings import EventRow
 from rankwatch.model.process import SECOND
 from rankwatch.model.signature import command_signature
+from rankwatch.query import safe_diagnosis
 from rankwatch.query.reports import Snapshot
 from rankwatch.query.snapshot import snapshot
 from rankwatch.store import Replaced, Store, WholeJob
@@ -239,6 +240,7 @@ class StoreWriter:
             except Exception:
                 log.exception("cannot save job %s", job_id)
                 self._forget(job_id)
+                self.dropped_jobs += 1
         if jobs:
             written = self._write(jobs)
             self._seconds_spent = max(self._seconds_spent, time.thread_time() - start)
@@ -279,10 +281,24 @@ class StoreWriter:
             raise
         except Exception:
             if len(jobs) == 1:
-                log.exception("cannot save job %s", jobs[0].job.report.job.id)
+                self._write_without_diagnosis(jobs[0])
                 return
             for job in jobs:
                 self._write_jobs([job])
+
+    def _write_without_diagnosis(self, whole: WholeJob) -> None:
+        """Keep the evidence of a job whose report the store cannot take. In the store's thread."""
+        assert self._store
+        try:
+            job = JobEvidence.from_dict(whole.evidence)
+            current = snapshot(job, safe_diagnosis.undiagnosed_report(job))
+            self._store.save_all([whole.replace(job=current, processes=current.processes)])
+            safe_diagnosis.failures.note(job.id)
+        except Unreachable:
+            raise
+        except Exception:
+            log.exception("cannot save job %s", whole.job.report.job.id)
+            self.dropped_jobs += 1
 
     def _write_events(self) -> None:
         """In the store's thread."""

@@ -18,9 +18,10 @@ class DaemonStatus(Record):
     lost_events: int
     store_problem: str | None
     unsaved_jobs: int = 0
-    dropped_jobs: int = 0  # too many were waiting for the store
+    dropped_jobs: int = 0  # too many were waiting for the store, or it could not take them
     damaged_stores: list[str] = []  # that this daemon has set aside
     refused_requests: int = 0
+    undiagnosed_jobs: int = 0  # diagnosis raised; their evidence is kept
 
 
 class Checkup(Record):

@@ -19,13 +19,14 @@ from rankwatch.model.report import Report
 from rankwatch.model.text import timestamp
 from rankwatch.query.recovery import abandoned_job
 from rankwatch.query.reports import as_seen_by
+from rankwatch.query.safe_diagnosis import report_on
 from rankwatch.store import Store
 
 
 def make_bundle(job: JobEvidence, subject: str | None) -> Bundle:
     """It holds what the job's owner may see, also when root asks: it is made to be passed on."""
     evidence = _without_other_users(without_secrets_of_members(job))
-    now, verdict = timestamp(time.time_ns()), verdict_of(diagnose(evidence))
+    now, verdict = timestamp(time.time_ns()), verdict_of(report_on(evidence))
     holds = HOLDS + [ALSO_OF_ROOT] * (job.uid == 0 and _has_other_users(job))
     return Bundle(FORMAT, VERSION, __version__, now, holds, subject, verdict, evidence)
 

@@ -174,11 +174,11 @@ class Queries:
         if job.report.final or not self._store:
             return job
         # Imported late, since few answers need them and `why` has to start fast.
-        from rankwatch.diagnosis import diagnose
         from rankwatch.query.recovery import abandoned_job
+        from rankwatch.query.safe_diagnosis import report_on
 
         evidence = abandoned_job(self._store, job.report.job.id)
-        return StoredJob(job.uid, diagnose(evidence)) if evidence else job
+        return StoredJob(job.uid, report_on(evidence)) if evidence else job
 
 
 def _beginning(report: Report) -> tuple[str, str]:

@@ -1,15 +1,16 @@
 """A job as it is answered from and stored at one moment."""
 
-from rankwatch.diagnosis import diagnose
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.identity import finding_id
 from rankwatch.model.lookup import PidEntry
 from rankwatch.model.report import Report
 from rankwatch.query.reports import Snapshot
+from rankwatch.query.safe_diagnosis import report_on
 
 
-def snapshot(job: JobEvidence) -> Snapshot:
-    report = diagnose(job)
+def snapshot(job: JobEvidence, report: Report | None = None) -> Snapshot:
+    """Return the job's report, diagnosed now unless it is given, with the index of its pids."""
+    report = report or report_on(job)
     return Snapshot(job.uid, report, _pid_entries(job, report))
 
 

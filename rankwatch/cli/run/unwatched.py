@@ -3,7 +3,6 @@
 import contextlib
 import os
 
-from rankwatch.diagnosis import diagnose
 from rankwatch.model.errors import RankwatchError
 from rankwatch.model.evidence import JobEvidence, Member, RankSlot
 from rankwatch.model.identity import job_id
@@ -12,6 +11,7 @@ from rankwatch.model.process import CLOCK_TICK, Process, ProcessExit, ProcessKey
 from rankwatch.model.report import Report
 from rankwatch.model.signature import command_signature
 from rankwatch.query.recovery import abandoned_job
+from rankwatch.query.safe_diagnosis import report_on
 from rankwatch.query.snapshot import snapshot
 from rankwatch.sources import proc
 from rankwatch.sources.node import this_node
@@ -43,7 +43,7 @@ def report_from_status(
         user_names={uid: proc.user_name(uid)},
         ended=True,
     )
-    return diagnose(job)
+    return report_on(job)
 
 
 def note_end_in_store(engine: int, pid: int, status: int, ended: int) -> None:

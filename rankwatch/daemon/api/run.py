@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from rankwatch.daemon.engine import Engine
-from rankwatch.diagnosis import diagnose
 from rankwatch.model.errors import BadRequest, NotFound
 from rankwatch.model.events import Signalled
 from rankwatch.model.evidence import Node
@@ -19,6 +18,7 @@ from rankwatch.model.report import Report
 from rankwatch.model.requests import OutputCopied, SignalReceived, WatchCommand, Watching
 from rankwatch.model.text import printable
 from rankwatch.query.reports import as_seen_by
+from rankwatch.query.safe_diagnosis import report_on
 from rankwatch.sources import proc
 from rankwatch.sources.streams.tails import Copy
 
@@ -127,7 +127,7 @@ class WatchedCommand:
         # Through sudo, the command can have started another user's job.
         jobs = engine.tracker.jobs_of_command(self._root)
         sees_all = self._caller.uid == os.geteuid()  # its own engine knows no more than it may
-        reports = [diagnose(job) for job in jobs if sees_all or self._caller.may_see(job.uid)]
+        reports = [report_on(job) for job in jobs if sees_all or self._caller.may_see(job.uid)]
         if not reports:
             raise NotFound("nothing was recorded of the command")
         return as_seen_by(self._caller, max(reports, key=_relevance))

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 
 from rankwatch.daemon.api.callers import Turn, process_meant
 from rankwatch.daemon.engine import Engine
-from rankwatch.diagnosis import diagnose
 from rankwatch.model.bundle import Bundle
 from rankwatch.model.causes import cause_info
 from rankwatch.model.errors import BadRequest, NotFound, Unreachable
@@ -25,6 +24,7 @@ from rankwatch.model.report import Report
 from rankwatch.model.requests import ListEvents, ListRanks, Why
 from rankwatch.query.bundles import from_store, make_bundle
 from rankwatch.query.reports import Queries, Query, Snapshot
+from rankwatch.query.safe_diagnosis import report_on
 from rankwatch.query.snapshot import snapshot
 from rankwatch.sources import proc
 from rankwatch.store import Store
@@ -195,7 +195,7 @@ def _seconds_unsettled(job: JobEvidence, member: Member | None) -> float:
 def _quiet_needed(job: JobEvidence, dead: list[Member]) -> float:
     if job.ranks_are_dead:
         return FOR_LATE_EVIDENCE
-    root = diagnose(job).root_cause
+    root = report_on(job).root_cause
     if root and root.confidence == "observed" and not cause_info(root.cause).may_hide_another:
         return FOR_LATE_EVIDENCE if cause_info(root.cause).is_sudden else FOR_A_STRONG_VERDICT
     # It has closed its connections, and may yet print the exception that began it all.

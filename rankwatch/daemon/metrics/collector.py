@@ -74,6 +74,7 @@ class Collector:
         yield _gauge("store_writable", "0 while it answers from memory.", not status.store_problem)
         yield _counter("damaged_stores", "Stores set aside.", len(status.damaged_stores))
         yield _counter("dropped_jobs", "Jobs that could not be saved.", status.dropped_jobs)
+        yield _counter("undiagnosed_jobs", "Jobs whose diagnosis failed.", status.undiagnosed_jobs)
         yield _counter("lost_events", "Events that the kernel had to drop.", status.lost_events)
         yield _counter("refused_requests", "Requests over a limit.", status.refused_requests)
 
