@@ -154,6 +154,7 @@ class GpusSampled(Record):
 
 class GpusUnreadable(Record):
     reason: str
+    no_driver: bool = False
 
 
 class GpuErred(Record):

@@ -29,7 +29,7 @@ class GpuMonitor:
         self._helper: subprocess.Popen[bytes] | None = None
         self._pending = b""
         self._answered = self._retry = 0.0
-        self._failure: str | None = None
+        self._failure: GpusUnreadable | None = None
 
     def on_tick(self, jobs: Collection[JobEvidence]) -> None:
         wanted = self._enabled and any(not job.tentative for job in jobs)
@@ -44,8 +44,8 @@ class GpuMonitor:
             return
         if not self._helper and now >= self._retry and self._has_reason_to_try(jobs):
             self._start()
-        if note := self._failure or self._lateness():
-            self._apply([GpusUnreadable(note)])
+        if problem := self._failure or self._lateness():
+            self._apply([problem])
 
     def stop(self) -> None:
         if self._helper and self._helper.stdout and self._is_reading:
@@ -60,17 +60,18 @@ class GpuMonitor:
 
     def _has_reason_to_try(self, jobs: Collection[JobEvidence]) -> bool:
         """Where there is no driver, only a new job is worth another attempt."""
-        if self._failure == NO_DRIVER and all(job.gpu_note or job.tentative for job in jobs):
+        no_driver = self._failure and self._failure.no_driver
+        if no_driver and all(job.gpu_note or job.tentative for job in jobs):
             return False
         if not may_have_driver():
-            self._failure = NO_DRIVER
+            self._failure = GpusUnreadable(NO_DRIVER, no_driver=True)
             return False
         return True
 
-    def _lateness(self) -> str | None:
+    def _lateness(self) -> GpusUnreadable | None:
         silent = time.monotonic() - self._answered
         late = self._answered and silent > self._interval + _LATE
-        return f"NVML has not answered for {duration(silent)}" if late else None
+        return GpusUnreadable(f"NVML has not answered for {duration(silent)}") if late else None
 
     def _start(self) -> None:
         self._pending, self._answered = b"", time.monotonic()
@@ -83,7 +84,7 @@ class GpuMonitor:
                 bufsize=0,
             )
         except OSError as error:
-            self._give_up(f"NVML's helper could not be started: {error.strerror}")
+            self._give_up(GpusUnreadable(f"NVML's helper could not be started: {error.strerror}"))
             return
         assert self._helper.stdout
         asyncio.get_running_loop().add_reader(self._helper.stdout, self._read)
@@ -94,18 +95,18 @@ class GpuMonitor:
         with contextlib.suppress(OSError):
             data = self._helper.stdout.read(1 << 16)
         if not data:
-            self._give_up("NVML's helper crashed")
+            self._give_up(GpusUnreadable("NVML's helper crashed"))
         *lines, self._pending = (self._pending + data).split(b"\n")
         for event in filter(None, map(parse_helper_line, lines)):
             if isinstance(event, GpusUnreadable):
-                self._give_up(event.reason)
+                self._give_up(event)
                 return
             if isinstance(event, GpusSampled):
                 self._answered, self._failure = time.monotonic(), None
             self._apply([event])
 
-    def _give_up(self, reason: str) -> None:
+    def _give_up(self, failure: GpusUnreadable) -> None:
         self.stop()
-        self._failure, self._answered = reason, 0.0
+        self._failure, self._answered = failure, 0.0
         self._retry = time.monotonic() + _RETRY_AFTER_FAILURE
-        self._apply([GpusUnreadable(reason)])
+        self._apply([failure])

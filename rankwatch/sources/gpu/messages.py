@@ -28,7 +28,7 @@ def parse_helper_line(line: bytes) -> GpusSampled | GpuErred | GpusUnreadable | 
     try:
         message = json.loads(line)
         if "failed" in message:
-            return GpusUnreadable(message["failed"])
+            return GpusUnreadable(message["failed"], bool(message.get("no_driver")))
         if "xid" in message:
             return GpuErred(GpuIncident.from_dict(message))
         return GpusSampled(GpuSample.from_dict(message))

@@ -37,7 +37,7 @@ def main(interval: float) -> None:
         count = nvml.nvmlDeviceGetCount()
     except nvml.NVMLError as error:
         absent = error.value in _ABSENT
-        return _say(failed=NO_DRIVER if absent else f"NVML failed: {error}")
+        return _say(failed=NO_DRIVER if absent else f"NVML failed: {error}", no_driver=absent)
     devices = [_Device(index) for index in range(count)]
     if not devices:
         return _say(failed="NVML lists no GPU")
