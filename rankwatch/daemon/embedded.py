@@ -74,7 +74,7 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
 
 
 async def _serve_clients(engine: Engine, run_pid: int) -> asyncio.Server | None:
-    """None where that is not possible; the job is watched all the same."""
+    """Listen for clients inside the job. None if that fails; the job is watched all the same."""
     run = proc.stat(run_pid)
     if not run:
         return None

@@ -101,7 +101,7 @@ class Engine:
         self.background.spawn(self._tick_forever())
 
     def read_events(self) -> bool:
-        """Whether there were events."""
+        """Apply the events that are waiting. Return whether there were any."""
         return bool(self._reader.read())
 
     def apply(self, events: Iterable[Event | JobEvent]) -> None:
@@ -113,6 +113,7 @@ class Engine:
                 log.exception("dropped a %s event", type(event).__name__)
 
     def carry_out(self, asked: list[requests.Request]) -> None:
+        """Pass each of the tracker's requests to the part of the daemon that serves it."""
         owner_of = self.tracker.owner_of
         for request in asked:
             match request:
@@ -186,18 +187,19 @@ class Engine:
         )
 
     async def settle(self) -> None:
-        """Takes in everything that has happened so far."""
+        """Apply everything that has happened so far, and wait briefly for lookups."""
         self._follow_clock()
         self._reader.catch_up()
         await self.background.finish_lookups()
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        """Checked whenever a job changes, and at each tick."""
+        """Wait for a condition, which is checked whenever a job changes and at each tick."""
         while not condition():
             self._progress.clear()
             await self._progress.wait()
 
     async def adopt(self) -> None:
+        """Find the processes that were running before they could be seen to start."""
         roots = {self.top} if self.top else set()
         if self.top:
             self._source.watch(self.top, descendants=True)
@@ -221,11 +223,12 @@ class Engine:
     def announce_verdicts(
         self, only_ended: bool = False, only: list[JobEvidence] | None = None
     ) -> None:
-        """Those that would otherwise wait a little longer."""
+        """Announce now the verdicts that would otherwise wait a little longer."""
         jobs = list(self.tracker.jobs.values()) if only is None else only
         self._verdicts.announce_now(job for job in jobs if job.ended or not only_ended)
 
     async def stop(self) -> None:
+        """Announce and save what is known, so that the next watcher can take over."""
         await self.settle()
         self.announce_verdicts()
         self._gpus.stop()
@@ -284,7 +287,7 @@ class Engine:
             self.apply([Described(key, command)])
 
     async def _tick_forever(self) -> None:
-        """With no job and no Python on the node, nothing wakes the daemon."""
+        """Do the periodic work. With no job and no Python on the node, there are no ticks."""
         interval = self._settings.sample_seconds
         while True:
             self._is_idle = all(map(is_dormant, self.tracker.jobs.values()))
@@ -310,7 +313,7 @@ class Engine:
                     self.writer.save(job)
 
     async def _sample(self) -> float:
-        """Returns how soon to do it again."""
+        """Sample memory and stacks. Return how soon to do it again."""
         for key in await self._memory.measure(self.tracker.jobs.values()):
             if not proc.is_alive(key):
                 self._watch(key, descendants=False)
@@ -324,10 +327,10 @@ class Engine:
             self.placer.release_if_stuck(job)
             self.carry_out(self.tracker.check_memory(job, limits))
         all_limits = [limit for _, limits in jobs for limit in limits]
-        self._is_short_of_memory = any(each.is_imminent for each in all_limits)
+        self._is_short_of_memory = any(limit.is_imminent for limit in all_limits)
         interval = sampling_interval(all_limits, self._settings.sample_seconds)
         # Jobs that are ending wait for the next tick.
-        return min(interval, 1) if any(not each for _, each in jobs) else interval
+        return min(interval, 1) if any(not job for _, job in jobs) else interval
 
     def _follow_clock(self) -> None:
         if step := clock_step(self.node):
@@ -346,7 +349,7 @@ class Engine:
             log.warning("%d events were lost; reading /proc again", self._lost - self._repaired)
             self._repaired, start = self._lost, time.monotonic()
             for job in list(self.tracker.jobs.values()):
-                for member in [each for each in job.members.values() if each.alive]:
+                for member in [member for member in job.members.values() if member.alive]:
                     self._source.watch(member.key, self.tracker.follows(member.key))
             if self._source.insight:
                 self._source.insight.forget_dead_writers()

@@ -20,6 +20,8 @@ REST_SECONDS = 0.02
 
 
 class EventReader:
+    """Reads the source and the kernel log whenever either has events."""
+
     def __init__(
         self, source: Source, with_oom_kills: bool, take: Callable[[list[Event]], None]
     ) -> None:
@@ -34,7 +36,7 @@ class EventReader:
             self._loop.add_reader(self._kernel_log.fileno(), self.read)
 
     def read(self) -> int:
-        """Returns how many events there were."""
+        """Pass on the events that are waiting. Return how many there were."""
         start = time.monotonic()
         events = self._source.read() + (self._kernel_log.read() if self._kernel_log else [])
         if events:
@@ -47,7 +49,7 @@ class EventReader:
         self._loop.call_soon(self._read_unless_resting)
 
     def catch_up(self) -> None:
-        """Takes in everything that has happened so far."""
+        """Read until nothing is waiting, or for a bounded time in a storm."""
         emptied = 0
         for _ in range(MAX_READS_OF_A_BACKLOG):
             count = self.read()

@@ -25,6 +25,8 @@ _PID = struct.Struct("<QI")
 
 
 class Feed:
+    """The latest events in memory, in the order of their cursors."""
+
     def __init__(self, store: Store | None) -> None:
         self.entries: deque[FeedEntry] = deque()
         self.floor = Position(0, 0)  # what lies behind it is in `entries`
@@ -42,7 +44,7 @@ class Feed:
         self.grown = asyncio.Event()  # replaced each time, so that nobody has to clear it
 
     def add(self, job: JobEvidence, event: EventRow) -> EventRow:
-        """Returns it with its cursor."""
+        """Append the event, and return it with its cursor."""
         self._last = Position(self._last.epoch, max(time.time_ns(), self._last.moment + 1))
         event = event.replace(cursor=self._last.cursor)
         self.entries.append(FeedEntry(self._last, job.uid, event, _pids_of(job)))
@@ -56,8 +58,8 @@ class Feed:
         return event
 
     def unsaved(self) -> list[FeedEntry]:
-        """The store's thread calls it too, hence the copy."""
-        return [each for each in self.entries.copy() if not each.saved]
+        """Return what the store lacks. The store's thread calls it too, hence the copy."""
+        return [entry for entry in self.entries.copy() if not entry.saved]
 
     def repeats_a_death(self, event: EventRow) -> bool:
         """Whether an earlier watcher's last word on the job was the same."""
@@ -69,7 +71,7 @@ class Feed:
         return False
 
     def position_at(self, moment: int | None) -> Position:
-        """With None, now. Whatever is added later lies behind it."""
+        """Return the position of a moment, or with None of now. Later events lie behind it."""
         now = time.time_ns()
         if moment is not None and moment < self._started:
             return Position(self._previous_epoch, max(moment, 0))
@@ -77,7 +79,7 @@ class Feed:
         return self._last if moment is None else Position(self._last.epoch, min(moment, now))
 
     def within_reach(self, position: Position) -> Position:
-        """One that lies ahead is from another watcher, and all of this one's events are new."""
+        """Return the position, or this watcher's start for one from another watcher's future."""
         return Position(self._last.epoch, 0) if position > self._last else position
 
 
@@ -89,7 +91,7 @@ def _pids_of(job: JobEvidence) -> bytes:
     workers = list(job.with_role("worker"))[-_MAX_WORKERS:]
     views = set()
     members = [*job.with_role("launcher", "rank", "wrapper"), *workers]
-    for process in filter(None, [job.run_root, *(each.process for each in members)]):
+    for process in filter(None, [job.run_root, *(member.process for member in members)]):
         views.add((job.node.pid_namespace, process.key.pid))
         if process.pid_namespace and process.ns_pid:
             views.add((process.pid_namespace, process.ns_pid))

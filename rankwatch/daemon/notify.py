@@ -28,13 +28,15 @@ VERDICT_DELAY = 3.0
 
 
 class Announcer:
+    """Sends each event to the feed, the subscribers and the journal."""
+
     def __init__(self, writer: StoreWriter, to_journal: bool) -> None:
         self._writer = writer
         self._to_journal = to_journal
         self._subscribers: list[Callable[[int, EventRow], None]] = []
 
     def subscribe(self, callback: Callable[[int, EventRow], None]) -> None:
-        """It gets the uid of the job and each new event, on the event loop: it must not block."""
+        """Call it with each new event and its job's uid, on the event loop: it must not block."""
         self._subscribers.append(callback)
 
     def verdict(self, job: JobEvidence, report: Report) -> list[JobEvent]:
@@ -87,9 +89,9 @@ class Announcer:
         if stall:
             rank = next(iter(stall.ranks), None)
             pids = (
-                each.key.pid
-                for each in job.current_ranks
-                if each.seat and each.seat.values.rank == rank
+                peer.key.pid
+                for peer in job.current_ranks
+                if peer.seat and peer.seat.values.rank == rank
             )
             event = EventRow(
                 "stall",
@@ -125,7 +127,7 @@ class Announcer:
         details: Mapping[str, object],
     ) -> None:
         event.host, event.launcher_pid = job.node.host, _launcher_pid(job)
-        event.rank_pids = [each.key.pid for each in job.current_ranks if each.alive]
+        event.rank_pids = [rank.key.pid for rank in job.current_ranks if rank.alive]
         event = self._writer.add_event(job, event)
         for subscriber in self._subscribers:
             try:
@@ -158,7 +160,7 @@ def _stalled_by(report: Report) -> list[int] | None:
 
 
 def _launcher_pid(job: JobEvidence) -> int | None:
-    """People signal this pid, so it must be neither free for reuse nor their own shell."""
+    """Return a pid that is safe to signal: neither free for reuse nor the user's own shell."""
     launcher = job.launcher_member
     if launcher and launcher.alive and (job.launcher_owns_job or not launcher.process.is_shell):
         return launcher.key.pid
@@ -166,6 +168,8 @@ def _launcher_pid(job: JobEvidence) -> int | None:
 
 
 class Verdicts:
+    """Decides when a failed job's verdict is announced."""
+
     def __init__(self, announcer: Announcer, apply: Apply) -> None:
         self._apply = apply
         self._announcer = announcer

@@ -20,6 +20,7 @@ def check_author(settings_path: str) -> None:
 
 
 def pass_events_on(engine: Engine, command: str) -> Hook:
+    """Run the command for each event from now on."""
     in_own_unit = manager.is_supervised() and os.geteuid() == 0
     hook = Hook(command, lambda problem: log.warning("%s", problem), in_own_unit)
 
@@ -33,7 +34,7 @@ def pass_events_on(engine: Engine, command: str) -> Hook:
 
 
 def _is_the_hook(job: JobEvidence) -> bool:
-    """One in Python that fails is a failed job, and would be started again for that."""
-    units = (each.surroundings and each.surroundings.unit for each in job.members.values())
-    in_its_unit = job.uid == 0 and any(each and each.startswith(UNIT_PREFIX) for each in units)
-    return in_its_unit or any(each.key == job.node.watcher for each in job.ancestors)
+    """Whether the job is the hook itself, whose failure would start it again."""
+    units = (member.surroundings and member.surroundings.unit for member in job.members.values())
+    in_its_unit = job.uid == 0 and any(unit and unit.startswith(UNIT_PREFIX) for unit in units)
+    return in_its_unit or any(ancestor.key == job.node.watcher for ancestor in job.ancestors)

@@ -29,6 +29,8 @@ _STUCK = 30 * SECOND
 
 
 class RankPlacer:
+    """Moves ranks into cgroups of their own, and removes those when their job ends."""
+
     def __init__(self, never_because: str | None) -> None:
         self._never_because = never_because
         self._thread = ThreadPoolExecutor(1, "placement")
@@ -53,7 +55,7 @@ class RankPlacer:
             self._thread.submit(self._release, job)
 
     def release_if_stuck(self, job: JobEvidence) -> None:
-        doomed = [each.doomed_at for each in job.with_role("rank") if each.alive]
+        doomed = [rank.doomed_at for rank in job.with_role("rank") if rank.alive]
         if (
             doomed
             and job.id in self._original_cgroups
@@ -80,7 +82,7 @@ class RankPlacer:
     def _place(
         self, job: str, slot: RankSlot, rank: ProcessKey, family: set[ProcessKey]
     ) -> Placement | None:
-        """None when the rank has gone."""
+        """Move the rank if it may be moved. None when it has gone."""
         cgroup = unified_cgroup(rank.pid)
         if not proc.is_alive(rank):
             return None

@@ -21,6 +21,7 @@ class _OneSafeLine(logging.Formatter):
 
 
 def run_and_exit(main: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
+    """Set the process up for an engine, run `main`, and exit without waiting for threads."""
     import uvloop
 
     handler = logging.StreamHandler()

@@ -34,6 +34,7 @@ _WITHOUT_PROBES = "signal senders cannot be seen without eBPF"
 
 
 async def serve(under: int | None, tier: str | None) -> None:
+    """Watch the node, or the tree below `under`, and answer on the socket until stopped."""
     settings = read_settings()
     if settings.on_event:
         check_author(settings_path())
@@ -100,10 +101,10 @@ def _existing(pid: int) -> ProcessKey:
 
 
 def _abandoned_jobs(store: Store) -> list[JobEvidence]:
-    """The unfinished, and those whose end the last daemon may have had no time to announce."""
-    ids = _despite_damage(lambda: [each.report.job.id for each in store.unfinished(None)]) or []
+    """Return the unfinished jobs, and those whose end may not have been announced."""
+    ids = _despite_damage(lambda: [stored.report.job.id for stored in store.unfinished(None)]) or []
     ended = _despite_damage(partial(store.last_ended_failures, _MAY_BE_UNANNOUNCED)) or []
-    jobs = (_despite_damage(partial(abandoned_job, store, each)) for each in ids + ended)
+    jobs = (_despite_damage(partial(abandoned_job, store, job_id)) for job_id in ids + ended)
     return [job for job in jobs if job and not (job.id in ended and job.announced)]
 
 

@@ -47,7 +47,7 @@ PRUNE_INTERVAL = 3600.0
 
 
 class StoreThread:
-    """Calls run in the order in which they were started."""
+    """The one thread that uses the store. Calls run in the order in which they were started."""
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, "store")
@@ -55,7 +55,7 @@ class StoreThread:
 
     @property
     def seconds_held(self) -> float:
-        """By the call that is running now."""
+        """How long the call that is running now has taken."""
         since = self._busy_since
         return time.monotonic() - since if since else 0.0
 
@@ -74,6 +74,7 @@ class StoreThread:
 
 
 def is_due(job: JobEvidence, may_die_with_job: bool, is_short_of_memory: bool) -> bool:
+    """Whether to save a running job although nothing has happened, for the sake of its history."""
     if job.tentative or job.ended or not job.saved_at:
         return False
     if not may_die_with_job:
@@ -88,6 +89,8 @@ def is_due(job: JobEvidence, may_die_with_job: bool, is_short_of_memory: bool) -
 
 
 class StoreWriter:
+    """Writes changed jobs and new events to the store in batches."""
+
     def __init__(self, store: Store | None) -> None:
         self.unsaved: dict[str, JobEvidence] = {}
         self.dropped_jobs = 0
@@ -134,7 +137,7 @@ class StoreWriter:
     async def save_answered(
         self, answered: list[tuple[JobEvidence, Snapshot]], deadline: float
     ) -> None:
-        """So that an answer outlives a crash. It does not wait for a store that is in trouble."""
+        """Save jobs before their answer is given, unless the store is in trouble."""
         if self.problem or self._thread.seconds_held >= deadline:
             return
         if changed := [pair for pair in answered if pair[0].id in self._changed]:
@@ -149,7 +152,7 @@ class StoreWriter:
             self._thread.submit(self._store.delete, job.id)
 
     def add_event(self, job: JobEvidence, event: EventRow) -> EventRow:
-        """Returns it with its cursor."""
+        """Add the event to the feed and the store, and return it with its cursor."""
         event = self.feed.add(job, event)
         if self._store:
             # At once, so that a question to the store finds it. The timer is for another try.
@@ -160,7 +163,7 @@ class StoreWriter:
         return event
 
     def find_earlier_deaths(self, job: JobEvidence) -> None:
-        """The job's earlier deaths are looked up when it is next saved."""
+        """Look up the earlier deaths of the job's command when jobs are next saved."""
         if self._store:
             self._awaiting_deaths[job.id] = job
             self._write_soon()
@@ -176,6 +179,7 @@ class StoreWriter:
                 await self._write_all_changed()
 
     async def ask_store(self, question: Callable[[Store | None], T], deadline: float) -> T:
+        """Run a question in the store's thread. Raise Unreachable if it is not answered in time."""
         try:
             # Questions must not pile up behind a call that may never return.
             if (left := deadline - self._thread.seconds_held) <= 0:
@@ -189,7 +193,7 @@ class StoreWriter:
             return await self.ask_store(question, deadline)
 
     async def prune_forever(self) -> None:
-        """Writing prunes too; this is for a quiet node, and for limits that were lowered."""
+        """Prune now and then, for a quiet node and for lowered limits. Writing prunes too."""
         while self._store:
             if not await self._attempt(self._store.prune):
                 await asyncio.sleep(RETRY_DELAY if self._failure else PRUNE_INTERVAL)
@@ -273,7 +277,7 @@ class StoreWriter:
                 self.unsaved.pop(job_id, None)
 
     def _write_jobs(self, jobs: list[WholeJob]) -> None:
-        """In the store's thread."""
+        """Write the jobs together, or one by one if that fails. In the store's thread."""
         assert self._store
         try:
             self._store.save_all(jobs)
@@ -301,7 +305,7 @@ class StoreWriter:
             self.dropped_jobs += 1
 
     def _write_events(self) -> None:
-        """In the store's thread."""
+        """Write the feed's unsaved events. In the store's thread."""
         if self._store and (entries := self.feed.unsaved()):
             self._store.add_events(entries)
             for entry in entries:
@@ -328,7 +332,7 @@ class StoreWriter:
         self._failure = str(error) if error else None
 
     def _drop_one(self) -> None:
-        """The oldest of the user who has the most, so that nobody can push out another's."""
+        """Drop the oldest job of the user who has the most, so nobody can push out another's."""
         ((uid, _),) = Counter(job.uid for job in self.unsaved.values()).most_common(1)
         oldest = next(job for job in self.unsaved.values() if job.uid == uid)
         self._forget(oldest.id)

@@ -25,7 +25,7 @@ THREADS_OF_A_USER = 2  # in each pool
 
 
 class _Threads:
-    """A dead mount keeps each thread that touches it. Once half are kept, new ones take over."""
+    """A thread pool that is replaced once half of its threads are stuck, as on a dead mount."""
 
     def __init__(self, count: int, name: str, stuck_after: float) -> None:
         self._count, self._name, self._stuck_after = count, name, stuck_after

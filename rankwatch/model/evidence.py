@@ -94,7 +94,7 @@ class Member(Record):
     command: list[str] = []
     parent: ProcessKey | None = None
     joined_group: bool = False
-    is_step: bool = False  # an interpreter that its seat's wrapper started
+    is_step: bool = False  # an interpreter that its slot's wrapper started
     signals: list[Signal] = []
     oom_kill: OomKill | None = None
     oom_log: OomLogEntry | None = None
@@ -125,7 +125,7 @@ class Member(Record):
     @property
     def doomed_at(self) -> int | None:
         """When it got a signal that it cannot survive. Its memory is freed from then on."""
-        fatal = (each.time for each in self.signals if not each.handled)
+        fatal = (sent.time for sent in self.signals if not sent.handled)
         return None if self.process.ns_pid == 1 and self.alive else next(fatal, None)
 
 
@@ -157,14 +157,14 @@ class JobEvidence(Record):
     launcher_owns_job: bool = False
     # The ancestors that could yet turn out to have started the other ranks too.
     launcher_candidates: list[ProcessKey] = []
-    within: str | None = None  # the job in which one of its ancestors has a seat
+    within: str | None = None  # the job in which one of its ancestors has a slot
     run_root: Process | None = None  # the command of the `rankwatch run` that it is part of
     # Not saved, since it may be a mere helper that inherited rank variables.
     tentative: bool = False
-    inside_interpreter: bool = False  # started by Python code that has a seat in another job
+    inside_interpreter: bool = False  # started by Python code that has a slot in another job
     discovered: bool = False  # a job of one that was found without `run` or any variable
     ancestors: list[Process] = []  # of a discovered job
-    seats: dict[ProcessKey, SlotRecord] = {}  # by Seat.first
+    seats: dict[ProcessKey, SlotRecord] = {}  # by RankSlot.first
     cgroup_histories: dict[str, list[CgroupSample]] = {}
     host_history: list[HostSample] = []
     censuses: list[MemoryHolders] = []
@@ -201,7 +201,9 @@ class JobEvidence(Record):
 
     def seated(self, seat: RankSlot | None) -> Iterator[Member]:
         first = seat and seat.first
-        return (each for each in self.members.values() if each.seat and each.seat.first == first)
+        return (
+            member for member in self.members.values() if member.seat and member.seat.first == first
+        )
 
     def record_of(self, member: Member) -> SlotRecord:
         return (member.seat and self.seats.get(member.seat.first)) or SlotRecord()
@@ -219,13 +221,15 @@ class JobEvidence(Record):
 
     @property
     def attempt(self) -> int:
-        return max((each.seat.attempt for each in self.members.values() if each.seat), default=0)
+        return max(
+            (member.seat.attempt for member in self.members.values() if member.seat), default=0
+        )
 
     @property
     def current_ranks(self) -> list[Member]:
         attempt = self.attempt
         return [
-            each for each in self.with_role("rank") if each.seat and each.seat.attempt == attempt
+            rank for rank in self.with_role("rank") if rank.seat and rank.seat.attempt == attempt
         ]
 
     @property

@@ -24,7 +24,7 @@ from rankwatch.store import Store
 
 
 def make_bundle(job: JobEvidence, subject: str | None) -> Bundle:
-    """It holds what the job's owner may see, also when root asks: it is made to be passed on."""
+    """Bundle what the job's owner may see, also when root asks: it is made to be passed on."""
     evidence = _without_other_users(without_secrets_of_members(job))
     now, verdict = timestamp(time.time_ns()), verdict_of(report_on(evidence))
     holds = HOLDS + [ALSO_OF_ROOT] * (job.uid == 0 and _has_other_users(job))
@@ -44,19 +44,19 @@ def diagnose_bundle(bundle: Bundle) -> Report:
 
 
 def _has_other_users(job: JobEvidence) -> bool:
-    return any(each.process.uid != job.uid for each in job.members.values())
+    return any(member.process.uid != job.uid for member in job.members.values())
 
 
 def _without_other_users(job: JobEvidence) -> JobEvidence:
     def with_senders(member: Member) -> Member:
-        return member.replace(signals=[_signal(job, each) for each in member.signals])
+        return member.replace(signals=[_signal(job, sent) for sent in member.signals])
 
     own_cgroups = set(_cgroups_of(job))
     return job.replace(
-        members={key: with_senders(each) for key, each in job.members.items()},
-        ancestors=[_process(job, each) for each in job.ancestors],
+        members={key: with_senders(member) for key, member in job.members.items()},
+        ancestors=[_process(job, ancestor) for ancestor in job.ancestors],
         run_root=job.run_root and _process(job, job.run_root),
-        censuses=[_memory_holders(job, each, own_cgroups) for each in job.censuses],
+        censuses=[_memory_holders(job, holders, own_cgroups) for holders in job.censuses],
     )
 
 
@@ -73,16 +73,16 @@ def _signal(job: JobEvidence, signal: Signal) -> Signal:
     if not sender:
         return signal
     if sender.process.uid == job.uid:
-        ancestors = [_process(job, each) for each in sender.ancestors]
+        ancestors = [_process(job, ancestor) for ancestor in sender.ancestors]
         return signal.replace(sender=sender.replace(ancestors=ancestors))
     process = _process(job, sender.process).replace(program=_telling_program(sender))
     # These show that the job itself had it sent, as through sudo.
-    ancestors = [each for each in sender.ancestors if each.key in job.members]
+    ancestors = [ancestor for ancestor in sender.ancestors if ancestor.key in job.members]
     return signal.replace(sender=SignalSender(process, ancestors=ancestors))
 
 
 def _telling_program(sender: SignalSender) -> str:
-    """The executable's name only where the verdict depends on it, and so tells it anyway."""
+    """Return the executable's name only where the verdict depends on it, and tells it anyway."""
     process = sender.process
     if watchdog := memory_watchdog(sender):
         return watchdog.name
@@ -93,7 +93,7 @@ def _telling_program(sender: SignalSender) -> str:
 def _memory_holders(
     job: JobEvidence, holders: MemoryHolders, own_cgroups: set[str]
 ) -> MemoryHolders:
-    """Diagnosis asks only whether a neighbour is under one of the job's own limits."""
+    """Hide other users' cgroups, except for which of the job's own limits they are under."""
 
     def shared_with_the_job(cgroup: str | None) -> str:
         while cgroup and cgroup.strip("/") and not any(is_within(o, cgroup) for o in own_cgroups):
@@ -101,12 +101,12 @@ def _memory_holders(
         return cgroup or "/"
 
     neighbours = [
-        each
-        if each.process.uid == job.uid
-        else each.replace(
-            process=_process(job, each.process), cgroup=shared_with_the_job(each.cgroup)
+        neighbour
+        if neighbour.process.uid == job.uid
+        else neighbour.replace(
+            process=_process(job, neighbour.process), cgroup=shared_with_the_job(neighbour.cgroup)
         )
-        for each in holders.neighbours
+        for neighbour in holders.neighbours
     ]
     return holders.replace(neighbours=neighbours)
 
@@ -115,12 +115,15 @@ def _cgroups_of(job: JobEvidence) -> list[str]:
     paths: list[str | None] = []
     for member in job.members.values():
         around, counted = member.surroundings, member.exit and member.exit.counted_kill
-        paths += [each.path for each in (around.cgroup, *around.limits) if each] if around else []
-        paths += [each.limit_cgroup for each in (member.oom_kill, member.oom_log, counted) if each]
-    return [each for each in paths if each]
+        paths += (
+            [group.path for group in (around.cgroup, *around.limits) if group] if around else []
+        )
+        paths += [kill.limit_cgroup for kill in (member.oom_kill, member.oom_log, counted) if kill]
+    return [path for path in paths if path]
 
 
 def from_store(store: Store | None, answer: Report) -> Bundle:
+    """Return the bundle of the stored job that `answer` is about."""
     stored = store.evidence(answer.job.id) if store else None
     if not store or stored is None:
         raise NotFound(f"the evidence of job {answer.job.id} is no longer kept")

@@ -20,7 +20,7 @@ Query = Why | ListJobs | ListRanks | ListEvents
 
 
 def as_seen_by(caller: Caller, report: Report) -> Report:
-    """Of another user's process only its pid, user and name."""
+    """Return the report with only the pid, user and name of another user's process."""
 
     def redact(finding: Finding) -> Finding:
         sender = finding.sender
@@ -52,11 +52,13 @@ class Queries:
         events: Iterable[FeedEntry] = (),
     ) -> None:
         self._events = [
-            each.event for each in events if caller.may_see(each.uid) and not (store and each.saved)
+            entry.event
+            for entry in events
+            if caller.may_see(entry.uid) and not (store and entry.saved)
         ]
         self.caller = caller
         self._uid = None if caller.uid == 0 else caller.uid
-        self._recent = {each.report.job.id: each for each in recent if caller.may_see(each.uid)}
+        self._recent = {job.report.job.id: job for job in recent if caller.may_see(job.uid)}
         self._store = store
 
     def answer(self, query: Query) -> object:
@@ -67,6 +69,7 @@ class Queries:
         return self.jobs(query.limit) if isinstance(query, ListJobs) else self.ranks()
 
     def why(self, query: Why) -> Report:
+        """Return the report on a pid, a job, or else the caller's latest failure."""
         if query.pid is not None and query.job is not None:
             raise BadRequest("give a pid or a job, not both")
         if query.pid is not None:
@@ -96,7 +99,7 @@ class Queries:
     def unfinished_evidence(self) -> list[object]:
         store = self._store
         return (
-            [store.evidence(each.report.job.id) for each in store.unfinished(self._uid)]
+            [store.evidence(job.report.job.id) for job in store.unfinished(self._uid)]
             if store
             else []
         )
@@ -112,7 +115,9 @@ class Queries:
             stored = self._store.processes(pid, self._uid)
             matches += [entry for entry in stored if entry.job not in self._recent]
         namespace = self.caller.pid_namespace
-        matches.sort(key=lambda each: (each.is_seen_as(pid, namespace), each.started), reverse=True)
+        matches.sort(
+            key=lambda entry: (entry.is_seen_as(pid, namespace), entry.started), reverse=True
+        )
         report = self._report(matches[0].job) if matches else None
         if not report:
             whose = "" if self._uid is None else " among your jobs"
@@ -120,9 +125,9 @@ class Queries:
                 f"no record of pid {pid}{whose}; `rankwatch jobs` lists what was watched"
             )
         others = [
-            OtherMatch(each.job, each.pid, other.job.started)
-            for each in matches[1 : 1 + MAX_OTHER_MATCHES]
-            if (other := self._report(each.job))
+            OtherMatch(entry.job, entry.pid, other.job.started)
+            for entry in matches[1 : 1 + MAX_OTHER_MATCHES]
+            if (other := self._report(entry.job))
         ]
         return report.replace(subject=matches[0].finding, other_matches=others)
 
@@ -182,7 +187,7 @@ class Queries:
 
 
 def _beginning(report: Report) -> tuple[str, str]:
-    """Jobs that began in one tick of the clock keep their order too."""
+    """Order jobs by their start, and those of one clock tick by their id."""
     return report.job.started or "", report.job.id
 
 

@@ -15,9 +15,9 @@ def snapshot(job: JobEvidence, report: Report | None = None) -> Snapshot:
 
 
 def _pid_entries(job: JobEvidence, report: Report) -> list[PidEntry]:
-    """A wrapper or worker without a finding of its own leads to its rank's."""
+    """Index the job's pids. A wrapper or worker without a finding leads to its rank's."""
     reported = {finding.id for finding in report.findings}
-    ranks = {each.seat.first: each for each in job.with_role("rank") if each.seat}
+    ranks = {rank.seat.first: rank for rank in job.with_role("rank") if rank.seat}
     entries = []
     for member in job.members.values():
         finding = finding_id(job.id, member.key)

@@ -13,14 +13,15 @@ _MAX_INCIDENTS = 16
 
 
 class Gpus:
-    """Each method returns the jobs that have changed in a way that matters to an answer."""
+    """Records GPU state. Each method returns the jobs whose answer may have changed."""
 
     def __init__(self) -> None:
         self._latest: GpuSample | None = None
         self._with_pid: list[GpuIncident] = []
 
     def sampled(self, jobs: Collection[JobEvidence], sample: GpuSample) -> list[JobEvidence]:
-        before = {each.pci: each for each in self._latest.gpus} if self._latest else {}
+        """Record a sample, and as an incident a GPU that was lost or has a new ECC error."""
+        before = {gpu.pci: gpu for gpu in self._latest.gpus} if self._latest else {}
         self._latest, changed = sample, []
         # The earlier sample can be from long before a job began, and so can what has changed.
         sampled_before = [job for job in jobs if job.gpu_sample]
@@ -39,59 +40,60 @@ class Gpus:
         return changed
 
     def erred(self, jobs: Collection[JobEvidence], incident: GpuIncident) -> list[JobEvidence]:
+        """Record an incident with each rank that it concerns."""
         if incident.pid:
             self._with_pid = [*self._with_pid[1 - _MAX_INCIDENTS :], incident]
-        elif not incident.fatal and any(_same(each, incident) for each in self._with_pid):
+        elif not incident.fatal and any(_same(other, incident) for other in self._with_pid):
             return []
         changed = []
         for job in jobs:
             for rank in job.with_role("rank"):
                 known = rank.gpu_incidents
-                earlier = next((each for each in known if _same(each, incident)), None)
+                earlier = next((other for other in known if _same(other, incident)), None)
                 concerned = self._concerns(job, rank, incident)
                 if concerned and not earlier:
                     known.append(incident)
                     if len(known) > _MAX_INCIDENTS:  # harmless ones come in storms
-                        known.remove(min(known, key=lambda each: bool(each.meaning.action)))
+                        known.remove(min(known, key=lambda other: bool(other.meaning.action)))
                 elif concerned and earlier:
                     earlier.pid = earlier.pid or incident.pid
                     earlier.fatal |= incident.fatal
                     continue
                 elif earlier and incident.pid and not earlier.pid:  # it proves to be another's
-                    rank.gpu_incidents = [each for each in known if each is not earlier]
+                    rank.gpu_incidents = [other for other in known if other is not earlier]
                 else:
                     continue
                 changed.append(job)
         return changed
 
     def _concerns(self, job: JobEvidence, rank: Member, incident: GpuIncident) -> bool:
-        """For a fault of the whole GPU, the pid is only that of whoever was calling the driver."""
-        pids = {pid for each in job.seated(rank.seat) for pid in _pids(job, each)}
-        in_log = {job.kernel_pid(each) for each in job.seated(rank.seat)}
+        """Whether it is the rank's. For a fault of a whole GPU, the pid is merely a caller's."""
+        pids = {pid for member in job.seated(rank.seat) for pid in _pids(job, member)}
+        in_log = {job.kernel_pid(member) for member in job.seated(rank.seat)}
         one_process = incident.meaning.one_process
         if incident.pid in in_log - {None} and (one_process or not rank.gpu_sample):
             return True
         if incident.pid and one_process and None not in in_log:
             return False
         own = rank.gpu_sample.gpus if rank.gpu_sample else []
-        gpu = next((each for each in own if each.pci == incident.pci), None)
+        gpu = next((gpu for gpu in own if gpu.pci == incident.pci), None)
         if not gpu or not one_process:
             return bool(gpu)
-        return all(each.pid in pids for each in gpu.others)
+        return all(user.pid in pids for user in gpu.others)
 
 
 def _note_use(job: JobEvidence, member: Member, sample: GpuSample) -> bool:
-    """Whether it has come to hold a GPU, or ceased to."""
+    """Record the process's GPUs. Return whether it has come to hold one, or ceased to."""
     earlier = member.gpu_sample.gpus if member.gpu_sample else []
-    lost = {each.pci for each in sample.gpus if each.lost}
+    lost = {gpu.pci for gpu in sample.gpus if gpu.lost}
     used = list(_gpus_of(job, member, sample))
     # A lost GPU lists no processes, and its last good figures are the ones to keep.
-    used += [each.replace(lost=True) for each in earlier if each.pci in lost]
+    used += [gpu.replace(lost=True) for gpu in earlier if gpu.pci in lost]
     if member.role == "rank" and (not used or member.doomed_at):
         return False
     time = (
         member.gpu_sample.time
-        if member.gpu_sample and any(each.lost for each in used)
+        if member.gpu_sample and any(gpu.lost for gpu in used)
         else sample.time
     )
     member.gpu_sample = GpuSample(time, used) if used else None
@@ -101,12 +103,12 @@ def _note_use(job: JobEvidence, member: Member, sample: GpuSample) -> bool:
 def _gpus_of(job: JobEvidence, member: Member, sample: GpuSample) -> Iterator[Gpu]:
     pids = _pids(job, member)
     for gpu in sample.gpus:
-        if entry := next((each for each in gpu.others if each.pid in pids), None):
+        if entry := next((user for user in gpu.others if user.pid in pids), None):
             yield gpu.replace(own=entry.used)
 
 
 def _pids(job: JobEvidence, member: Member) -> set[int]:
-    """Current drivers give pids as the caller sees them, and old ones as the kernel does."""
+    """Return its pids: current drivers give the caller's view, and old ones the kernel's."""
     return {member.key.pid, job.kernel_pid(member) or member.key.pid}
 
 

@@ -25,11 +25,14 @@ _INSTALLED = re.compile(r"^/(usr/(share|lib\w*)|lib|snap)/|(^|/)s?bin/|/(site|di
 
 
 class Grouping:
+    """Finds the job that a new rank belongs to, and that job's launcher."""
+
     def __init__(self, registry: Registry, top: ProcessKey | None) -> None:
         self._registry = registry
         self._top = top  # nothing above it is looked at
 
     def job_for(self, rank: Process, values: RankValues, candidates: list[Process]) -> JobEvidence:
+        """Return the job that still lacks this rank, or a new one."""
         jobs = [
             job
             for job in self._registry.jobs.values()
@@ -48,13 +51,13 @@ class Grouping:
 
         first = candidates[0] if candidates and supervises(values.launcher) else rank
         job = self._registry.create_job(values.launcher, first, rank.uid)
-        job.launcher_candidates = [each.key for each in candidates]
+        job.launcher_candidates = [candidate.key for candidate in candidates]
         if candidates:
             self.set_launcher(job, candidates[0])
         return job
 
     def launcher_candidates(self, event: Executed, values: RankValues) -> list[Process]:
-        """The parent and, since ranks may each be started through a shell, what is above those."""
+        """Return the parent and, since ranks may be started through shells, what is above those."""
         candidates: list[Process] = []
         below = event.process
         for ancestor in () if first_rank_launches(values.launcher) else event.ancestors:
@@ -113,12 +116,13 @@ def attempt_for(job: JobEvidence, values: RankValues) -> int:
 
 
 def add_candidate(registry: Registry, member: Member, ancestors: list[Process]) -> None:
+    """Track a process as a job of one that is not listed or stored until it proves itself."""
     if len(registry.jobs) >= _MAX_CANDIDATES:
         return
     job = registry.create_job(None, member.process, member.process.uid)
     job.discovered = job.tentative = True
     job.ancestors = ancestors
-    hosts = filter(None, (registry.in_slot(each.key) for each in ancestors))
+    hosts = filter(None, (registry.in_slot(ancestor.key) for ancestor in ancestors))
     job.within = next((host.id for host, _ in hosts), None)
     job.seats[member.key] = SlotRecord()
     slot = RankSlot(JOB_OF_ONE, 0, member.key)
@@ -126,19 +130,20 @@ def add_candidate(registry: Registry, member: Member, ancestors: list[Process]) 
 
 
 def is_own_script(command: list[str]) -> bool:
-    """As in `python train.py`, unlike an installed tool."""
+    """Whether it runs the user's script, as `python train.py` does, and no installed tool."""
     script = script_of(command)
     return bool(script and script.endswith(".py") and not _INSTALLED.search(script))
 
 
 def starts_other_work(member: Member) -> bool:
-    """A notebook or a sweep starts whole jobs, which are no workers of its own."""
+    """Whether it is a whole job that a notebook or a sweep has started, and no worker."""
     return member.process.is_wrapper or (
         member.process.is_interpreter and is_own_script(member.command)
     )
 
 
 def candidate_is_a_job(job: JobEvidence, now: int) -> bool:
+    """Whether a process that was merely found has behaved like a job."""
     (member,) = job.members.values()
     if job.frameworks or member.oom_kill or member.oom_log:
         return True
@@ -153,7 +158,7 @@ def candidate_is_a_job(job: JobEvidence, now: int) -> bool:
         return bool(member.exit.status)
     # Tools end their helpers, and are themselves stopped, all the time.
     by_parent = any(
-        each.sender and each.sender.process.key == member.parent for each in member.signals
+        sent.sender and sent.sender.process.key == member.parent for sent in member.signals
     )
     routine = member.exit.signal in (None, SIGHUP, SIGINT, SIGPIPE, SIGTERM)
     return member.process.is_interpreter and not routine and not (by_parent and _is_helper(member))
@@ -166,41 +171,42 @@ def _is_helper(member: Member) -> bool:
 
 
 def has_proved_itself(job: JobEvidence, now: int) -> bool:
+    """Whether a tentative job is more than a command that inherited rank variables."""
     if job.discovered:
         return candidate_is_a_job(job, now)
     ranks = list(job.with_role("rank"))
-    if len({each.seat.values.rank for each in ranks if each.seat}) > 1:
+    if len({rank.seat.values.rank for rank in ranks if rank.seat}) > 1:
         return True
     launcher = job.launcher_member
-    if any(_was_killed(each, launcher) for each in ranks):
+    if any(_was_killed(rank, launcher) for rank in ranks):
         return True
     if job.inside_interpreter:
         failed = launcher and launcher.exit and launcher.exit.code
         return bool(failed) and any(
-            each.process.is_interpreter and each.exit and each.exit.code for each in ranks
+            rank.process.is_interpreter and rank.exit and rank.exit.code for rank in ranks
         )
     started = now + job.node.clock_offset - job.node.boot_time - _LONG_LIVED
     return any(
-        each.process.is_interpreter
-        or each.process.is_shell
-        or (each.alive and each.key.start * CLOCK_TICK < started)
-        for each in ranks
+        rank.process.is_interpreter
+        or rank.process.is_shell
+        or (rank.alive and rank.key.start * CLOCK_TICK < started)
+        for rank in ranks
     )
 
 
 def only_hosted_others(job: JobEvidence, inner: list[JobEvidence]) -> bool:
     """Whether a job of one was just the script around real jobs, and adds nothing to them."""
-    inner = [each for each in inner if job.uid in (0, each.uid)]  # those that its owner can see
+    inner = [other for other in inner if job.uid in (0, other.uid)]  # those that its owner can see
     if job.launcher or not inner:
         return False
     members = list(job.with_role("rank", "wrapper"))
     exits = [member.exit for member in members if member.exit and member.exit.status]
-    if any(each.signal for each in exits):
+    if any(end.signal for end in exits):
         return False
     inner_failed = any(
         member.exit and member.exit.status
-        for each in inner
-        for member in each.with_role("rank", "launcher")
+        for other in inner
+        for member in other.with_role("rank", "launcher")
     )
     return not exits or inner_failed
 
@@ -210,6 +216,6 @@ def _was_killed(rank: Member, launcher: Member | None) -> bool:
         return False
     if launcher and launcher.process.is_interpreter:  # as it may end a helper
         return all(
-            not each.sender or each.sender.process.key != launcher.key for each in rank.signals
+            not sent.sender or sent.sender.process.key != launcher.key for sent in rank.signals
         )
     return True

@@ -8,6 +8,8 @@ from rankwatch.model.record import Record
 
 
 class Launcher(Record):
+    """One launcher, and the variables or commands by which its ranks are known."""
+
     name: str
     markers: list[str] = []  # together, set by this launcher only
     # Its ranks have no variables: this shows in their commands or in those of their ancestors.
@@ -78,8 +80,8 @@ LAUNCHERS = [
     Launcher("ray", sign=r"/raylet |/ray/_private/workers/|^ray::"),
     Launcher("spawn", sign=r"from multiprocessing\.(spawn|forkserver) import"),
 ]
-_BY_NAME = {each.name: each for each in LAUNCHERS}
-_WITH_VARIABLES = [each for each in LAUNCHERS if each.markers]
+_BY_NAME = {launcher.name: launcher for launcher in LAUNCHERS}
+_WITH_VARIABLES = [launcher for launcher in LAUNCHERS if launcher.markers]
 # A variable that is set, and not to "false", shows which framework's settings to advise.
 FRAMEWORK_VARIABLES = {
     "ACCELERATE_USE_DEEPSPEED": "deepspeed",
@@ -89,7 +91,7 @@ FRAMEWORK_VARIABLES = {
 }
 FRAMEWORK_PACKAGES = frozenset({"deepspeed", "jaxlib", "tensorflow", "tokenizers", "torch"})
 KEPT_VARIABLES = frozenset({*FRAMEWORK_VARIABLES, SLURM_TERMINAL}).union(
-    *(each.variables for each in _WITH_VARIABLES)
+    *(launcher.variables for launcher in _WITH_VARIABLES)
 )
 RANK_MARKERS = frozenset(launcher.rank for launcher in _WITH_VARIABLES)
 JOB_OF_ONE = RankValues(launcher=None, rank=0, world_size=1, local_rank=0)
@@ -97,7 +99,7 @@ _MAX_DIGITS = 9
 
 
 def rank_values(event: Executed) -> list[RankValues]:
-    """By each launcher whose variables are there, the innermost first."""
+    """Return its values by each launcher whose variables it has, the innermost first."""
     variables, parent = event.variables, next(iter(event.ancestors), None)
 
     def number(name: str | None) -> int | None:
@@ -122,21 +124,27 @@ def rank_values(event: Executed) -> list[RankValues]:
     named = _BY_NAME.get(parent.comm) if parent else None
     if named and named.lone_marker in variables and _RESTARTS not in variables:
         found.insert(0, JOB_OF_ONE.replace(launcher=named.name))
-    return [each for each in found if each.launcher != "srun" or _is_slurm_task(event, each)]
+    return [
+        values for values in found if values.launcher != "srun" or _is_slurm_task(event, values)
+    ]
 
 
 def _is_slurm_task(event: Executed, values: RankValues) -> bool:
-    """A step can be a shell in which its user runs one thing after another."""
-    if any(each.is_slurm for each in event.ancestors[:1]) and not event.process.is_shell:
+    """Whether it is a task, and not one of the things that a user runs in a step's shell."""
+    if any(ancestor.is_slurm for ancestor in event.ancestors[:1]) and not event.process.is_shell:
         return True
     return values.world_size > 1 and SLURM_TERMINAL not in event.variables
 
 
 def launcher_by_sign(commands: list[list[str]]) -> str | None:
     lines = [" ".join(command) for command in commands]
-    signed = (each for each in LAUNCHERS if each.sign)
+    signed = (launcher for launcher in LAUNCHERS if launcher.sign)
     return next(
-        (each.name for each in signed if any(re.search(each.sign or "", line) for line in lines)),
+        (
+            launcher.name
+            for launcher in signed
+            if any(re.search(launcher.sign or "", line) for line in lines)
+        ),
         None,
     )
 

@@ -13,6 +13,7 @@ _HOLDER_LISTS_KEPT = 2
 
 
 def record_memory(job: JobEvidence, member: Member, event: MemoryEvent) -> None:
+    """Record a reading of a process's memory, workers or files."""
     record = job.seats.get(member.seat.first) if member.seat and member.role == "rank" else None
     doomed = member.doomed_at
     match event:
@@ -27,16 +28,16 @@ def record_memory(job: JobEvidence, member: Member, event: MemoryEvent) -> None:
         case FilesMapped() if record:
             record.mapped_files = event.files
             record.mapped_since = {
-                each.path: record.mapped_since.get(each.path, event.time) for each in event.files
+                file.path: record.mapped_since.get(file.path, event.time) for file in event.files
             }
             known = FRAMEWORK_PACKAGES.intersection(event.packages)
             job.frameworks = sorted(known.union(job.frameworks))
 
 
 def record_holders(job: JobEvidence, holders: MemoryHolders) -> None:
-    """The censuses just before and just after a kill are the ones that explain it."""
+    """Record who holds memory. The lists from just before and just after a kill are kept."""
     holders.neighbours = [
-        each for each in holders.neighbours if each.process.key not in job.members
+        neighbour for neighbour in holders.neighbours if neighbour.process.key not in job.members
     ]
     deaths = [
         time

@@ -36,6 +36,8 @@ MAX_WARNINGS = 8
 
 
 class MemoryLimit(Record):
+    """A limit that a job is under, with the history of its use."""
+
     cgroup: str | None  # None for the host
     limit: int
     history: Sequence[CgroupSample] | Sequence[HostSample]
@@ -46,7 +48,7 @@ class MemoryLimit(Record):
 
     @property
     def seconds_left(self) -> float:
-        """At the fastest growth over the last few samples."""
+        """The time until it is reached, at the fastest growth over the last few samples."""
         latest = self.history[-1]
         rates = [
             (latest.held - earlier.held) / (latest.time - earlier.time) * SECOND
@@ -69,6 +71,7 @@ class MemoryLimit(Record):
 
 
 def memory_limits(job: JobEvidence) -> list[MemoryLimit]:
+    """Return the host's limit and those of the cgroups above the job's living ranks."""
     found: dict[str | None, MemoryLimit] = {}
     for member in job.with_role("rank"):
         if not member.alive or not (around := member.surroundings):
@@ -96,8 +99,8 @@ def sampling_interval(limits: list[MemoryLimit], relaxed: float) -> float:
 
 
 def warn(job: JobEvidence, limits: list[MemoryLimit], horizon: float) -> MemoryWarning | None:
-    """Adds the warning to the job, if there is a new one to give."""
-    for limit in sorted(limits, key=lambda each: each.room):
+    """Add a warning to the job and return it, if there is a new one to give."""
+    for limit in sorted(limits, key=lambda limit: limit.room):
         now = limit.history[-1].time + job.node.clock_offset
         if not (trend := _steady_growth(limit, horizon)):
             continue
@@ -110,7 +113,7 @@ def warn(job: JobEvidence, limits: list[MemoryLimit], horizon: float) -> MemoryW
 
 
 def _steady_growth(limit: MemoryLimit, horizon: float) -> tuple[int, float] | None:
-    """The window that shows it, and its rate in bytes a second."""
+    """Return the window that shows steady growth, and its rate in bytes a second."""
     history = limit.history
     latest = history[-1]
     age = (latest.time - history[0].time) / SECOND
@@ -133,7 +136,7 @@ def _steady_growth(limit: MemoryLimit, horizon: float) -> tuple[int, float] | No
         if limit.room / rate > min(horizon, window * (2 if nearly_full else 1)):
             continue
         # A level that it has come back from before is a part of its rhythm.
-        if latest.held >= max(each.held for each in history):
+        if latest.held >= max(sample.held for sample in history):
             return window, rate
     return None
 

@@ -36,6 +36,7 @@ _TOO_FEW, _UNKNOWN, _ENOUGH, _EXACT = range(4)
 def was_survived(
     printout: Printout, member: Member, writer: Writer, transcripts: list[Transcript]
 ) -> bool:
+    """Whether the script caught the exception that it printed, and went on."""
     traceback = printout.traceback
     # PyTorch labels only an exception that nothing has caught.
     if printout.rank is not None or not traceback.from_the_top or not member.seat:
@@ -47,7 +48,10 @@ def was_survived(
         outermost = stack.frames[-1] if stack.is_main and stack.frames else None
         if outermost and stack.time > after and outermost.file.rpartition("/")[2] == script:
             return True
-    if any(each.progress and after < each.progress.time <= end for each in transcripts):
+    if any(
+        transcript.progress and after < transcript.progress.time <= end
+        for transcript in transcripts
+    ):
         return True
     moments = {
         line.time
@@ -61,40 +65,49 @@ def was_survived(
 
 
 def assign_output(job: JobEvidence, transcripts: list[Transcript], writers: list[Writer]) -> None:
-    known = {each.key: each for each in writers if each.key in job.members}
-    ranks = [each for each in job.current_ranks if each.key in known]
+    """Give each process the lines and the traceback that it wrote."""
+    known = {writer.key: writer for writer in writers if writer.key in job.members}
+    ranks = [rank for rank in job.current_ranks if rank.key in known]
     launcher = job.launcher_member
     for transcript in transcripts:
         _take_statuses(job, transcript)
     printed: dict[ProcessKey, list[Printout]] = defaultdict(list)
     stray = []
     for transcript in transcripts:
-        for each in _of_this_attempt(job, transcript):
+        for printout in _of_this_attempt(job, transcript):
             if _is_of_another_script(
-                each.traceback, [*job.current_ranks, *job.with_role("launcher")]
+                printout.traceback, [*job.current_ranks, *job.with_role("launcher")]
             ):
                 continue
-            authors = _authors(job, each, transcript, ranks, known)
+            authors = _authors(job, printout, transcript, ranks, known)
             for author in authors:
-                printed[author.key].append(each)
-            if not authors and each.rank is None and each.traceback.from_the_top:
-                stray.append(each.traceback)
+                printed[author.key].append(printout)
+            if not authors and printout.rank is None and printout.traceback.from_the_top:
+                stray.append(printout.traceback)
     # Nobody leaves twice, so one of them is another's.
     for key, its in printed.items():
-        uncaught = [each for each in its if each.traceback.from_the_top and each.rank is None]
-        if len(ranks) > 1 and job.members[key].seat and len({each.size for each in uncaught}) > 1:
-            stray += [each.traceback for each in uncaught]
-            its[:] = [each for each in its if each not in uncaught]
-    job.stray_tracebacks = sorted(stray, key=lambda each: each.time)[-8:]
+        uncaught = [
+            printout
+            for printout in its
+            if printout.traceback.from_the_top and printout.rank is None
+        ]
+        if (
+            len(ranks) > 1
+            and job.members[key].seat
+            and len({printout.size for printout in uncaught}) > 1
+        ):
+            stray += [printout.traceback for printout in uncaught]
+            its[:] = [printout for printout in its if printout not in uncaught]
+    job.stray_tracebacks = sorted(stray, key=lambda traceback: traceback.time)[-8:]
 
-    steps = [each.progress for each in transcripts if each.progress]
+    steps = [transcript.progress for transcript in transcripts if transcript.progress]
     if steps and ranks:
-        ranks[0].progress = max(steps, key=lambda each: each.time)
+        ranks[0].progress = max(steps, key=lambda progress: progress.time)
     for member in [*ranks, *([launcher] if launcher and launcher.key in known else [])]:
         its = [
-            each
-            for each in printed[member.key]
-            if not was_survived(each, member, known[member.key], transcripts)
+            printout
+            for printout in printed[member.key]
+            if not was_survived(printout, member, known[member.key], transcripts)
         ]
         _record(member, its, transcripts, known, ranks)
 
@@ -108,19 +121,25 @@ def _take_statuses(job: JobEvidence, transcript: Transcript) -> None:
 
 
 def _of_this_attempt(job: JobEvidence, transcript: Transcript) -> list[Printout]:
-    starts = [job.node.start_of(each.key) - job.node.clock_offset for each in job.current_ranks]
-    return [each for each in transcript.printouts if each.traceback.time >= min(starts, default=0)]
+    starts = [job.node.start_of(rank.key) - job.node.clock_offset for rank in job.current_ranks]
+    return [
+        printout
+        for printout in transcript.printouts
+        if printout.traceback.time >= min(starts, default=0)
+    ]
 
 
 def _is_of_another_script(traceback: Traceback, members: list[Member]) -> bool:
-    """As that of a subprocess is, or of an earlier step of a shell script."""
+    """Whether it is from a subprocess, or from an earlier step of a shell script."""
     if not traceback.from_the_top or not traceback.frames:
         return False
     outermost = traceback.frames[-1]
     scripts = set()
     for member in members:
         if member.seat or member.process.is_interpreter:
-            script = next((each for each in member.command[1:] if not each.startswith("-")), "")
+            script = next(
+                (argument for argument in member.command[1:] if not argument.startswith("-")), ""
+            )
             if member.seat and not script.endswith(".py"):
                 return False
             scripts.add(script.rpartition("/")[2])
@@ -134,45 +153,46 @@ def _authors(
     ranks: list[Member],
     writers: dict[ProcessKey, Writer],
 ) -> list[Member]:
-    """Several only where as many have printed the same."""
+    """Return who printed it: several only where as many have printed the same."""
     launcher, traceback = job.launcher_member, printout.traceback
     if printout.rank is not None and job.launcher:
-        return [each for each in ranks if each.seat and each.seat.values.rank == printout.rank]
-    if launcher and any(_LAUNCHER_CODE.search(each.file) for each in traceback.frames[-6:]):
+        return [rank for rank in ranks if rank.seat and rank.seat.values.rank == printout.rank]
+    if launcher and any(_LAUNCHER_CODE.search(frame.file) for frame in traceback.frames[-6:]):
         return [launcher]
     if launcher and launcher.process.is_interpreter and _runs_its_script(launcher, traceback, job):
         return [launcher]
-    candidates = [each for each in ranks if writers[each.key].stderr == transcript.identity]
+    candidates = [rank for rank in ranks if writers[rank.key].stderr == transcript.identity]
     if len(candidates) == 1 and len(ranks) == len(job.current_ranks):
         return candidates
     # mpirun and tee pass on what ranks write into pipes.
     candidates = candidates or ranks
-    fits = {each.key: _fit(printout, each, writers[each.key]) for each in candidates}
-    likeliest = _likeliest([each for each in candidates if fits[each.key] != _TOO_FEW], fits)
+    fits = {rank.key: _fit(printout, rank, writers[rank.key]) for rank in candidates}
+    likeliest = _likeliest([rank for rank in candidates if fits[rank.key] != _TOO_FEW], fits)
     alike = sum(
-        (each.traceback.text, each.rank) == (traceback.text, None) for each in transcript.printouts
+        (other.traceback.text, other.rank) == (traceback.text, None)
+        for other in transcript.printouts
     )
     return likeliest if len(likeliest) <= alike else []
 
 
 def _likeliest(ranks: list[Member], fits: dict[ProcessKey, int]) -> list[Member]:
-    if exact := [each for each in ranks if fits[each.key] == _EXACT]:
+    if exact := [rank for rank in ranks if fits[rank.key] == _EXACT]:
         return exact
     # One that wrote enough may just be chatty, and a launcher can stop one that has raised.
-    raised = [each for each in ranks if each.exit and each.exit.code == 1]
-    if raised and all(fits[each.key] == _ENOUGH for each in raised):
+    raised = [rank for rank in ranks if rank.exit and rank.exit.code == 1]
+    if raised and all(fits[rank.key] == _ENOUGH for rank in raised):
         return raised
-    return [each for each in ranks if not each.exit or each.exit.code in (1, None)]
+    return [rank for rank in ranks if not rank.exit or rank.exit.code in (1, None)]
 
 
 def _runs_its_script(launcher: Member, traceback: Traceback, job: JobEvidence) -> bool:
-    """And not the ranks', which Lightning's launcher shares with them."""
+    """Whether it starts in the launcher's script, unless that is the ranks' too (Lightning)."""
     if not traceback.frames:
         return False
     script = traceback.frames[-1].file.rpartition("/")[2]
 
     def runs(member: Member) -> bool:
-        return any(each.rpartition("/")[2] == script for each in member.command[:3])
+        return any(argument.rpartition("/")[2] == script for argument in member.command[:3])
 
     return runs(launcher) and not any(map(runs, job.with_role("rank")))
 
@@ -204,9 +224,9 @@ def _record(
     for transcript in transcripts:
         mine = transcript.identity in (writer.stdout, writer.stderr)
         alone = member.seat and not any(
-            transcript.identity in (writers[each.key].stdout, writers[each.key].stderr)
-            for each in ranks
-            if each is not member
+            transcript.identity in (writers[rank.key].stdout, writers[rank.key].stderr)
+            for rank in ranks
+            if rank is not member
         )
         is_seen |= transcript.identity == writer.stderr
         for line in transcript.lines:
@@ -219,21 +239,25 @@ def _record(
                 is_shared = True
     traceback = _fatal(printouts, member)
     earlier = member.output and member.output.traceback
-    if not traceback and earlier and any(earlier.time < each.since for each in transcripts):
+    if (
+        not traceback
+        and earlier
+        and any(earlier.time < transcript.since for transcript in transcripts)
+    ):
         return  # its last words have been pushed out since
     if is_seen or lines or traceback:
-        texts = [each.text for each in sorted(lines, key=lambda each: each.time)]
+        texts = [line.text for line in sorted(lines, key=lambda line: line.time)]
         member.output = Output(texts[-MAX_LINES:], traceback, is_shared=is_shared)
 
 
 def _fatal(printouts: list[Printout], member: Member) -> Traceback | None:
-    """The last, as long as it may have ended the process."""
+    """Return the last traceback, as long as it may have ended the process."""
     end = member.exit
     if not end or not end.time:
         return None
-    for each in sorted(printouts, key=lambda each: each.traceback.time, reverse=True):
-        traceback = each.traceback
-        went_on = each.went_on_at is not None and each.went_on_at <= end.time + _USUAL_LAG
+    for printout in sorted(printouts, key=lambda printout: printout.traceback.time, reverse=True):
+        traceback = printout.traceback
+        went_on = printout.went_on_at is not None and printout.went_on_at <= end.time + _USUAL_LAG
         # A shell goes on after a step that was too short to be seen.
         can_go_on = not traceback.from_the_top or member.process.is_shell
         if traceback.time > end.time + _LAG or (went_on and can_go_on):

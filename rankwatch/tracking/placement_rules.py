@@ -50,7 +50,7 @@ def reason_in_unit(original: OriginalCgroup) -> str | None:
     if not name.endswith(".service"):
         return None
     # systemd cannot start a command in a cgroup that passes a controller on.
-    commands = [each for each in _FURTHER_COMMANDS if each in unit]
+    commands = [command for command in _FURTHER_COMMANDS if command in unit]
     if len(unit.get("ExecStart", [])) > 1 or unit.get("SubState") not in (["running"], ["start"]):
         commands.append("ExecStart")
     if commands:

@@ -34,6 +34,7 @@ _NOTICEABLE = 10**9
 
 
 def record_last_moments(job: JobEvidence, member: Member, event: LastMomentsEvent) -> None:
+    """Record a process's stack, output, progress, core dump or failed system call."""
     # A launcher can be the user's own shell, and sudo runs as another user.
     if is_closed(job, member.process) or (not member.seat and member.process.is_shell):
         return
@@ -56,9 +57,20 @@ def record_last_moments(job: JobEvidence, member: Member, event: LastMomentsEven
             record.refusals = [*record.refusals[1 - MAX_FAILED_SYSCALLS :], event.refusal]
 
 
+def record_slurm_message(jobs: Collection[JobEvidence], event: Wrote) -> None:
+    """Give Slurm's reason to the jobs that the process which wrote it has signalled."""
+    for job in jobs if (message := slurm_message(event.output)) else ():
+        senders = (sent.sender for member in job.members.values() for sent in member.signals)
+        if any(
+            sender and sender.process.key == event.key and sender.process.is_slurm
+            for sender in senders
+        ):
+            job.slurm_message = message
+
+
 def slurm_message(output: Output) -> str | None:
-    """slurmstepd's stderr is its job's, and has the only word of why it cancels one."""
-    return next((each for each in reversed(output.lines) if " CANCELLED AT " in each), None)
+    """Return the line in which slurmstepd says why it cancels a job. Nothing else tells."""
+    return next((line for line in reversed(output.lines) if " CANCELLED AT " in line), None)
 
 
 def _worth_keeping(stack: ThreadStack) -> tuple[bool, int]:
@@ -66,6 +78,8 @@ def _worth_keeping(stack: ThreadStack) -> tuple[bool, int]:
 
 
 class Relays:
+    """Credits a signal that was only passed on to its original sender."""
+
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self.received: dict[ProcessKey, dict[int, Signal]] = {}  # by each `run`
@@ -83,7 +97,7 @@ class Relays:
         return event.replace(signal=sent.replace(origin=original.origin, sender=original.sender))
 
     def _behind(self, event: Signalled, sender: ProcessKey) -> Signal | None:
-        """As when deepspeed's front process stops its launcher, or a script's trap its job."""
+        """Return the signal that a job's own starter passed on, as deepspeed or a trap does."""
         targets = self._registry.memberships(event.key)
         outer = self._registry.in_slot(sender)
         if not outer or not any(
@@ -91,15 +105,15 @@ class Relays:
         ):
             return None
         requests = [
-            each
-            for each in outer[1].signals
-            if each.number in _STOP_REQUESTS and event.signal.time - each.time <= _PASSED_ON_WITHIN
+            sent
+            for sent in outer[1].signals
+            if sent.number in _STOP_REQUESTS and event.signal.time - sent.time <= _PASSED_ON_WITHIN
         ]
         return requests[0] if requests else None
 
 
 def remember_signal(member: Member, sent: Signal) -> None:
-    alike = [each for each in member.signals if each.number == sent.number]
+    alike = [earlier for earlier in member.signals if earlier.number == sent.number]
     if len(alike) >= MAX_SIGNALS_OF_A_NUMBER:
         member.signals.remove(alike[0])
     member.signals.append(sent)
@@ -115,11 +129,11 @@ def follow_clock(node: Node, jobs: Collection[JobEvidence], event: ClockStepped)
 
 
 def follow_step(job: JobEvidence, step: int) -> None:
-    """All its times move with the clock, so that they stay in their order."""
+    """Move all of the job's times with the clock, so that they stay in their order."""
     if abs(step) < _NOTICEABLE or job.ended:
         return
     job.started += step
     for member in job.members.values():
         if member.clock_offset is not None:
             member.clock_offset += step
-    job.warnings = [each.replace(time=shifted(each.time, step)) for each in job.warnings]
+    job.warnings = [warning.replace(time=shifted(warning.time, step)) for warning in job.warnings]

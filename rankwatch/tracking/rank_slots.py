@@ -22,17 +22,19 @@ MAX_ATTEMPTS = 10
 
 
 class RankSlots:
+    """Assigns processes to the rank slots of jobs."""
+
     def __init__(self, registry: Registry, top: ProcessKey | None) -> None:
         self._registry = registry
         self.grouping = Grouping(registry, top)
 
     def confirm(self, job: JobEvidence, now: int = 0) -> None:
-        """Once it is a real job, its launcher is no longer a rank or worker of another."""
+        """Make a tentative job real once it has proved itself; its launcher leaves other jobs."""
         if job.tentative and not has_proved_itself(job, now):
             return
         if job.tentative:
             job.tentative = False
-            self._registry.requests += [PlaceRank(job, each) for each in job.with_role("rank")]
+            self._registry.requests += [PlaceRank(job, rank) for rank in job.with_role("rank")]
             self._registry.requests += [FindEarlierDeaths(job), Save(job)]
             for rank in job.with_role("rank") if job.discovered else ():
                 if rank.alive:
@@ -66,7 +68,7 @@ class RankSlots:
         late: bool = False,
         job: JobEvidence | None = None,
     ) -> JobEvidence:
-        """Without `job`, the one that its values and its ancestors point to."""
+        """Make it a rank of `job`, or else of the job that its values and ancestors point to."""
         process = event.process
         candidates = self.grouping.launcher_candidates(event, values)
         command = self._enclosing_command(event)
@@ -92,7 +94,7 @@ class RankSlots:
         return job
 
     def assign_late(self, old: JobEvidence, member: Member, values: RankValues) -> None:
-        """It keeps its workers, and what has been recorded of it."""
+        """Make a running process a rank. It keeps its workers, and what was recorded of it."""
         assert member.seat
         ancestors = ranks_without_env.ancestors_of(self._registry, old, member)
         event = Executed(member.process, ancestors, member.command, {})
@@ -112,6 +114,7 @@ class RankSlots:
     def assign_launching_rank(
         self, lineage: list[Process], child: RankValues, command: list[str]
     ) -> None:
+        """Make rank 0 of the process that has started the other ranks, as in Lightning."""
         parent = lineage[0]
         known = self._registry.in_slot(parent.key) or self._registry.as_candidate(parent.key)
         values = child.replace(rank=0, local_rank=0)
@@ -127,7 +130,9 @@ class RankSlots:
         job.seats[rank.key] = SlotRecord()
         # A job that restarts without end keeps only its latest attempts.
         oldest = rank.seat.attempt - MAX_ATTEMPTS
-        for member in [each for each in job.members.values() if each.seat and not each.alive]:
+        for member in [
+            member for member in job.members.values() if member.seat and not member.alive
+        ]:
             if member.seat and member.seat.attempt <= oldest:
                 self._registry.remove(job, member)
                 job.seats.pop(member.key, None)
@@ -140,21 +145,21 @@ class RankSlots:
             self._registry.requests += [PlaceRank(job, rank), FindEarlierDeaths(job), Save(job)]
 
     def unassign(self, job: JobEvidence, member: Member) -> None:
-        """What was taken for a rank or a worker belongs to another job."""
+        """Remove a process that was taken for a rank or a worker, but belongs to another job."""
         self._registry.remove(job, member)
         if member.role == "rank":
-            wrappers = [each for each in job.seated(member.seat) if each.role == "wrapper"]
+            wrappers = [other for other in job.seated(member.seat) if other.role == "wrapper"]
             if wrappers:
                 wrappers[-1].role = "rank"
         if member.role != "worker" and not any(
-            each.role == "rank" and (each.alive or job.launcher) for each in job.members.values()
+            other.role == "rank" and (other.alive or job.launcher) for other in job.members.values()
         ):
             self._registry.discard(job)
             if member.role == "rank" and member.process.is_interpreter:
                 self._release_workers(job, member)
 
     def _note_where_it_started(self, job: JobEvidence, first: Executed, values: RankValues) -> None:
-        in_slot = (self._registry.in_slot(each.key) for each in first.ancestors)
+        in_slot = (self._registry.in_slot(ancestor.key) for ancestor in first.ancestors)
         hosts = [pair for pair in in_slot if pair]
         # The launcher's own job of one is about to give way to this.
         launcher = job.launcher_member
@@ -163,7 +168,7 @@ class RankSlots:
             for outer, host in hosts
             if not (launcher and host.key == launcher.key == (host.seat and host.seat.first))
         ]
-        job.within = next((outer.id for outer in around or [each for each, _ in hosts]), None)
+        job.within = next((outer.id for outer in around or [outer for outer, _ in hosts]), None)
         job.inside_interpreter = any(
             host.process.is_interpreter and (values.world_size == 1 or not outer.discovered)
             for outer, host in hosts
@@ -175,7 +180,7 @@ class RankSlots:
         job.tentative = not certain and first.process.key not in self._registry.commands
 
     def _release_workers(self, job: JobEvidence, launcher: Member) -> None:
-        """Those of a process that spawns ranks may be about to become ranks too."""
+        """Make candidates of the workers of a process that spawns ranks: they may become ranks."""
         for worker in job.with_role("worker"):
             unattached = worker.alive and not self._registry.memberships(worker.key)
             if unattached and worker.process.is_interpreter:

@@ -11,16 +11,16 @@ from rankwatch.tracking.registry import Registry
 
 
 def may_form_unnamed_group(job: JobEvidence, member: Member) -> bool:
-    """Nothing is put into the code of a rank that a launcher has already numbered."""
+    """Whether to probe for its group. A rank that a launcher has numbered is not probed."""
     if not member.seat or supervises(job.launcher) or job.launcher == REGISTERED:
         return False
-    return not any(each.joined_group for each in job.seated(member.seat))
+    return not any(other.joined_group for other in job.seated(member.seat))
 
 
 def values_from_group(
     registry: Registry, job: JobEvidence, member: Member, group: GroupFormed
 ) -> RankValues | None:
-    """Its values in a new job. A rank that already has a slot only gets its number corrected."""
+    """Return its values in a new job. A rank with a slot only gets its number corrected."""
     assert member.seat
     own = member.seat.values
     if job.launcher and member.role == "rank":
@@ -31,8 +31,8 @@ def values_from_group(
     if job.launcher and (own.rank, own.world_size) == (group.rank, group.size):
         return None
     parent = _relatives(registry, member)[:1]
-    is_fork = any(each.command == member.command for each in parent)
-    name = launcher_by_sign([each.command for each in (member, *parent)])
+    is_fork = any(relative.command == member.command for relative in parent)
+    name = launcher_by_sign([relative.command for relative in (member, *parent)])
     return RankValues(name or ("spawn" if is_fork else "generic"), group.rank, group.size)
 
 
@@ -42,33 +42,35 @@ def spawned_together(job: JobEvidence, member: Member, values: RankValues) -> li
     A forked process can form its group before the probe is in place.
     """
     siblings = [
-        each
-        for each in job.with_role("worker")
-        if each.alive and each.parent == member.parent and _kind(each) == _kind(member)
+        worker
+        for worker in job.with_role("worker")
+        if worker.alive and worker.parent == member.parent and _kind(worker) == _kind(member)
     ]
-    siblings.sort(key=lambda each: (each.key.start, each.key.pid))
+    siblings.sort(key=lambda sibling: (sibling.key.start, sibling.key.pid))
     fits = len(siblings) == values.world_size and siblings[values.rank] is member
     return siblings if fits and values.launcher == "spawn" else []
 
 
 def ancestors_of(registry: Registry, job: JobEvidence, member: Member) -> list[Process]:
-    """Without a fork server, which starts processes on behalf of its own parent."""
-    relatives = [each for each in _relatives(registry, member) if not _is_fork_server(each)]
-    known = {each.key for each in relatives}
-    further = [each for each in job.ancestors if each.key not in known]
-    return [each.process for each in relatives] + further
+    """Return its ancestors, without a fork server, which acts for its own parent."""
+    relatives = [
+        relative for relative in _relatives(registry, member) if not _is_fork_server(relative)
+    ]
+    known = {relative.key for relative in relatives}
+    further = [ancestor for ancestor in job.ancestors if ancestor.key not in known]
+    return [relative.process for relative in relatives] + further
 
 
 def descendants_of(registry: Registry, job: JobEvidence, member: Member) -> list[Member]:
     return [
-        each
-        for each in job.with_role("worker")
-        if any(other.key == member.key for other in _relatives(registry, each))
+        worker
+        for worker in job.with_role("worker")
+        if any(other.key == member.key for other in _relatives(registry, worker))
     ]
 
 
 def _relatives(registry: Registry, member: Member) -> list[Member]:
-    """Its ancestors, as far as any job has them."""
+    """Return its ancestors, as far as any job has them."""
     chain: list[Member] = []
     while member.parent and (known := registry.memberships(member.parent)):
         member = known[0][1]
@@ -77,7 +79,7 @@ def _relatives(registry: Registry, member: Member) -> list[Member]:
 
 
 def _kind(member: Member) -> str:
-    """Spawned siblings differ only in the numbers of their descriptors."""
+    """Return its command without digits: spawned siblings differ only in their descriptors."""
     return re.sub(r"\d+", "", " ".join(member.command))
 
 

@@ -19,7 +19,7 @@ MAX_JOBS_OF_A_USER = 256
 def register_rank(
     registry: Registry, roles: Roles, launcher: Process, tree: list[Executed], asked: RegisterRank
 ) -> JobEvidence:
-    """`tree` is the rank and then its descendants. A request that is refused changes nothing."""
+    """Register `tree[0]` as a rank, with its descendants. A refused request changes nothing."""
     event, key = tree[0], tree[0].process.key
     values = RankValues(
         REGISTERED, asked.rank, asked.world_size, asked.local_rank, asked.attempt or 0, asked.name
@@ -50,8 +50,8 @@ def register_rank(
     job.seats[key].history = history
     job.frameworks = sorted(frameworks(event.variables).union(job.frameworks))
     job.slurm_job = event.variables.get(SLURM_JOB, job.slurm_job)
-    for each in descendants:
-        roles.executed(each)
+    for descendant in descendants:
+        roles.executed(descendant)
     registry.requests += [Adopt(key), Describe(key)]
     return job
 
@@ -59,7 +59,7 @@ def register_rank(
 def _job_of(registry: Registry, launcher: Process, name: str | None) -> JobEvidence | None:
     for job, member in registry.memberships(launcher.key):
         if job.launcher == REGISTERED and member.role == "launcher" and not job.ended:
-            names = (each.seat.values.rendezvous for each in job.current_ranks if each.seat)
+            names = (rank.seat.values.rendezvous for rank in job.current_ranks if rank.seat)
             if name in names:
                 return job
     return None
@@ -92,7 +92,7 @@ def _is_spoken_for(job: JobEvidence, member: Member) -> bool:
 
 
 def _check_room(job: JobEvidence, values: RankValues) -> None:
-    ranks = [(each, each.seat.values) for each in job.current_ranks if each.seat]
+    ranks = [(rank, rank.seat.values) for rank in job.current_ranks if rank.seat]
     counted = ranks[0][1]
     if values.restarts < counted.restarts:
         raise BadRequest(f"job {job.id} is already at attempt {counted.restarts}")
@@ -113,15 +113,15 @@ def _check_room(job: JobEvidence, values: RankValues) -> None:
 def _free_descendants(registry: Registry, roles: Roles, tree: list[Executed]) -> list[Executed]:
     """Takes them out of their jobs, and returns them. Trees that are jobs of their own stay."""
     keys, free = {tree[0].process.key}, []
-    for each in tree[1:]:
-        key = each.process.key
+    for descendant in tree[1:]:
+        key = descendant.process.key
         stays = key in registry.commands or key == registry.node.watcher
         stays |= any(_is_spoken_for(*pair) for pair in registry.memberships(key))
-        if not stays and each.ancestors and each.ancestors[0].key in keys:
+        if not stays and descendant.ancestors and descendant.ancestors[0].key in keys:
             keys.add(key)
-            free.append(each)
-    for each in reversed(free):
-        roles.slots.withdraw(each.process.key)
-        if in_slot := registry.in_slot(each.process.key):
+            free.append(descendant)
+    for descendant in reversed(free):
+        roles.slots.withdraw(descendant.process.key)
+        if in_slot := registry.in_slot(descendant.process.key):
             roles.slots.unassign(*in_slot)
     return free

@@ -21,6 +21,8 @@ class Command(Record):
 
 
 class Registry:
+    """Holds the live jobs, and the requests that changes to them have given rise to."""
+
     def __init__(self, node: Node) -> None:
         self.node = node
         self.jobs: dict[str, JobEvidence] = {}
@@ -33,12 +35,12 @@ class Registry:
         return [(job, job.members[key]) for job in self._jobs_of.get(key, ())]
 
     def in_slot(self, key: ProcessKey) -> tuple[JobEvidence, Member] | None:
-        """The job in which the process is a rank, or a rank's wrapper or worker."""
+        """Return the job in which the process is a rank, or a rank's wrapper or worker."""
         pairs = self.memberships(key)
-        return next((each for each in pairs if each[1].seat and not each[0].is_candidate), None)
+        return next((pair for pair in pairs if pair[1].seat and not pair[0].is_candidate), None)
 
     def as_candidate(self, key: ProcessKey) -> tuple[JobEvidence, Member] | None:
-        return next((each for each in self.memberships(key) if each[0].is_candidate), None)
+        return next((pair for pair in self.memberships(key) if pair[0].is_candidate), None)
 
     def create_job(self, launcher: str | None, first: Process, uid: int) -> JobEvidence:
         job = JobEvidence(
@@ -76,14 +78,16 @@ class Registry:
         if not job.tentative:
             self.requests.append(Discard(job))
         for command in self.commands.values():
-            command.jobs = [each for each in command.jobs if each is not job]
+            command.jobs = [other for other in command.jobs if other is not job]
 
     def command_of(self, job: JobEvidence) -> Command | None:
         commands = self.commands.values()
-        return next((each for each in commands if any(job is other for other in each.jobs)), None)
+        return next(
+            (command for command in commands if any(job is other for other in command.jobs)), None
+        )
 
     def _unindex(self, job: JobEvidence, member: Member) -> None:
-        others = [each for each in self._jobs_of.pop(member.key) if each is not job]
+        others = [other for other in self._jobs_of.pop(member.key) if other is not job]
         if others:
             self._jobs_of[member.key] = others
         elif member.alive and member.role == "launcher":

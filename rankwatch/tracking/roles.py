@@ -23,12 +23,14 @@ MAX_OUTER_VALUES = 16
 
 
 class Roles:
+    """Gives each new process its role in a job."""
+
     def __init__(self, registry: Registry, top: ProcessKey | None) -> None:
         self._registry = registry
         self.slots = RankSlots(registry, top)
 
     def begin_command(self, root: Process, relay: ProcessKey, arguments: list[str]) -> None:
-        """A command is a job of one until it turns out to be a launcher."""
+        """Track the command of a `run`: a job of one until it turns out to be a launcher."""
         command = self._registry.commands[root.key] = Command(root.key, relay, root)
         self.slots.withdraw(root.key)
         inherited = self._registry.in_slot(relay)
@@ -47,6 +49,7 @@ class Roles:
         command.add(job)
 
     def forked(self, event: Forked) -> None:
+        """Make the child a worker of its parent's slot, or a candidate for a spawned rank."""
         if self._registry.memberships(event.process.key):
             return
         if parent := self._registry.in_slot(event.parent):
@@ -69,6 +72,7 @@ class Roles:
             add_candidate(self._registry, Member(process, "rank"), [])
 
     def executed(self, event: Executed) -> None:
+        """Decide again what a process is, now that it runs a new program."""
         key = event.process.key
         if any(not member.alive for _, member in self._registry.memberships(key)):
             return  # an adoption scan that was overtaken by the exit
@@ -91,9 +95,9 @@ class Roles:
         found = rank_values(event)
         if slot and slot.values.launcher == REGISTERED and slot.first == key:
             # Its launcher's word counts, also for the workers that inherit these variables.
-            slot.outer += [each for each in found if each not in slot.outer]
+            slot.outer += [values for values in found if values not in slot.outer]
             del slot.outer[:-MAX_OUTER_VALUES]
-        if values := next((each for each in found if not _was_inherited(each, slot)), None):
+        if values := next((values for values in found if not _was_inherited(values, slot)), None):
             if own or not memberships:
                 self._assign_by_variables(event, newcomer, values, found)
             return
@@ -130,7 +134,7 @@ class Roles:
             self.hand_over(job, wrappers.after_exec(job, member))
 
     def group_formed(self, event: GroupFormed) -> None:
-        """Only a process's first group counts, which is the world."""
+        """Number a rank by its process group. Only the first counts, which is the world."""
         known = self._registry.in_slot(event.key) or self._registry.as_candidate(event.key)
         if not known or not 0 <= event.rank < event.size or event.size == 1:
             return
@@ -153,7 +157,7 @@ class Roles:
     def hand_over(self, job: JobEvidence, successor: Member | None) -> None:
         if not successor or successor.role == "rank":
             return
-        previous = next(each for each in job.seated(successor.seat) if each.role == "rank")
+        previous = next(member for member in job.seated(successor.seat) if member.role == "rank")
         previous.role = "wrapper" if previous.process.is_wrapper else "worker"
         successor.role = "rank"
         if previous.role == "worker" and previous.exit:
@@ -161,39 +165,44 @@ class Roles:
         self.slots.rank_changed(job, successor)
 
     def keep_or_drop_worker(self, job: JobEvidence, worker: Member) -> None:
+        """Keep a dead worker only if it failed, and only so many for each rank."""
         if job.ended:  # it is no longer left behind
             self._registry.requests.append(Save(job))
         if not (worker.exit and worker.exit.status):
             self._registry.remove(job, worker)
             return
         family = list(job.seated(worker.seat))
-        dead = [each for each in family if each.role == "worker" and not each.alive]
+        dead = [member for member in family if member.role == "worker" and not member.alive]
         if len(dead) > MAX_DEAD_WORKERS:
             # Once the rank is dead, what led to its death must not be pushed out.
-            rank_lives = any(each.role == "rank" and each.alive for each in family)
+            rank_lives = any(member.role == "rank" and member.alive for member in family)
             self._registry.remove(job, min(dead, key=_worth_keeping) if rank_lives else worker)
         if worker.exit.signal and worker.key in job.members:
             self._registry.requests.append(Save(job))
 
     def _is_started_by_wrapper(self, job: JobEvidence, ancestors: list[Process]) -> bool:
-        """Not by a shell that an interpreter started."""
-        inside = [job.members[each.key] for each in ancestors if each.key in job.members]
-        in_slot = [each for each in inside if each.seat]
-        return bool(in_slot) and all(each.process.is_wrapper for each in in_slot)
+        """Whether only wrappers are above it, and no interpreter that started a shell."""
+        inside = [
+            job.members[ancestor.key] for ancestor in ancestors if ancestor.key in job.members
+        ]
+        in_slot = [member for member in inside if member.seat]
+        return bool(in_slot) and all(member.process.is_wrapper for member in in_slot)
 
     def _assign_by_variables(
         self, event: Executed, rank: Member, values: RankValues, found: list[RankValues]
     ) -> None:
         # Variables that a process sets for itself say nothing of another user's.
-        has_own_parent = any(each.uid == event.process.uid for each in event.ancestors[:1])
+        has_own_parent = any(ancestor.uid == event.process.uid for ancestor in event.ancestors[:1])
         if first_rank_launches(values.launcher) and values.local_rank and has_own_parent:
             self.slots.assign_launching_rank(event.ancestors, values, event.command)
-        job = self.slots.assign(event, rank, values, [each for each in found if each is not values])
+        job = self.slots.assign(
+            event, rank, values, [candidate for candidate in found if candidate is not values]
+        )
         _note_variables(job, event.variables)
         self._unwatch_needless_parent(event)
 
     def _unwatch_needless_parent(self, event: Executed) -> None:
-        """The probe watches the parent of whatever has a rank variable, valid or not."""
+        """Unwatch a parent that the probe watches only because its child had a rank variable."""
         relays = {command.relay for command in self._registry.commands.values()}
         for parent in event.ancestors[:1]:
             needed = parent.key in relays or parent.is_slurm
@@ -202,7 +211,7 @@ class Roles:
 
 
 def _was_inherited(values: RankValues, slot: RankSlot | None) -> bool:
-    """A script may set RANK or the rendezvous variables for itself, so those do not count."""
+    """Whether the values are the slot's own. A script may set RANK or MASTER_ADDR for itself."""
     if not slot:
         return False
     if slot.values.launcher == REGISTERED and values in slot.outer:

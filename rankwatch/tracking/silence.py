@@ -43,7 +43,7 @@ _WORTH_A_STACK = SECOND // 2
 def follow(job: JobEvidence, now: int, min_stall: int) -> Silence | None:
     """Update the job's silence. Return it once it has lasted half of the stall threshold."""
     ranks = job.current_ranks
-    if not ranks or any(each.exit and each.exit.status for each in ranks):
+    if not ranks or any(rank.exit and rank.exit.status for rank in ranks):
         return None
     rhythm, silence = _keep_time(job, ranks, now), job.silences.get(job.attempt)
     if silence and silence.frozen_at and now - silence.frozen_at < _FAILURE_TAKES:
@@ -56,7 +56,7 @@ def follow(job: JobEvidence, now: int, min_stall: int) -> Silence | None:
 
 
 def freeze(job: JobEvidence, now: int, min_stall: int) -> Silence | None:
-    """Something has begun to fail. Returns the silence if the ranks have yet to be looked at."""
+    """End the silence as a failure begins. Return it if the ranks have yet to be examined."""
     silence = job.silences.get(job.attempt)
     if silence and silence.frozen_at:
         return None
@@ -75,12 +75,13 @@ def record_activity(job: JobEvidence, alive_at: int | None, is_training: bool) -
 
 
 def with_state(view: RankView, state: RankState | None) -> RankView:
+    """Return a copy of the view with a new state, and with what changed since the last."""
     earlier = view.look
     if not state or not earlier or state.time <= earlier.time:
         return view.replace(look=state or earlier)
 
     def busy(*times: str) -> bool:
-        spent = sum(abs(getattr(state, each) - getattr(earlier, each)) for each in times)
+        spent = sum(abs(getattr(state, name) - getattr(earlier, name)) for name in times)
         return bool(spent >= _BUSY_SHARE * (state.time - earlier.time))
 
     moved = max(abs(state.io - earlier.io), state.all_io - earlier.all_io)
@@ -105,14 +106,14 @@ def _rhythm_of(job: JobEvidence) -> Rhythm:
 
 def _keep_time(job: JobEvidence, ranks: list[Member], now: int) -> Rhythm:
     rhythm = _rhythm_of(job)
-    beats = [each.heartbeat for each in ranks if each.heartbeat]
-    newest = max((each.key for each in ranks), key=lambda key: key.start, default=None)
+    beats = [rank.heartbeat for rank in ranks if rank.heartbeat]
+    newest = max((rank.key for rank in ranks), key=lambda key: key.start, default=None)
     is_new = newest and newest != rhythm.newest
     last = max(
         rhythm.last,
         rhythm.pulse,
         job.node.start_of(newest) - job.node.clock_offset if newest and is_new else 0,
-        *(each.time for beat in beats for each in beat.used),
+        *(used.time for beat in beats for used in beat.used),
         *(beat.blind_until or 0 for beat in beats),
     )
     rhythm.newest = newest
@@ -125,18 +126,20 @@ def _keep_time(job: JobEvidence, ranks: list[Member], now: int) -> Rhythm:
     else:
         rhythm.checked = now
     is_steady = rhythm.last - rhythm.steady_since >= _STEADY_FOR
-    rhythm.in_stride |= any(_trains(each) or (is_steady and _loops(each)) for each in beats)
+    rhythm.in_stride |= any(
+        _trains(heartbeat) or (is_steady and _loops(heartbeat)) for heartbeat in beats
+    )
     return rhythm
 
 
 def _trains(beat: Heartbeat) -> bool:
-    """Start-up has broadcasts, barriers and gathers."""
-    transfers = sum(each.transfers for each in beat.used)
+    """Whether its calls are those of training. Start-up has broadcasts, barriers and gathers."""
+    transfers = sum(used.transfers for used in beat.used)
     return beat.reductions >= _REDUCTIONS_IN_TRAINING or transfers >= _ALIKE_IN_A_LOOP
 
 
 def _loops(beat: Heartbeat) -> bool:
-    latest = ([call.op for call in each.recent[-_ALIKE_IN_A_LOOP:]] for each in beat.used)
+    latest = ([call.op for call in used.recent[-_ALIKE_IN_A_LOOP:]] for used in beat.used)
     return any(len(ops) == _ALIKE_IN_A_LOOP and "broadcast" not in ops for ops in latest)
 
 
@@ -148,7 +151,7 @@ def _remember_pause(rhythm: Rhythm, silence: Silence) -> None:
 
 
 def _stall_threshold(rhythm: Rhythm, min_stall: int) -> int:
-    """A gap that has come only once is no rhythm."""
+    """Return how long a silence may last. A gap that has come only once does not count."""
     usual = sorted([0, 0, *rhythm.gaps])[-2]
     return max(min_stall, _TIMES_THE_USUAL_GAP * usual)
 
@@ -169,12 +172,14 @@ def _is_ending(job: JobEvidence, ranks: list[Member], now: int) -> bool:
     return any(
         sent.number in (SIGKILL, SIGTERM, SIGINT, SIGHUP, SIGQUIT)
         and now - sent.time < _SHUTDOWN_TAKES
-        for each in (*ranks, *job.with_role("launcher"))
-        for sent in each.signals
+        for member in (*ranks, *job.with_role("launcher"))
+        for sent in member.signals
     )
 
 
 class ActivityMeter:
+    """Stands in for heartbeats where no probe counts collectives: CPU use and output."""
+
     def __init__(self) -> None:
         self._ran: dict[ProcessKey, tuple[int, int]] = {}  # CPU time, and when that last rose
         self._step: int | None = None
@@ -186,13 +191,13 @@ class ActivityMeter:
         return self._steps >= _STEPS_IN_TRAINING
 
     def take(self, job: JobEvidence, cpu: dict[ProcessKey, int], now: int) -> int | None:
-        """The job's latest sign of life. `cpu` is of each living rank's main thread."""
+        """Return the job's latest sign of life. `cpu` is of each living rank's main thread."""
         self._ran = {
             key: known if (known := self._ran.get(key)) and known[0] == used else (used, now)
             for key, used in cpu.items()
         }
-        progress = (each.progress for each in job.current_ranks if each.progress)
-        latest = max(progress, key=lambda each: each.time, default=None)
+        progress = (rank.progress for rank in job.current_ranks if rank.progress)
+        latest = max(progress, key=lambda step: step.time, default=None)
         if latest and latest.step != self._step:
             self._step, self._steps, self._stepped_at = latest.step, self._steps + 1, latest.time
         all_ran = min((at for _, at in self._ran.values()), default=0)
@@ -236,6 +241,7 @@ class Silences:
                 del by_job[job_id]
 
     def record(self, event: job_events.SilenceEvent) -> list[Request]:
+        """Record the event, and return what the daemon has to do next."""
         job, schedule = event.job, self._schedules.get(event.job.id)
         match event:
             case job_events.ActivityRead():

@@ -22,8 +22,8 @@ from rankwatch.tracking.process_facts import (
     follow_clock,
     follow_step,
     record_last_moments,
+    record_slurm_message,
     remember_signal,
-    slurm_message,
 )
 from rankwatch.tracking.ranks_without_env import may_form_unnamed_group
 from rankwatch.tracking.registration import register_rank
@@ -87,7 +87,7 @@ class Tracker:
             case events.Forked():
                 self._roles.forked(event)
             case events.Executed() if any(
-                each.key == self._registry.node.watcher for each in event.ancestors[:1]
+                ancestor.key == self._registry.node.watcher for ancestor in event.ancestors[:1]
             ):
                 self._registry.requests.append(Unwatch(event.process.key))  # a helper of its own
             case events.Executed():
@@ -115,7 +115,7 @@ class Tracker:
                 if isinstance(event, events.Signalled):
                     event = self._relays.credit_original_sender(event)
                 elif isinstance(event, events.Wrote):
-                    self._attach_slurm_message(event)
+                    record_slurm_message(self.jobs.values(), event)
                 for job, member in self._registry.memberships(event.key):
                     if job.id in self.jobs and member.key in job.members:
                         self._record(job, member, event)
@@ -129,7 +129,7 @@ class Tracker:
                 self._roles.slots.confirm(job, now)
             if job.id not in self.jobs or not job.ranks_are_dead:
                 continue
-            ends = (each.exit for each in job.with_role("rank", "wrapper", "launcher"))
+            ends = (member.exit for member in job.with_role("rank", "wrapper", "launcher"))
             idle = now - max((end.time or 0 for end in ends if end), default=0)
             if job.ended and idle >= LINGER:
                 self._registry.forget(job)
@@ -146,8 +146,8 @@ class Tracker:
             self._registry.add(job, member)
             if member.heartbeat and member.alive:
                 member.heartbeat.blind_until = time.monotonic_ns()
-        living = [each for each in job.with_role("rank") if each.alive]
-        self._registry.requests += [*(PlaceRank(job, each) for each in living), Save(job)]
+        living = [rank for rank in job.with_role("rank") if rank.alive]
+        self._registry.requests += [*(PlaceRank(job, peer) for peer in living), Save(job)]
         return self._take_requests()
 
     def check_memory(self, job: JobEvidence, limits: list[MemoryLimit]) -> list[Request]:
@@ -282,11 +282,11 @@ class Tracker:
         assert member.exit
         if member.exit.counted_kill:
             self._registry.requests.append(FindMemoryHolders(job))
-        if member.exit.signal and any(each.trap for each in member.signals):
+        if member.exit.signal and any(sent.trap for sent in member.signals):
             self._registry.requests.append(NameFaults(job, member))
         if member.role == "rank" and member.exit.status and _is_first_to_fail(job, member):
             # A rank that has raised can take long to exit, and another knows the step.
-            living = [each.key for each in job.with_role("rank") if each.alive]
+            living = [rank.key for rank in job.with_role("rank") if rank.alive]
             self._registry.requests.append(ReadOutput(living[:MAX_PEERS]))
             if job.silences or (
                 not _has_fatal_signal(job) and (member.heartbeat or "torch" in job.frameworks)
@@ -306,7 +306,7 @@ class Tracker:
         if job.is_candidate or (
             job.tentative
             and job.ranks_are_dead
-            and sum(each.tentative for each in self.jobs.values()) > MAX_TENTATIVE
+            and sum(other.tentative for other in self.jobs.values()) > MAX_TENTATIVE
         ):
             self._registry.discard(job)
             return
@@ -320,7 +320,7 @@ class Tracker:
         job.ended = True
         command = self._registry.command_of(job)
         known = [*self.jobs.values(), *(command.jobs if command else [])]
-        inner = [each for each in known if each.within == job.id and not each.tentative]
+        inner = [other for other in known if other.within == job.id and not other.tentative]
         if job.tentative or only_hosted_others(job, inner):
             self._registry.discard(job)
         else:
@@ -335,14 +335,6 @@ class Tracker:
                     member.oom_log = entry
                     self._registry.requests.append(FindMemoryHolders(job))
                     self._registry.requests.append(Save(job))
-
-    def _attach_slurm_message(self, event: events.Wrote) -> None:
-        for job in self.jobs.values() if (message := slurm_message(event.output)) else ():
-            senders = (each.sender for member in job.members.values() for each in member.signals)
-            if any(
-                each and each.process.key == event.key and each.process.is_slurm for each in senders
-            ):
-                job.slurm_message = message
 
 
 def _remember_disconnection(job: JobEvidence, member: Member, event: events.Disconnected) -> None:
@@ -369,11 +361,11 @@ def _remember_disconnection(job: JobEvidence, member: Member, event: events.Disc
 
 def _is_first_to_fail(job: JobEvidence, rank: Member) -> bool:
     attempt = rank.seat and rank.seat.attempt
-    peers = (each for each in job.with_role("rank") if each.seat and each.seat.attempt == attempt)
-    return not any(each.exit and each.exit.status for each in peers if each is not rank)
+    peers = (peer for peer in job.with_role("rank") if peer.seat and peer.seat.attempt == attempt)
+    return not any(peer.exit and peer.exit.status for peer in peers if peer is not rank)
 
 
 def _has_fatal_signal(job: JobEvidence) -> bool:
     """Whether a rank got a fatal signal, which no timeout sends except as abort()."""
-    signals = (each for rank in job.current_ranks for each in rank.signals)
-    return any(each.number in _FATAL and not each.handled for each in signals)
+    signals = (sent for rank in job.current_ranks for sent in rank.signals)
+    return any(sent.number in _FATAL and not sent.handled for sent in signals)

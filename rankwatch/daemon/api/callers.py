@@ -46,6 +46,7 @@ class UserRequestLimits:
 
     @asynccontextmanager
     async def turn(self, uid: int) -> AsyncIterator[None]:
+        """Wait for the user's turn, or refuse a user who has too much waiting or unread."""
         lock = self._locks.setdefault(uid, asyncio.Lock())
         # Not wait_for, which before Python 3.12 can lose a lock that it got as the time ran out.
         taking = asyncio.ensure_future(lock.acquire())
@@ -76,17 +77,22 @@ def _counted(counter: Counter[int], uid: int, amount: int) -> Iterator[None]:
 
 
 def process_meant(caller: Caller, pid: int) -> Process | None:
-    """The one that has this pid in the caller's namespace, also as a zombie. Can block."""
+    """Return the process, or zombie, that has this pid in the caller's namespace. Can block."""
     if not caller.pid_namespace or not 0 < pid <= MAX_PID:
         return None
     if caller.pid_namespace == proc.pid_namespace("self"):
         return _described(pid)
-    neighbours = (each for each in proc.pids() if proc.pid_namespace(each) == caller.pid_namespace)
-    return next((each for each in map(_described, neighbours) if each and each.ns_pid == pid), None)
+    neighbours = (
+        other for other in proc.pids() if proc.pid_namespace(other) == caller.pid_namespace
+    )
+    return next(
+        (process for process in map(_described, neighbours) if process and process.ns_pid == pid),
+        None,
+    )
 
 
 async def while_connected(writer: asyncio.StreamWriter, waiting: Coroutine[Any, Any, T]) -> T:
-    """Gives up when the caller does, whose connections would otherwise count against its user."""
+    """Await `waiting`, unless the caller hangs up: its connection counts against its user."""
     loop, task = asyncio.get_running_loop(), asyncio.create_task(waiting)
     try:
         if writer.is_closing():  # its descriptor may be another's by now

@@ -23,6 +23,7 @@ _GAP = "Events were dropped here: too many came while the store could not take t
 async def next_events(
     engine: Engine, caller: Caller, request: FollowEvents, turn: Turn = contextlib.nullcontext
 ) -> EventPage:
+    """Check the request, and return the next page of the caller's events."""
     if request.pid is not None and not 0 < request.pid <= MAX_PID:
         raise BadRequest(f"{request.pid} cannot be a pid")
     if request.job is not None and not (request.job.isascii() and request.job.isalnum()):
@@ -36,6 +37,7 @@ async def next_events(
 async def read_feed(
     writer: StoreWriter, caller: Caller, request: FollowEvents, turn: Turn = contextlib.nullcontext
 ) -> EventPage:
+    """Return the events after the cursor, and wait for one as long as the request allows."""
     feed = writer.feed
     if request.after is None:
         position = feed.position_at(request.since)
@@ -59,20 +61,20 @@ async def read_feed(
 
 
 def _from_memory(writer: StoreWriter, caller: Caller, position: Position) -> list[FeedEntry]:
-    later = (each for each in writer.feed.entries if each.position > position)
-    return [each for each in later if caller.may_see(each.uid)][:PAGE]
+    later = (entry for entry in writer.feed.entries if entry.position > position)
+    return [entry for entry in later if caller.may_see(entry.uid)][:PAGE]
 
 
 async def _from_store(
     writer: StoreWriter, caller: Caller, request: FollowEvents, position: Position
 ) -> tuple[list[EventRow], Position]:
-    """Raises if the store cannot be read, which leaves the caller's cursor good for later."""
+    """Read a page from the store. If that raises, the caller's cursor stays good for later."""
     floor, uid = writer.feed.floor, caller.uid or None
     dropped = [last for owner, last in writer.feed.dropped.items() if caller.may_see(owner)]
     stored = await writer.ask_store(
         lambda store: store.feed_after(position, uid, PAGE) if store else [], STORE_DEADLINE
     )
-    entries = [each for each in stored if each.position <= floor]
+    entries = [entry for entry in stored if entry.position <= floor]
     events = _wanted(entries, caller, request)
     reached = entries[-1].position if len(entries) == PAGE else floor
     if any(position < last <= reached for last in dropped):
@@ -84,8 +86,8 @@ async def _from_store(
 
 def _wanted(entries: list[FeedEntry], caller: Caller, request: FollowEvents) -> list[EventRow]:
     return [
-        each.event
-        for each in entries
-        if each.event.job.startswith(request.job or "")
-        and (request.pid is None or has_pid(each, request.pid, caller.pid_namespace))
+        entry.event
+        for entry in entries
+        if entry.event.job.startswith(request.job or "")
+        and (request.pid is None or has_pid(entry, request.pid, caller.pid_namespace))
     ]

@@ -20,6 +20,7 @@ _ONE_TREE = WatchFilter(KEPT_VARIABLES, RANK_MARKERS, whole_node=False)
 
 
 async def register(engine: Engine, caller: Caller, request: RegisterRank) -> Registered:
+    """Make a descendant of the caller a rank of the caller's job."""
     _check_values(request)
     found = await engine.background.read(caller.uid, _look_up, caller, request.pid, engine.top)
     if not found:
@@ -29,11 +30,11 @@ async def register(engine: Engine, caller: Caller, request: RegisterRank) -> Reg
         raise BadRequest(f"pid {request.pid} is rankwatch itself")
     await engine.settle()
     # What runs below it as another user, as through sudo, stays in the job that it is in.
-    tree = [each for each in tree if each.process.uid == caller.uid]
-    tree = [each for each in tree if proc.is_alive(each.process.key)]
+    tree = [event for event in tree if event.process.uid == caller.uid]
+    tree = [event for event in tree if proc.is_alive(event.process.key)]
     if not tree or tree[0].process.key != rank:
         raise NotFound(f"pid {request.pid} has already exited")
-    if _is_in_another_users_job(engine, caller, [each.process.key for each in tree]):
+    if _is_in_another_users_job(engine, caller, [event.process.key for event in tree]):
         raise BadRequest(f"pid {request.pid} or a descendant of it is part of another user's job")
     masked = request.replace(name=request.name and mask_text(request.name))
     job, asked = engine.tracker.register(launcher, tree, masked)
@@ -42,10 +43,10 @@ async def register(engine: Engine, caller: Caller, request: RegisterRank) -> Reg
 
 
 def _is_in_another_users_job(engine: Engine, caller: Caller, keys: list[ProcessKey]) -> bool:
-    """A mere worker may leave, as when root's script has started the caller."""
+    """Whether any is more than a worker there. A worker may leave, as that of root's script."""
     others = [job for job in engine.tracker.jobs.values() if not caller.may_see(job.uid)]
     members = (job.members.get(key) for job in others for key in keys)
-    return any(each and each.role != "worker" for each in members)
+    return any(member and member.role != "worker" for member in members)
 
 
 def _check_values(request: RegisterRank) -> None:
@@ -66,7 +67,7 @@ def _check_values(request: RegisterRank) -> None:
 def _look_up(
     caller: Caller, pid: int, top: ProcessKey | None
 ) -> tuple[Process, ProcessKey, list[Executed]]:
-    """The launcher, the rank, and the rank's tree. Can block."""
+    """Return the launcher, the rank, and the rank's tree. Can block."""
     own = proc.stat(caller.pid)
     launcher = proc.process(own) if own else None
     if not launcher or (top and not proc.descends_from(own, top)):

@@ -33,6 +33,8 @@ _MAX_DESCRIPTOR = 1 << 31
 
 
 class WatchedCommand:
+    """The command of one `run`, from before its exec until its report."""
+
     def __init__(self, engine: Engine, caller: Caller, root: ProcessKey) -> None:
         self._engine = engine
         self._caller = caller
@@ -41,6 +43,7 @@ class WatchedCommand:
 
     @classmethod
     async def begin(cls, engine: Engine, caller: Caller, request: WatchCommand) -> "WatchedCommand":
+        """Check that the command is the caller's child, and start to watch it."""
         relay = proc.stat(caller.pid)
         if not relay or (engine.top and not proc.descends_from(relay, engine.top)):
             raise NotFound("the caller is outside the tree that this daemon watches")
@@ -144,7 +147,7 @@ def _what_is_unseen(node: Node, has_stacks: bool) -> str:
 
 
 def _relevance(report: Report) -> tuple[bool, str]:
-    """A script can run several jobs. The last that failed explains its status best."""
+    """Order the jobs of a script: the last that failed explains its status best."""
     root = report.root_cause
     return bool(root), (root and root.time) or report.job.started or ""
 

@@ -47,7 +47,7 @@ CLIENT_DEADLINE = 10.0
 
 
 class Server:
-    """With `admits` it is a side door: only for those callers, and not for `run`."""
+    """Serves the protocol. With `admits` only to those callers, and not for `run`."""
 
     def __init__(
         self,
@@ -67,6 +67,7 @@ class Server:
         return self.engine.status().replace(refused_requests=self.limits.refused)
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Answer the requests of one connection until it closes."""
         pid, uid = peer_of(writer.get_extra_info("socket"))
         caller = Caller(uid, pid, proc.pid_namespace(pid))
         if self.admits and not self.admits(caller):
@@ -100,7 +101,7 @@ class Server:
 
 
 async def _read_message(reader: asyncio.StreamReader, may_idle: bool) -> bytes:
-    """Only `run` may stay silent for long."""
+    """Read one request. Only `run` may stay silent for long."""
     header = await asyncio.wait_for(
         reader.readexactly(protocol.HEADER_SIZE), None if may_idle else CLIENT_DEADLINE
     )
@@ -117,6 +118,7 @@ class _Conversation:
         self._writer = writer
 
     async def reply_to(self, body: bytes) -> bytes:
+        """Return the encoded result or error of one request, or nothing for a mere note."""
         try:
             request = protocol.decode_request(body)
             if isinstance(request, SignalReceived | OutputCopied):
@@ -177,7 +179,7 @@ class _Conversation:
         raise BadRequest("a connection takes one watch, and finish only after it")
 
     async def _take_stacks(self, request: TakeStacks) -> object:
-        """A user's requests take turns, since each runs a program for every rank."""
+        """Sample stacks for one request of a user at a time: each runs a program for every rank."""
         engine = self._engine
         async with self._server.stack_locks[self._caller.uid]:
             await engine.settle()

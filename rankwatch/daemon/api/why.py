@@ -50,6 +50,7 @@ _POLL_INTERVAL = 0.25
 
 
 async def answer(engine: Engine, caller: Caller, query: Query) -> object:
+    """Answer a query from the jobs in memory and those in the store."""
     writer = engine.writer
     await engine.settle()
     if isinstance(query, ListEvents):
@@ -96,7 +97,7 @@ def _is_named(query: Why) -> bool:
 
 
 def _memory_has_the_answer(query: Why, caller: Caller, recent: list[Snapshot]) -> bool:
-    """What is in memory is newer than anything that is only in the store."""
+    """Whether the subject is in memory, and so newer than anything that is only in the store."""
     if query.pid is not None:
         entries = (entry for job in recent for entry in job.processes)
         return any(entry.is_seen_as(query.pid, caller.pid_namespace) for entry in entries)
@@ -107,7 +108,9 @@ def _memory_has_the_answer(query: Why, caller: Caller, recent: list[Snapshot]) -
 
 def _concerns(query: Query, job: JobEvidence) -> bool:
     if isinstance(query, Why) and query.pid is not None:
-        return any(query.pid in (key.pid, each.process.ns_pid) for key, each in job.members.items())
+        return any(
+            query.pid in (key.pid, member.process.ns_pid) for key, member in job.members.items()
+        )
     if isinstance(query, Why) and query.job is not None:
         return job.id.startswith(query.job)
     return job.is_listed and not isinstance(query, ListEvents)
@@ -116,6 +119,7 @@ def _concerns(query: Query, job: JobEvidence) -> bool:
 async def await_verdict(
     engine: Engine, caller: Caller, query: Why, turn: Turn = contextlib.nullcontext
 ) -> None:
+    """Wait until the subject has ended and its verdict is unlikely to change."""
     if (query.pid is None) == (query.job is None):
         raise BadRequest("to wait, give either a pid or a job")
     deadline = time.monotonic() + query.wait
@@ -159,7 +163,7 @@ async def _until(engine: Engine, condition: Callable[[], bool], seconds: float) 
 def _subject(
     engine: Engine, caller: Caller, query: Why, key: ProcessKey | None
 ) -> tuple[JobEvidence, Member | None] | None:
-    """With no member, the question is about the whole job."""
+    """Return the job and the process asked about. With no process, it is the whole job."""
     known = engine.writer.with_unsaved(engine.tracker.jobs.values())
     jobs = [job for job in known if caller.may_see(job.uid)]
     if query.job is not None:
@@ -173,7 +177,7 @@ def _subject(
     ]
     if not matches:
         return None
-    job, member = max(matches, key=lambda each: (each[1].key.start, each[0].started))
+    job, member = max(matches, key=lambda match: (match[1].key.start, match[0].started))
     # Nobody can wait for their own end.
     return job, None if member.key.pid == caller.pid else member
 
@@ -181,14 +185,14 @@ def _subject(
 def _has_ended(job: JobEvidence, member: Member | None) -> bool:
     if member:
         return not member.alive
-    return job.ranks_are_dead or any(each.exit and each.exit.status for each in job.current_ranks)
+    return job.ranks_are_dead or any(rank.exit and rank.exit.status for rank in job.current_ranks)
 
 
 def _seconds_unsettled(job: JobEvidence, member: Member | None) -> float:
     if member and member.exit and member.exit.status == 0:
         return 0
-    dead = [each for each in job.members.values() if each.exit and each.exit.status != 0]
-    last_exit = max((each.exit.time or 0 for each in dead if each.exit), default=0)
+    dead = [other for other in job.members.values() if other.exit and other.exit.status != 0]
+    last_exit = max((failed.exit.time or 0 for failed in dead if failed.exit), default=0)
     return _quiet_needed(job, dead) - (time.monotonic_ns() - last_exit) / SECOND
 
 
@@ -199,14 +203,14 @@ def _quiet_needed(job: JobEvidence, dead: list[Member]) -> float:
     if root and root.confidence == "observed" and not cause_info(root.cause).may_hide_another:
         return FOR_LATE_EVIDENCE if cause_info(root.cause).is_sudden else FOR_A_STRONG_VERDICT
     # It has closed its connections, and may yet print the exception that began it all.
-    leaving = (job.members.get(peer) for each in dead for peer in each.disconnected_by)
-    if any(each and each.alive and each.role == "rank" for each in leaving):
+    leaving = (job.members.get(peer) for member in dead for peer in member.disconnected_by)
+    if any(peer and peer.alive and peer.role == "rank" for peer in leaving):
         return FOR_A_PEER_THAT_IS_LEAVING
     return FOR_A_WEAK_VERDICT
 
 
 async def bundle_for(engine: Engine, answer: Report) -> Bundle:
-    """`answer` is what `why` gave the caller, which shows that the job is theirs to see."""
+    """Return the bundle of a job. The caller got `answer` from `why`, and so may see the job."""
     for job in engine.writer.with_unsaved(engine.tracker.jobs.values()):
         if job.id == answer.job.id:
             return make_bundle(job, answer.subject)

@@ -22,6 +22,8 @@ _SHORTEST_INTERVAL = 0.2
 
 
 class GpuMonitor:
+    """Runs the NVML helper, and hands its samples and errors to the tracker."""
+
     def __init__(self, settings: Settings, apply: Callable[[Iterable[Event]], None]) -> None:
         self._enabled = settings.gpus
         self._interval = max(settings.sample_seconds, _SHORTEST_INTERVAL)
@@ -32,6 +34,7 @@ class GpuMonitor:
         self._failure: GpusUnreadable | None = None
 
     def on_tick(self, jobs: Collection[JobEvidence]) -> None:
+        """Start or stop the helper as jobs come and go, and report one that does not answer."""
         wanted = self._enabled and any(not job.tentative for job in jobs)
         now = time.monotonic()
         # One that is stuck in the driver survives SIGKILL, and a second would only join it.
@@ -59,7 +62,7 @@ class GpuMonitor:
         return bool(self._helper and self._helper.stdout and not self._helper.stdout.closed)
 
     def _has_reason_to_try(self, jobs: Collection[JobEvidence]) -> bool:
-        """Where there is no driver, only a new job is worth another attempt."""
+        """Whether to start the helper. Without a driver, only a new job is worth another try."""
         no_driver = self._failure and self._failure.no_driver
         if no_driver and all(job.gpu_note or job.tentative for job in jobs):
             return False

@@ -39,7 +39,7 @@ def is_dormant(job: JobEvidence) -> bool:
 
 
 def pause_for(jobs: Collection[JobEvidence], interval: float) -> float:
-    """Until the next tick; longer than `interval` while nothing looks like a job."""
+    """Return the seconds until the next tick: more than `interval` while nothing is a job."""
     if all(map(is_dormant, jobs)):
         return _DORMANT_INTERVAL
     if all(is_dormant(job) or _is_small_tool(job) for job in jobs):
@@ -49,10 +49,10 @@ def pause_for(jobs: Collection[JobEvidence], interval: float) -> float:
 
 def _is_small_tool(job: JobEvidence) -> bool:
     return job.is_candidate and all(
-        each.memory
-        and each.memory.rss < _SMALLEST_WITH_A_FRAMEWORK
-        and not is_own_script(each.command)
-        for each in job.members.values()
+        member.memory
+        and member.memory.rss < _SMALLEST_WITH_A_FRAMEWORK
+        and not is_own_script(member.command)
+        for member in job.members.values()
     )
 
 
@@ -109,15 +109,15 @@ class MemoryCollector:
         self._explaining: set[str] = set()
 
     def measure_soon(self, key: ProcessKey) -> None:
-        """A rank can die within its first second, and its finding should have a cgroup too."""
+        """Measure a new process before the next tick, since it can die within its first second."""
         if not self._newcomers:
             self._background.spawn(self._measure_newcomers(), lookup=True)
         self._newcomers.add(key)
 
     def explain_kill(self, job: JobEvidence) -> None:
-        """Looks at the survivors and the neighbours before they are gone too."""
+        """Measure the survivors and the other holders of memory before they are gone too."""
 
-        async def look() -> None:
+        async def explain() -> None:
             try:
                 await self.measure([job])
                 if holders := await self._background.read(job.uid, self._holder_finder(job)):
@@ -127,10 +127,10 @@ class MemoryCollector:
 
         if job.id not in self._explaining:
             self._explaining.add(job.id)
-            self._background.spawn(look(), lookup=True)
+            self._background.spawn(explain(), lookup=True)
 
     async def measure(self, jobs: Iterable[JobEvidence]) -> set[ProcessKey]:
-        """Returns the processes that could not be read."""
+        """Sample the processes that are due. Return those that could not be read."""
         keys = {
             member.key
             for job in jobs
@@ -144,10 +144,11 @@ class MemoryCollector:
     def measure_details(
         self, jobs: list[tuple[JobEvidence, list[MemoryLimit]]], candidates: list[JobEvidence]
     ) -> None:
-        short = [job for job, limits in jobs if any(each.is_low for each in limits)]
+        """Start the costly readings that are due, first for the jobs that are short of memory."""
+        short = [job for job, limits in jobs if any(limit.is_low for limit in limits)]
         # Growth from a small start shows no limit as low until it is too late.
         hurried = short or [
-            job for job, limits in jobs if any(each.is_approaching for each in limits)
+            job for job, limits in jobs if any(limit.is_approaching for limit in limits)
         ]
         ranks = [
             (job, rank)
@@ -159,14 +160,14 @@ class MemoryCollector:
             self._measure_workers(ranks)
         if self._mappings.is_due(bool(hurried)):
             large = [
-                each
+                member
                 for job in candidates
-                for each in job.members.values()
-                if each.memory and each.memory.rss >= _SMALLEST_WITH_A_FRAMEWORK
+                for member in job.members.values()
+                if member.memory and member.memory.rss >= _SMALLEST_WITH_A_FRAMEWORK
             ]
             self._read_mappings([rank for _, rank in ranks] + large)
         if short and self._holders.is_due(urgent=True):
-            job = min(short, key=lambda each: each.censuses[-1].time if each.censuses else 0)
+            job = min(short, key=lambda job: job.censuses[-1].time if job.censuses else 0)
             self._holders.start(self._background, self._find_holders(job))
 
     def _apply_readings(self, events: Iterable[Event]) -> None:
@@ -178,16 +179,16 @@ class MemoryCollector:
         self._apply_readings(await self._background.sample(self._sampler.sample, keys, True) or [])
 
     def _measure_workers(self, ranks: list[tuple[JobEvidence, Member]]) -> None:
-        """Families take turns, except those whose cgroup does the counting."""
+        """Measure the workers of the ranks whose last reading is the oldest."""
         read = self._workers_read = {
             rank.key: self._workers_read.get(rank.key, 0) for _, rank in ranks
         }
         reads: list[_Read] = []
         living = defaultdict(list)
         for job in {job.id: job for job, _ in ranks}.values():
-            for each in job.with_role("worker"):
-                if each.alive and each.seat:
-                    living[each.seat.first].append(each.key)
+            for worker in job.with_role("worker"):
+                if worker.alive and worker.seat:
+                    living[worker.seat.first].append(worker.key)
         for job, rank in sorted(ranks, key=lambda pair: read[pair[1].key]):
             record = job.record_of(rank)
             workers = living[rank.seat.first] if rank.seat else []
@@ -212,9 +213,13 @@ class MemoryCollector:
         self._start_reads(self._mappings, reads)
 
     def _holder_finder(self, job: JobEvidence) -> Callable[[], MemoryHolders]:
-        living = [key.pid for key, each in job.members.items() if each.alive and not each.doomed_at]
-        around = (each.surroundings for each in job.members.values())
-        limited = list({group.path for each in around if each for group in each.limits})
+        living = [
+            key.pid for key, member in job.members.items() if member.alive and not member.doomed_at
+        ]
+        around = (member.surroundings for member in job.members.values())
+        limited = list(
+            {group.path for surroundings in around if surroundings for group in surroundings.limits}
+        )
 
         def find() -> MemoryHolders:
             return take_census(living, job.uid, limited, self._sampler.cgroups)

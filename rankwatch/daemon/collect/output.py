@@ -34,6 +34,8 @@ class _Command(Record):
 
 
 class OutputCollector:
+    """Follows the files and copies that each job writes to."""
+
     def __init__(self, background: Background, apply: Apply) -> None:
         self._background = background
         self._commands: dict[ProcessKey, _Command] = {}
@@ -62,6 +64,7 @@ class OutputCollector:
         self._commands.pop(command, None)
 
     def follow(self, job: JobEvidence) -> Follower | None:
+        """Return the job's follower, started if need be, after telling it the job's processes."""
         if job.is_candidate or job.discarded:
             return None
         command = (job.run_root and self._commands.get(job.run_root.key)) or _Command()
@@ -91,24 +94,27 @@ class OutputCollector:
             self.on_change(job)
 
     def on_change(self, job: JobEvidence) -> None:
-        """Once a process has failed, every exit and every line can change who wrote what."""
+        """Read a failing job's output again: every exit and line can change who wrote what."""
         follower = self._followers.get(job.id)
         members = [*job.current_ranks, *job.with_role("launcher")]
-        if not follower or not any(each.exit and each.exit.status != 0 for each in members):
+        if not follower or not any(member.exit and member.exit.status != 0 for member in members):
             return
-        state = sum(not each.alive for each in members), follower.written_at
+        state = sum(not member.alive for member in members), follower.written_at
         if self._read_after.get(job.id) != state:
             self._read_after[job.id] = state
             self._background.spawn(self.read(job), lookup=True)
 
     async def read(self, job: JobEvidence) -> None:
+        """Read the ends of the job's streams, and whether its /dev/shm is full."""
         if not (follower := self.follow(job)):
             return
         own_lines = self._own_lines.get(job.id, [])
-        unknown = any(each.exit and each.exit.status is None for each in job.with_role("rank"))
+        unknown = any(rank.exit and rank.exit.status is None for rank in job.with_role("rank"))
         reading = asyncio.wrap_future(follower.read(with_statuses=unknown))
         if (device := job.shared_memory_device) and not job.shared_memory_was_full:
-            living = [key.pid for key, each in job.members.items() if each.alive][:_MAX_NEIGHBOURS]
+            living = [key.pid for key, member in job.members.items() if member.alive][
+                :_MAX_NEIGHBOURS
+            ]
             if await self._background.read(job.uid, is_full, device, living):
                 self._apply([SharedMemorySeen(job, device, is_full=True)])
         if (await asyncio.wait([reading], timeout=READ_DEADLINE))[0]:
@@ -123,8 +129,12 @@ def _without(own_lines: list[str], transcript: Transcript) -> Transcript:
 
 
 def _writers(job: JobEvidence) -> frozenset[ProcessKey]:
-    """A launcher can be the user's own shell, and sudo runs as another user."""
-    launchers = [each for each in job.with_role("launcher") if not each.process.is_shell]
+    """Return the processes whose output is read: not the user's shell, nor another user's."""
+    launchers = [
+        launcher for launcher in job.with_role("launcher") if not launcher.process.is_shell
+    ]
     return frozenset(
-        each.key for each in (*job.current_ranks, *launchers) if not is_closed(job, each.process)
+        member.key
+        for member in (*job.current_ranks, *launchers)
+        if not is_closed(job, member.process)
     )

@@ -33,6 +33,8 @@ _REMEMBERED = 4096
 
 
 class ProcessCollector:
+    """Prepares the probes for each new process, and reads what a dead one has left."""
+
     def __init__(
         self,
         inspector: ProcessInspector | None,
@@ -49,6 +51,7 @@ class ProcessCollector:
         self._forks: list[Process] = []
 
     def inspect(self, job: JobEvidence, member: Member, embeds_python: bool) -> None:
+        """Prepare for a process that runs a new program: find its interpreter and its /dev/shm."""
         is_rank = member.role == "rank" and not job.is_candidate
         if is_rank and not job.shared_memory_device and job.id not in self._finding_shared_memory:
             self._finding_shared_memory.add(job.id)
@@ -66,7 +69,7 @@ class ProcessCollector:
             self._background.spawn(self._find_interpreter(self._inspector, member, _ONCE))
 
     def inspect_fork(self, child: Process) -> None:
-        """The probes pass on a parent's interpreter only if it had been found by then."""
+        """Find a child's interpreter, unless the probes could pass on its parent's."""
         inspector = self._inspector
         if inspector and child.is_interpreter and not inspector.reads_stacks_of(child.key):
             if not self._forks:  # one task for many, since a job can fork in a storm
@@ -96,36 +99,36 @@ class ProcessCollector:
         # An evaluation's own bar can push the last training step out of what the probes keep.
         if time.monotonic() - self._progress_read >= _PROGRESS_INTERVAL:
             self._progress_read = time.monotonic()
-            for job in [each for each in jobs if not each.tentative]:
+            for job in [job for job in jobs if not job.tentative]:
                 self.read_recent_output(job, for_progress=True)
 
     def read_recent_output(self, job: JobEvidence, for_progress: bool = False) -> None:
-        """Progress is printed by the first rank or, as in Megatron, by the last."""
-        ranks = [each for each in job.with_role("rank") if each.alive and not each.doomed_at]
-        ranks.sort(key=lambda each: each.seat.values.rank if each.seat else 0)
+        """Read stuck ranks' errors, and the step of the first rank and (for Megatron) the last."""
+        ranks = [rank for rank in job.with_role("rank") if rank.alive and not rank.doomed_at]
+        ranks.sort(key=lambda rank: rank.seat.values.rank if rank.seat else 0)
         for index, rank in enumerate(ranks) if self._inspector else ():
             reports = for_progress and index in (0, len(ranks) - 1)
             if self._inspector and (event := self._inspector.glance(rank.key, reports)):
                 self._apply([event])
 
     def name_faults(self, job: JobEvidence, member: Member) -> None:
-        async def look() -> None:
-            for trap in [each.trap for each in member.signals if each.trap][-2:]:
+        async def name_each() -> None:
+            for trap in [sent.trap for sent in member.signals if sent.trap][-2:]:
                 if trap.library:
                     arguments = (trap.library, job.uid or member.process.uid, _living(job))
                     code = await self._background.read(job.uid, name_code, *arguments)
                     self._apply([FaultNamed(job, trap, code)])
 
-        self._background.spawn(look(), lookup=True)
+        self._background.spawn(name_each(), lookup=True)
 
     def list_leftovers(self, job: JobEvidence) -> None:
-        async def look(device: int) -> None:
+        async def find(device: int) -> None:
             arguments = (job.uid, job.started, device, _living(job))
             if files := await self._background.read(job.uid, files_made, *arguments):
                 self._apply([LeftoversFound(job, files)])
 
         if job.shared_memory_device:
-            self._background.spawn(look(job.shared_memory_device), lookup=True)
+            self._background.spawn(find(job.shared_memory_device), lookup=True)
 
     async def _inspect_forks(self, inspector: ProcessInspector) -> None:
         await asyncio.sleep(_TIME_TO_EXECUTE)
@@ -156,11 +159,13 @@ class ProcessCollector:
 
 
 def _living(job: JobEvidence) -> list[int]:
-    members = [key.pid for key, each in job.members.items() if each.alive]
-    return [*members[:_MAX_NEIGHBOURS], *(each.key.pid for each in job.ancestors[:2])]
+    members = [key.pid for key, member in job.members.items() if member.alive]
+    return [*members[:_MAX_NEIGHBOURS], *(ancestor.key.pid for ancestor in job.ancestors[:2])]
 
 
 class UserNames:
+    """Looks up users' names, which can mean a slow directory server."""
+
     def __init__(self, background: Background, apply: Apply) -> None:
         self._background = background
         self._apply = apply

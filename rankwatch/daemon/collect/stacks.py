@@ -35,6 +35,8 @@ _ATTEMPTS = 3
 
 
 class StackCollector:
+    """Samples stacks ahead of a death at which the probes could not read one."""
+
     def __init__(
         self,
         inspector: ProcessInspector | None,
@@ -49,21 +51,22 @@ class StackCollector:
         self._failures: dict[ProcessKey, int] = {}
 
     def on_tick(self, jobs: list[tuple[JobEvidence, list[MemoryLimit]]]) -> None:
+        """Sample the rank that needs it most, if the CPU share allows one now."""
         if self._busy:
             return
         wanting = [
             (short, rank)
             for job, limits in jobs
             if time.time_ns() - job.started > _STARTED
-            for short in [any(each.is_low or each.is_approaching for each in limits)]
+            for short in [any(limit.is_low or limit.is_approaching for limit in limits)]
             for rank in job.with_role("rank")
             if rank.alive and rank.process.is_interpreter and self._needs_samples(rank, short)
         ]
         self._failures = {rank.key: self._failures.get(rank.key, 0) for _, rank in wanting}
-        wanting = [each for each in wanting if self._failures[each[1].key] < _MAX_FAILURES]
+        wanting = [pair for pair in wanting if self._failures[pair[1].key] < _MAX_FAILURES]
         if not wanting:
             return
-        short, rank = max(wanting, key=lambda each: (each[0], _urgency(*each)))
+        short, rank = max(wanting, key=lambda pair: (pair[0], _urgency(*pair)))
         # A young job changes quickly, and is the likeliest to fail.
         youngest = (time.time_ns() - max(job.started for job, _ in jobs)) / SECOND
         pause = min(self._cost / RELAXED_SHARE, max(youngest / 4, self._cost / LOW_MEMORY_SHARE))
@@ -74,7 +77,7 @@ class StackCollector:
             self._background.spawn(self._sample(rank.process.uid, rank.key))
 
     def _needs_samples(self, rank: Member, short_of_memory: bool) -> bool:
-        """The probes cannot read frames that are in swap."""
+        """Whether the probes may fail to read its stack, as they do when frames are in swap."""
         can_swap = rank.surroundings and rank.surroundings.host.swap_total
         readable = self._inspector and self._inspector.reads_stacks_of(rank.key)
         return not readable or bool(short_of_memory and can_swap)
@@ -96,7 +99,7 @@ class StackCollector:
 
 
 def _urgency(short_of_memory: bool, rank: Member) -> float:
-    """The OOM killer takes the largest."""
+    """Rank the need for a sample by its age, and by size too: the OOM killer takes the largest."""
     age = time.monotonic_ns() - (rank.sampled_stacks[0].time if rank.sampled_stacks else 0)
     size = rank.memory.anon + rank.memory.swap if rank.memory else 1
     return float(age * size if short_of_memory else age)
@@ -113,6 +116,7 @@ async def sample_all(
 def jobs_asked_for(
     query: TakeStacks, caller: Caller, jobs: Iterable[JobEvidence]
 ) -> list[JobEvidence]:
+    """Return the running jobs that the query names and the caller may see, oldest first."""
     if query.pid is not None and query.job is not None:
         raise BadRequest("give a pid or a job, not both")
     found = [
@@ -152,17 +156,18 @@ def _with_pid(jobs: list[JobEvidence], pid: int, namespace: int | None) -> list[
 
 
 async def stacks_of(background: Background, job: JobEvidence) -> JobStacks:
+    """Sample the job's ranks now, and group those with the same stack."""
     job = without_secrets_of_members(job)
     ranks = {
-        each.key: each.seat.values.rank for each in job.current_ranks if each.alive and each.seat
+        rank.key: rank.seat.values.rank for rank in job.current_ranks if rank.alive and rank.seat
     }
     now = timestamp(time.time_ns())
     readable = [key for key in ranks if not is_closed(job, job.members[key].process)]
     samples = await sample_all(background, readable, job.uid)
     threads = {
         key: [
-            Thread(each.thread, each.name, each.is_main, each.complete, each.frames)
-            for each in sorted(stacks, key=lambda each: not each.is_main)
+            Thread(stack.thread, stack.name, stack.is_main, stack.complete, stack.frames)
+            for stack in sorted(stacks, key=lambda stack: not stack.is_main)
         ]
         for key, stacks in samples.items()
     }
@@ -177,13 +182,13 @@ async def stacks_of(background: Background, job: JobEvidence) -> JobStacks:
 
 
 def take_without_daemon(query: TakeStacks, caller: Caller, stored: list[object]) -> list[JobStacks]:
-    """Of jobs under `run`, whose engines have no socket. A store can be shared between nodes."""
+    """Sample the stored jobs under `run` that are running here. Nodes can share a store."""
     here = (proc.boot_id(), caller.pid_namespace)
     running = [
         job
         for job in map(JobEvidence.from_dict, stored)
         if (job.node.boot_id, job.node.pid_namespace) == here
-        and any(proc.is_alive(each.key) for each in job.current_ranks)
+        and any(proc.is_alive(rank.key) for rank in job.current_ranks)
     ]
 
     async def take() -> list[JobStacks]:

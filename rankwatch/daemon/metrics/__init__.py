@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def publish_metrics(server: Server, settings: Settings) -> None:
-    """Trouble with them is logged, and never keeps the daemon from watching."""
+    """Start to publish the metrics. Trouble is logged, and never keeps the daemon from watching."""
     if not find_spec("prometheus_client"):
         log.warning("no metrics: install prometheus-client, or rankwatch with its metrics extra")
         return

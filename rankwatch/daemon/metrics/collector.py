@@ -18,6 +18,8 @@ _HANGS = [cause for cause in _CAUSES if CAUSES[cause].family == "hang" or cause 
 
 
 class Collector:
+    """Gives prometheus-client the daemon's current values."""
+
     def __init__(self, server: Server) -> None:
         self.changed = asyncio.Event()
         self._server = server
@@ -57,9 +59,9 @@ class Collector:
     def _of_jobs(self) -> Iterator[Metric]:
         jobs = self._server.engine.tracker.jobs.values()
         running = [job for job in jobs if job.is_listed and not job.ended]
-        ranks = sum(each.alive for job in running for each in job.with_role("rank"))
+        ranks = sum(rank.alive for job in running for rank in job.with_role("rank"))
         stalled = sum(bool(job.announced_stall) for job in running)
-        used = (1 - each.room / each.limit for job in running for each in memory_limits(job))
+        used = (1 - limit.room / limit.limit for job in running for limit in memory_limits(job))
         yield _gauge("jobs", "Running jobs.", len(running))
         yield _gauge("stalled_jobs", "Running jobs that are stalled.", stalled)
         yield _gauge("ranks", "Living ranks.", ranks)

@@ -46,7 +46,7 @@ async def write_forever(path: str, collector: Collector, background: Background)
 
 
 def _replace(path: str, text: bytes) -> None:
-    """The folder is usually another user's, so no name in it is followed or opened again."""
+    """Replace the file. Its directory is usually another user's, so no name is followed there."""
     draft = f"{path}.new"
     with contextlib.suppress(FileNotFoundError):
         os.unlink(draft)
@@ -66,7 +66,7 @@ def serve_on_port(port: int, collector: Collector, background: Background) -> No
 
 
 class _Endpoint:
-    """prometheus-client's own server would start a thread for every connection."""
+    """Serves /metrics. prometheus-client's own server starts a thread for every connection."""
 
     def __init__(self, collector: Collector) -> None:
         self._collector = collector
