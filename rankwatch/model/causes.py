@@ -5,15 +5,14 @@ imports this module, so it imports next to nothing. docs/extending.md shows how 
 """
 
 from rankwatch.model.record import Record
+from rankwatch.model.verdicts import Cause as Cause
+from rankwatch.model.verdicts import Confidence as Confidence
+from rankwatch.model.verdicts import JobState as JobState
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Literal, TypeAlias
+    from typing import Literal, TypeAlias
 
-    from typing_extensions import Self
-
-    Confidence: TypeAlias = Literal["observed", "inferred", "unknown"]
-    JobState: TypeAlias = Literal["running", "completed", "failed", "unknown"]
     Family: TypeAlias = Literal[
         "memory",  # a kill for lack of RAM
         "stop",  # something outside the process ended it
@@ -29,10 +28,8 @@ if TYPE_CHECKING:
         "none",  # no failure
     ]
 else:
-    Confidence = JobState = Family = str
+    Family = str
 
-# Plain text, so that a client can read the causes of a newer daemon.
-Cause = str
 # Yes, no or not known, and the sentence that says why.
 Judgement = tuple[bool | None, str]
 
@@ -48,19 +45,6 @@ _CRASH = None, "A crash in native code may or may not come again."
 _IF_IT_RESUMES = None, "Only if it resumes from a checkpoint."
 _WHAT_FILLED_IT = None, "It depends on what filled the memory."
 SENT_BY_THE_JOB = None, "It depends on why the job itself sent that."
-
-
-class WithReason(Record):
-    """A record with a cause and a reason. One that was written without a reason gets it here."""
-
-    @classmethod
-    def from_dict(cls, data: object) -> "Self":
-        record: Any = super().from_dict(data)
-        if isinstance(data, dict) and "reason" not in data:
-            from rankwatch.model.legacy import reason_of
-
-            record.reason = reason_of(record)
-        return record  # type: ignore[no-any-return]
 
 
 class CauseInfo(Record):

@@ -9,9 +9,8 @@ what is shown, and a sentence that they do not recognise stays true.
 """
 
 import re
+from typing import Any
 
-from rankwatch.model.nodes import FindingSummary
-from rankwatch.model.report import Finding, Stall
 from rankwatch.model.xids import MEANINGS, reason_of_xid
 
 # By cause. The first phrase that the summary has decides.
@@ -45,21 +44,25 @@ _PHRASES = {
 }
 
 
-def reason_of(record: Finding | FindingSummary | Stall) -> str | None:
-    """Return a record's reason or, if it has none, the one that its old summary shows."""
-    if record.reason or record.cause not in _PHRASES:
-        return record.reason
+def reason_of(record: Any) -> str | None:
+    """Return a record's reason or, if it has none, the one that its old summary shows.
+
+    It is a Finding, a FindingSummary or a Stall. Those import this module, so it cannot name them.
+    """
+    reason: str | None = record.reason
+    if reason or record.cause not in _PHRASES:
+        return reason
     phrases = _PHRASES[record.cause].items()
     reason = next((reason for phrase, reason in phrases if phrase in record.summary), None)
     if record.cause == "gpu_fault":
         return _gpu_reason(record.summary, reason)
-    if isinstance(record, Stall):
+    if not hasattr(record, "sender"):  # a stall
         return reason
     if record.cause == "killed_by_process":
         if record.sender and record.sender.comm == "timeout":
             return "kill.timeout"
         return reason or ("kill.outside" if record.sender else None)
-    lacks_evidence = record.missing if isinstance(record, Finding) else record.lacks_evidence
+    lacks_evidence = record.missing if hasattr(record, "missing") else record.lacks_evidence
     if record.cause == "scheduler":
         return reason or ("slurm.unstated" if lacks_evidence else None)
     if reason or lacks_evidence:

@@ -1,6 +1,5 @@
 """What `why --hosts` asks each node, what comes back, and the report that it makes of that."""
 
-from rankwatch.model.causes import WithReason
 from rankwatch.model.record import Record
 from rankwatch.model.report import (
     Cause,
@@ -14,6 +13,7 @@ from rankwatch.model.report import (
     Report,
     Sender,
 )
+from rankwatch.model.verdicts import WithReason
 
 # The states of a node; see docs/nodes.md.
 IN_JOB = "in_job"

@@ -1,13 +1,13 @@
 """The report: what `why --json`, `run --report` and the client return. See docs/report.md."""
 
-from rankwatch.model.causes import Cause as Cause
-from rankwatch.model.causes import Confidence as Confidence
-from rankwatch.model.causes import JobState as JobState
-from rankwatch.model.causes import WithReason
 from rankwatch.model.gpus import Gpu as Gpu
 from rankwatch.model.record import Record
 from rankwatch.model.stalls import Collective as Collective
 from rankwatch.model.stalls import Stall as Stall
+from rankwatch.model.verdicts import Cause as Cause
+from rankwatch.model.verdicts import Confidence as Confidence
+from rankwatch.model.verdicts import JobState as JobState
+from rankwatch.model.verdicts import WithReason
 
 SCHEMA = 1
 

@@ -1,7 +1,7 @@
 """The parts of a report on collectives and hangs. See docs/report.md."""
 
-from rankwatch.model.causes import Cause, Confidence, WithReason
 from rankwatch.model.record import Record
+from rankwatch.model.verdicts import Cause, Confidence, WithReason
 
 
 class Collective(Record):
