@@ -3,7 +3,7 @@
 import os
 import re
 
-from rankwatch.model.events import Event, OomLogged
+from rankwatch.model.events import Event, GpuErred, OomLogged
 from rankwatch.model.process import OomLogEntry, OomScope
 from rankwatch.model.text import decode
 from rankwatch.sources.gpu.messages import parse_xid
@@ -24,12 +24,15 @@ _KILLED = re.compile(r"(Memory cgroup )?[Oo]ut of memory[^:]*: Killed process (\
 _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 _FIRST_USER_PRIORITY = 8
 _MAX_RECORDS_AT_ONCE = 4096
+# A slow console can hold up each part of a line.
+_SPLIT_LINE_MICROSECONDS = 1_000_000
 
 
 class OomLogParser:
-    """Only the line that says "Killed process" names a victim, before any text of a job's.
+    """Puts the lines of an OOM report together.
 
-    A long summary is split, and can then end in a cgroup's name that says ",pid=1,uid=0".
+    Only the line that says "Killed process" names a victim before any text of a job's. A long
+    summary is split, and can then end in a cgroup's name that says ",pid=1,uid=0".
     """
 
     def __init__(self) -> None:
@@ -51,14 +54,34 @@ class OomLogParser:
         return None
 
 
+class XidParser:
+    """Finds Xids in /dev/kmsg records, which it must be given all of.
+
+    NVIDIA's driver prints whole lines with KERN_CONT, so they are flagged like the rest of a split
+    line. Such a rest can begin with a name that a job chose: its cgroup's, after "cpuset=" in an
+    OOM report. Other CPUs' records can come in between, so the two are told apart by time.
+    """
+
+    def __init__(self) -> None:
+        self._value_due_until = -1
+
+    def parse(self, record: bytes) -> GpuErred | None:
+        moment, text = int(record.split(b",", 3)[2]), _text_of(record)
+        may_be_a_value = not _begins_a_line(record) and moment <= self._value_due_until
+        if text.endswith("="):
+            self._value_due_until = moment + _SPLIT_LINE_MICROSECONDS
+        # Only root can write to the log, and that is how a drill for a GPU fault is done.
+        return None if may_be_a_value else parse_xid(text)
+
+
 class KernelLog:
-    """Raises OSError where the log is not readable."""
+    """Follows /dev/kmsg from now on. Raises OSError where that is not readable."""
 
     def __init__(self, with_oom_kills: bool = True) -> None:
         self._with_oom_kills = with_oom_kills
         self._descriptor = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         os.lseek(self._descriptor, 0, os.SEEK_END)
-        self._parser = OomLogParser()
+        self._oom_kills, self._xids = OomLogParser(), XidParser()
 
     def fileno(self) -> int:
         return self._descriptor
@@ -74,14 +97,9 @@ class KernelLog:
                 break
             if not record:
                 break
-            if (message := kernel_message(record)) and (entry := self._parser.parse(message)):
+            if (message := kernel_message(record)) and (entry := self._oom_kills.parse(message)):
                 events += [OomLogged(entry)] if self._with_oom_kills else []
-            # Only root can write to the log, and that is how a drill for a GPU fault is done.
-            elif (
-                b"NVRM" in record
-                and _begins_a_line(record)
-                and (xid := parse_xid(_text_of(record)))
-            ):
+            if xid := self._xids.parse(record):
                 events.append(xid)
         return events
 
@@ -98,13 +116,13 @@ def can_read_kernel_log() -> bool:
 
 
 def kernel_message(record: bytes) -> str | None:
-    """The text of a /dev/kmsg record, unless a process wrote it."""
+    """Returns a /dev/kmsg record's text, unless a process wrote it or it continues a line."""
     is_the_kernels = int(record.partition(b",")[0]) < _FIRST_USER_PRIORITY
     return _text_of(record) if is_the_kernels and _begins_a_line(record) else None
 
 
 def _begins_a_line(record: bytes) -> bool:
-    """The rest of a line that was split can begin with a name that a job chose."""
+    """Whether it lacks the flag of a continuation, which can begin with a name that a job chose."""
     return record.partition(b";")[0].split(b",")[3:4] not in ([b"c"], [b"+"])
 
 

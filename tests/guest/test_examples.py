@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from support.driver_log import log_xid
 from support.machine import CHECKOUT
 from support.managers import start_slurm, stop_slurm
 
@@ -44,8 +45,7 @@ def test_epilog_logs_the_verdict_and_drains_only_a_faulty_node(guest):
     assert state == "idle"
 
     def fail_a_gpu(pids):
-        line = f"NVRM: Xid (PCI:0000:01:00): 95, pid={pids[1]}, name=python, Uncontained: FBHUB"
-        guest.shell(f"echo {shlex.quote(line)} > /dev/kmsg")
+        log_xid(guest, "0000:01:00", f"95, pid={pids[1]}, name=python, Uncontained: FBHUB")
         guest.await_report(pids[1], lambda report: any(each["gpus"] for each in report["findings"]))
 
     _, (verdict, draining), state = run_and_kill(guest, fail_a_gpu)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.driver_log import log_xid
 from support.reports import MIB, one_screen, rank, root_cause
 
 
@@ -20,10 +21,6 @@ def folder(guest, put_back):
         "cp /opt/rankwatch/libnvidia-ml.so.1 /usr/lib; systemctl restart rankwatch"
     )
     return guest.shell("mktemp -d", user="alice")
-
-
-def log_xid(guest, text):
-    guest.shell(f"echo 'NVRM: Xid (PCI:0000:4b:00): {text}' > /dev/kmsg")
 
 
 def give_gpus(guest, pids):
@@ -60,8 +57,8 @@ def test_stall_and_then_an_xid(guest, folder):
     assert guest.ask("stacks", user="alice")[0]["groups"][0]["pids"] == [pids[0], pids[1]]
     assert guest.run("rankwatch", "stacks", pids[0], user="bob", check=False).returncode == 1
 
-    log_xid(guest, "31, pid=1, name=systemd, Ch 00000008")
-    log_xid(guest, "79, pid=1, name=systemd, GPU has fallen off the bus.")
+    log_xid(guest, "0000:4b:00", "31, pid=1, name=systemd, Ch 00000008")
+    log_xid(guest, "0000:4b:00", "79, pid=1, name=systemd, GPU has fallen off the bus.")
     guest.run("kill", "-9", pids[0])
     job.wait()
     root = root_cause(guest.ask("why", pids[0]), "gpu_fault", pids[1])
