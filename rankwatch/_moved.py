@@ -17,6 +17,7 @@ MODULES = {
     "cli.bundles": ["cli.bundle"],
     "cli.following": ["cli.events"],
     "cli.hosts.replying": ["cli.hosts.remote"],
+    "cli.reading": ["cli.lookup", "cli.arguments"],
     "cli.run.relay": ["cli.run.signals"],
     "cli.run.witness": ["cli.run.signals"],
     "client.finding": ["client.locate"],
@@ -149,6 +150,7 @@ MODULES = {
 }
 # A name in one of those old modules, and what it is called now.
 NAMES = {
+    ("cli.reading", "read"): "dispatch",
     ("daemon.answering", "SECURING_DEADLINE"): "SAVING_DEADLINE",
     ("daemon.archive", "Archive"): "StoreWriter",
     ("daemon.inspecting", "Inspecting"): "ProcessCollector",

@@ -1,8 +1,9 @@
-"""The command line's grammar."""
+"""The command line's grammar, and the function behind each subcommand."""
 
 from __future__ import annotations
 
 import argparse
+from importlib import import_module
 
 from rankwatch import __version__
 from rankwatch.model.errors import BadRequest
@@ -12,6 +13,23 @@ from rankwatch.model.tiers import TIERS
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
+
+# As module:function, so that only the module of the subcommand that runs is imported.
+_HANDLERS = {
+    "run": "run:main",
+    "daemon": "daemon:main",
+    "why": "why:main",
+    "stacks": "listings:list_stacks",
+    "bundle": "bundle:write_bundle",
+    "ps": "listings:list_ranks",
+    "top": "top:main",
+    "jobs": "listings:list_jobs",
+    "events": "listings:list_events",
+    "doctor": "doctor:main",
+    "install": "installing:main",
+    "uninstall": "installing:main",
+    "completion": "completion:main",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,14 +56,22 @@ def parse(argv: list[str]) -> argparse.Namespace:
     return arguments
 
 
+def dispatch(arguments: argparse.Namespace) -> int:
+    """Imports and runs the subcommand. Returns its exit status."""
+    module, _, function = arguments.handler.partition(":")
+    return getattr(import_module(f"rankwatch.cli.{module}"), function)(arguments) or 0
+
+
 def grammar() -> tuple[_Parser, dict[str, _Parser]]:
-    """The parser, and that of each command by its name."""
+    """Returns the parser, and that of each command by its name."""
     parser = _Parser(prog="rankwatch", description="Says why a rank of a training job died.")
     parser.add_argument("--version", action="version", version=f"rankwatch {__version__}")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
 
     def add(name: str, purpose: str, **options: Any) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=purpose, description=purpose, **options)
+        command = commands.add_parser(name, help=purpose, description=purpose, **options)
+        command.set_defaults(handler=_HANDLERS[name])
+        return command
 
     run = add(
         "run",
@@ -78,7 +104,9 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
     bundle.add_argument(
         "-o", "--output", metavar="FILE", help="default: rankwatch-ID.json.gz; - for a pipe"
     )
-    subjects = {each: each.add_mutually_exclusive_group() for each in (why, stacks, bundle)}
+    subjects = {
+        command: command.add_mutually_exclusive_group() for command in (why, stacks, bundle)
+    }
     for subject in subjects.values():
         subject.add_argument(
             "pid", metavar="PID", type=_positive, nargs="?", help="of a rank, worker or launcher"

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from rankwatch import __version__
+from rankwatch.cli.lookup import own_store
 from rankwatch.cli.output import show, tell
-from rankwatch.cli.reading import own_store
 from rankwatch.cli.saving import save
 from rankwatch.client import Client, NoDaemon
 from rankwatch.model.bundle import FORMAT, VERSION, Bundle

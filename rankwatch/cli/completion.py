@@ -47,6 +47,10 @@ _COMMAND_LINE = {
 _BY_METAVAR: dict[object, object] = {"FILE": shtab.FILE, "ID": _JOBS}
 
 
+def main(arguments: argparse.Namespace) -> None:
+    print_completion(arguments.shell)
+
+
 def print_completion(shell: str) -> None:
     parser, commands = grammar()
     for command in commands.values():

@@ -1,6 +1,7 @@
 """`rankwatch doctor`."""
 
 import sys
+from argparse import Namespace
 
 from rankwatch.cli.output import as_json, paint_for, show
 from rankwatch.client import Client, NoDaemon
@@ -9,6 +10,10 @@ from rankwatch.model.errors import RankwatchError
 from rankwatch.model.tiers import TIERS
 from rankwatch.render.doctor import render_checkup
 from rankwatch.sources.doctor import check_cluster_shell, check_evidence
+
+
+def main(arguments: Namespace) -> None:
+    doctor(arguments.json)
 
 
 def doctor(json: bool) -> None:

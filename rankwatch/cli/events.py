@@ -5,8 +5,8 @@ import sys
 import time
 from collections.abc import Iterator
 
+from rankwatch.cli.lookup import own_store
 from rankwatch.cli.output import as_json, complain, paint_for, show
-from rankwatch.cli.reading import own_store
 from rankwatch.client import Client, NoDaemon
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.feed import Position

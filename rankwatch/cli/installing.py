@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from argparse import Namespace
 from importlib.metadata import PackageNotFoundError, distribution
 from json import loads
 from urllib.parse import unquote
@@ -13,6 +14,10 @@ from rankwatch.sources.config import read_settings
 from rankwatch.system import unit
 
 _RELOAD = "A reload of systemd can cut running containers off from their GPUs"
+
+
+def main(arguments: Namespace) -> int:
+    return install() if arguments.subcommand == "install" else uninstall()
 
 
 def install() -> int:

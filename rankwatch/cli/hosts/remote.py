@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from rankwatch.cli.hosts.exchange import MARK, QUESTION, READY, REPLY, TIME, encode, line
-from rankwatch.cli.reading import ask_stacks, ask_why, own_store
+from rankwatch.cli.lookup import ask_stacks, ask_why, own_store
 from rankwatch.client import Client, NoDaemon
 from rankwatch.diagnosis.nodes import condense, could_be_one_job
 from rankwatch.model.errors import NotFound, RankwatchError, Unreachable

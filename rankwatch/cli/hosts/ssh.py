@@ -14,7 +14,7 @@ from ClusterShell.Task import task_self
 from ClusterShell.Worker.Ssh import SshClient, WorkerSsh
 
 from rankwatch.cli.hosts.exchange import Exchange, encode
-from rankwatch.cli.reading import REPLYING
+from rankwatch.cli.lookup import REPLYING
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.nodes import NodeResult, Question
 

@@ -1,7 +1,19 @@
 """`rankwatch run`: whatever goes wrong with the watching, the command runs as it would have."""
 
+from argparse import Namespace
+
 from rankwatch.cli.output import complain, describe_error
 from rankwatch.cli.run.command import Command
+
+
+def main(arguments: Namespace) -> int:
+    return run(
+        arguments.command,
+        arguments.report,
+        arguments.tier,
+        arguments.direct_output,
+        arguments.on_event,
+    )
 
 
 def run(

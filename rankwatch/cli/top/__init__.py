@@ -2,6 +2,7 @@
 
 import os
 import sys
+from argparse import Namespace
 
 from rich.console import Console
 from rich.live import Live
@@ -17,6 +18,10 @@ _WIDTH_OF_A_PIPE = 120
 _STYLES = {
     "": "", "strong": "bold", "label": "cyan", "good": "green", "warning": "yellow", "bad": "red",
 }  # fmt: skip
+
+
+def main(arguments: Namespace) -> None:
+    top(arguments.interval, arguments.once, arguments.json)
 
 
 def top(interval: float, once: bool, json: bool) -> None:

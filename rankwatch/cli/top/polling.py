@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from rankwatch.cli.reading import own_store
+from rankwatch.cli.lookup import own_store
 from rankwatch.client import Client, NoDaemon
 from rankwatch.model.errors import RankwatchError
 from rankwatch.model.text import timestamp

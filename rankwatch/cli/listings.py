@@ -1,0 +1,70 @@
+"""`rankwatch jobs`, `ps`, `events` and `stacks`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+
+from rankwatch.cli.lookup import ask_stacks, own_store
+from rankwatch.cli.output import as_json, paint_for, show
+from rankwatch.client import Client, NoDaemon
+from rankwatch.model.requests import TakeStacks
+from rankwatch.render.listings import render_events, render_jobs, render_ranks
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    from rankwatch.query.reports import Queries
+    from rankwatch.render.colour import Paint
+
+    T = TypeVar("T")
+
+_STACKS_DEADLINE = 60.0
+
+
+def list_jobs(arguments: Namespace) -> None:
+    jobs = _ask(lambda source: source.jobs(arguments.limit))
+    _show(jobs, arguments, lambda paint: render_jobs(jobs, _width(), paint))
+
+
+def list_ranks(arguments: Namespace) -> None:
+    ranks = _ask(lambda source: source.ranks())
+    _show(ranks, arguments, lambda paint: render_ranks(ranks, _width(), paint))
+
+
+def list_events(arguments: Namespace) -> None:
+    if arguments.follow:
+        from rankwatch.cli.events import follow
+
+        follow(arguments.limit, arguments.json)
+    else:
+        events = _ask(lambda source: source.recent_events(arguments.limit))
+        _show(events, arguments, lambda paint: render_events(events, paint))
+
+
+def list_stacks(arguments: Namespace) -> None:
+    from rankwatch.render.stalls import render_stacks
+
+    stacks = ask_stacks(TakeStacks(arguments.pid, arguments.job), _STACKS_DEADLINE)
+    _show(stacks, arguments, lambda paint: render_stacks(stacks, paint))
+
+
+def _ask(query: Callable[[Client | Queries], T]) -> T:
+    try:
+        return query(Client())
+    except NoDaemon as absent:
+        return query(own_store(absent))
+
+
+def _show(rows: object, arguments: Namespace, render: Callable[[Paint], str]) -> None:
+    show(as_json(rows) if arguments.json else render(paint_for(sys.stdout)), sys.stdout)
+
+
+def _width() -> int:
+    try:
+        return os.get_terminal_size().columns or 80
+    except OSError:
+        return 200
