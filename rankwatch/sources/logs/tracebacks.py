@@ -8,7 +8,7 @@ from typing import Literal
 from rankwatch.model.logs import CrashStack, LogTraceback, quotation
 from rankwatch.model.report import Frame, PythonException
 
-_NAME = r"(?:[A-Za-z_]\w{0,60}\.){0,10}_?[A-Z]\w{0,80}"
+_NAME = r"(?:[A-Za-z_]\w{0,60}\.(?:<locals>\.)?){0,10}[A-Za-z_]\w{0,80}"
 _TOKEN = re.compile(
     r"(?P<header>Traceback\s+\(most\s+recent\s+call\s+last\))"
     r'|File\s+"(?P<file>[^"\n]{1,400})",\s+line\s+(?P<line>\d{1,9}),\s+in\s+(?P<function>\S{1,200})'
@@ -18,6 +18,9 @@ _TOKEN = re.compile(
 )
 _WORTH_A_LOOK = re.compile(r'Traceback|File "|Error\b|KeyboardInterrupt')
 _USUAL_TYPE = re.compile(r"(?:Error|Exception|Interrupt|StopIteration)$")
+_CAPITALISED = re.compile(r"(?:^|\.)_*[A-Z]\w*$")
+# From a line to the next, if that is still part of a traceback.
+_GOES_ON = re.compile(r'.*\n(?:.{0,200}?  File "|\s*[\w.]{0,200}(?:Error|Exception):)')
 _SPEAKER = re.compile(
     r"\[rank(?P<rank>\d{1,7})\]:|\[\d+,(?P<mpi_rank>\d{1,7})\]<std\w+>:"
     r"|\[default(?P<local_rank>\d{1,4})\]:|\bpid=(?P<pid>\d{1,9})[,)]"
@@ -78,7 +81,7 @@ def find_tracebacks(text: str) -> list[LogTraceback]:
         elif not name:
             queue = queue or [_Open(at, "cut")]
             _add_frame(queue[-1], token, len(prefix))
-        elif queue and _is_last_line(queue[-1], prefix, usual):
+        elif queue and _is_last_line(queue[-1], token, prefix, usual):
             done.append((queue.pop(), token, speaker))
         elif not queue and usual and not _SPEAKER.sub("", prefix).strip():
             done.append((_Open(at, "cut"), token, speaker))
@@ -132,10 +135,19 @@ def _add_frame(traceback: _Open, token: re.Match[str], column: int) -> None:
     traceback.last = token.start()
 
 
-def _is_last_line(traceback: _Open, prefix: str, usual: bool) -> bool:
+def _is_last_line(traceback: _Open, token: re.Match[str], prefix: str, usual: bool) -> bool:
     if usual:
         return not prefix.endswith(("raise ", "except ", "# ", "in "))
-    return len(prefix) == traceback.margin and len(prefix) < _PREFIX - 2
+    if len(prefix) != traceback.margin or len(prefix) >= _PREFIX - 2:
+        return False
+    name, text, at = token["type"], token.string, token.start()
+    # torch puts the rank only before the lines of the traceback itself.
+    if _CAPITALISED.search(name) or _speaker(prefix)[0] is not None:
+        return True
+    # `socket.gaierror: ...` looks like what other programs print in between: `wandb: ...`.
+    if _NEXT_LINE.match(text, at) or _GOES_ON.match(text, at):
+        return False
+    return "." in name or traceback.reach != "cut"
 
 
 def _traceback(begun: _Open, last_line: re.Match[str], speaker: Speaker) -> LogTraceback:

@@ -18,7 +18,7 @@ _PREFIX = re.compile(r"(?:\[rank\d+\]: ?)?(?: {2,}\| )?")
 _HEADER = re.compile(r"Traceback \(most recent call last\)(:$| ─)")
 _FRAME = re.compile(r'  File "(.+)", line (\d+)(?:, in (.+))?$|│ (\S+):(\d+) in (\S+) +│$')
 _RAISED = re.compile(r"([A-Za-z_][\w.<>]*(?:\(\w+\))?)(?:: ?(.*))?$")
-_SURELY_A_TYPE = re.compile(r"(Error|Exception|Interrupt)$")
+_SURELY_A_TYPE = re.compile(r"(Error|Exception|Interrupt|\.\w*error)$")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
 # Python prints these and carries on.
 _IGNORED = re.compile(
