@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 import json
 import math
 import os
@@ -84,16 +85,14 @@ def _laid_out(value: object, line_start: str) -> str:
 
 
 def _unpacked(data: bytes) -> bytes:
-    if not data.startswith(_GZIP):
+    if not data.startswith(_GZIP) or len(data) > MAX_SIZE:
         return data
-    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
     try:
-        unpacked = unpacker.decompress(data, MAX_SIZE + 1)
-    except zlib.error:
+        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_SIZE + 1)
+    except EOFError:
+        raise BadRequest("is damaged: it is cut short") from None
+    except (gzip.BadGzipFile, zlib.error):
         raise BadRequest("is damaged: it cannot be unpacked") from None
-    if not unpacker.eof and max(len(data), len(unpacked)) <= MAX_SIZE:
-        raise BadRequest("is damaged: it is cut short")
-    return unpacked if unpacker.eof else max(data, unpacked, key=len)
 
 
 def _is_too_large(data: bytes) -> bool:

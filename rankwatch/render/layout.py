@@ -15,11 +15,12 @@ NARROWEST = 12
 
 
 def columns(text: str) -> int:
+    """Returns how many columns of a terminal it takes."""
     if text.isascii():
         return len(text)
-    from unicodedata import combining, east_asian_width
+    from rich.cells import cell_len  # late, since it is slow to import
 
-    return sum(0 if combining(char) else 1 + (east_asian_width(char) in "WF") for char in text)
+    return cell_len(text)
 
 
 def clip(text: str, width: int) -> str:
@@ -70,7 +71,11 @@ def table(
 
 
 def _head(text: str, width: int) -> str:
-    text = text[:width]
-    while columns(text) > width:
-        text = text[:-1]
-    return text
+    """Returns as much of its start as fits."""
+    if text.isascii():
+        return text[:width]
+    from rich.cells import set_cell_size
+
+    # It pads with a space where it would cut a wide character in half.
+    head = set_cell_size(text, width)
+    return head if text.startswith(head) else head[:-1]

@@ -1,12 +1,12 @@
 """Reads the settings file. A mistake in it is reported with its line and its fix."""
 
-import codecs
 import os
 import re
 import sys
 
 from rankwatch.model.errors import BadRequest
 from rankwatch.model.settings import RANGES, Settings
+from rankwatch.sources.encoding import UNICODE, decode_text
 
 DEFAULT_PATH = "/etc/rankwatch/config.toml"
 _MAX_SIZE = 1 << 20
@@ -34,9 +34,8 @@ def parse_settings(content: bytes, path: str) -> Settings:
     else:
         import tomli as tomllib
 
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Bytes of another encoding do no harm in a comment, and are refused in a command.
-    lines = re.split(r"\r\n|\r|\n", content.decode("utf-16" if wide else "utf-8-sig", "replace"))
+    # Bytes of another encoding do no harm in a comment. In a command they are refused, not guessed.
+    lines = re.split(r"\r\n|\r|\n", decode_text(content, UNICODE))
     try:
         values = tomllib.loads("\n".join(lines))
     except tomllib.TOMLDecodeError as error:

@@ -43,6 +43,7 @@ def test_line_that_two_blocks_share_is_found(tmp_path):
 def test_memory_does_not_grow_with_the_log(tmp_path):
     path = tmp_path / "job.log"
     path.write_text(steps(600).replace("\n", " "))
+    reader.clean(b"imports the library of encodings")
     tracemalloc.start()
     try:
         reader.read_excerpt(str(path))

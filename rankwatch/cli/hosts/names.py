@@ -1,11 +1,11 @@
 """Which nodes to ask: a node set, a hostfile, or the Slurm allocation."""
 
-import codecs
 import os
 import re
 
 from rankwatch.model.errors import BadRequest
 from rankwatch.model.text import printable
+from rankwatch.sources.encoding import decode_text
 
 _SLURM_VARIABLES = ("SLURM_JOB_NODELIST", "SLURM_NODELIST")
 _MOST_NODES = 1 << 16
@@ -34,10 +34,8 @@ def nodes_to_ask(nodeset: str | None, hostfile: str | None) -> list[str]:
 
 
 def parse_hostfile(content: bytes, path: str) -> list[str]:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if wide else "utf-8-sig", "replace")
     names: dict[str, None] = {}
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", decode_text(content)), 1):
         words = re.sub(r"\s*=\s*", "=", line.partition("#")[0].strip("\ufeff\x1a")).split()
         if not words:
             continue

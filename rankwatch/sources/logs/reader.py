@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from io import BufferedIOBase, BufferedReader
 
 from rankwatch.model.errors import BadRequest
+from rankwatch.sources.encoding import UNICODE_OR_CHINESE, decode_text, guess_encoding
 from rankwatch.sources.logs.formats import FORMATS
 from rankwatch.sources.logs.lines import GAP, matches
 
@@ -43,7 +44,8 @@ _BLOCKS_BEFORE = 4
 _BLOCKS_AT_END = 2
 _BLOCKS_TRIED_FIRST = 16
 _OVERLAP = 1 << 12
-_SNIFFED = 1 << 10
+_SNIFFED = 1 << 12
+_PIECES = 128
 _LANDMARKS = {
     word.encode(): [row for row in FORMATS if row.landmark == word]
     for word in (row.landmark for row in FORMATS)
@@ -52,7 +54,21 @@ _LANDMARKS = {
 
 
 def clean(raw: bytes) -> str:
-    text = _JSON_RECORD.sub(_unwrap, _decode(raw))
+    """Returns the text, without what terminals, editors and log collectors have done to it."""
+    return _clean_text("".join(map(decode_text, _pieces(raw))))
+
+
+def _pieces(raw: bytes) -> Iterator[bytes]:
+    """Yields runs of whole lines. Programs share a log, and one's torn character spoils a guess."""
+    start, size = 0, len(raw) // _PIECES
+    while start < len(raw):
+        end = raw.find(b"\n", start + size) + 1 or len(raw)
+        yield raw[start:end]
+        start = end
+
+
+def _clean_text(text: str) -> str:
+    text = _JSON_RECORD.sub(_unwrap, text)
     for spelling in _ESCAPE_SPELLINGS:
         if spelling[0] in text:
             text = text.replace(spelling, "\x1b[")
@@ -60,17 +76,6 @@ def clean(raw: bytes) -> str:
     for odd, plain in _PLAIN.items():
         if odd[0] in text:
             text = text.replace(odd, plain)
-    return text
-
-
-def _decode(raw: bytes) -> str:
-    """A few bad bytes are a torn progress bar. Where most are bad, it is a Chinese locale's GBK."""
-    text = raw.decode(errors="replace")
-    bad = text.count("\ufffd")
-    if bad and 2 * bad > len(text) - len(text.encode("ascii", "ignore")):
-        chinese = raw.decode("gb18030", "replace")
-        if 4 * chinese.count("\ufffd") < bad:
-            return chinese
     return text
 
 
@@ -103,35 +108,24 @@ def _read(file: BufferedReader, size: int) -> str:
     if file.peek(2).startswith(b"\x1f\x8b"):
         source, size = gzip.GzipFile(fileobj=file), 0
     head = source.read(_SNIFFED)
-    encoding = _wide_encoding(head)
+    encoding = guess_encoding(head, [*UNICODE_OR_CHINESE, "utf_16_le", "utf_16_be"])
     # The last failure is nearly always near the end, and then the rest need not be read.
     if (skipped := size // BLOCK - _BLOCKS_TRIED_FIRST) > 0:
         file.seek(skipped * BLOCK)
-        kept, landmark = _select(_blocks(file, b"", encoding))
+        # The decoder of UTF-16 needs the byte order mark.
+        kept, landmark = _select(_blocks(file, head[:2], encoding))
         if landmark is not None and landmark >= _BLOCKS_BEFORE:
             return _join(kept)
         file.seek(len(head))
     return _join(_select(_blocks(source, head, encoding))[0])
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith(codecs.BOM_UTF16_LE):
-        return "utf-16-le"
-    if head.startswith(codecs.BOM_UTF16_BE):
-        return "utf-16-be"
-    # Without a mark: every other byte of ASCII text is zero.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) // 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _blocks(source: BufferedIOBase, head: bytes, encoding: str | None) -> Iterator[bytes]:
-    """In an encoding that has ASCII as it is."""
-    decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
+def _blocks(source: BufferedIOBase, head: bytes, encoding: str) -> Iterator[bytes]:
+    """Yields the log in blocks. UTF-16 becomes UTF-8, so that ASCII can be searched for."""
+    decoder = codecs.getincrementaldecoder(encoding)("replace")
     block = head + source.read(BLOCK - len(head))
     while block:
-        yield decoder.decode(block).encode() if decoder else block
+        yield decoder.decode(block).encode() if encoding.startswith("utf_16") else block
         block = source.read(BLOCK)
 
 
@@ -155,7 +149,7 @@ def _has_landmark(block: bytes) -> bool:
     for word, rows in _LANDMARKS.items():
         # Looking for one byte is ten times faster than for a word, and a log's alphabet is small.
         if all(byte in block for byte in word) and word in block:
-            text = clean(block) if text is None else text
+            text = _clean_text(decode_text(block)) if text is None else text
             if any(next(matches(row, text), None) for row in rows):
                 return True
     return False
