@@ -8,14 +8,16 @@ from typing import Literal
 from rankwatch.model.logs import CrashStack, LogTraceback, quotation
 from rankwatch.model.report import Frame, PythonException
 
-_NAME = r"(?:[A-Za-z_]\w{0,60}\.(?:<locals>\.)?){0,10}[A-Za-z_]\w{0,80}"
-_TOKEN = re.compile(
+_TOKEN_PATTERN = (
     r"(?P<header>Traceback\s+\(most\s+recent\s+call\s+last\))"
     r'|File\s+"(?P<file>[^"\n]{1,400})",\s+line\s+(?P<line>\d{1,9}),\s+in\s+(?P<function>\S{1,200})'
     r"|│ (?P<boxed_file>\S{1,400}):(?P<boxed_line>\d{1,9}) in (?P<boxed_function>\S{1,200})"
-    rf"|(?<![\w.'\"])(?P<type>{_NAME})(?::(?=\s)|:?[^\S\n]*$)",
-    re.MULTILINE,
+    r"|(?<![\w.'\"])(?P<type>(?:[A-Za-z_]\w{0,60}\.(?:<locals>\.)?){0,10}%s\w{0,80})"
+    r"(?::(?=\s)|:?[^\S\n]*$)"
 )
+_TOKEN = re.compile(_TOKEN_PATTERN % "_?[A-Z]", re.MULTILINE)
+# A class can have any name. Most lines have such a word, so it is sought only inside a traceback.
+_TOKEN_INSIDE = re.compile(_TOKEN_PATTERN % "[A-Za-z_]", re.MULTILINE)
 _WORTH_A_LOOK = re.compile(r'Traceback|File "|Error\b|KeyboardInterrupt')
 _USUAL_TYPE = re.compile(r"(?:Error|Exception|Interrupt|StopIteration)$")
 _CAPITALISED = re.compile(r"(?:^|\.)_*[A-Z]\w*$")
@@ -66,8 +68,9 @@ def find_tracebacks(text: str) -> list[LogTraceback]:
     first = _WORTH_A_LOOK.search(text)
     done: deque[_Closed] = deque(maxlen=_MOST_TRACEBACKS)
     unfinished: dict[Speaker, list[_Open]] = {}
-    for token in _TOKEN.finditer(text, max(first.start() - _PREFIX, 0) if first else len(text)):
-        name, at = token["type"], token.start()
+    position = max(first.start() - _PREFIX, 0) if first else len(text)
+    while token := (_TOKEN_INSIDE if unfinished else _TOKEN).search(text, position):
+        name, (at, position) = token["type"], token.span()
         usual = bool(name and _USUAL_TYPE.search(name))
         if name and not usual and (name.isupper() or not unfinished):
             continue
