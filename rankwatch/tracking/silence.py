@@ -190,6 +190,11 @@ class ActivityMeter:
     def is_training(self) -> bool:
         return self._steps >= _STEPS_IN_TRAINING
 
+    @property
+    def may_have_recovered(self) -> bool:
+        """Whether the ranks of a silent job have run again, but too briefly yet to end that."""
+        return self._revived_at is not None
+
     def take(self, job: JobEvidence, cpu: dict[ProcessKey, int], now: int) -> int | None:
         """Return the job's latest sign of life. `cpu` is of each living rank's main thread."""
         self._ran = {
@@ -279,6 +284,13 @@ class Silences:
         earlier = job.silences.get(job.attempt)
         silence = follow(job, read.time, self._min_stall)
         has_ended = earlier and earlier.is_overdue and earlier is not job.silences.get(job.attempt)
+        # Wherever the ranks are now, it is not where they were during the silence.
+        if (
+            silence is earlier
+            and job.id in self._meters
+            and self._meters[job.id].may_have_recovered
+        ):
+            silence = None
         return silence, [requests.ReviewStall(job)] if has_ended else []
 
     def _examine_if_due(self, job: JobEvidence, silence: Silence, now: int) -> list[Request]:

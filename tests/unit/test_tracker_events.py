@@ -317,3 +317,22 @@ def test_exit_that_run_saw_shows_that_the_job_outlived_its_engine():
         True,
         None,
     )
+
+
+def test_ranks_that_run_again_are_not_examined_as_part_of_the_old_silence():
+    """Without probes. Where they stand next would be announced, and remembered as a usual pause."""
+    watched = Watched()
+
+    def tick(second, cpu):
+        return watched.tick(second, main_cpu=dict.fromkeys([FIRST, SECOND_RANK], cpu))
+
+    tick(100, cpu=1)
+    (request,) = tick(130, cpu=1)
+    moved = watched.activity(131, main_cpu=dict.fromkeys([FIRST, SECOND_RANK], 2))
+    views = {FIRST: RankView(still=True)}
+    assert not watched.apply(
+        job_events.RanksExamined(watched.job, request.silence, views, None, moved)
+    )
+    assert not request.silence.views
+    tick(134, cpu=2)
+    assert not watched.job.silences
