@@ -81,7 +81,8 @@ def _what_happened(finding: Finding, launcher: str | None, many: bool) -> str:
     if finding.cause == "collective_timeout":
         return f"{{who}} timed out and {end}"
     if finding.cause == "interrupted":
-        return "{who} got Ctrl-C" if finding.confidence == "observed" else "{who} was interrupted"
+        is_seen = finding.confidence == "observed"
+        return "{who} got Ctrl-C" if is_seen else "Ctrl-C presumably stopped {who}"
     if finding.cause == "peer_lost":
         return f"{{who}} lost a peer and {end}"
     if info.by_oom_killer:
