@@ -44,7 +44,7 @@ class Case(OnTimeline):
         self.overtaken_by: Case | None = None  # without probes: an earlier end, taken for an effect
         self.follows: Case | None = None
         self.verdict: Verdict | None = None
-        self.story: MemoryPattern | None = None  # of a kill for lack of memory
+        self.memory_pattern: MemoryPattern | None = None  # of a kill for lack of memory
         self.counted_kill: CountedKill | None = None  # that is taken for its own
         self.left_by: Case | None = None  # a peer that hung up on it and exited with 0
         self.gpu_incident: GpuIncident | None = None  # that began its end

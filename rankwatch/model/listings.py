@@ -196,7 +196,7 @@ def level_at(curve: list[tuple[float, int]], moment: float) -> int:
 
 def _rank_row(report: Report, finding: Finding) -> RankRow:
     job, root, memory, gpus = report.job, report.root_cause, finding.memory, finding.gpus
-    standstill = job.stall or job.waiting
+    hang = job.stall or job.waiting
     loads = [each.utilization for each in gpus if each.utilization is not None]
     row = RankRow(
         job=job.id,
@@ -216,7 +216,7 @@ def _rank_row(report: Report, finding: Finding) -> RankRow:
         gpus=[each.index for each in gpus if each.index is not None],
         gpu_memory=sum(each.own or 0 for each in gpus) or None,
         stalled=bool(job.stall and finding.rank in job.stall.ranks),
-        waiting=bool(standstill and finding.rank in standstill.waiting),
+        waiting=bool(hang and finding.rank in hang.waiting),
         exited=bool(finding.exit),
         root_cause=bool(root and (root.rank, root.attempt) == (finding.rank, finding.attempt)),
         workers_held=memory.workers,

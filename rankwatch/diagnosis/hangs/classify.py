@@ -13,7 +13,7 @@ from rankwatch.model.record import Record
 _OWN_WAIT = re.compile(r"/(threading|queue)\.py$|/(concurrent/futures|multiprocessing|asyncio)/")
 
 # How many stall thresholds a job may wait for what shows no progress, but has a good reason.
-LONG_PATIENCE = 15
+LONG_WAIT_THRESHOLDS = 15
 # Nodes seldom start at the same moment.
 _RENDEZVOUS_THRESHOLDS = 2
 _TIMES_THE_EARLIER_PAUSE = 3
@@ -64,7 +64,7 @@ class Hang(Record):
     calls: dict[int, Call] = {}  # of a mismatch, by rank, where they first differ
 
 
-def find_standstill(ranks: list[Case], silence: Silence) -> Hang | None:
+def find_hang(ranks: list[Case], silence: Silence) -> Hang | None:
     positions, shared = find_positions(ranks, silence)
     present = [each for each in positions if not each.has_left]
     if not present or all(each.is_stopped for each in present):
@@ -119,7 +119,10 @@ def _excuse(position: Position, waiting: list[Position], silence: Silence) -> st
     if position.has_left or position.is_stopped:
         return None
     progressing = view.busy if _awaits_lock(position) else position.progressing
-    recent = silence.until - max(view.progressed, silence.since) < LONG_PATIENCE * silence.patience
+    recent = (
+        silence.until - max(view.progressed, silence.since)
+        < LONG_WAIT_THRESHOLDS * silence.patience
+    )
     # Where all evaluate together, they keep in step as they do in training.
     alone = position.phase == "saving" or all(each.phase != position.phase for each in waiting)
     if position.phase in _GOOD_REASONS and recent and (alone or progressing):
@@ -130,7 +133,7 @@ def _excuse(position: Position, waiting: list[Position], silence: Silence) -> st
     )
     if position.lacks_ebpf and not position.stack and progressing:
         # It may well be saving or evaluating.
-        return "unread" if silence.lasted < LONG_PATIENCE * silence.patience else None
+        return "unread" if silence.lasted < LONG_WAIT_THRESHOLDS * silence.patience else None
     if silence.starting and progressing and not reduces:
         return "starting"
     rhythm = position.case.job.rhythm
@@ -195,7 +198,7 @@ def _all_inside(
         return _mismatch(waiting, {})
     if _has_network_trouble(silence):
         return Hang("transport", [], waiting)
-    is_long = silence.lasted >= LONG_PATIENCE * silence.patience
+    is_long = silence.lasted >= LONG_WAIT_THRESHOLDS * silence.patience
     if not is_whole_job_here(waiting[0]):
         is_stall = is_long and not _await_requests(waiting)
         return Hang("elsewhere", [], waiting, None if is_stall else "elsewhere")

@@ -2,7 +2,7 @@
 
 from rankwatch.diagnosis import timeline
 from rankwatch.diagnosis.case import Case, Verdict
-from rankwatch.diagnosis.hangs.classify import Hang, find_standstill
+from rankwatch.diagnosis.hangs.classify import Hang, find_hang
 from rankwatch.diagnosis.hangs.messages import Wording
 from rankwatch.diagnosis.rules.gpu import explain_incident, standing_incident
 from rankwatch.diagnosis.symptoms import PROMPTLY
@@ -28,7 +28,7 @@ def weigh_silence(
         )
         if job.ranks_are_dead or attempt != job.attempt or not silence.is_overdue or has_moved_on:
             return None
-        hang = find_standstill(ranks, silence)
+        hang = find_hang(ranks, silence)
         return _live(job, hang, silence) if hang else None
 
     assert first.verdict
@@ -40,7 +40,7 @@ def weigh_silence(
     )
     if (first.time or 0) < silence.since or not (timed_out or silence.is_overdue):
         return None
-    hang = find_standstill(ranks, silence)
+    hang = find_hang(ranks, silence)
     if not hang:
         return None
     gave_up = _gave_up(first.verdict) and any(each.case is first for each in hang.waiting)

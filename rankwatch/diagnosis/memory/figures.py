@@ -58,8 +58,8 @@ def describe_memory(case: Case, when: Clock, points: int, in_full: bool) -> Memo
             ]
     if member.oom_kill and member.oom_kill.victim_cgroup and not memory.cgroup.path:
         memory.cgroup = CgroupMemory(member.oom_kill.victim_cgroup, shared=True)
-    if case.story:
-        _add_pattern(memory, case.story)
+    if case.memory_pattern:
+        _add_pattern(memory, case.memory_pattern)
     return memory
 
 

@@ -37,7 +37,7 @@ def explain_oom_kill(case: Case) -> Verdict | None:
 
 
 def explain_shortage_of_memory(case: Case, shortage: Shortage, killed: str) -> Verdict:
-    pattern = case.story = memory_story(case, shortage)
+    pattern = case.memory_pattern = memory_pattern(case, shortage)
     verdict = Verdict(
         "oom_host",
         "observed" if shortage.observed else "inferred",
@@ -90,7 +90,7 @@ def explain_watchdog_kill(case: Case) -> Verdict | None:
     if not watchdog.kills_for_nothing_else and (free_share is None or free_share > _RAY_THRESHOLD):
         return None
 
-    pattern = case.story = memory_story(case, shortage)
+    pattern = case.memory_pattern = memory_pattern(case, shortage)
     advice = [f"If that much may be used, change {watchdog.setting}."]
     if free_share is None or free_share < _PLENTY:
         advice = [*advise(pattern), f"{watchdog.name}'s threshold is {watchdog.setting}."]
@@ -119,7 +119,7 @@ def _at_an_unseen_limit(killed: str) -> Verdict:
     )
 
 
-def memory_story(case: Case, shortage: Shortage) -> MemoryPattern:
+def memory_pattern(case: Case, shortage: Shortage) -> MemoryPattern:
     activity = activity_of(case)
     is_current = activity.phase and (activity.stack_age or 0) <= _CURRENT_SAMPLE_SECONDS
     phase = activity.phase.name if activity.phase and is_current else None
@@ -127,3 +127,7 @@ def memory_story(case: Case, shortage: Shortage) -> MemoryPattern:
     return MemoryPattern(
         case.job, case.member, case.time or 0, shortage, None if phase == "training" else phase
     )
+
+
+# Names of earlier releases.
+memory_story = memory_pattern

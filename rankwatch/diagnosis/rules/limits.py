@@ -20,14 +20,14 @@ def explain_shortage(case: Case) -> Verdict | None:
     output = case.member.output
     last_words = "\n".join(output.lines[-_LINES_AS_ERROR:]) if output else ""
     error = case.raised.text if case.raised else last_words
-    if syscall := refusal_behind(case, error):
+    if syscall := failed_syscall_behind(case, error):
         verdict = _of_failed_syscall(case, syscall)
         verdict.basis = ["The kernel refused one of its system calls for that, and it then failed."]
         return verdict
     return _from_text(case, error)
 
 
-def refusal_behind(case: Case, error: str) -> FailedSyscall | None:
+def failed_syscall_behind(case: Case, error: str) -> FailedSyscall | None:
     """Return the failed system call that led to this error, which must be one that it can."""
     leads_to_it = {resource for row in all_matches(error) for resource in row.follows}
     recent = [
