@@ -210,9 +210,10 @@ class Guest(Machine):
 
     def _log_out(self):
         while self._logins:
-            login = self._logins.popitem()[1]
-            login.process.terminate()
+            user, login = self._logins.popitem()
+            login.process.kill()  # ssh can miss a SIGTERM, and would then wait for a dead guest
             login.wait()
+            (self._folder / user).unlink(missing_ok=True)
 
     def _follow_console(self):
         for line in self._qemu.stdout:
