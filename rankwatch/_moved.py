@@ -151,6 +151,7 @@ MODULES = {
 # A name in one of those old modules, and what it is called now.
 NAMES = {
     ("cli.reading", "read"): "dispatch",
+    ("client.plans", "RESTART_PATIENCE"): "RESTART_TIMEOUT",
     ("daemon.answering", "SECURING_DEADLINE"): "SAVING_DEADLINE",
     ("daemon.archive", "Archive"): "StoreWriter",
     ("daemon.inspecting", "Inspecting"): "ProcessCollector",
@@ -171,7 +172,12 @@ NAMES = {
     ("diagnosis.retrying", "Outlook"): "RetryAdvice",
     ("model.home", "Home"): "OriginalCgroup",
     ("model.remains", "Refusal"): "FailedSyscall",
+    ("sources.bpf.insight", "BpfInsight"): "BpfInspector",
+    ("sources.bpf.standbys", "STANDBYS"): "BACKUP_PROBES",
     ("sources.bpf.standbys", "Standbys"): "BackupProbes",
+    ("sources.bpf.standbys", "standby_of"): "backup_of",
+    ("sources.census", "take_census"): "find_holders",
+    ("sources.homes", "inspect_home"): "inspect_original_cgroup",
     ("tracking.headroom", "Ceiling"): "MemoryLimit",
     ("tracking.headroom", "ceilings"): "memory_limits",
     ("tracking.pulse", "Pulse"): "ActivityMeter",

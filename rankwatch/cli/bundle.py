@@ -77,10 +77,10 @@ def _laid_out(value: object, line_start: str) -> str:
     """A line for each field, but only one for a list of numbers: most of a bundle is samples."""
     inner = f"{line_start} "
     if isinstance(value, dict) and value:
-        fields = (f"{json.dumps(name)}: {_laid_out(each, inner)}" for name, each in value.items())
+        fields = (f"{json.dumps(name)}: {_laid_out(item, inner)}" for name, item in value.items())
         return f"{{{inner}{f',{inner}'.join(fields)}{line_start}}}"
-    if isinstance(value, list) and any(isinstance(each, list | dict | str) for each in value):
-        return f"[{inner}{f',{inner}'.join(_laid_out(each, inner) for each in value)}{line_start}]"
+    if isinstance(value, list) and any(isinstance(item, list | dict | str) for item in value):
+        return f"[{inner}{f',{inner}'.join(_laid_out(item, inner) for item in value)}{line_start}]"
     return json.dumps(value, separators=(",", ":"))
 
 
@@ -141,13 +141,13 @@ def _check(value: object) -> None:
         fields = vars(value) if isinstance(value, Record) else value
         _check([*fields, *fields.values()])
     elif isinstance(value, list):
-        for each in value:
-            _check(each)
+        for item in value:
+            _check(item)
     elif isinstance(value, tuple):
-        for each, (name, kind) in zip(value, type(value).__annotations__.items(), strict=True):
-            if not isinstance(each, kind):
-                raise Malformed(f"{name}: unexpected {type(each).__name__}")
-            _check(each)
+        for item, (name, kind) in zip(value, type(value).__annotations__.items(), strict=True):
+            if not isinstance(item, kind):
+                raise Malformed(f"{name}: unexpected {type(item).__name__}")
+            _check(item)
 
 
 def write_bundle(arguments: Namespace) -> None:
@@ -163,7 +163,11 @@ def write_bundle(arguments: Namespace) -> None:
     written = write(text, path)
     lines = [f"Wrote {printable(path)} ({size(written)}), the evidence of job {printable(job)}."]
     lines += wrap(bundle.verdict or "No failure is on record.")
-    lines += ["", "It holds:", *(line for each in bundle.holds for line in wrap(each, "  - "))]
+    lines += [
+        "",
+        "It holds:",
+        *(line for content in bundle.holds for line in wrap(content, "  - ")),
+    ]
     lines += ["", "zless shows it, and `rankwatch why --bundle FILE` diagnoses it anywhere."]
     show("\n".join(lines), sys.stdout)
 

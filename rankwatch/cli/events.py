@@ -15,9 +15,9 @@ from rankwatch.query.reports import MAX_ROWS
 from rankwatch.render.listings import render_events
 
 # Longer than most restarts of the daemon, which then pass without a word.
-_PATIENCE = 3.0
+_QUIET_SECONDS = 3.0
 _POLL_SECONDS = 0.5
-_FIRST_LOOK = 16
+_FIRST_BATCH = 16
 
 
 def follow(limit: int, json: bool) -> None:
@@ -65,7 +65,7 @@ class _Follower:
     def more(self) -> Iterator[EventRow]:
         """Ends after a quiet moment."""
         try:
-            stream = self._client.events(self._cursor, timeout=_PATIENCE)
+            stream = self._client.events(self._cursor, timeout=_QUIET_SECONDS)
             if not self._has_daemon:
                 self._has_daemon = True
                 complain("following the daemon")
@@ -84,14 +84,14 @@ class _Follower:
     def _stored(self) -> list[EventRow]:
         try:
             store = own_store(NoDaemon())
-            events = store.recent_events(_FIRST_LOOK)
-            if len(events) == _FIRST_LOOK and self._is_news(events[0]):
+            events = store.recent_events(_FIRST_BATCH)
+            if len(events) == _FIRST_BATCH and self._is_new(events[0]):
                 events = store.recent_events(MAX_ROWS)
         except Unreachable:  # there is none yet, or it is busy
             return []
-        return [each for each in events if self._is_news(each)]
+        return [event for event in events if self._is_new(event)]
 
-    def _is_news(self, event: EventRow) -> bool:
+    def _is_new(self, event: EventRow) -> bool:
         is_later = Position.of_cursor(event.cursor).moment >= self._began
         return is_later and event.cursor not in self._known
 
@@ -103,7 +103,7 @@ class _Follower:
 
 
 def _reader_has_left() -> bool:
-    """As `| head -1` does. A write would show it, but the next event may be days away."""
+    """Whether stdout's reader is gone, as with `| head -1`. The next write may be days away."""
     poll = select.poll()
     poll.register(1, 0)
     return bool(poll.poll(0))

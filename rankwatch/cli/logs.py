@@ -64,17 +64,17 @@ def _hint(log: Log) -> str:
 def _records(
     failure: Failure, why: Callable[[Why], Report], jobs: Callable[[int], list[JobRow]]
 ) -> list[Report]:
-    """Every job that might be the log's. One that the root's pid led to keeps its subject."""
+    """Returns every job that might be the log's. One found by the root's pid keeps its subject."""
     found: dict[str, Report] = {}
     for pid in failure.pids[:_PIDS_TRIED]:
         with suppress(NotFound):
             report = why(Why(pid, None))
             subject = report.subject if pid == failure.root.pid else None
             found.setdefault(report.job.id, report.replace(subject=subject))
-    more = [each.job for report in found.values() for each in report.other_matches]
+    more = [match.job for report in found.values() for match in report.other_matches]
     # Only a few other matches are listed, and a container has the same pids in every run.
     if more or not (found or failure.suspects):
-        more += [each.id for each in jobs(_JOBS_TRIED) if could_hold(failure, each)]
+        more += [row.id for row in jobs(_JOBS_TRIED) if could_hold(failure, row)]
     for job in set(more) - found.keys():
         with suppress(NotFound):
             found[job] = why(Why(None, job))

@@ -46,7 +46,7 @@ def show(text: str, stream: TextIO | None) -> None:
 
 
 def tell(text: str) -> None:
-    """On stderr, whose reader may have gone."""
+    """Prints on stderr, even if its reader has gone."""
     try:  # noqa: SIM105 (contextlib takes a while to import)
         show(text, sys.stderr)
     except OSError:

@@ -9,7 +9,7 @@ from rankwatch.model.errors import BadRequest
 
 
 def save(data: bytes, path: str) -> None:
-    """All or nothing, with mode 0600 whatever was there."""
+    """Writes the file atomically, with mode 0600 whatever was there."""
     try:
         if os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode):
             raise OSError("it is not a regular file")

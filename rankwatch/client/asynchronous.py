@@ -41,7 +41,7 @@ class AsyncClient:
     async def why(
         self, pid: int | None = None, *, job: str | None = None, wait: float = 0
     ) -> Report:
-        return await self._carry_out(calls.why(pid, job, wait))
+        return await self._execute(calls.why(pid, job, wait))
 
     async def jobs(self, limit: int = 20) -> list[JobRow]:
         return await self._ask(ListJobs(limit), list[JobRow])
@@ -57,10 +57,10 @@ class AsyncClient:
         pid: int | None = None,
         timeout: float | None = None,
     ) -> AsyncEventStream:
-        """For `async for`. It begins at this call, though the daemon is first asked later."""
+        """Returns a stream for `async for`. It begins at this call, but asks the daemon later."""
         reader = calls.Reader(after, job, pid, timeout)
         reader.begin_later()
-        return AsyncEventStream(reader, self._carry_out)
+        return AsyncEventStream(reader, self._execute)
 
     async def recent_events(self, limit: int = 20) -> list[EventRow]:
         return await self._ask(ListEvents(limit), list[EventRow])
@@ -97,7 +97,7 @@ class AsyncClient:
                 raise connection.too_slow(self.timeout + wait) from None
         return connection.result_of(body, result_type)
 
-    async def _carry_out(self, plan: calls.Plan[T]) -> T:
+    async def _execute(self, plan: calls.Plan[T]) -> T:
         try:
             step = next(plan)
             while True:
@@ -117,15 +117,15 @@ class AsyncClient:
 
 
 class AsyncEventStream:
-    """As EventStream, for one task at a time. A read that is cancelled loses nothing."""
+    """An EventStream for one task at a time. A read that is cancelled loses nothing."""
 
     def __init__(
         self,
         reader: calls.Reader,
-        carry_out: Callable[[calls.Plan[EventRow | None]], Awaitable[EventRow | None]],
+        execute: Callable[[calls.Plan[EventRow | None]], Awaitable[EventRow | None]],
     ) -> None:
         self._reader = reader
-        self._carry_out = carry_out
+        self._execute = execute
 
     @property
     def cursor(self) -> str | None:
@@ -136,7 +136,7 @@ class AsyncEventStream:
         return self
 
     async def __anext__(self) -> EventRow:
-        if event := await self._carry_out(self._reader.next()):
+        if event := await self._execute(self._reader.next()):
             return event
         raise StopAsyncIteration
 

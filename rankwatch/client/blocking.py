@@ -52,7 +52,7 @@ class Client:
         Waits up to `wait` seconds for it to end and for the verdict to settle, and then gives the
         best answer so far. True waits without a limit.
         """
-        return self._carry_out(calls.why(pid, job, wait))
+        return self._execute(calls.why(pid, job, wait))
 
     def jobs(self, limit: int = 20) -> list[JobRow]:
         """The caller's jobs, newest first."""
@@ -75,8 +75,8 @@ class Client:
         `job` or `pid` keeps it to one job. It ends when none has come for `timeout` seconds.
         """
         reader = calls.Reader(after, job, pid, timeout)
-        self._carry_out(reader.begin())
-        return EventStream(reader, self._carry_out)
+        self._execute(reader.begin())
+        return EventStream(reader, self._execute)
 
     def recent_events(self, limit: int = 20) -> list[EventRow]:
         """The latest deaths and warnings of the caller's jobs, oldest first."""
@@ -117,7 +117,7 @@ class Client:
         finally:
             connection.close()
 
-    def _carry_out(self, plan: calls.Plan[T]) -> T:
+    def _execute(self, plan: calls.Plan[T]) -> T:
         try:
             step = next(plan)
             while True:
@@ -142,10 +142,10 @@ class EventStream:
     def __init__(
         self,
         reader: calls.Reader,
-        carry_out: Callable[[calls.Plan[EventRow | None]], EventRow | None],
+        execute: Callable[[calls.Plan[EventRow | None]], EventRow | None],
     ) -> None:
         self._reader = reader
-        self._carry_out = carry_out
+        self._execute = execute
 
     @property
     def cursor(self) -> str | None:
@@ -156,6 +156,6 @@ class EventStream:
         return self
 
     def __next__(self) -> EventRow:
-        if event := self._carry_out(self._reader.next()):
+        if event := self._execute(self._reader.next()):
             return event
         raise StopIteration

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 FOREVER = float("inf")
 # A long wait is made of short ones, so that a daemon that hangs is noticed.
 LONGEST_WAIT = 30.0
-RESTART_PATIENCE = 60.0
+RESTART_TIMEOUT = 60.0
 _RESTART_PAUSE = 0.1
 
 
@@ -54,7 +54,7 @@ class Reader:
         self._was_there = False
 
     def begin_later(self) -> None:
-        """As from now, for a caller who may not wait for the daemon now."""
+        """Begins the stream now, without waiting for the daemon."""
         self._since = time.time_ns()
 
     def begin(self) -> Plan[None]:
@@ -81,7 +81,7 @@ class Reader:
 def _ask(
     request: Why | FollowEvents, result_type: type[T], deadline: float, was_there: bool
 ) -> Plan[tuple[T, bool]]:
-    """Also whether the reply came before its wait was up. A daemon that was there may restart."""
+    """Returns the reply, and whether it came early. A daemon that was there may restart."""
     missing_since = None
     while True:
         asked = time.monotonic()
@@ -93,7 +93,7 @@ def _ask(
             now, was_there = time.monotonic(), was_there or isinstance(error, LostDaemon)
             if missing_since is None or now - asked > 1:  # it was back for a while
                 missing_since = now
-            if not was_there or now >= min(deadline, missing_since + RESTART_PATIENCE):
+            if not was_there or now >= min(deadline, missing_since + RESTART_TIMEOUT):
                 raise
         yield _RESTART_PAUSE
 

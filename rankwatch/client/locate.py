@@ -17,7 +17,7 @@ _MAX_ANCESTORS = 64
 
 
 class Finder:
-    """With a path, only the daemon there."""
+    """Connects to the daemon or an engine. With a path, only to the daemon there."""
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self.path = os.fspath(path) if path else socket_path()
@@ -25,7 +25,7 @@ class Finder:
         self._engine: str | None = None  # remembered, since an orphan has lost its ancestors
 
     def connect(self) -> socket.socket:
-        """Never waits."""
+        """Returns a connected socket. Never waits."""
         try:
             return connect(self.path)
         except NoDaemon:
@@ -63,7 +63,7 @@ def connect(path: str) -> socket.socket:
 
 
 def engine_address(run_pid: int, run_start: int) -> str:
-    """Abstract, so that it needs no folder and is gone with the engine."""
+    """Returns an engine's address. It is abstract, so it needs no folder and leaves no file."""
     return f"\0rankwatch/run/{os.stat('/proc/self/ns/pid').st_ino}/{run_pid}/{run_start}"
 
 

@@ -79,7 +79,7 @@ class Engine:
             unplaced if self.owns_node else "only the node's daemon moves ranks"
         )
         self._memory = MemoryCollector(self.background, self.apply, self.read_events)
-        inspector = self._source.insight
+        inspector = self._source.inspector
         self._stacks = StackCollector(inspector, self.background, self._apply_readings)
         self.processes = ProcessCollector(
             inspector, self.background, self.apply, settings.system_calls
@@ -351,8 +351,8 @@ class Engine:
             for job in list(self.tracker.jobs.values()):
                 for member in [member for member in job.members.values() if member.alive]:
                     self._source.watch(member.key, self.tracker.follows(member.key))
-            if self._source.insight:
-                self._source.insight.forget_dead_writers()
+            if self._source.inspector:
+                self._source.inspector.forget_dead_writers()
             await self.background.spawn(self.adopt(), lookup=True)
             # A storm that goes on must not keep the daemon reading /proc.
             await asyncio.sleep(max(SECONDS_BETWEEN_REPAIRS, 5 * (time.monotonic() - start)))

@@ -13,7 +13,7 @@ from rankwatch.model.placement import OriginalCgroup, home_of, rank_cgroup
 from rankwatch.model.process import CLOCK_TICK, SECOND, ProcessKey
 from rankwatch.model.report import Placement
 from rankwatch.sources import proc
-from rankwatch.sources.placement_facts import ask_systemd, inspect_home, unified_cgroup
+from rankwatch.sources.placement_facts import ask_systemd, inspect_original_cgroup, unified_cgroup
 from rankwatch.system import cgroup_tree
 from rankwatch.tracking.placement_rules import reason_in_cgroup, reason_in_job, reason_in_unit
 
@@ -112,7 +112,7 @@ class RankPlacer:
         return Placement(False, "it moved itself to another cgroup") if now_in else None
 
     def _why_it_stays(self, rank: ProcessKey, cgroup: str) -> str | None:
-        original = inspect_home(rank.pid, cgroup)
+        original = inspect_original_cgroup(rank.pid, cgroup)
         if reason := reason_in_cgroup(original):
             return reason
         if time.clock_gettime_ns(time.CLOCK_BOOTTIME) - rank.start * CLOCK_TICK > TOO_LATE:

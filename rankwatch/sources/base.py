@@ -24,22 +24,22 @@ class ProcessInspector(Protocol):
     """What only probes can see of a process."""
 
     def follow_system_calls(self, wanted: bool) -> None:
-        """Output and refused calls are seen only meanwhile, at a small cost to the whole node."""
+        """Starts or stops seeing output and failed calls, at a small cost to the whole node."""
 
     def reserve_output(self, key: ProcessKey) -> None:
-        """So that other writers cannot crowd out its errors. Its exit frees the room."""
+        """Keeps room for its output until it exits, so that other writers cannot crowd it out."""
 
     def give_priority(self, key: ProcessKey) -> None:
-        """So that a storm of other processes cannot crowd out its events."""
+        """Keeps a storm of other processes from crowding out its events."""
 
     def output(self, key: ProcessKey) -> Wrote | None:
-        """Of a living process. That of a dead one comes with its exit."""
+        """Returns a living process's output. That of a dead one comes with its exit."""
 
-    def glance(self, key: ProcessKey, for_progress: bool) -> Wrote | Progressed | None:
-        """Cheap: its output only if it may have raised, and is stuck on its way out."""
+    def peek(self, key: ProcessKey, for_progress: bool) -> Wrote | Progressed | None:
+        """Cheaply returns its progress, or its output if it may have raised and be stuck."""
 
     def forget_dead_writers(self) -> None:
-        """For after lost events."""
+        """Frees the output of processes whose exit events were lost."""
 
     def prepare_stacks(self, key: ProcessKey) -> bool:
         """Whether it runs a Python whose stacks the probes can now read. Can block."""
@@ -47,13 +47,13 @@ class ProcessInspector(Protocol):
     def reads_stacks_of(self, key: ProcessKey) -> bool: ...
 
     def probe_groups(self, key: ProcessKey) -> None:
-        """So that it yields GroupFormed. Can block."""
+        """Attaches the probes that yield GroupFormed. Can block."""
 
     def probe_collectives(self, key: ProcessKey, just_mapped: bool) -> None:
-        """In whatever NCCL and gloo it has mapped by now. Can block."""
+        """Attaches probes to whatever NCCL and gloo it has mapped by now. Can block."""
 
     def heartbeat(self, key: ProcessKey) -> Beat | None:
-        """Of a living process. That of a dead one comes with its exit."""
+        """Returns a living process's heartbeat. That of a dead one comes with its exit."""
 
     def watch_polls(
         self, for_files: list[ProcessKey], for_nccl: list[ProcessKey], seconds: float
@@ -66,13 +66,13 @@ class Source(Protocol):
     has_backlog: bool  # the last read stopped at its limit
 
     @property
-    def insight(self) -> ProcessInspector | None: ...
+    def inspector(self) -> ProcessInspector | None: ...
 
     def fileno(self) -> int:
-        """Readable while events wait."""
+        """Returns a descriptor that is readable while events wait."""
 
     def read(self) -> list[Event]:
-        """Never blocks."""
+        """Returns the waiting events. Never blocks."""
 
     def watch(self, key: ProcessKey, descendants: bool) -> None:
         """A process that has already gone yields an Exited event."""

@@ -34,9 +34,9 @@ def open_files(pid: int) -> set[str]:
         descriptors = os.listdir(f"/proc/{pid}/fd")
     except OSError:
         return set()
-    for each in descriptors:
+    for descriptor in descriptors:
         try:
-            targets.add(os.readlink(f"/proc/{pid}/fd/{each}"))
+            targets.add(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
         except OSError:
             continue
     return targets
@@ -49,9 +49,9 @@ def connections_of(pid: int) -> list[Connection]:
             with open(f"/proc/{pid}/net/{table}") as rows:
                 fields = (row.split() for row in islice(rows, 1, _MAX_ROWS))
                 found += [
-                    _connection(each)
-                    for each in fields
-                    if each[3] == _ESTABLISHED and f"socket:[{each[9]}]" in own
+                    _connection(row)
+                    for row in fields
+                    if row[3] == _ESTABLISHED and f"socket:[{row[9]}]" in own
                 ]
         except OSError:
             continue
@@ -59,7 +59,7 @@ def connections_of(pid: int) -> list[Connection]:
 
 
 def _connection(fields: list[str]) -> Connection:
-    (own, _), (other, port) = (each.split(":") for each in fields[1:3])
+    (own, _), (other, port) = (address.split(":") for address in fields[1:3])
     # A peer that only does not read answers the probes of its closed window.
     repeats = {_RETRANSMITTING: int(fields[6], 16), _PROBING: int(fields[8])}.get(fields[5][:2], 0)
     return Connection(

@@ -147,7 +147,7 @@ def _check_counters() -> Piece:
     cgroups = MemoryHierarchy.find()
     own = cgroups and cgroups.path_in(proc.read_file("/proc/self/cgroup") or b"")
     paths = list(cgroups.lineage(own)) if cgroups and own else []
-    counted = any(cgroups and cgroups.oom_kills(each) is not None for each in paths)
+    counted = any(cgroups and cgroups.oom_kills(path) is not None for path in paths)
     piece = Piece("OOM counter", counted, "proof of an OOM kill, and the cgroup's memory limit")
     if not counted:
         piece.problem = "this process is in no memory cgroup that can be read"

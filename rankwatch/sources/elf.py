@@ -40,7 +40,7 @@ class _Segment(NamedTuple):
 
 
 class Elf:
-    """`read` takes a size and a position: an offset, or with `mapped_at` an address."""
+    """An ELF image. `read` takes a size and an offset or, with `mapped_at`, an address."""
 
     def __init__(self, read: Callable[[int, int], bytes], mapped_at: int | None = None) -> None:
         self._read = read
@@ -51,9 +51,9 @@ class Elf:
         if magic != b"\x7fELF\x02\x01":
             raise BadElf
         self._segments = [
-            _Segment(*each) for each in self._unpack(_SEGMENT, start + segments, count)
+            _Segment(*fields) for fields in self._unpack(_SEGMENT, start + segments, count)
         ]
-        self._loaded = [each for each in self._segments if each.kind == _LOAD]
+        self._loaded = [segment for segment in self._segments if segment.kind == _LOAD]
         if not self._loaded:
             raise BadElf
         first = self._loaded[0]
@@ -79,14 +79,14 @@ class Elf:
         return None
 
     def address_of(self, offset: int) -> int:
-        """As addr2line and objdump count."""
-        for each in self._loaded:
-            if each.offset <= offset < each.offset + each.size:
-                return each.address + offset - each.offset
+        """Returns the address as addr2line and objdump count it."""
+        for segment in self._loaded:
+            if segment.offset <= offset < segment.offset + segment.size:
+                return segment.address + offset - segment.offset
         raise BadElf
 
     def function_at(self, address: int) -> bytes | None:
-        """Only of a file. A symbol that merely precedes the address is another function's."""
+        """Names the function in a file. A symbol that merely precedes the address is another's."""
         for symbols, strings in self._symbol_tables(_ALL_SYMBOLS, _EXPORTED_SYMBOLS):
             for name, info, _, start, length in self._symbols(symbols):
                 if start <= address < start + length and info & 0xF == _FUNCTION:
@@ -109,7 +109,7 @@ class Elf:
         """Where each is in the file, and where its names are."""
         sections = self._unpack(_SECTION, self._sections, self._section_count)
         for kind in kinds:
-            table = next((each for each in sections if each[0] == kind), None)
+            table = next((section for section in sections if section[0] == kind), None)
             if table and table[3] < len(sections):
                 _, start, size, _ = sections[table[3]]
                 count = min(table[2] // _SYMBOL.size, _MAX_SYMBOLS)
@@ -131,7 +131,7 @@ class Elf:
                 yield start - strings.start + match.start(), match[0].decode()
 
     def _dynamic_tables(self) -> dict[int, int]:
-        dynamic = next((each for each in self._segments if each.kind == _DYNAMIC), None)
+        dynamic = next((segment for segment in self._segments if segment.kind == _DYNAMIC), None)
         if not dynamic:
             raise BadElf
         count = dynamic.size // _DYNAMIC_ENTRY.size
@@ -149,9 +149,9 @@ class Elf:
     def _position(self, address: int) -> int:
         if self._shift is not None:
             return address + self._shift
-        for each in self._loaded:
-            if each.address <= address < each.address + each.size:
-                return each.offset + address - each.address
+        for segment in self._loaded:
+            if segment.address <= address < segment.address + segment.size:
+                return segment.offset + address - segment.address
         raise BadElf
 
     def _unpack(self, shape: struct.Struct, position: int, count: int = 1) -> list[Any]:

@@ -18,26 +18,26 @@ def as_executed(found: proc.Stat, variables: dict[str, str]) -> Executed | None:
     return event if proc.is_alive(found.key) else None
 
 
-def running_trees(interest: WatchFilter, roots: set[ProcessKey]) -> list[Executed]:
+def running_trees(watch_filter: WatchFilter, roots: set[ProcessKey]) -> list[Executed]:
     """The trees below `roots` and, on a whole node, below any rank, and any Python.
 
     Parents come first. Nothing but /proc/PID/stat is read of a process that is out of scope.
     Can block.
     """
-    living = {each.key.pid: each for each in map(proc.stat, proc.pids()) if each}
+    living = {process.key.pid: process for process in map(proc.stat, proc.pids()) if process}
     children = defaultdict(list)
-    for each in sorted(living.values(), key=lambda each: (each.key.start, each.key.pid)):
-        if not each.exited:
-            children[each.parent if each.parent in living else None].append(each)
+    for process in sorted(living.values(), key=lambda each: (each.key.start, each.key.pid)):
+        if not process.exited:
+            children[process.parent if process.parent in living else None].append(process)
 
     events = []
-    waiting = [(each, False) for each in reversed(children[None])]
+    waiting = [(process, False) for process in reversed(children[None])]
     while waiting:
         found, wanted = waiting.pop()
         wanted = wanted or found.key in roots
-        if wanted or interest.whole_node:
-            variables = proc.variables(found.key.pid, interest.variables)
-            wanted = wanted or not interest.rank_markers.isdisjoint(variables)
+        if wanted or watch_filter.whole_node:
+            variables = proc.variables(found.key.pid, watch_filter.variables)
+            wanted = wanted or not watch_filter.rank_markers.isdisjoint(variables)
             if (wanted or runs_python(found)) and (event := as_executed(found, variables)):
                 events.append(event)
         waiting += [(child, wanted) for child in reversed(children[found.key.pid])]

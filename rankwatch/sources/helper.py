@@ -10,8 +10,8 @@ from typing import Any
 
 
 def helper_command(module: str, *arguments: object) -> list[str]:
-    """It calls the module's `main`, and imports only from where this process does."""
-    paths = [each for each in sys.path if os.path.isabs(each)]
+    """Returns a command that calls the module's `main`, with this process's import path."""
+    paths = [path for path in sys.path if os.path.isabs(path)]
     program = (
         f"import sys; sys.path[:] = {paths!r}; from {module} import main; main(*{arguments!r})"
     )
@@ -19,7 +19,7 @@ def helper_command(module: str, *arguments: object) -> list[str]:
 
 
 def bounded_output(command: list[str], seconds: float, most: int, **options: Any) -> bytes | None:
-    """None if it fails, or takes more than that. The options are Popen's.
+    """Returns the command's output, or None if it fails or exceeds a bound. Options are Popen's.
 
     Not subprocess.run: the daemon may not kill a user's process, and must not wait for it.
     """

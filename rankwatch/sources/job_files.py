@@ -35,12 +35,12 @@ class Rights(NamedTuple):
 
     @property
     def differ_from_ours(self) -> bool:
-        """Without root there is nothing to give up."""
+        """Whether acting with these rights changes anything. Only root has any to give up."""
         return os.geteuid() == 0 and self.uid != 0
 
 
 def rights_of(pid: int) -> Rights | None:
-    """None for a process that the kernel closes to its own user: a setuid or non-dumpable one.
+    """Returns a process's rights. None if it is setuid or non-dumpable, and so closed to its user.
 
     An exec can change that, so ask after opening or reading what it is to vouch for.
     """
@@ -61,7 +61,7 @@ def rights_of(pid: int) -> Rights | None:
 
 
 def rights_of_user(uid: int, relatives: Iterable[int]) -> Rights:
-    """For a process that has gone. Can block on a directory service."""
+    """Returns a user's rights, for a process that has gone. Can block on a directory service."""
     for rights in map(rights_of, relatives):
         if rights and rights.uid == uid:
             return rights
@@ -74,7 +74,7 @@ def rights_of_user(uid: int, relatives: Iterable[int]) -> Rights:
 
 @contextlib.contextmanager
 def acting_as(rights: Rights) -> Iterator[None]:
-    """On files, and in this thread only. Raises PermissionError rather than go on as root.
+    """Uses these rights on files, in this thread. Raises PermissionError rather than stay root.
 
     The kernel withholds the capabilities that override permissions meanwhile. The real and
     effective ids stay root's, so the user gains no right to signal or trace the daemon.
@@ -97,7 +97,7 @@ def _become(rights: Rights) -> bool:
     _libc.setfsgid(ctypes.c_uint(rights.gid))
     _libc.setfsuid(ctypes.c_uint(rights.uid))
     # Neither reports a failure, but each returns the current id.
-    now = (ctypes.c_uint(each(_QUERY)).value for each in (_libc.setfsuid, _libc.setfsgid))
+    now = (ctypes.c_uint(call(_QUERY)).value for call in (_libc.setfsuid, _libc.setfsgid))
     return bool(has_groups) and tuple(now) == (rights.uid, rights.gid)
 
 
@@ -123,7 +123,7 @@ def mapped_objects(pid: int, name: re.Pattern[bytes]) -> list[MappedObject]:
 
 
 def open_file(pid: int, path: str, rights: Rights, inode: int | None = None) -> int | None:
-    """As that process sees the path. With `inode`, only if it is still the file that it had."""
+    """Opens the path as that process sees it. With `inode`, only if it is still that file."""
     try:
         with _located(pid, path, rights) as handle:
             return _reopen(handle, rights, inode)
@@ -132,7 +132,7 @@ def open_file(pid: int, path: str, rights: Rights, inode: int | None = None) -> 
 
 
 def open_regular(link: str, inode: int | None = None, rights: Rights | None = None) -> int | None:
-    """Only for a link that the kernel keeps to an open file, such as /proc/PID/fd/1."""
+    """Opens a link that the kernel keeps to an open file, such as /proc/PID/fd/1, and no other."""
     try:
         with _closing(os.open(link, os.O_PATH)) as handle:
             return _reopen(handle, rights or own_rights(), inode)
@@ -159,7 +159,7 @@ def open_folder(pid: int, path: str, rights: Rights) -> Iterator[int]:
 
 
 def inode_at(pid: int, path: str, rights: Rights) -> int | None:
-    """It opens nothing, so a link on the way, as from ~/.cache to another disk, is followed."""
+    """Returns the path's inode. It opens nothing, so a link to another disk is followed."""
     try:
         with _closing(os.open(f"/proc/{pid}/root", os.O_PATH)) as root, acting_as(rights):
             return os.lstat(path.lstrip("/"), dir_fd=root).st_ino

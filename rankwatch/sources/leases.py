@@ -12,7 +12,7 @@ _LOCK = struct.Struct("hhqqi0q")
 
 
 def take_lease(folder: str) -> int | None:
-    """For as long as this process lives. None where the file system has no locks."""
+    """Takes a lease for this process's lifetime. None where the file system has no locks."""
     lease = int.from_bytes(os.urandom(7), "big")
     try:
         descriptor = os.open(f"{folder}/{_FILE}", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

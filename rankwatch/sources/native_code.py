@@ -67,10 +67,10 @@ def _owner(pid: int, path: str, rights: Rights) -> tuple[str, str] | None:
     listed = b"\n" + os.fsencode(inside[2]) + b","
     try:
         with open_folder(pid, inside[1], rights) as folder, os.scandir(folder) as entries:
-            names = [each.name for each in islice(entries, _MAX_ENTRIES)]
+            names = [entry.name for entry in islice(entries, _MAX_ENTRIES)]
     except OSError:
         return None
-    found = [each for each in map(_DISTRIBUTION.fullmatch, names) if each][:_MAX_DISTRIBUTIONS]
+    found = [match for match in map(_DISTRIBUTION.fullmatch, names) if match][:_MAX_DISTRIBUTIONS]
     found.sort(key=lambda each: not inside[2].lower().startswith(each[1].lower()))
     allowance = _MAX_OF_ALL_RECORDS
     for distribution in found:

@@ -103,7 +103,7 @@ class Connector:
         while time.monotonic() < deadline:
             threading.Thread(target=int).start()
             select.select([self._socket], [], [], 0.1)
-            if any(each.process == os.getpid() for each in self.read()):
+            if any(notice.process == os.getpid() for notice in self.read()):
                 return True
         return False
 
@@ -141,7 +141,7 @@ def netlink_obstacle() -> str | None:
 class NetlinkSource(ProcfsSource):
     tier = "netlink"
 
-    def __init__(self, interest: WatchFilter) -> None:
+    def __init__(self, watch_filter: WatchFilter) -> None:
         if obstacle := netlink_obstacle():
             raise TierUnavailable(obstacle)
         self._connector = Connector()
@@ -151,7 +151,7 @@ class NetlinkSource(ProcfsSource):
         self._pids: dict[int, ProcessKey] = {}  # of the watched
         self._awaited: dict[ProcessKey, int] = {}  # since when
         self._family: set[int] = set()  # forked by the watched, and not yet looked at
-        super().__init__(interest)
+        super().__init__(watch_filter)
         self._ready.register(self._connector.fileno(), select.EPOLLIN)
 
     def read(self) -> list[Event]:
@@ -186,9 +186,11 @@ class NetlinkSource(ProcfsSource):
             return
         if notice.kind == EXEC:
             self._exits.pop(pid, None)
-        is_ours = any(each in self._pids or each in self._family for each in (pid, notice.parent))
+        is_ours = any(
+            relative in self._pids or relative in self._family for relative in (pid, notice.parent)
+        )
         if notice.thread != pid or not (
-            is_ours or (notice.kind == EXEC and self._interest.whole_node)
+            is_ours or (notice.kind == EXEC and self._filter.whole_node)
         ):
             return
         if len(self._news) >= _MAX_WAITING:
@@ -230,7 +232,7 @@ class NetlinkSource(ProcfsSource):
             if found := proc.stat(pid):
                 if parent := proc.stat(found.parent):
                     self._notice(parent, now)
-                self._look_at(pid, now)
+                self._examine(pid, now)
             with self._lock:
                 self._family.discard(pid)
         with self._lock:

@@ -23,7 +23,7 @@ _MAX_PEERS = 16
 
 
 def read_network(pids: list[int]) -> Network | None:
-    """Can block."""
+    """Returns the state of the process's connections and links. Can block."""
     try:
         helper = subprocess.run(
             helper_command(__name__, pids),
@@ -41,35 +41,37 @@ def main(pids: list[int]) -> None:
     network = Network(list(infiniband_ports(set().union(*map(open_files, pids)))))
     for pid in pids:
         outward = [
-            each
-            for each in connections_of(pid)
-            if each.address != each.own_address
-            and not ip_address(each.address).is_loopback
-            and each.port >= _FIRST_PORT_OF_RANKS
+            connection
+            for connection in connections_of(pid)
+            if connection.address != connection.own_address
+            and not ip_address(connection.address).is_loopback
+            and connection.port >= _FIRST_PORT_OF_RANKS
         ]
-        network.unanswered += [each.address for each in outward if each.unanswered]
+        network.unanswered += [
+            connection.address for connection in outward if connection.unanswered
+        ]
         if outward and _enter_namespace_of(pid):
-            known = {each.name for each in network.links}
-            links = _links_with({each.own_address for each in outward})
-            network.links += [each for each in links if each.name not in known or not each.up]
+            known = {link.name for link in network.links}
+            links = _links_with({connection.own_address for connection in outward})
+            network.links += [link for link in links if link.name not in known or not link.up]
     network.unanswered = sorted(set(network.unanswered))[:_MAX_PEERS]
     print(json.dumps(network.to_dict()))
 
 
 def infiniband_ports(files: set[str], classes: Path = Path("/sys/class")) -> Iterator[Link]:
-    """Only of the devices among these open files: most nodes have a port that is never used."""
-    verbs = sorted(each for each in files if each.startswith("/dev/infiniband/uverbs"))
+    """Returns the ports of the devices among these files only: most nodes have an unused port."""
+    verbs = sorted(file for file in files if file.startswith("/dev/infiniband/uverbs"))
     for name in verbs:
         device = _read(classes / "infiniband_verbs" / os.path.basename(name) / "ibdev")
         ports = sorted((classes / "infiniband" / device / "ports").glob("*")) if device else []
-        links = [_port(f"{device}/{each.name}", each) for each in ports]
-        yield from [each for each in links if each.up] or links
+        links = [_port(f"{device}/{port.name}", port) for port in ports]
+        yield from [link for link in links if link.up] or links
 
 
 def _port(name: str, folder: Path) -> Link:
     def total(*counters: str) -> int | None:
-        values = [_read(folder / "counters" / each) for each in counters]
-        known = [int(each) for each in values if each.isdigit()]
+        values = [_read(folder / "counters" / counter) for counter in counters]
+        known = [int(value) for value in values if value.isdigit()]
         return sum(known) if known else None
 
     state = _read(folder / "state").rpartition(" ")[2].lower()
@@ -99,23 +101,23 @@ def _links_with(addresses: set[str]) -> list[Link]:
 
     with IPRoute() as routes:
         used = {
-            each["index"]
-            for each in routes.get_addr()
-            if (each.get_attr("IFA_LOCAL") or each.get_attr("IFA_ADDRESS")) in addresses
+            address["index"]
+            for address in routes.get_addr()
+            if (address.get_attr("IFA_LOCAL") or address.get_attr("IFA_ADDRESS")) in addresses
         }
-        found = [each for each in routes.get_links() if each["index"] in used]
+        found = [link for link in routes.get_links() if link["index"] in used]
     links = []
-    for each in found:
-        state, counters = each.get_attr("IFLA_OPERSTATE").lower(), each.get_attr("IFLA_STATS64")
+    for link in found:
+        state, counters = link.get_attr("IFLA_OPERSTATE").lower(), link.get_attr("IFLA_STATS64")
         links.append(
             Link(
-                name=each.get_attr("IFLA_IFNAME"),
+                name=link.get_attr("IFLA_IFNAME"),
                 kind="network",
                 up=state in ("up", "unknown"),  # a tunnel has no state
                 state="down" if state == "lowerlayerdown" else state,
                 errors=counters["rx_errors"] + counters["tx_errors"],
                 dropped=counters["rx_dropped"] + counters["tx_dropped"],
-                times_down=each.get_attr("IFLA_CARRIER_DOWN_COUNT"),
+                times_down=link.get_attr("IFLA_CARRIER_DOWN_COUNT"),
             )
         )
     return links

@@ -48,7 +48,7 @@ _SHUTDOWN = 10 * SECOND
 
 
 def step_in(text: str, time: int) -> Progress | None:
-    """`text` is one line, or one drawing of a progress bar."""
+    """Returns the training step in one line, or in one drawing of a progress bar."""
     if _INNER_BAR in text:
         return None
     text = text[:_MAX_LINE]
@@ -85,12 +85,12 @@ def describe_output(stdout: Tail | None, stderr: Tail | None) -> Output:
     shown = [
         line
         for lines in (others, errors)
-        for line in [each for each in lines if each.text][-MAX_LINES:]
+        for line in [line for line in lines if line.text][-MAX_LINES:]
     ]
     shown.sort(key=lambda each: each.time)
     marks = [mark for tail in (stdout, stderr) if tail for mark in tail.marks]
     return Output(
-        [mask_output(each.text[: 2 * MAX_LINE])[:MAX_LINE] for each in shown[-MAX_LINES:]],
+        [mask_output(line.text[: 2 * MAX_LINE])[:MAX_LINE] for line in shown[-MAX_LINES:]],
         _fatal_traceback(find_tracebacks(errors), marks) or _traceback_ending(others),
         find_progress(stdout, stderr),
     )
@@ -115,7 +115,7 @@ def _latest_step(tail: Tail) -> Progress | None:
 
 
 def lines_of(tail: Tail, most: int = _MAX_LINES_READ) -> Iterator[Line]:
-    """As a terminal would be left showing them."""
+    """Yields the lines as a terminal would be left showing them."""
     for line in list(_LINE.finditer(tail.data))[-most:]:
         # What follows a cut could be the rest of a secret, without the name that marks it.
         kept, gap, _ = line[0].partition(b"\0")
@@ -137,16 +137,18 @@ def _fatal_traceback(printed: list[Printed], marks: list[Mark]) -> Traceback | N
             if not leaving or mark.script in ("running", "unknown")
         )
 
-    open_ended = [each.traceback for each in printed if not survived(each)]
+    open_ended = [block.traceback for block in printed if not survived(block)]
     # What follows an uncaught exception comes from cleaning up.
     uncaught = (
-        each for each in open_ended if each.script == "over" and each.from_the_top is not False
+        traceback
+        for traceback in open_ended
+        if traceback.script == "over" and traceback.from_the_top is not False
     )
     return next(uncaught, open_ended[-1] if open_ended else None)
 
 
 def _traceback_ending(stdout: list[Line]) -> Traceback | None:
-    """With sys.stderr set to stdout. That is buffered, so when it was written tells nothing."""
+    """Finds a traceback that was sent to stdout. That is buffered, so its time tells nothing."""
     last = next(reversed(find_tracebacks(stdout)), None)
     if not last or not stdout[-1].text.startswith(last.traceback.type):
         return None

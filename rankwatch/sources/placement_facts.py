@@ -34,11 +34,11 @@ def unified_cgroup(pid: int) -> str | None:
     return next((line[3:] for line in lines if line.startswith("0::")), None)
 
 
-def inspect_home(pid: int, cgroup: str) -> OriginalCgroup:
-    """From the cgroup's files alone."""
+def inspect_original_cgroup(pid: int, cgroup: str) -> OriginalCgroup:
+    """Describes a process's original cgroup from the cgroup's files alone."""
     path = home_of(cgroup)
     folder = CGROUP_ROOT + path
-    mount = next((each for each in proc.mounts(os.getpid()) if each.point == CGROUP_ROOT), None)
+    mount = next((mount for mount in proc.mounts(os.getpid()) if mount.point == CGROUP_ROOT), None)
     if not mount or mount.filesystem != "cgroup2":
         return OriginalCgroup(path, unified=False)
 
@@ -55,7 +55,7 @@ def inspect_home(pid: int, cgroup: str) -> OriginalCgroup:
             os.stat(f"/proc/{pid}/ns/{kind}").st_ino != os.stat(f"/proc/self/ns/{kind}").st_ino
             for kind in ("pid", "cgroup")
         ),
-        controllers=[each.decode() for each in words("cgroup.controllers")],
+        controllers=[word.decode() for word in words("cgroup.controllers")],
         has_own_children=bool(foreign),
         own_limits=[
             name for name, unset in _LIMITS.items() if words(name)[:1] not in ([], [unset])
@@ -85,7 +85,7 @@ def ask_systemd(home: OriginalCgroup) -> None:
 
 
 def _show(path: str, uid: int | None, with_ancestors: bool) -> list[Properties] | None:
-    """Innermost first. A user's manager is asked as that user."""
+    """Returns the units' properties, innermost first. A user's manager is asked as that user."""
     # systemd puts _ before a name that could clash with a controller's file.
     names = [name.removeprefix("_") for name in reversed(path.split("/")) if name]
     names = [*names, "-.slice"] if with_ancestors else names[:1]

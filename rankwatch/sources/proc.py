@@ -121,7 +121,7 @@ def descends_from(found: Stat | None, top: ProcessKey) -> bool:
 
 
 def sender(pid: int) -> SignalSender | None:
-    """Can block while the process holds its memory lock."""
+    """Describes a signal's sender. Can block while the process holds its memory lock."""
     found = stat(pid)
     described = process(found) if found else None
     if not found or not described:
@@ -145,7 +145,7 @@ def pid_namespace(pid: int | str) -> int | None:
 
 
 def command(pid: int) -> list[str]:
-    """Can block while the process holds its memory lock."""
+    """Returns the command line. Can block while the process holds its memory lock."""
     return parse_command(read_file(f"/proc/{pid}/cmdline", MAX_COMMAND) or b"")
 
 
@@ -155,7 +155,7 @@ def parse_command(raw: bytes) -> list[str]:
 
 
 def variables(pid: int, names: frozenset[str]) -> dict[str, str]:
-    """Can block while the process holds its memory lock."""
+    """Returns those environment variables. Can block while the process holds its memory lock."""
     try:
         with open(f"/proc/{pid}/environ", "rb") as environment:
             return parse_variables(environment.read(MAX_ENVIRONMENT), names)
@@ -238,7 +238,7 @@ def has_capability(number: int) -> bool:
 
 
 def may_read_memory(pid: int) -> bool:
-    """It takes the same right as ptrace."""
+    """Whether this process may read that one's memory, which takes the same right as ptrace."""
     try:
         os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
     except OSError:
@@ -251,7 +251,7 @@ def kernel_setting(name: str) -> str:
 
 
 def kernel_symbol(name: str) -> int | None:
-    """Slow, since the kernel formats every symbol before it."""
+    """Finds a kernel symbol. Slow, since the kernel formats every symbol before it."""
     ending = f" {name}\n".encode()
     try:
         with open("/proc/kallsyms", "rb") as symbols:
@@ -270,7 +270,7 @@ def boot_id() -> str:
 
 
 def user_name(uid: int) -> str:
-    """Can block on a directory service."""
+    """Returns the user's name. Can block on a directory service."""
     try:
         return as_text(pwd.getpwuid(uid).pw_name)
     except KeyError:

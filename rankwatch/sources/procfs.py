@@ -46,11 +46,11 @@ class _Seen(Record):
 
 class ProcfsSource:
     tier = "procfs"
-    insight = None
+    inspector = None
     has_backlog = False
 
-    def __init__(self, interest: WatchFilter) -> None:
-        self._interest = interest
+    def __init__(self, watch_filter: WatchFilter) -> None:
+        self._filter = watch_filter
         self._lock = threading.RLock()
         self._watched: dict[ProcessKey, _Watched] = {}
         self._by_pidfd: dict[int, ProcessKey] = {}
@@ -164,7 +164,7 @@ class ProcfsSource:
                 if now - seen.since < YOUNG_SECONDS or (full and seen.key in self._watched)
             ]
             for pid in due:
-                self._look_at(pid, now)
+                self._examine(pid, now)
             self._poll_for_exits()
 
     def _interval(self) -> float:
@@ -190,7 +190,7 @@ class ProcfsSource:
             seen = self._seen[found.key.pid] = _Seen(found.key, now)
         return seen
 
-    def _look_at(self, pid: int, now: float) -> None:
+    def _examine(self, pid: int, now: float) -> None:
         found = proc.stat(pid)
         if not found or found.exited:
             return
@@ -199,12 +199,12 @@ class ProcfsSource:
             return
         parent = self._seen.get(found.parent)
         followed = self._follows(found.key) or bool(parent and self._follows(parent.key))
-        if not (followed or self._interest.whole_node):
+        if not (followed or self._filter.whole_node):
             return
         if followed:
             self.watch(found.key, descendants=True)
-        variables = proc.variables(pid, self._interest.variables)
-        wanted = followed or not self._interest.rank_markers.isdisjoint(variables)
+        variables = proc.variables(pid, self._filter.variables)
+        wanted = followed or not self._filter.rank_markers.isdisjoint(variables)
         event = as_executed(found, variables) if wanted or runs_python(found) else None
         after = proc.stat(pid)
         # In the middle of an exec the layout is zero or changing; the next round gets it whole.
@@ -224,13 +224,13 @@ class ProcfsSource:
 
     def _poll_for_exits(self) -> None:
         with self._lock:
-            for key in [key for key, each in self._watched.items() if each.pidfd is None]:
+            for key in [key for key, watched in self._watched.items() if watched.pidfd is None]:
                 if not proc.is_alive(key):
                     self._on_exit(key)
 
 
 def _zombie_status(key: ProcessKey) -> int | None:
-    """Readable only until the parent reaps it."""
+    """Returns a zombie's wait status, which is readable only until the parent reaps it."""
     found = proc.stat(key.pid)
     if not found or found.key != key or not found.exited:
         return None
@@ -240,7 +240,7 @@ def _zombie_status(key: ProcessKey) -> int | None:
 
 
 def _reaped_status(pidfd: int) -> int | None:
-    """Since Linux 6.15 a pidfd keeps the status of its process."""
+    """Returns the wait status that a pidfd keeps since Linux 6.15."""
     info = bytearray(_PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
     try:
         fcntl.ioctl(pidfd, _PIDFD_GET_INFO, info)

@@ -87,12 +87,12 @@ def look_at(key: ProcessKey, workers: list[ProcessKey]) -> RankState | None:
     whole, thread = _status(f"/proc/{key.pid}"), _status(main)
     if not whole or not thread or int(whole[19]) != key.start:
         return None
-    others = [f"/proc/{each.pid}" for each in workers]
+    others = [f"/proc/{worker.pid}" for worker in workers]
     return RankState(
         time=time.monotonic_ns(),
         main_cpu=main_cpu(key.pid),
         cpu=_cpu(whole[11:13]),
-        workers_cpu=_cpu(whole[13:15]) + sum(_cpu(_status(each)[11:15]) for each in others),
+        workers_cpu=_cpu(whole[13:15]) + sum(_cpu(_status(other)[11:15]) for other in others),
         io=sum(map(_bytes_moved, [main, *others])),
         all_io=_bytes_moved(f"/proc/{key.pid}"),
         rss=int(whole[21]) * proc.PAGE,
@@ -108,7 +108,7 @@ def main_cpu(pid: int) -> int:
 
 
 def those_at_work(pids: set[int]) -> set[int]:
-    """Which of them compute, read or write within a second."""
+    """Returns the processes that compute, read or write within a second."""
 
     def counters(pid: int) -> tuple[int, int]:
         return _cpu(_status(f"/proc/{pid}")[11:15]), _bytes_moved(f"/proc/{pid}")
@@ -132,12 +132,12 @@ def has_nccl_watchdog(pid: int) -> bool:
     except OSError:
         return False
     return any(
-        proc.read_file(f"/proc/{pid}/task/{each}/comm") == _WATCHDOG_THREAD for each in threads
+        proc.read_file(f"/proc/{pid}/task/{thread}/comm") == _WATCHDOG_THREAD for thread in threads
     )
 
 
 def path_in(pid: int, path: bytes) -> str:
-    """As the process means it."""
+    """Resolves a path as the process means it."""
     return mask_path(os.path.join(_link(f"/proc/{pid}/cwd"), decode(path)))
 
 
@@ -190,7 +190,11 @@ def _in_call(pid: int, kind: str | None, first: int, second: int) -> Wait | None
     if kind == "file_lock":
         return Wait("file_lock", target, holder_awaited_by(pid))
     if target.startswith("socket:") and first not in (1, 2):
-        peers = (each.peer for each in connections_of(pid) if f"socket:[{each.inode}]" == target)
+        peers = (
+            connection.peer
+            for connection in connections_of(pid)
+            if f"socket:[{connection.inode}]" == target
+        )
         return Wait("socket", next(peers, None))
     if target.startswith(("pipe:", "socket:", "anon_inode:", "/dev/pts/", "/dev/tty")):
         if kind == "write":

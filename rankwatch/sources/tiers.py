@@ -4,33 +4,33 @@ from rankwatch.model.tiers import TIERS, WITH_PROBES
 from rankwatch.sources.base import Source, TierUnavailable, WatchFilter
 
 
-def open_source(interest: WatchFilter, forced: str | None) -> tuple[Source, str | None]:
+def open_source(watch_filter: WatchFilter, forced: str | None) -> tuple[Source, str | None]:
     """The source, and why the eBPF tiers above it fail. A forced tier can raise TierUnavailable."""
     if forced:
         reason = None if forced == TIERS[0] else f"--tier {forced} was given"
-        return open_tier(forced, interest), reason
+        return open_tier(forced, watch_filter), reason
     reasons: dict[str, str] = {}
     for tier in TIERS[:-1]:
         try:
-            return open_tier(tier, interest), "; ".join(reasons.values()) or None
+            return open_tier(tier, watch_filter), "; ".join(reasons.values()) or None
         except TierUnavailable as error:
             # Where privileges are lacking, one reason goes for all.
             if tier in WITH_PROBES:
                 reasons.setdefault(str(error), f"{tier}: {error}" if reasons else str(error))
-    return open_tier(TIERS[-1], interest), "; ".join(reasons.values())
+    return open_tier(TIERS[-1], watch_filter), "; ".join(reasons.values())
 
 
-def open_tier(tier: str, interest: WatchFilter) -> Source:
+def open_tier(tier: str, watch_filter: WatchFilter) -> Source:
     """Each is imported only when it is tried."""
     if tier in ("libbpf", "bcc"):
         from rankwatch.sources.bpf.source import open_probes
 
-        return open_probes(tier, interest)
+        return open_probes(tier, watch_filter)
     if tier == "netlink":
         from rankwatch.sources.netlink import NetlinkSource
 
-        return NetlinkSource(interest)
+        return NetlinkSource(watch_filter)
 
     from rankwatch.sources.procfs import ProcfsSource
 
-    return ProcfsSource(interest)
+    return ProcfsSource(watch_filter)

@@ -1,9 +1,11 @@
-"""Builds and removes the cgroups below a rank's home. Every call can block and raise OSError.
+"""Builds and removes the cgroups below a rank's original cgroup, which is `home` here.
 
     HOME/                    +memory
       rest/                  everything else that was there
       job-ID.slice/          +memory, which also keeps systemd from turning it off above
         rank-0/  rank-1/
+
+Every call can block and raise OSError.
 
 Processes only ever move within their home, so all that binds the home still binds them. A job's
 slice is made first and removed last: it marks the home as changed, also after a crash.
@@ -74,7 +76,7 @@ def placed_jobs() -> Iterator[tuple[str, str]]:
 
 @contextlib.contextmanager
 def _unless_removed() -> Iterator[None]:
-    """systemd removes the whole tree when the unit ends, at any moment."""
+    """Ignores a missing cgroup: systemd removes the whole tree when the unit ends, at any time."""
     try:
         yield
     except OSError as error:
@@ -98,7 +100,7 @@ def _dissolve(cgroup: str, destination: str) -> None:
 
 
 def _drain(source: str, destination: str, then: Callable[[], object]) -> None:
-    """`then` is something that the kernel refuses while `source` has processes."""
+    """Empties `source` and calls `then`, which the kernel refuses while it has processes."""
     for attempt in range(_ROUNDS):
         for pid in _processes(source):
             _move(pid, source, destination)

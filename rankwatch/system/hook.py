@@ -18,7 +18,7 @@ UNIT_PREFIX = "rankwatch-hook-"
 
 
 class Hook:
-    """With `in_own_unit` it runs outside the service's sandbox, which has no network."""
+    """Runs the command for each event; with `in_own_unit` outside the service's sandbox."""
 
     def __init__(
         self, command: str, complain: Callable[[str], None], in_own_unit: bool = False
@@ -96,7 +96,7 @@ class Hook:
 
 
 def _variables(event: EventRow) -> dict[str, str]:
-    """Only numbers and rankwatch's own words, so that a shell can use them unquoted."""
+    """Returns only numbers and rankwatch's own words, so that a shell can use them unquoted."""
     pids = [event.launcher_pid] if event.launcher_pid else event.rank_pids
     values = {"EVENT": event.kind, "JOB": event.job, "CAUSE": event.cause or ""}
     values["PIDS"] = " ".join(map(str, pids))

@@ -63,7 +63,7 @@ def install(settings: Settings | None = None) -> bool:
 
 
 def installed_text() -> bytes | None:
-    """Of the installed unit."""
+    """Returns the text of the installed unit."""
     try:
         with open(UNIT, "rb") as file:
             return file.read()

@@ -52,13 +52,13 @@ class _Rank:
         self._source, self._job, self._key = source, job, found.key
 
     def probe(self, wanted: bool) -> None:
-        self._source.insight.heartbeats.remove(self._key)
+        self._source.inspector.heartbeats.remove(self._key)
         if wanted:
-            self._source.insight.probe_collectives(self._key, just_mapped=True)
+            self._source.inspector.probe_collectives(self._key, just_mapped=True)
         time.sleep(0.2)  # they come off in the background
 
     def hits(self) -> int:
-        beat = self._source.insight.heartbeat(self._key)
+        beat = self._source.inspector.heartbeat(self._key)
         return beat.heartbeat.hits if beat else 0
 
     def call(self, calls: float, rate: float = 1e9, seconds: float = 1e9) -> float:

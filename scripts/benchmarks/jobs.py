@@ -87,7 +87,7 @@ def _pairs(source: BpfSource, measure: Measure) -> Iterator[tuple[float, float]]
     for number in range(PAIRS):
         taken = {}
         for watched in (number % 2 == 0, number % 2 == 1):
-            source.insight.follow_system_calls(watched)
+            source.inspector.follow_system_calls(watched)
             taken[watched] = measure()
         source.read()
         yield taken[True], taken[False]

@@ -22,7 +22,7 @@ with closing(Worker(sys.executable, "-m", "benchmarks.bystander")) as bystander:
         with closing(
             BpfSource(WatchFilter(KEPT_VARIABLES, RANK_MARKERS, whole_node=True))
         ) as source:
-            source.insight.follow_system_calls(True)
+            source.inspector.follow_system_calls(True)
             bystander.ask("exec")
             watched = bystander.ask("exec")
         bystander.ask("exec")

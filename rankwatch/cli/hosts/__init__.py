@@ -53,41 +53,43 @@ def _ask_and_merge(
     arguments: Namespace,
     timeout: int,
 ) -> MergedReport:
-    heard = ask(names, Question(arguments.pid, arguments.job), timeout)
+    results = ask(names, Question(arguments.pid, arguments.job), timeout)
     if arguments.job is not None:
-        _check_that_one_job_is_meant(arguments.job, heard)
-    match = find_job(heard)
+        _check_that_one_job_is_meant(arguments.job, results)
+    match = find_job(results)
     if not match:
-        raise _nothing_found(arguments, heard)
+        raise _nothing_found(arguments, results)
     if match.missing or match.may_be_mixed:
-        speakers = {each.name: each.reply.host for each in heard if each.reply}
+        speakers = {result.name: result.reply.host for result in results if result.reply}
         question = Question(like=match.anchor.job, heard=sorted(set(speakers.values())))
-        with_records = [each.name for each in heard if each.reply and not each.state]
-        again = {each.name: each for each in ask(with_records, question, timeout)}
-        known = {each.node for each in match.views}
+        with_records = [result.name for result in results if result.reply and not result.state]
+        again = {result.name: result for result in ask(with_records, question, timeout)}
+        known = {view.node for view in match.views}
         # A node that has given its part is not missed if it fails to give it again.
-        heard = [
-            later if (later := again.get(each.name)) and not (later.state and each.name in known)
-            else each
-            for each in heard
+        results = [
+            later if (later := again.get(first.name)) and not (later.state and first.name in known)
+            else first
+            for first in results
         ]  # fmt: skip
-        match = gather_job(match, heard)
-    return merge(match, heard)
+        match = gather_job(match, results)
+    return merge(match, results)
 
 
-def _check_that_one_job_is_meant(prefix: str, heard: list[NodeResult]) -> None:
-    replies = [each.reply for each in heard if each.reply]
-    ids = {part.job.id for each in replies for part in each.parts}
-    if len(ids) > 1 or any(each.error == BadRequest.code for each in replies):
+def _check_that_one_job_is_meant(prefix: str, results: list[NodeResult]) -> None:
+    replies = [result.reply for result in results if result.reply]
+    ids = {part.job.id for reply in replies for part in reply.parts}
+    if len(ids) > 1 or any(reply.error == BadRequest.code for reply in replies):
         raise BadRequest(f"several job ids begin with {prefix}; give more of the id")
 
 
-def _nothing_found(arguments: Namespace, heard: list[NodeResult]) -> RankwatchError:
-    states = [NodeState(each.name, each.state or NO_SUCH_JOB, each.reason) for each in heard]
+def _nothing_found(arguments: Namespace, results: list[NodeResult]) -> RankwatchError:
+    states = [
+        NodeState(result.name, result.state or NO_SUCH_JOB, result.reason) for result in results
+    ]
     told = "; ".join(describe_states(states))
-    if not any(each.state in (NO_SUCH_JOB, NO_RECORDS) for each in states):
+    if not any(node.state in (NO_SUCH_JOB, NO_RECORDS) for node in states):
         return Unreachable(f"no node could be asked. {told}")
-    if all(each.state != NO_SUCH_JOB for each in states):
+    if all(node.state != NO_SUCH_JOB for node in states):
         return Unreachable(f"no node that answered has any records. {told}")
     subject = "a failure or stall of yours"
     if arguments.pid is not None:

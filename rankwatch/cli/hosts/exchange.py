@@ -51,14 +51,17 @@ def encode(message: Question | Reply) -> bytes:
     plain = message.to_dict()
     for part in plain.get("parts", ()):  # what is left out is null, and costs nothing to read
         part["briefs"] = [
-            {key: value for key, value in each.items() if value is not None}
-            for each in part["briefs"]
+            {key: value for key, value in brief.items() if value is not None}
+            for brief in part["briefs"]
         ]
     return json.dumps(plain, separators=(",", ":")).encode()
 
 
 class Exchange:
-    """`question` is encoded. Times are the wall clock's, in nanoseconds."""
+    """The conversation with one node.
+
+    `question` is encoded, and times are wall-clock nanoseconds.
+    """
 
     def __init__(self, name: str, question: bytes) -> None:
         self._name, self._question = name, question
@@ -79,13 +82,16 @@ class Exchange:
         if b"\n" not in output:
             return b""
         *lines, self._pending = self._pending.split(b"\n")
-        return b"".join(self._answer(bytes(each), now) for each in lines if MARK in each)
+        return b"".join(self._answer(bytes(text), now) for text in lines if MARK in text)
 
     def hear_errors(self, output: bytes) -> None:
         self._errors = (self._errors + output)[-_KEPT_ERRORS:]
 
     def outcome(self, status: int | None, timeout: int) -> NodeResult:
-        """`status` is that of ssh, or None if it did not end by itself."""
+        """Returns the node's result.
+
+        `status` is that of ssh, or None if it did not end by itself.
+        """
         if self._reply is not None:
             return self._read(self._reply)
         said = self._last_error()
@@ -137,8 +143,8 @@ class Exchange:
         return NodeResult(self._name, state=state, reason=reason[:_REASON])
 
     def _last_error(self) -> str:
-        """Without the node's name, so that nodes with the same trouble fold."""
-        lines = [each.strip() for each in decode(self._errors).splitlines() if each.strip()]
-        telling = [each for each in lines if not each.startswith("Connection closed by")]
+        """Returns ssh's last error without the node's name, so that equal errors are grouped."""
+        lines = [text.strip() for text in decode(self._errors).splitlines() if text.strip()]
+        telling = [text for text in lines if not text.startswith("Connection closed by")]
         last = _SSH_PREFIX.sub("", (telling or lines or [""])[-1])
         return last.replace(f"hostname {self._name}: ", "its name: ").rstrip(".")

@@ -80,13 +80,13 @@ def _expand(pattern: str, where: str) -> list[str]:
     try:
         nodes = NodeSet(pattern)
         _check_count(len(nodes), where)
-        names = [str(each) for each in nodes]
+        names = [str(node) for node in nodes]
     except (NodeSetException, RangeSetException, GroupResolverError, GroupSourceError) as error:
         reason = printable(str(error)[:80])
         raise BadRequest(
             f"{where}: cannot read {pattern[:60]!r} ({reason}); write as in 'gpu[01-64]'"
         ) from None
-    if bad := next((each for each in names if not _NAME.fullmatch(each)), None):
+    if bad := next((name for name in names if not _NAME.fullmatch(name)), None):
         raise BadRequest(
             f"{where}: {bad[:60]!r} is not a host's name; put commas between names, and a port "
             "or other ssh options in ~/.ssh/config"

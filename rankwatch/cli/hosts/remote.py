@@ -51,7 +51,7 @@ def _reply(question: Question) -> Reply:
         reply.user = pwd.getpwuid(os.geteuid()).pw_name
     try:
         reports = _parts_like(question, reply.host) if question.like else _answers(question)
-        reply.parts = [_part(each, reply.host) for each in reports]
+        reply.parts = [_part(report, reply.host) for report in reports]
     except RankwatchError as error:
         reply.error, reply.message = error.code, str(error)
     reply.time = timestamp(time.time_ns())
@@ -72,10 +72,10 @@ def _answers(question: Question) -> list[Report]:
 
 
 def _parts_like(question: Question, host: str) -> list[Report]:
-    """Clocks are left to the asker. Of each host's runs, those that began closest are sent."""
+    """Returns each host's runs that began closest to the job. Clocks are left to the asker."""
     like = question.like
     assert like and like.started
-    rows = [each for each in _jobs(_JOBS_SEARCHED) if could_be_one_job(each[0], like)]
+    rows = [job for job in _jobs(_JOBS_SEARCHED) if could_be_one_job(job[0], like)]
     rows.sort(key=lambda each: abs(seconds_between(like.started or "", each[0].started or "")))
     others = set(question.heard) - {host}
     runs: dict[str, list[Report]] = {}
@@ -84,7 +84,10 @@ def _parts_like(question: Question, host: str) -> list[Report]:
             report = fetch()
             runs.setdefault(_host_of(report, host), []).append(report)
     return [
-        each for ran, found in runs.items() if ran not in others for each in found[:_RUNS_OF_A_HOST]
+        report
+        for ran, found in runs.items()
+        if ran not in others
+        for report in found[:_RUNS_OF_A_HOST]
     ]
 
 
@@ -92,25 +95,25 @@ def _jobs(limit: int) -> list[tuple[JobRow, Callable[[], Report]]]:
     """Those of the daemon and of the caller's own store, each with the way to its report."""
     rows: dict[str, JobRow] = {}
     with suppress(NoDaemon):
-        rows = {each.id: each for each in Client().jobs(limit)}
+        rows = {row.id: row for row in Client().jobs(limit)}
     with suppress(Unreachable):
-        rows = {each.id: each for each in own_store(NoDaemon()).jobs(limit)} | rows
+        rows = {row.id: row for row in own_store(NoDaemon()).jobs(limit)} | rows
 
     def fetcher(job: str) -> Callable[[], Report]:
         return lambda: ask_why(Why(None, job))
 
-    return [(each, fetcher(each.id)) for each in rows.values()]
+    return [(row, fetcher(row.id)) for row in rows.values()]
 
 
 def _host_of(report: Report, otherwise: str) -> str:
-    return next((each.host for each in report.findings if each.host), otherwise)
+    return next((finding.host for finding in report.findings if finding.host), otherwise)
 
 
 def _part(report: Report, host: str) -> NodeReport:
     ran_on = _host_of(report, host)
-    ranks = {each.rank for each in report.findings if each.role == "rank"}
+    ranks = {finding.rank for finding in report.findings if finding.role == "rank"}
     spans_nodes = ran_on == host and len(ranks) < (report.job.world_size or 0)
-    busy = _look_at_quiet_ranks(report) if spans_nodes else []
+    busy = _examine_quiet_ranks(report) if spans_nodes else []
     part = condense(report, ran_on, busy)
     part.first_hand = ran_on == host
     if spans_nodes and 0 in ranks and report.job.rendezvous:
@@ -118,18 +121,18 @@ def _part(report: Report, host: str) -> NodeReport:
     return part
 
 
-def _look_at_quiet_ranks(report: Report) -> list[tuple[int, bool]]:
-    """Others may wait for them, which this node cannot know. Adds their stacks to the report."""
+def _examine_quiet_ranks(report: Report) -> list[tuple[int, bool]]:
+    """Returns which quiet ranks use a CPU, and adds their stacks: other nodes may wait for them."""
     now = timestamp(time.time_ns())
     alive = {
-        each.pid: each
-        for each in report.findings
-        if each.role == "rank" and each.pid
-        if not each.exit
+        finding.pid: finding
+        for finding in report.findings
+        if finding.role == "rank" and finding.pid
+        if not finding.exit
     }
     if report.job.stall or report.job.waiting or report.root_cause or not alive:
         return []
-    lasts = [each.collective.time for each in alive.values() if each.collective]
+    lasts = [finding.collective.time for finding in alive.values() if finding.collective]
     if lasts and seconds_between(max(lasts), now) < _MOVING:
         return []
     before = {pid: _ticks(pid) for pid in alive}
@@ -148,7 +151,7 @@ def _look_at_quiet_ranks(report: Report) -> list[tuple[int, bool]]:
 
 
 def _ticks(pid: int) -> int | None:
-    """Of its main thread, since NCCL's own threads spin while it sleeps."""
+    """Returns the main thread's CPU time. NCCL's own threads spin while it sleeps."""
     fields = (proc.read_file(f"/proc/{pid}/task/{pid}/stat") or b"").rpartition(b") ")[2].split()
     return int(fields[11]) + int(fields[12]) if len(fields) > 12 else None
 
@@ -158,6 +161,10 @@ def _addresses() -> list[str]:
 
     try:
         with IPRoute() as routes:
-            return [each.get_attr("IFA_ADDRESS") for each in routes.get_addr() if not each["scope"]]
+            return [
+                address.get_attr("IFA_ADDRESS")
+                for address in routes.get_addr()
+                if not address["scope"]
+            ]
     except (OSError, NetlinkError):
         return []

@@ -50,7 +50,7 @@ def ask(names: list[str], question: Question, timeout: int) -> list[NodeResult]:
         task.resume()
     except OSError as error:
         raise Unreachable(f"cannot run ssh: {error.strerror}") from None
-    return [each.outcome(statuses.get(name), timeout) for name, each in exchanges.items()]
+    return [exchange.outcome(statuses.get(name), timeout) for name, exchange in exchanges.items()]
 
 
 def _is_this_node(name: str) -> bool:
@@ -62,7 +62,7 @@ def _script() -> str:
     """Tries rankwatch where it is here, as in a shared virtualenv, and then on the node's PATH."""
     beside_python = os.path.join(os.path.dirname(sys.executable), "rankwatch")
     places = [sys.argv[0], beside_python, shutil.which("rankwatch") or ""]
-    found = [each for each in places if each.endswith("/rankwatch") and os.path.isfile(each)]
+    found = [place for place in places if place.endswith("/rankwatch") and os.path.isfile(place)]
     here = shlex.quote(os.path.abspath(found[0])) if found else "rankwatch"
     arguments = f"why --hosts={REPLYING}"
     return (

@@ -19,7 +19,7 @@ _MAX_REASON = 4096
 
 
 class Child:
-    """Forked at once, and held before its exec so that the engine sees all of its life."""
+    """A process that is held before its exec, so that the engine sees all of the command's life."""
 
     def __init__(self, command: list[str]) -> None:
         original = Command(command)

@@ -14,7 +14,7 @@ NOT_EXECUTABLE, NOT_FOUND = 126, 127
 
 
 class Command:
-    """To be made before `run` changes anything about its process."""
+    """The command with its environment and signals. To be made before `run` changes those."""
 
     def __init__(self, argv: list[str]) -> None:
         self._argv = argv

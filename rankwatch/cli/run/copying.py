@@ -24,13 +24,13 @@ _SCRIPT = 'trap "" HUP INT QUIT TERM USR1 USR2 TTOU; "$PYTHON" -IS "$COPIER" "$@
 
 
 class Copying:
-    """`streams` are the command's descriptors that are to be replaced with `entrance`."""
+    """A running copier. The command's descriptors `streams` are to be replaced with `entrance`."""
 
     def __init__(self, job: int = 0) -> None:
         self._job = job
         sink = os.fstat(_STDERR)
         # Through one copier, so that the two keep their order.
-        self.streams = [each for each in (_STDOUT, _STDERR) if _leads_to(each, sink)]
+        self.streams = [stream for stream in (_STDOUT, _STDERR) if _leads_to(stream, sink)]
         source, self.entrance = _terminal_like(_STDERR) if os.isatty(_STDERR) else os.pipe()
         self._terminal = os.ttyname(self.entrance) if os.isatty(_STDERR) else None
         try:

@@ -11,7 +11,7 @@ from rankwatch.system.hook import Hook
 
 
 class EventForwarder:
-    """To be made once signals are blocked, since its threads would otherwise take them."""
+    """Follows the job's events. To be made once signals are blocked, or its threads take them."""
 
     def __init__(self, command: str, client: Client, pid: int) -> None:
         self._client, self._pid = client, pid

@@ -33,7 +33,7 @@ class Witness:
         self._unclaimed: set[int] = set()
 
     def got(self, number: int) -> bool | None:
-        """None where there is no witness."""
+        """Whether the signal reached the witness too. None where there is no witness."""
         if number not in self._unclaimed and number not in self._pending(self._process):
             time.sleep(_TIME_TO_REACH_THE_WITNESS)
         if self._pending(self._process):
@@ -104,7 +104,7 @@ class Relay:
                 _stop_self(stop_request or state.si_status)
                 stop_request = None
             self._terminal.follow_command()
-            pause = self._terminal.next_look()
+            pause = self._terminal.poll_interval()
             received = (
                 signal.sigtimedwait(self._awaited, pause)
                 if pause
@@ -144,8 +144,8 @@ class Relay:
 
 
 def unless_interrupted(wait: Callable[[], object]) -> None:
-    """For after the command's end, when a request to stop can only be meant for `run`."""
-    heeded = [each for each in _REQUESTS if signal.getsignal(each) != signal.SIG_IGN]
+    """Calls `wait` until a stop signal comes, which after the command's end is meant for `run`."""
+    heeded = [number for number in _REQUESTS if signal.getsignal(number) != signal.SIG_IGN]
     for number in heeded:
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
@@ -157,7 +157,7 @@ def unless_interrupted(wait: Callable[[], object]) -> None:
 
 
 def _stop_self(number: int) -> None:
-    """So that the shell sees the job stop."""
+    """Stops this process, so that the shell sees the job stop."""
     previous = signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])

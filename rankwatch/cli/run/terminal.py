@@ -11,7 +11,7 @@ import time
 
 # Such commands do it first thing, and nothing announces it.
 _WATCH_SECONDS = 2.0
-_LOOK_INTERVAL = 0.02
+_POLL_INTERVAL = 0.02
 
 
 class Terminal:
@@ -26,9 +26,9 @@ class Terminal:
     def is_ours(self) -> bool:
         return self._foreground() in (os.getpid(), self._child)
 
-    def next_look(self) -> float | None:
+    def poll_interval(self) -> float | None:
         watching = self._descriptor is not None and time.monotonic() < self._until
-        return _LOOK_INTERVAL if watching else None
+        return _POLL_INTERVAL if watching else None
 
     def follow_command(self) -> None:
         with contextlib.suppress(OSError):

@@ -72,7 +72,7 @@ class Watcher:
             self._connection.close()
 
     def client(self) -> Client:
-        """For a further connection to the same engine."""
+        """Returns a client for a further connection to the same engine."""
         own = proc.stat(os.getpid())
         return Client(engine_address(*own.key) if self._engine and own else socket_path())
 
@@ -137,7 +137,7 @@ class Watcher:
         # A command line of its own, so that `pkill -f train.py` spares the engine.
         # Not isolated like a helper: a user's Python may need PYTHONHOME.
         program = (
-            f"import sys; sys.path[:] = {[os.path.abspath(each) for each in sys.path]!r}; "
+            f"import sys; sys.path[:] = {[os.path.abspath(path) for path in sys.path]!r}; "
             "from rankwatch.daemon.embedded import main; "
             f"main(0, {state_folder()!r}, {tier!r})"
         )

@@ -25,7 +25,7 @@ class Terminal:
 
     @contextmanager
     def taking_keys(self) -> Iterator[None]:
-        """One by one, without echo."""
+        """Makes keys arrive one by one, without echo."""
         if not self._has_keys:
             yield
             return
@@ -38,12 +38,12 @@ class Terminal:
                 termios.tcsetattr(_KEYBOARD, termios.TCSADRAIN, before)
 
     def wake(self) -> None:
-        """From any thread."""
+        """Ends the current wait. Any thread may call it."""
         with suppress(BlockingIOError):
             os.write(self._waker, b"\0")
 
     def wait(self) -> str:
-        """'draw', 'suspend' or 'quit'."""
+        """Waits for the next action, and returns it: 'draw', 'suspend' or 'quit'."""
         ready, _, _ = select.select([self._woken, *[_KEYBOARD] * self._has_keys], [], [])
         signals = set(os.read(self._woken, 4096)) if self._woken in ready else set()
         if signals & _QUITTING or (_KEYBOARD in ready and _typed_quit()):

@@ -12,7 +12,7 @@ from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.job_events import Apply, MemoryHoldersFound
 from rankwatch.model.memory import MemoryHolders
 from rankwatch.model.process import SECOND, ProcessKey
-from rankwatch.sources.memory.holders import take_census
+from rankwatch.sources.memory.holders import find_holders
 from rankwatch.sources.memory.sampler import Sampler, mapped_files, measure_workers
 from rankwatch.tracking.job_detection import is_own_script
 from rankwatch.tracking.memory_warning import MemoryLimit
@@ -222,7 +222,7 @@ class MemoryCollector:
         )
 
         def find() -> MemoryHolders:
-            return take_census(living, job.uid, limited, self._sampler.cgroups)
+            return find_holders(living, job.uid, limited, self._sampler.cgroups)
 
         return find
 

@@ -108,7 +108,7 @@ class ProcessCollector:
         ranks.sort(key=lambda rank: rank.seat.values.rank if rank.seat else 0)
         for index, rank in enumerate(ranks) if self._inspector else ():
             reports = for_progress and index in (0, len(ranks) - 1)
-            if self._inspector and (event := self._inspector.glance(rank.key, reports)):
+            if self._inspector and (event := self._inspector.peek(rank.key, reports)):
                 self._apply([event])
 
     def name_faults(self, job: JobEvidence, member: Member) -> None:

@@ -11,15 +11,15 @@ _OF_PROCESSES = ("on_sched_process_fork", "on_sched_process_exec")
 _ALWAYS_GUARDED = (*_OF_PROCESSES, "on_inet_sock_set_state")
 
 
-def standby_of(probe: str) -> str:
+def backup_of(probe: str) -> str:
     return probe.replace("on_", "standby_", 1)
 
 
-STANDBYS = tuple(map(standby_of, (*_ALWAYS_GUARDED, SYSTEM_CALL_PROBE)))
+BACKUP_PROBES = tuple(map(backup_of, (*_ALWAYS_GUARDED, SYSTEM_CALL_PROBE)))
 
 
 def probes_can_be_preempted() -> bool:
-    """No field or symbol tells."""
+    """Whether the kernel can preempt a running probe. No field or symbol tells."""
     major = re.match(r"\d+", os.uname().release)
     return bool(major and int(major[0]) >= 7)
 
@@ -33,27 +33,30 @@ class BackupProbes:
         self._lost = 0
 
     def attach(self) -> None:
-        for probe in _ALWAYS_GUARDED if self._probes.has_standbys else ():
-            self._probes.attach(standby_of(probe))
+        for probe in _ALWAYS_GUARDED if self._probes.has_backup_probes else ():
+            self._probes.attach(backup_of(probe))
 
     def guard_system_calls(self, wanted: bool) -> None:
-        """Every process pays for this one, so it waits until a call has been skipped."""
+        """Attaches its backup probe, but only once a call was skipped.
+
+        Every process pays for it.
+        """
         if self._for_system_calls and not wanted:
             self._probes.detach(self._for_system_calls)
             self._for_system_calls = None
-        may_attach = wanted and self._probes.has_standbys and not self._for_system_calls
+        may_attach = wanted and self._probes.has_backup_probes and not self._for_system_calls
         if may_attach and self._probes.times_skipped(SYSTEM_CALL_PROBE):
             with contextlib.suppress(OSError):
-                self._for_system_calls = self._probes.attach(standby_of(SYSTEM_CALL_PROBE))
+                self._for_system_calls = self._probes.attach(backup_of(SYSTEM_CALL_PROBE))
 
     def lost(self) -> int:
         """How many forks and execs, of any process, neither copy has seen."""
-        if not self._probes.has_standbys:
+        if not self._probes.has_backup_probes:
             return 0
         skipped = sum(map(self._probes.times_skipped, _OF_PROCESSES))
         made_up_for = c_uint64()
         self._probes.map("stand_ins").lookup(c_uint32(0), made_up_for)
-        # A standby may be about to run, which is no loss unless one has been skipped too.
-        also_skipped = sum(self._probes.times_skipped(standby_of(each)) for each in _OF_PROCESSES)
+        # A backup probe may be about to run, which is no loss unless one has been skipped too.
+        also_skipped = sum(self._probes.times_skipped(backup_of(probe)) for probe in _OF_PROCESSES)
         self._lost = max(self._lost, min(skipped - made_up_for.value, also_skipped))
         return self._lost

@@ -138,8 +138,8 @@ def decode_record(record: bytes, variables: frozenset[str]) -> Iterator[Event]:
         case layout.STACK_TAKEN:
             yield StackTaken(key, decode_stack(record))
         case layout.REFUSED:
-            if refusal := _refusal(record):
-                yield Refused(key, refusal)
+            if failed := _failed_syscall(record):
+                yield Refused(key, failed)
         case layout.PYTHON_MAPPED:
             yield PythonMapped(key)
         case layout.TORCH_MAPPED:
@@ -205,19 +205,19 @@ def _signal(record: bytes) -> Signal:
     return signal
 
 
-def _refusal(record: bytes) -> FailedSyscall | None:
+def _failed_syscall(record: bytes) -> FailedSyscall | None:
     event = layout.RefusalEvent.from_buffer_copy(record)
     text = record[sizeof(event) :]
-    refusal = FailedSyscall(event.header.time, _RESOURCES[event.shortage], used=event.used or None)
-    refusal.limit, refusal.place = _limit(event.limit) or None, _place(event.place, text, 0)
-    if refusal.resource == "cgroup_tasks":
-        refusal.cgroup = _cgroup_path(text)
-    if refusal.resource == "mappings":
-        refusal.limit = int(proc.kernel_setting("vm.max_map_count") or NO_LIMIT)
-        if event.used + _MAPPINGS_AT_ONCE < refusal.limit:
+    failed = FailedSyscall(event.header.time, _RESOURCES[event.shortage], used=event.used or None)
+    failed.limit, failed.place = _limit(event.limit) or None, _place(event.place, text, 0)
+    if failed.resource == "cgroup_tasks":
+        failed.cgroup = _cgroup_path(text)
+    if failed.resource == "mappings":
+        failed.limit = int(proc.kernel_setting("vm.max_map_count") or NO_LIMIT)
+        if event.used + _MAPPINGS_AT_ONCE < failed.limit:
             return None
-        refusal.used = min(event.used, refusal.limit)  # the kernel allows one more
-    return refusal
+        failed.used = min(event.used, failed.limit)  # the kernel allows one more
+    return failed
 
 
 def _place(place: layout.Place, text: bytes, start: int) -> FileLocation | None:
@@ -277,7 +277,7 @@ def _process(process: layout.Process) -> Process:
 
 
 def _lineage(processes: Iterable[layout.Process]) -> list[Process]:
-    return [_process(each) for each in takewhile(lambda each: each.kernel_pid, processes)]
+    return [_process(process) for process in takewhile(lambda each: each.kernel_pid, processes)]
 
 
 def _memory(memory: layout.Memory, time: int) -> ProcessMemory | None:

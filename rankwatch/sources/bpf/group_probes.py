@@ -19,7 +19,10 @@ _MAX_PROBES = 256
 
 
 class GroupProbes:
-    """Both methods can block. Only on a whole node is one probe shared by all users of a file."""
+    """The uprobes on forming process groups. Both methods can block.
+
+    Only on a whole node is one probe shared by all users of a file.
+    """
 
     def __init__(self, probes: Probes, whole_node: bool) -> None:
         self._probes = probes

@@ -36,7 +36,7 @@ _MAX_KNOWN_FILES = 64
 
 
 class Function(NamedTuple):
-    """Argument positions count from 1."""
+    """A library's function to probe. Argument positions count from 1."""
 
     kind: int
     op: int = 0
@@ -87,10 +87,10 @@ _GLOO = {
 
 
 def functions_in(library: Elf, name: str) -> dict[int, Function]:
-    """By their offsets in the file."""
+    """Returns the functions to probe, by their offsets in the file."""
     wanted = _GLOO if name.startswith("libtorch_cpu") else _NCCL
     found = library.functions_starting_with(list(wanted))
-    return {found[each]: function for each, function in wanted.items() if each in found}
+    return {found[offset]: function for offset, function in wanted.items() if offset in found}
 
 
 class _Library:
@@ -101,7 +101,7 @@ class _Library:
         self.links: dict[Link, list[int]] = {}  # with the offsets that each covers
 
     def offsets(self, polls: bool) -> list[int]:
-        """Of those that have no probe."""
+        """Returns the offsets of the functions that have no probe."""
         probed = {offset for offsets in self.links.values() for offset in offsets}
         return [
             offset
@@ -127,7 +127,7 @@ class Heartbeats:
 
     def __init__(self, probes: Probes, hits_per_second: float) -> None:
         self._probes = probes
-        self._sites, self._beats = probes.map("call_sites"), probes.map("heartbeats")
+        self._sites, self._heartbeats = probes.map("call_sites"), probes.map("heartbeats")
         self._time_per_hit = int(SECOND / hits_per_second)
         self._ranks: dict[ProcessKey, _Rank] = {}
         self._files: dict[object, dict[int, Function]] = {}
@@ -140,7 +140,7 @@ class Heartbeats:
         return iter(list(self._ranks))
 
     def add(self, key: ProcessKey, just_mapped: bool) -> None:
-        """Can block."""
+        """Starts counting a rank's collectives. Can block."""
         with self._adding:
             found = proc.stat(key.pid)
             if not found or found.key != key:
@@ -148,7 +148,7 @@ class Heartbeats:
             if key in self._ranks and self._ranks[key].start_stack != found.start_stack:
                 self.remove(key)
             rank = self._ranks.get(key) or _Rank(found.start_stack, just_mapped)
-            known = {each.mapped.inode for each in rank.libraries}
+            known = {library.mapped.inode for library in rank.libraries}
             for mapped in mapped_objects(key.pid, LIBRARIES)[:_MAX_LIBRARIES]:
                 if mapped.inode not in known:
                     known.add(mapped.inode)
@@ -160,37 +160,43 @@ class Heartbeats:
     def remove(self, key: ProcessKey) -> None:
         if rank := self._ranks.pop(key, None):
             self._sites.delete(c_uint32(key.pid))
-            self._beats.delete(c_uint32(key.pid))
+            self._heartbeats.delete(c_uint32(key.pid))
             self._clearing.submit(self._detach, rank, lambda _: True)
 
     def read(self, key: ProcessKey) -> Heartbeat | None:
-        rank, beat = self._ranks.get(key), layout.Heartbeat()
-        if not rank or not self._beats.lookup(c_uint32(key.pid), beat):
+        rank, heartbeat = self._ranks.get(key), layout.Heartbeat()
+        if not rank or not self._heartbeats.lookup(c_uint32(key.pid), heartbeat):
             return None
         now, paused = time.monotonic_ns(), rank.paused
-        if paused and now >= beat.paid_until + _SHORTEST_PAUSE and not rank.lock.locked():
-            self._pacing.submit(self._resume, key, rank, list(beat.hits))
-        communicators = [_communicator(each) for each in beat.communicators if each.in_use]
+        if paused and now >= heartbeat.paid_until + _SHORTEST_PAUSE and not rank.lock.locked():
+            self._pacing.submit(self._resume, key, rank, list(heartbeat.hits))
+        communicators = [
+            _communicator(communicator)
+            for communicator in heartbeat.communicators
+            if communicator.in_use
+        ]
         return Heartbeat(
             communicators=sorted(communicators, key=lambda each: each.time),
-            reductions=beat.reductions,
-            hits=sum(beat.hits),
-            forming=bool(beat.forming.result),
+            reductions=heartbeat.reductions,
+            hits=sum(heartbeat.hits),
+            forming=bool(heartbeat.forming.result),
             from_the_start=rank.from_the_start,
             blind_until=now if paused else rank.resumed,
         )
 
     def pause(self, key: ProcessKey) -> None:
         """Takes off the probes that were hit, until the rank has earned more hits."""
-        rank, beat = self._ranks.get(key), layout.Heartbeat()
-        if rank and self._beats.lookup(c_uint32(key.pid), beat):
-            hits = [now - then for now, then in zip(beat.hits, rank.hits_at_resume, strict=True)]
+        rank, heartbeat = self._ranks.get(key), layout.Heartbeat()
+        if rank and self._heartbeats.lookup(c_uint32(key.pid), heartbeat):
+            hits = [
+                now - then for now, then in zip(heartbeat.hits, rank.hits_at_resume, strict=True)
+            ]
             rank.paused = True
             self._pacing.submit(self._detach, rank, lambda slots: sum(hits[at] for at in slots))
 
     @contextlib.contextmanager
     def noting_polls(self, keys: list[ProcessKey]) -> Iterator[None]:
-        """Only for a while, since a stuck rank polls for each piece of work that it has queued."""
+        """Records polls for a while only: a stuck rank polls for each piece of queued work."""
         links: list[Link] = []
         for key in keys:
             for library in list(rank.libraries) if (rank := self._ranks.get(key)) else ():
@@ -212,7 +218,7 @@ class Heartbeats:
                 self._files.clear()
             if version not in self._files:
                 self._files[version] = functions_in(elf, os.path.basename(mapped.path))
-            first = sum(len(each.functions) for each in rank.libraries)
+            first = sum(len(library.functions) for library in rank.libraries)
             library = _Library(mapped, self._files[version], first)
             if not library.functions or first + len(library.functions) > layout.MAX_CALL_SITES:
                 return
@@ -221,8 +227,8 @@ class Heartbeats:
                 rank.sites.sites[library.slots[offset]] = layout.CallSite(address, *function)
         rank.sites.start, rank.sites.time_per_hit = key.start, self._time_per_hit
         if key not in self._ranks:
-            beat = layout.Heartbeat(paid_until=time.monotonic_ns() - _FIRST_ALLOWANCE)
-            if not self._beats.update(c_uint32(key.pid), beat):
+            heartbeat = layout.Heartbeat(paid_until=time.monotonic_ns() - _FIRST_ALLOWANCE)
+            if not self._heartbeats.update(c_uint32(key.pid), heartbeat):
                 return
             self._ranks[key] = rank
         self._sites.update(c_uint32(key.pid), rank.sites)
@@ -247,7 +253,7 @@ class Heartbeats:
         """Those links for whose slots that is not 0, the most urgent first."""
         with rank.lock:
             links = [
-                (urgency([library.slots[each] for each in offsets]), link, library)
+                (urgency([library.slots[offset] for offset in offsets]), link, library)
                 for library in rank.libraries
                 for link, offsets in library.links.items()
             ]

@@ -31,7 +31,7 @@ _POSITION_BITS = 0xFFFFFFFF
 _REPEATEDLY = 1
 
 # Enough for the last lines of a process that ended well, and for a recent step.
-_GLANCE = 2048
+_PEEK_SIZE = 2048
 
 
 class Outputs:
@@ -41,8 +41,8 @@ class Outputs:
         self._entry = layout.Output()
 
     def tails(self, key: ProcessKey, most: int = layout.OUTPUT_SIZE) -> list[Tail | None]:
-        """Of stdout and stderr."""
-        return [self._tail(_stream_of(key, each), most) for each in _STREAMS]
+        """Returns the ends of stdout and stderr."""
+        return [self._tail(_stream_of(key, stream), most) for stream in _STREAMS]
 
     def wrote_after_its_script(self, key: ProcessKey) -> bool:
         entry = self._entry
@@ -50,7 +50,7 @@ class Outputs:
             return False
         latest = range(max(entry.marks_made - _LATEST_MARKS, 0), entry.marks_made)
         marks = (entry.marks[number % layout.OUTPUT_MARKS] for number in latest)
-        return any(_SCRIPT_STATES[each.script] == "over" for each in marks)
+        return any(_SCRIPT_STATES[mark.script] == "over" for mark in marks)
 
     def reserve(self, key: ProcessKey) -> bool:
         """Whether that made a new entry."""
@@ -67,7 +67,7 @@ class Outputs:
             self._table.delete(_stream_of(key, stream))
 
     def writers(self) -> set[ProcessKey]:
-        return {ProcessKey(each.pid, each.start) for each in self._table.keys(layout.ProcessKey)}
+        return {ProcessKey(entry.pid, entry.start) for entry in self._table.keys(layout.ProcessKey)}
 
     def _tail(self, key: layout.ProcessKey, most: int) -> Tail | None:
         entry = self._entry
@@ -124,17 +124,17 @@ class PolledFiles:
                 self._link = None
 
 
-class BpfInsight:
-    def __init__(self, probes: Probes, interest: WatchFilter) -> None:
+class BpfInspector:
+    def __init__(self, probes: Probes, watch_filter: WatchFilter) -> None:
         self._probes = probes
         self._outputs = Outputs(probes.map("outputs"))
         self._interpreters = probes.map("interpreters")
         self._watched = probes.map("watched")
         self._priority = probes.map("priority")
-        self._groups = GroupProbes(probes, interest.whole_node)
-        self.heartbeats = Heartbeats(probes, interest.hits_per_second)
+        self._groups = GroupProbes(probes, watch_filter.whole_node)
+        self.heartbeats = Heartbeats(probes, watch_filter.hits_per_second)
         self._polled_files = PolledFiles(probes)
-        self.standbys = BackupProbes(probes)
+        self.backup_probes = BackupProbes(probes)
         self._chores = ThreadPoolExecutor(1, "probes")
         self._system_calls: Link | None = None
         self._direct_map_sought = threading.Lock()
@@ -152,7 +152,7 @@ class BpfInsight:
         elif self._system_calls and not wanted:
             self._probes.detach(self._system_calls)
             self._system_calls = None
-        self.standbys.guard_system_calls(bool(self._system_calls))
+        self.backup_probes.guard_system_calls(bool(self._system_calls))
 
     def reserve_output(self, key: ProcessKey) -> None:
         if self._outputs.reserve(key) and self._has_passed_its_exit(key):
@@ -165,17 +165,17 @@ class BpfInsight:
         tails = self._outputs.tails(key, most)
         return Wrote(key, describe_output(*tails)) if any(tails) else None
 
-    def glance(self, key: ProcessKey, for_progress: bool) -> Wrote | Progressed | None:
+    def peek(self, key: ProcessKey, for_progress: bool) -> Wrote | Progressed | None:
         if self._outputs.wrote_after_its_script(key):
             return self.output(key)
-        progress = find_progress(*self._outputs.tails(key, _GLANCE)) if for_progress else None
+        progress = find_progress(*self._outputs.tails(key, _PEEK_SIZE)) if for_progress else None
         return Progressed(key, progress) if progress else None
 
-    def last_words(self, event: Exited) -> list[Wrote | Beat]:
-        wrote = self.output(event.key, _GLANCE if event.exit.status == 0 else layout.OUTPUT_SIZE)
+    def final_events(self, event: Exited) -> list[Wrote | Beat]:
+        wrote = self.output(event.key, _PEEK_SIZE if event.exit.status == 0 else layout.OUTPUT_SIZE)
         beat = self.heartbeat(event.key)
         self.forget(event.key)
-        return [each for each in (wrote, beat) if each]
+        return [item for item in (wrote, beat) if item]
 
     def forget(self, key: ProcessKey) -> None:
         self._outputs.forget(key)
@@ -229,7 +229,7 @@ class BpfInsight:
         return files
 
     def _has_passed_its_exit(self, key: ProcessKey) -> bool:
-        """Then nothing would ever delete an entry that has just been made for it."""
+        """Whether its exit probe has run, so that nothing would delete a new entry for it."""
         watch = layout.Watch()
         return not self._watched.lookup(c_uint32(key.pid), watch) or watch.start != key.start
 

@@ -50,7 +50,7 @@ def library() -> ctypes.CDLL:
 
 
 def _pointer(result: int | None, action: str) -> int:
-    """libbpf 0.x returns errors inside the pointer, 1.x in errno."""
+    """Checks a returned pointer. libbpf 0.x returns errors inside it, and 1.x in errno."""
     error = library().libbpf_get_error(result)
     if error or not result:
         raise OSError(-error, f"cannot {action}: {os.strerror(-error)}")
@@ -93,8 +93,8 @@ class BpfObject(Probes):
         self._object = _pointer(
             library().bpf_object__open_file(os.fsencode(path), None), f"open {path}"
         )
-        self.has_standbys = backup_probes.probes_can_be_preempted()
-        for name in without if self.has_standbys else (*without, *backup_probes.STANDBYS):
+        self.has_backup_probes = backup_probes.probes_can_be_preempted()
+        for name in without if self.has_backup_probes else (*without, *backup_probes.BACKUP_PROBES):
             library().bpf_program__set_autoload(self._program(name), False)
         for name in batched:
             library().bpf_program__set_expected_attach_type(

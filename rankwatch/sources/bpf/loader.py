@@ -38,12 +38,12 @@ class Link(NamedTuple):
 class EventBuffer(Protocol):
     @property
     def dropped(self) -> int:
-        """By the kernel's own count, if it keeps one."""
+        """Returns how many events were dropped, by the kernel's own count if it keeps one."""
 
     def fileno(self) -> int: ...
 
     def read(self) -> list[bytes]:
-        """In the order in which they were sent."""
+        """Returns the waiting records, in the order in which they were sent."""
 
     def close(self) -> None: ...
 
@@ -52,7 +52,7 @@ class Probes(ABC):
     """Raises OSError when the kernel refuses something."""
 
     reads_stacks = True
-    has_standbys = False
+    has_backup_probes = False
 
     def __init__(self) -> None:
         self._links: set[Link] = set()
@@ -73,7 +73,7 @@ class Probes(ABC):
     def attach_to_functions(
         self, single: str, batched: str, path: str, offsets: list[int], pid: int
     ) -> dict[Link, list[int]]:
-        """All or none, with either of two like programs. Each link comes with its offsets."""
+        """Attaches either of two like programs to all or none. Returns links with their offsets."""
         program = self._descriptor_of(batched)
         if self._batches_work is None:
             self._batches_work = syscalls.batches_work(program)
@@ -91,7 +91,7 @@ class Probes(ABC):
         return links
 
     def times_skipped(self, name: str) -> int:
-        """By the kernel, because another run of the program was under way on that CPU."""
+        """Returns how often the kernel skipped it, as it was already running on that CPU."""
         told = proc.read_file(f"/proc/self/fdinfo/{self._descriptor_of(name)}") or b""
         count = re.search(rb"recursion_misses:\s*(\d+)", told)
         return int(count[1]) if count else 0

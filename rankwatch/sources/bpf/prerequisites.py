@@ -46,7 +46,7 @@ def missing_privilege() -> str:
 
 
 def lift_memory_lock_limit() -> None:
-    """Before Linux 5.11 maps and programs count against it."""
+    """Raises RLIMIT_MEMLOCK, against which maps and programs count before Linux 5.11."""
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
 
@@ -63,7 +63,7 @@ def find_bcc_python() -> str | None:
 def run_compiler(
     python: str, arguments: list[str], deadline: float
 ) -> "subprocess.CompletedProcess[bytes]":
-    """With no environment, from which Python, bcc and the dynamic linker would all take paths."""
+    """Runs bcc with no environment, from which it, Python and the linker would all take paths."""
     return subprocess.run(
         [python, "-I", "-B", COMPILER, *arguments],
         stdin=subprocess.DEVNULL,

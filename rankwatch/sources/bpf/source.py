@@ -12,7 +12,7 @@ from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable, WatchFilter
 from rankwatch.sources.bpf import layout, prerequisites
 from rankwatch.sources.bpf.decoding import decode_record
-from rankwatch.sources.bpf.inspector import BpfInsight
+from rankwatch.sources.bpf.inspector import BpfInspector
 from rankwatch.sources.bpf.libbpf import BpfObject
 from rankwatch.sources.bpf.loader import (
     COLLECTIVE_PROBES,
@@ -28,23 +28,23 @@ _SLOT = c_uint32(0)
 
 
 class BpfSource:
-    def __init__(self, interest: WatchFilter, tier: str = "libbpf") -> None:
+    def __init__(self, watch_filter: WatchFilter, tier: str = "libbpf") -> None:
         self.tier = tier
         self.has_backlog = False
-        self._variables = interest.variables
+        self._variables = watch_filter.variables
         self._gone: list[ProcessKey] = []
         # An entry added after its process passed the exit probe would otherwise stay for ever.
         self._added: set[ProcessKey] = set()
         self._unwatchable = 0
         self._probes = _load_with_bcc() if tier == "bcc" else _load_with_libbpf()
         self._watched = self._probes.map("watched")
-        self.insight = BpfInsight(self._probes, interest)
+        self.inspector = BpfInspector(self._probes, watch_filter)
         try:
-            self._configure(interest)
+            self._configure(watch_filter)
             self._buffer = self._probes.open_events()
             for name in REQUIRED_PROBES:
                 self._probes.attach(name)
-            self.insight.standbys.attach()
+            self.inspector.backup_probes.attach()
         except OSError as error:
             self._probes.close()
             raise TierUnavailable(error.strerror) from None
@@ -59,17 +59,17 @@ class BpfSource:
         for record in records:
             for event in decode_record(record, self._variables):
                 if isinstance(event, Exited):
-                    events += self.insight.last_words(event)
+                    events += self.inspector.final_events(event)
                     if event.key in self._added:
                         self._remove(event.key)
                 elif isinstance(event, BeatingFast):
-                    self.insight.heartbeats.pause(event.key)
+                    self.inspector.heartbeats.pause(event.key)
                 events.append(event)
         # Only once the buffer is empty, since it may hold the real exit.
         if self._gone and not self.has_backlog:
             for key in self._gone:
                 unseen = Exited(key, ProcessExit(time.monotonic_ns(), None))
-                events += [*self.insight.last_words(unseen), unseen]
+                events += [*self.inspector.final_events(unseen), unseen]
             self._gone.clear()
         return events
 
@@ -90,14 +90,19 @@ class BpfSource:
         entry = self._entry(key)
         if entry and not entry.follow_forks:
             self._remove(key)
-            self.insight.forget(key)
+            self.inspector.forget(key)
 
     def lost(self) -> int:
         settings = layout.Settings()
         self._probes.map("settings").lookup(_SLOT, settings)
         # Both count a full perf buffer, except that an old kernel does not tell the probes.
         dropped = max(int(settings.lost), self._buffer.dropped)
-        return dropped + self._unwatchable + self.insight.overflows + self.insight.standbys.lost()
+        return (
+            dropped
+            + self._unwatchable
+            + self.inspector.overflows
+            + self.inspector.backup_probes.lost()
+        )
 
     def close(self) -> None:
         self._buffer.close()
@@ -113,19 +118,19 @@ class BpfSource:
         found = self._watched.lookup(c_uint32(key.pid), entry)
         return entry if found and entry.start == key.start else None
 
-    def _configure(self, interest: WatchFilter) -> None:
-        settings = layout.Settings(proc.pid_namespace("self"), interest.whole_node)
+    def _configure(self, watch_filter: WatchFilter) -> None:
+        settings = layout.Settings(proc.pid_namespace("self"), watch_filter.whole_node)
         settings.page_size = proc.PAGE
         self._probes.map("settings").update(_SLOT, settings)
         kept = self._probes.map("kept_variables")
-        for name in interest.variables:
+        for name in watch_filter.variables:
             prefix = f"{name}=".encode()
             key = layout.VariablePrefix(8 * len(prefix), prefix)
-            kept.update(key, c_uint32(name in interest.rank_markers))
+            kept.update(key, c_uint32(name in watch_filter.rank_markers))
 
 
-def open_probes(tier: str, interest: WatchFilter) -> BpfSource:
-    return BpfSource(interest, tier)
+def open_probes(tier: str, watch_filter: WatchFilter) -> BpfSource:
+    return BpfSource(watch_filter, tier)
 
 
 def _load_with_bcc() -> Probes:

@@ -9,7 +9,7 @@ _DEFAULT_FOLDERS = ("/usr/lib", "/usr/lib64", f"/usr/lib/{os.uname().machine}-li
 
 def may_have_driver() -> bool:
     folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), *_DEFAULT_FOLDERS]
-    files = ["/dev/nvidiactl", *(os.path.join(each, _LIBRARY) for each in folders)]
+    files = ["/dev/nvidiactl", *(os.path.join(folder, _LIBRARY) for folder in folders)]
     if any(map(os.path.exists, files)):
         return True
     try:

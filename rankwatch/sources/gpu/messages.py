@@ -24,7 +24,7 @@ def parse_xid(message: str) -> GpuErred | None:
 
 
 def parse_helper_line(line: bytes) -> GpusSampled | GpuErred | GpusUnreadable | None:
-    """None for whatever the driver's library prints itself."""
+    """Returns the helper's event, or None for whatever the driver's library prints itself."""
     try:
         message = json.loads(line)
         if "failed" in message:

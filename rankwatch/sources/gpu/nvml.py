@@ -44,7 +44,7 @@ def main(interval: float) -> None:
     events = _subscribe(devices)
     while True:
         began = time.monotonic_ns()
-        _say(time=began, gpus=[each.sample().to_dict() for each in devices])
+        _say(time=began, gpus=[device.sample().to_dict() for device in devices])
         _relay_events(events, devices, time.monotonic() + interval)
 
 
@@ -80,7 +80,7 @@ class _Device:
         processes += self._ask(nvml.nvmlDeviceGetMPSComputeRunningProcesses) or []
         processes.sort(key=lambda each: -(each.usedGpuMemory or 0))
         gpu.others = [
-            _describe(each.pid, each.usedGpuMemory) for each in processes[:_MAX_PROCESSES]
+            _describe(process.pid, process.usedGpuMemory) for process in processes[:_MAX_PROCESSES]
         ]
         if rates := self._ask(nvml.nvmlDeviceGetUtilizationRates):
             gpu.utilization = rates.gpu
@@ -115,12 +115,12 @@ class _Device:
                 if self._ask(nvml.nvmlDeviceGetNvLinkState, link)
                 for counter in range(_NVLINK_COUNTERS)
             ]
-            known = [each for each in counts if each is not None]
+            known = [count for count in counts if count is not None]
             self._nvlink_errors = sum(known) if known else None
         gpu.nvlink_errors = self._nvlink_errors
 
     def _ask(self, call: Callable[..., Any], *arguments: object) -> Any:
-        """None for what this GPU or driver does not support."""
+        """Calls NVML. Returns None for what this GPU or driver does not support."""
         if self.handle is None or self._lost:
             return None
         try:
@@ -134,9 +134,9 @@ class _Device:
 
 def _subscribe(devices: list[_Device]) -> Any:
     events = _optional(nvml.nvmlEventSetCreate)
-    for each in devices if events is not None else ():
-        if each.handle is not None:
-            _optional(nvml.nvmlDeviceRegisterEvents, each.handle, _XID_EVENTS, events)
+    for device in devices if events is not None else ():
+        if device.handle is not None:
+            _optional(nvml.nvmlDeviceRegisterEvents, device.handle, _XID_EVENTS, events)
     return events
 
 
@@ -146,10 +146,10 @@ def _relay_events(events: Any, devices: list[_Device], until: float) -> None:
         if not event:
             time.sleep(max(until - time.monotonic(), 0))
             return
-        for each in devices:
+        for device in devices:
             # Handles are pointers, and the driver need not be asked which GPU one is.
-            if each.handle is not None and bytes(each.handle) == bytes(event.device):
-                _say(time=time.monotonic_ns(), xid=event.eventData, pci=each.identity.pci)
+            if device.handle is not None and bytes(device.handle) == bytes(event.device):
+                _say(time=time.monotonic_ns(), xid=event.eventData, pci=device.identity.pci)
 
 
 def _describe(pid: int, used: int | None) -> GpuProcess:

@@ -11,11 +11,11 @@ __all__ = ["read_log"]
 
 
 def read_log(path: str) -> Log:
-    """`-` is standard input. Raises BadRequest if it cannot be read."""
+    """Reads and parses a log; `-` is standard input. Raises BadRequest if it cannot be read."""
     text, modified = read_excerpt(path)
     clues = find_clues(text, modified or time.time())
     tracebacks = find_tracebacks(text)
-    explained = [(each.start, each.end) for each in clues]
-    explained += [(each.start, each.end) for each in tracebacks]
+    explained = [(clue.start, clue.end) for clue in clues]
+    explained += [(traceback.start, traceback.end) for traceback in tracebacks]
     progress = find_progress(text, explained)
     return Log(text, clues, tracebacks, find_crash_stacks(text), progress, modified)

@@ -65,7 +65,7 @@ Found = tuple[re.Match[str], dict[str, str]]
 
 
 def read_prefix(prefix: str, not_after: float) -> tuple[Stamp | None, int | None]:
-    """From the last time in it, since a platform's prefix comes before the writer's."""
+    """Parses a line's prefix from its last time on, since a platform's precedes the writer's."""
     found = [*_DATED.finditer(prefix), *_YEARLESS.finditer(prefix)]
     if not found:
         return None, None
@@ -97,7 +97,7 @@ def _offset(zone: str | None) -> int:
 
 
 def find_progress(text: str, explained: list[tuple[int, int]]) -> list[Progress]:
-    """Between the `explained` spans, and after each only until it is plain that the job went on."""
+    """Finds signs of progress between the `explained` spans, until it is plain the job went on."""
     found: list[Progress] = []
     spans = sorted(explained)
     position = 0
@@ -113,7 +113,7 @@ def find_progress(text: str, explained: list[tuple[int, int]]) -> list[Progress]
 
 
 def _signs(text: str, start: int, end: int) -> list[Progress]:
-    """One for each line. Where line breaks were lost, a kind of sign that recurs begins one."""
+    """Finds a sign for each line. Where line breaks were lost, a recurring kind begins a line."""
     lines: list[tuple[int, set[str | None]]] = []
     for sign in _SIGN.finditer(text, start, end):
         at = sign.start()
@@ -126,7 +126,7 @@ def _signs(text: str, start: int, end: int) -> list[Progress]:
 
 
 def find_clues(text: str, not_after: float, formats: list[Format] = FORMATS) -> list[Clue]:
-    """In the order of the text. `not_after` dates the lines that have no year."""
+    """Returns the clues in the text's order. `not_after` dates the lines that have no year."""
     taken = bytearray(len(text))
     found = []
     for row in formats:
@@ -138,7 +138,7 @@ def find_clues(text: str, not_after: float, formats: list[Format] = FORMATS) -> 
     found.sort(key=lambda each: each[1].start())
     # A full date in the log is a better guide to the year than the age of the file.
     dated = [read_prefix(values["time"], 0)[0] for _, _, values in found if "time" in values]
-    not_after = max((each.utc for each in dated if each), default=not_after)
+    not_after = max((stamp.utc for stamp in dated if stamp), default=not_after)
     return [_clue(row, match, values, not_after) for row, match, values in found]
 
 

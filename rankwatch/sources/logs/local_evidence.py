@@ -43,14 +43,16 @@ def read_kernel_records(records: Iterator[bytes], booted: float) -> tuple[list[C
             victims.add(int(killed[1]))
         for clue in find_clues(message, moment, KERNEL):
             clues.append(clue.replace(stamp=Stamp(moment, moment, zoned=True)))
-    return [each for each in clues if each.kind != "oom_kill" or each.pid in victims], since
+    return [clue for clue in clues if clue.kind != "oom_kill" or clue.pid in victims], since
 
 
 def own_oom_counter(hierarchy: MemoryHierarchy | None, membership: bytes) -> OomCounter | None:
-    """Of the nearest cgroup with a limit, as a container's is, or else of the caller's own."""
+    """Returns the OOM count of the nearest cgroup with a limit, or else of the caller's own."""
     if not hierarchy or not (own := hierarchy.path_in(membership)):
         return None
-    limited = next((each for each in hierarchy.lineage(own) if hierarchy.limit(each)), own)
+    limited = next(
+        (ancestor for ancestor in hierarchy.lineage(own) if hierarchy.limit(ancestor)), own
+    )
     # cgroup v1 counts a kill only in the victim's own cgroup.
     path = limited if hierarchy.unified else own
     kills = hierarchy.oom_kills(path)

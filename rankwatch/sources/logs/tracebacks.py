@@ -18,7 +18,7 @@ _TOKEN_PATTERN = (
 _TOKEN = re.compile(_TOKEN_PATTERN % "_?[A-Z]", re.MULTILINE)
 # A class can have any name. Most lines have such a word, so it is sought only inside a traceback.
 _TOKEN_INSIDE = re.compile(_TOKEN_PATTERN % "[A-Za-z_]", re.MULTILINE)
-_WORTH_A_LOOK = re.compile(r'Traceback|File "|Error\b|KeyboardInterrupt')
+_FIRST_HINT = re.compile(r'Traceback|File "|Error\b|KeyboardInterrupt')
 _USUAL_TYPE = re.compile(r"(?:Error|Exception|Interrupt|StopIteration)$")
 _CAPITALISED = re.compile(r"(?:^|\.)_*[A-Z]\w*$")
 # From a line to the next, if that is still part of a traceback.
@@ -65,7 +65,7 @@ _Closed = tuple[_Open, re.Match[str], Speaker]
 
 
 def find_tracebacks(text: str) -> list[LogTraceback]:
-    first = _WORTH_A_LOOK.search(text)
+    first = _FIRST_HINT.search(text)
     done: deque[_Closed] = deque(maxlen=_MOST_TRACEBACKS)
     unfinished: dict[Speaker, list[_Open]] = {}
     position = max(first.start() - _PREFIX, 0) if first else len(text)
@@ -77,7 +77,9 @@ def find_tracebacks(text: str) -> list[LogTraceback]:
         before = text[max(at - _PREFIX, 0) : at]
         prefix = before.rpartition("\n")[2]
         speaker = _speaker(prefix)
-        queue = [each for each in unfinished.pop(speaker, []) if at - each.last < _FRAME_DISTANCE]
+        queue = [
+            begun for begun in unfinished.pop(speaker, []) if at - begun.last < _FRAME_DISTANCE
+        ]
         if token["header"]:
             # Ranks without a prefix can begin before another has finished.
             queue = [*queue[-7:], _Open(at, _reach_by_context(before, done))]
@@ -90,7 +92,7 @@ def find_tracebacks(text: str) -> list[LogTraceback]:
             done.append((_Open(at, "cut"), token, speaker))
         if queue:
             unfinished[speaker] = queue
-    return [_traceback(*each) for each in done]
+    return [_traceback(*closed) for closed in done]
 
 
 def find_crash_stacks(text: str) -> list[CrashStack]:
@@ -167,7 +169,7 @@ def _traceback(begun: _Open, last_line: re.Match[str], speaker: Speaker) -> LogT
         end=last_line.end() + len(message),
         exception=PythonException(last_line["type"], quotation(message)),
         detail=" ".join(_NEXT_LINE.split(following, 1)[0].split()),
-        stack=[_frame(*each) for each in begun.frames[: -_MOST_FRAMES - 1 : -1]],
+        stack=[_frame(*frame) for frame in begun.frames[: -_MOST_FRAMES - 1 : -1]],
         # torch adds the rank in sys.excepthook, which only an uncaught exception gets to.
         reach="top" if reach == "cut" and rank is not None else reach,
         rank=rank,

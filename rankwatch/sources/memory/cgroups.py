@@ -49,13 +49,13 @@ class MemoryHierarchy:
     def find(cls) -> "MemoryHierarchy | None":
         mounts = proc.mounts(os.getpid())
         legacy = [
-            each for each in mounts if each.filesystem == "cgroup" and "memory" in each.options
+            mount for mount in mounts if mount.filesystem == "cgroup" and "memory" in mount.options
         ]
-        found = legacy or [each for each in mounts if each.filesystem == "cgroup2"]
+        found = legacy or [mount for mount in mounts if mount.filesystem == "cgroup2"]
         return cls(found[0].point, found[0].root, unified=not legacy) if found else None
 
     def path_in(self, membership: bytes) -> str | None:
-        """`membership` is the content of /proc/PID/cgroup."""
+        """Returns the memory cgroup that `membership`, the content of /proc/PID/cgroup, names."""
         for line in os.fsdecode(membership).split("\n")[:-1]:
             _, controllers, path = line.split(":", 2)
             if not controllers if self.unified else "memory" in controllers.split(","):
@@ -78,7 +78,7 @@ class MemoryHierarchy:
         return self._number(path, "memory.oom.group") == 1
 
     def oom_kills(self, path: str) -> int | None:
-        """Since the cgroup was made."""
+        """Returns the number of OOM kills since the cgroup was made."""
         file = "memory.events" if self.unified else "memory.oom_control"
         return self._count(path, file, b"oom_kill")
 
@@ -87,7 +87,7 @@ class MemoryHierarchy:
         if self.unified:
             own = self._count(path, "memory.events.local", b"oom")
             return self._count(path, "memory.events", b"oom") if own is None else own
-        counts = [self._number(path, f"memory.{each}") for each in ("failcnt", "memsw.failcnt")]
+        counts = [self._number(path, f"memory.{name}") for name in ("failcnt", "memsw.failcnt")]
         return None if counts[0] is None else sum(filter(None, counts))
 
     def read(self, path: str) -> CgroupReading:
@@ -167,7 +167,7 @@ class _Counter:
         )
 
     def read_limits(self) -> None:
-        """Innermost first."""
+        """Returns the limited cgroups, innermost first."""
         now, earlier, hits = time.monotonic_ns(), self._hits, {}
         for path in self._cgroups.lineage(self._path):
             if self._cgroups.limit(path) and (count := self._cgroups.limit_hits(path)) is not None:
@@ -177,7 +177,7 @@ class _Counter:
 
 
 class OomCounters:
-    """Not safe for threads. Nothing here blocks."""
+    """Follows the OOM counts of processes' cgroups. Not safe for threads. Nothing blocks."""
 
     def __init__(self) -> None:
         self._cgroups = MemoryHierarchy.find()
@@ -186,7 +186,7 @@ class OomCounters:
         self._suspects: dict[ProcessKey, CountedKill] = {}
 
     def follow(self, key: ProcessKey) -> None:
-        """Again from time to time, since a process can be moved."""
+        """Notes the process's cgroup. To be repeated from time to time, as it can be moved."""
         counter = self._counter_of(key.pid)
         if counter and (key not in self._followed or self._followed[key][0] is not counter):
             self._followed[key] = counter, counter.kills
@@ -197,13 +197,15 @@ class OomCounters:
 
     def read(self, in_full: bool = False) -> None:
         used = {counter for counter, _ in self._followed.values()}
-        self._counters = {path: each for path, each in self._counters.items() if each in used}
+        self._counters = {
+            path: counter for path, counter in self._counters.items() if counter in used
+        }
         for counter in used:
             counter.read()
             if in_full:
                 counter.read_limits()
         now = time.monotonic_ns()
-        if any(each.latest and now - each.rose_at < _TO_THE_SIGNAL for each in used):
+        if any(counter.latest and now - counter.rose_at < _TO_THE_SIGNAL for counter in used):
             for key, (counter, _) in self._followed.items():
                 is_fresh = now - counter.rose_at < _TO_THE_SIGNAL
                 if counter.latest and is_fresh and key not in self._suspects and _is_dying(key):
@@ -237,7 +239,7 @@ class OomCounters:
 
 
 def _is_dying(key: ProcessKey) -> bool:
-    """Or dead. It had not exited at the reading before, or it would no longer be followed."""
+    """Whether it is dying or dead. At the reading before it was alive, as it is still followed."""
     found = proc.stat(key.pid)
     if not found or found.key != key or found.flags & _EXITING:
         return True

@@ -26,7 +26,7 @@ _MAX_FILES = 64
 _BLOCK = 512
 
 
-def take_census(
+def find_holders(
     own_pids: list[int], uid: int, limits: list[str], cgroups: MemoryHierarchy | None
 ) -> MemoryHolders:
     """Keeps the largest neighbours on the host, and within each cgroup in `limits`."""
@@ -40,21 +40,21 @@ def take_census(
             break
         path = cgroups and cgroups.path_in(proc.read_file(f"/proc/{pid}/cgroup") or b"")
         cgroup = proc.as_text(path) if path else None
-        within = [each for each, free in places.items() if free and is_within(cgroup, each)]
+        within = [group for group, free in places.items() if free and is_within(cgroup, group)]
         found = proc.stat(pid) if within else None
         if found and (process := proc.process(found)):
             neighbours.append(Neighbour(process, size, cgroup))
-            places.update({each: places[each] - 1 for each in within})
+            places.update({group: places[group] - 1 for group in within})
     # Seen through the job's own mounts while any of it lives.
     views = (list(_tmpfs_mounts(pid, uid)) for pid in [*own_pids[:4], os.getpid()])
     return MemoryHolders(now, neighbours, next(filter(None, views), []))
 
 
 def _tmpfs_mounts(pid: int, uid: int) -> Iterator[Tmpfs]:
-    """As root, since other users' files take memory too. Of those it keeps only the total size."""
-    mounts = [each for each in proc.mounts(pid) if each.filesystem == "tmpfs"]
+    """Lists tmpfs mounts as root. Of other users' files it keeps only the total size."""
+    mounts = [mount for mount in proc.mounts(pid) if mount.filesystem == "tmpfs"]
     # Of several mounts of one tmpfs, the one with the shortest path stands for all.
-    distinct = {each.device: each for each in sorted(mounts, key=lambda each: -len(each.point))}
+    distinct = {mount.device: mount for mount in sorted(mounts, key=lambda each: -len(each.point))}
     for mount in islice(distinct.values(), MAX_MOUNTS):
         with contextlib.suppress(OSError), open_folder(pid, mount.point, own_rights()) as folder:
             if os.fstat(folder).st_dev != mount.device:  # the path now leads elsewhere
@@ -135,7 +135,7 @@ def is_full(device: int, neighbours: list[int]) -> bool:
 
 def _way_to(device: int, neighbours: list[int]) -> int | None:
     pids = (os.getpid(), *neighbours)
-    return next((each for each in pids if shared_memory_device(each) == device), None)
+    return next((pid for pid in pids if shared_memory_device(pid) == device), None)
 
 
 def _size_if_made(entry: os.DirEntry[str], uid: int, since: int) -> int | None:

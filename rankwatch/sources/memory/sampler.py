@@ -35,7 +35,7 @@ class Sampler:
         self._lineages_since = 0
 
     def sample(self, keys: list[ProcessKey], newcomers: bool = False) -> list[Measured]:
-        """Read by pid alone: the caller must learn of exits before it uses the result."""
+        """Samples memory by pid alone, so the caller must learn of exits before using it."""
         if newcomers or time.monotonic_ns() - self._lineages_since > _LINEAGE_LIFETIME:
             self._lineages, self._lineages_since = {}, time.monotonic_ns()
         host, now = proc.host_memory(), time.monotonic_ns()
@@ -49,9 +49,12 @@ class Sampler:
             if not cgroups or not read or not path:
                 return Surroundings(now, host, None, [], unit)
             limited, dies_together = self._lineage(cgroups, path)
-            limits = [each for each in map(read, limited) if each.limit is not None]
-            for each in limits:
-                each.oom_kills, each.inode = cgroups.oom_kills(each.path), cgroups.inode(each.path)
+            limits = [reading for reading in map(read, limited) if reading.limit is not None]
+            for limit in limits:
+                limit.oom_kills, limit.inode = (
+                    cgroups.oom_kills(limit.path),
+                    cgroups.inode(limit.path),
+                )
             return Surroundings(now, host, read(path), limits, unit, dies_together)
 
         events = []
@@ -66,7 +69,7 @@ class Sampler:
         known = self._lineages.get(path)
         if not known:
             paths = list(cgroups.lineage(path))
-            limited = [each for each in paths if cgroups.limit(each) is not None]
+            limited = [path for path in paths if cgroups.limit(path) is not None]
             group = next(filter(cgroups.dies_together, reversed(paths)), None)
             known = self._lineages[path] = limited, group and proc.as_text(group)
         return known
@@ -95,7 +98,10 @@ def mapped_files(key: ProcessKey) -> FilesMapped | None:
 
 
 def measure_workers(rank: ProcessKey, workers: list[ProcessKey], exactly: bool) -> WorkersMeasured:
-    """`exactly` walks their page tables, the only way to count a shared page once."""
+    """Measures the workers.
+
+    `exactly` walks page tables, the only way to count shared pages once.
+    """
     sizes = [size for worker in workers if (size := proc.anon_size(worker.pid))]
     reading = WorkersReading(len(sizes), max(sizes, default=0))
     if exactly:

@@ -35,7 +35,7 @@ def main(seconds: str, uid: str, gid: str, groups: str, *command: str) -> None:
 
     control(_NO_NEW_PRIVILEGES, 1)
     control(_KEEP_CAPABILITIES, 1)
-    os.setgroups([int(each) for each in groups.split(",") if each])
+    os.setgroups([int(group) for group in groups.split(",") if group])
     os.setresgid(int(gid), int(gid), int(gid))
     os.setresuid(int(uid), int(uid), int(uid))
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0)

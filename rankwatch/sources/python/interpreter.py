@@ -32,7 +32,7 @@ class Interpreter(NamedTuple):
 
 
 def find_interpreter(key: ProcessKey) -> Interpreter | None:
-    """None too for a release or a kind of build whose layout is not known. Can block."""
+    """Finds the process's CPython. None too for a build of unknown layout. Can block."""
     found = proc.stat(key.pid)
     if not found or found.key != key:
         return None
@@ -40,9 +40,9 @@ def find_interpreter(key: ProcessKey) -> Interpreter | None:
     objects = mapped_objects(key.pid, re.compile(rb"libpython3|%b( \(deleted\))?$" % program))
     with contextlib.suppress(OSError), open(f"/proc/{key.pid}/mem", "rb", buffering=0) as memory:
         read = partial(os.pread, memory.fileno())
-        for each in objects[:8] if rights_of(key.pid) else ():
+        for mapping in objects[:8] if rights_of(key.pid) else ():
             with contextlib.suppress(BadElf, OSError, OverflowError):
-                if interpreter := _describe(Elf(read, each.address), read, found.start_stack):
+                if interpreter := _describe(Elf(read, mapping.address), read, found.start_stack):
                     return interpreter
     return None
 
@@ -59,7 +59,9 @@ def _describe(elf: Elf, read: Callable[[int, int], bytes], start_stack: int) -> 
         settled = version >> 4 & 0xF >= _RELEASE_CANDIDATE
         release = f"{version >> 24 & 0xFF}.{version >> 16 & 0xFF}" if settled else None
     else:
-        release = next((each for name, each in _FIRST_EXPORTED_IN.items() if elf.find(name)), None)
+        release = next(
+            (symbol for name, symbol in _FIRST_EXPORTED_IN.items() if elf.find(name)), None
+        )
     entry = _releases().get(release or "")
     if not entry:
         return None

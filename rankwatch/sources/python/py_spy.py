@@ -41,13 +41,13 @@ def sample_stacks(key: ProcessKey) -> StacksSampled | None:
     own_pids = {key.pid, *map(int, proc.field(status, b"NSpid"))}
     with contextlib.suppress(ValueError):
         stacks = _stacks(json.loads(dump), own_pids, started)
-        if any(each.frames for each in stacks):
+        if any(stack.frames for stack in stacks):
             return StacksSampled(key, stacks)
     return None
 
 
 def _run_with(rights: Rights, command: list[str]) -> list[str]:
-    """py-spy opens and parses files that the job names, and follows their links."""
+    """Runs py-spy with those rights, as it parses files that the job names and follows links."""
     if not rights.differ_from_ours:
         return command
     ids = (int(DEADLINE), rights.uid, rights.gid, ",".join(map(str, rights.groups)))
@@ -59,8 +59,8 @@ def _stacks(threads: list[Any], own_pids: set[int], started: int) -> list[Thread
     # The oldest thread is listed last.
     for thread in reversed(threads[-_MAX_THREADS:]):
         frames = [
-            Frame(_text(each["filename"]), each["line"] or None, _function(each["name"]))
-            for each in thread["frames"][:_MAX_FRAMES]
+            Frame(_text(frame["filename"]), frame["line"] or None, _function(frame["name"]))
+            for frame in thread["frames"][:_MAX_FRAMES]
         ]
         number, name = thread["os_thread_id"], _text(thread["thread_name"] or "")
         is_main = number in own_pids or name == "MainThread" or (not number and not stacks)
@@ -70,7 +70,7 @@ def _stacks(threads: list[Any], own_pids: set[int], started: int) -> list[Thread
 
 
 def _function(name: str) -> str:
-    """Without its class, as in a traceback."""
+    """Returns a function's name without its class, as in a traceback."""
     return _text(name.rpartition(".")[2])
 
 
@@ -82,7 +82,7 @@ def _text(name: str) -> str:
 
 @cache
 def find_py_spy() -> str | None:
-    """Only from this installation: root must not run what PATH happens to find."""
+    """Finds py-spy in this installation only: root must not run what PATH happens to find."""
     schemes = (sysconfig.get_default_scheme(), *(["posix_user"] if os.geteuid() else []))
     folders = [sysconfig.get_path("scripts", scheme) for scheme in schemes]
     return shutil.which("py-spy", path=os.pathsep.join(folders))

@@ -47,8 +47,8 @@ class Printed(NamedTuple):
 
 
 def find_tracebacks(lines: list[Line]) -> list[Printed]:
-    """One for each chain of exceptions, without those that Python says it ignored."""
-    texts = [_PREFIX.sub("", each.text, 1) for each in lines]
+    """Returns a traceback for each chain of exceptions, except those that Python ignored."""
+    texts = [_PREFIX.sub("", line.text, 1) for line in lines]
     found: list[Printed] = []
     index, skipping = 0, False
     while index < len(texts):
@@ -139,7 +139,7 @@ def _describe(
     text = mask_output("\n".join(message).strip()[: 2 * MAX_MESSAGE])[:MAX_MESSAGE]
     kind = mask_path(raised[1][:_MAX_NAME])
     traceback = Traceback(lines[start].time, kind, text, frames[::-1], lines[last].script)
-    size = sum(len(each.text.encode(errors="replace")) + 1 for each in lines[start : last + 1])
+    size = sum(len(line.text.encode(errors="replace")) + 1 for line in lines[start : last + 1])
     return Printed(traceback, lines[last].time, size)
 
 

@@ -72,13 +72,13 @@ class _Keyboard:
             self._modes = before, termios.tcgetattr(_SINK)
 
     def give_back(self) -> None:
-        """Unless a shell has set its own mode since."""
+        """Restores the terminal's mode, unless a shell has set its own since."""
         modes, self._modes = self._modes, None
         if modes and termios.tcgetattr(_SINK) == modes[1]:
             termios.tcsetattr(_SINK, termios.TCSANOW, modes[0])
 
     def pass_on_keys(self) -> None:
-        """Only those that nobody takes: curses reads the real terminal itself."""
+        """Forwards the keys that nobody takes: curses reads the real terminal itself."""
         time.sleep(_KEYS_UNCLAIMED_AFTER)
         waiting = struct.unpack("i", fcntl.ioctl(_SINK, termios.FIONREAD, bytes(4)))[0]
         is_readable = fcntl.fcntl(_SINK, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
@@ -146,7 +146,7 @@ def _answer(requests: int) -> bool:
 
 
 def _pass_on(data: bytes) -> None:
-    """In whole lines that a pipe takes at once, since others may write to it too."""
+    """Writes in whole lines that a pipe takes at once, since others may write to it too."""
     start = 0
     while start < len(data):
         end = start + select.PIPE_BUF

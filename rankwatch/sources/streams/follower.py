@@ -24,11 +24,11 @@ from rankwatch.sources.streams.tails import (
 )
 from rankwatch.sources.streams.transcribing import statuses_told, transcribe
 
-_GLANCE = 4096
+_PEEK_SIZE = 4096
 _READINGS = 128
 _POLL_INTERVAL = 0.05
 _ROUND = SECOND
-_LOOKS_AFTER_AN_EXEC = 20
+_POLLS_AFTER_AN_EXEC = 20
 _MAX_STREAMS = 256
 
 Reading = tuple[list[Transcript], list[Writer]]
@@ -67,7 +67,7 @@ class Follower:
         self._requests: deque[tuple[Future[Reading], bool]] = deque()
         self._wake = threading.Event()
         self._closed = False
-        self._extra_looks = 0
+        self._extra_polls = 0
         self._processes: dict[ProcessKey, _Process] = {}
         self._streams: dict[Identity, Stream] = {}
         self._copied: dict[Identity | None, Identity] = {}  # into the copier, and out of it
@@ -80,7 +80,7 @@ class Follower:
 
     def expect_redirection(self) -> None:
         """A process has executed: it may write elsewhere now or soon, and fail within a round."""
-        self._extra_looks = _LOOKS_AFTER_AN_EXEC
+        self._extra_polls = _POLLS_AFTER_AN_EXEC
         self._wake.set()
 
     def read(self, with_statuses: bool) -> "Future[Reading]":
@@ -93,9 +93,9 @@ class Follower:
         self._closed = True
 
     def _run(self) -> None:
-        followed, last_round, glanced = None, 0, 0
+        followed, last_round, peeked_at = None, 0, 0
         while not self._closed:
-            is_busy = self._streams or self._extra_looks
+            is_busy = self._streams or self._extra_polls
             self._wake.wait(_POLL_INTERVAL if is_busy else _ROUND / SECOND)
             self._wake.clear()
             requests = [self._requests.popleft() for _ in range(len(self._requests))]
@@ -103,13 +103,13 @@ class Follower:
             # A process can redirect its output at any time.
             if in_full := wanted != followed or now - last_round > _ROUND:
                 followed, last_round = wanted, now
-            if in_full or self._extra_looks:
-                self._extra_looks = max(self._extra_looks - 1, 0)
+            if in_full or self._extra_polls:
+                self._extra_polls = max(self._extra_polls - 1, 0)
                 self._find_streams(*wanted)
             self._poll(always_count=in_full or bool(requests))
-            if in_full and (self.written_at or 0) > glanced:
-                glanced = now
-                self.progress = find_progress(*self._tails(_GLANCE).values()) or self.progress
+            if in_full and (self.written_at or 0) > peeked_at:
+                peeked_at = now
+                self.progress = find_progress(*self._tails(_PEEK_SIZE).values()) or self.progress
             if requests:
                 reading = self._read(any(with_statuses for _, with_statuses in requests))
                 for future, _ in requests:
@@ -125,7 +125,9 @@ class Follower:
             self._streams[stream.sink] = stream
             # One may have been seen writing to the copier before that was known, and be dead now.
             for known in self._processes.values():
-                known.destinations = [self._copied.get(each, each) for each in known.destinations]
+                known.destinations = [
+                    self._copied.get(identity, identity) for identity in known.destinations
+                ]
         for key in self._processes.keys() - keys:
             if (counters := self._processes.pop(key).counters) is not None:
                 os.close(counters)
@@ -134,25 +136,27 @@ class Follower:
             if not any(found) or not proc.is_alive(key):
                 continue
             process = self._processes[key] = self._processes.get(key) or _Process(key)
-            # An exit can take the descriptors away between the two looks.
+            # An exit can take the descriptors away between the two reads.
             process.destinations = [
-                self._copied.get(each, each) if each else earlier
-                for each, earlier in zip(found, process.destinations, strict=True)
+                self._copied.get(identity, identity) if identity else earlier
+                for identity, earlier in zip(found, process.destinations, strict=True)
             ]
             for number, identity in enumerate(process.destinations, 1):
                 is_unread = identity and identity not in self._streams
                 if identity and is_unread and len(self._streams) < _MAX_STREAMS:
                     file = open_file(key.pid, number, identity, self._uid, self._beginning)
                     self._streams |= {identity: file} if file else {}
-        used = {each for process in self._processes.values() for each in process.destinations}
+        used = {
+            identity for process in self._processes.values() for identity in process.destinations
+        }
         for identity in self._streams.keys() - used - set(self._copied.values()):
             os.close(self._streams.pop(identity).descriptor)
 
     def _poll(self, always_count: bool) -> None:
         has_grown = False
-        for each in self._streams.values():
+        for stream in self._streams.values():
             with contextlib.suppress(OSError):
-                has_grown |= each.has_grown()
+                has_grown |= stream.has_grown()
         if has_grown:
             self.written_at = time.monotonic_ns()
         for process in self._processes.values() if has_grown or always_count else ():
@@ -174,6 +178,11 @@ class Follower:
         for process in self._processes.values():
             process.count()
         return transcripts, [
-            Writer(each.key, each.destinations[0], each.destinations[1], list(each.readings))
-            for each in self._processes.values()
+            Writer(
+                process.key,
+                process.destinations[0],
+                process.destinations[1],
+                list(process.readings),
+            )
+            for process in self._processes.values()
         ]

@@ -29,7 +29,7 @@ class Copy(NamedTuple):
 
 
 class Beginning(NamedTuple):
-    """Of a job. If it is recent, what its files hold is its own, unless shown to be older."""
+    """A job's start. If it is recent, what its files hold is its own, unless shown to be older."""
 
     time: int
     is_recent: bool
@@ -135,12 +135,12 @@ def open_copy(copy: Copy) -> CopiedStream | None:
     if not (name := _RING_NAME.match(os.readlink(f"/proc/self/fd/{descriptor}"))):
         os.close(descriptor)
         return None
-    numbers = [int(each) for each in name.groups()]
+    numbers = [int(number) for number in name.groups()]
     return CopiedStream(descriptor, (numbers[0], numbers[1]), (numbers[2], numbers[3]))
 
 
 def _open_own(pid: int, number: int, uid: int) -> int | None:
-    """Root reads for a user only what is that user's."""
+    """Opens a process's file, but as root only if it is that user's."""
     descriptor = open_regular(f"/proc/{pid}/fd/{number}", rights=rights_of_user(uid, [pid]))
     if descriptor is None:
         return None

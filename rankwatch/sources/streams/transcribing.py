@@ -29,13 +29,13 @@ def transcribe(tail: Tail) -> Transcript:
         )
     transcript = Transcript(tail.mark_at(0).time if tail.cut else 0, progress=find_progress(tail))
     for rank, lines in by_rank.items():
-        kept = [each for each in lines if each.text]
+        kept = [line for line in lines if line.text]
         transcript.lines += [
-            StreamLine(each.time, rank, mask_output(each.text[: 2 * MAX_LINE])[:MAX_LINE])
-            for each in kept[-(_MAX_UNLABELLED if rank is None else MAX_LINES) :]
+            StreamLine(line.time, rank, mask_output(line.text[: 2 * MAX_LINE])[:MAX_LINE])
+            for line in kept[-(_MAX_UNLABELLED if rank is None else MAX_LINES) :]
         ]
         for printed in find_tracebacks(lines):
-            later = (each.time for each in kept if each.time - printed.end > _FAREWELL)
+            later = (line.time for line in kept if line.time - printed.end > _FAREWELL)
             transcript.printouts.append(
                 Printout(printed.traceback, rank, printed.size, next(later, None))
             )

@@ -34,14 +34,14 @@ _ordering = threading.Lock()
 
 
 def _fence() -> None:
-    """Python has no memory barrier, which arm64 needs. Releasing and taking a lock is one."""
+    """Acts as the memory barrier that arm64 needs, by releasing and taking a lock."""
     for _ in range(2):
         with _ordering:
             pass
 
 
 def _position(memory: mmap.mmap, offset: int = 0) -> int:
-    """In a single access, as the kernel moves it meanwhile."""
+    """Reads a position in a single access, as the kernel moves it meanwhile."""
     with memoryview(memory) as view, view.cast("Q") as words:
         position = words[offset // 8]
     _fence()
@@ -152,7 +152,7 @@ class PerfBuffers:
 
     @property
     def dropped(self) -> int:
-        return sum(each.dropped for each in self._buffers)
+        return sum(buffer.dropped for buffer in self._buffers)
 
     def fileno(self) -> int:
         return self._poll.fileno()
@@ -161,9 +161,9 @@ class PerfBuffers:
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self._waiting)
         now = time.monotonic_ns()
-        filled = [each for each in self._buffers if not each.is_empty()]
+        filled = [buffer for buffer in self._buffers if not buffer.is_empty()]
         records = in_order(filled, now)
-        if not all(each.is_empty() for each in filled):
+        if not all(buffer.is_empty() for buffer in filled):
             os.eventfd_write(self._waiting, 1)
         return records
 
@@ -172,7 +172,7 @@ class PerfBuffers:
 
 
 def _open_output(cpu: int) -> int | None:
-    """None for a CPU that is offline."""
+    """Opens a CPU's buffer. None for a CPU that is offline."""
     event = syscalls.PerfEvent(_SOFTWARE, config=_BPF_OUTPUT, period=1, wakeup_events=1)
     event.sampled, event.flags = _WITH_TIME | _WITH_DATA, _USE_CLOCK
     event.clock = time.CLOCK_MONOTONIC

@@ -22,7 +22,7 @@ def prefer_the_real_bcc() -> bool:
 
 
 def give_way() -> None:
-    """It ends with the daemon. If memory runs out, it is killed rather than a job."""
+    """Makes this process end with the daemon, and be killed before a job if memory runs out."""
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")

@@ -87,7 +87,7 @@ class Bytecode:
                     self._arguments[name] = facts[0]
 
     def link(self, program: str, maps: Mapping[str, int], stubs: Mapping[str, int]) -> Linked:
-        """With only what it calls. A subprogram in `stubs` just returns that value."""
+        """Links a program with what it calls. A subprogram in `stubs` just returns that value."""
         code = bytearray(self._functions[program])
         starts: dict[str, int] = {}
         index = 0
@@ -124,7 +124,7 @@ def compile_probes(features: Features) -> Bytecode:
         *macros_for(headers),
         *(f"KERNEL_HAS_{name.upper()}" for name, has in features._asdict().items() if has),
     ]
-    arguments = [SOURCE, "-w", "-g0", *(f"-D{each}" for each in macros)]
+    arguments = [SOURCE, "-w", "-g0", *(f"-D{macro}" for macro in macros)]
     try:
         compiled = prerequisites.run_compiler(python, arguments, COMPILE_DEADLINE)
     except subprocess.TimeoutExpired:

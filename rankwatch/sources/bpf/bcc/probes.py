@@ -123,7 +123,7 @@ class BccProbes(Probes):
     def _load_most_of(self, name: str) -> int:
         given_up = self._given_up
         while True:
-            stubs = {each: value for _, more in given_up for each, value in more.items()}
+            stubs = {offset: value for _, more in given_up for offset, value in more.items()}
             try:
                 program = self._load(name, stubs)
             except OSError:

@@ -83,7 +83,8 @@ def load(
     functions = [Subprogram(0, 0), *global_subprograms]
     request.btf = _load_types(functions)
     request.functions = b"".join(
-        struct.pack("<II", each.start, 3 + 2 * index) for index, each in enumerate(functions)
+        struct.pack("<II", function.start, 3 + 2 * index)
+        for index, function in enumerate(functions)
     )
     request.function_size, request.function_count = 8, len(functions)
     try:
@@ -136,13 +137,13 @@ def _print_objection(request: _Request) -> None:
 
 
 def _load_types(functions: list[Subprogram]) -> int:
-    """BTF of the program alone, which a kernel takes even if it has none of its own.
+    """Loads the program's own BTF, which a kernel takes even if it has none itself.
 
     Type 1 is a word, and each function adds its prototype and itself. All are named "x".
     """
     names, words = b"\0x\0", [1, _INTEGER, 8, 64]
-    for index, each in enumerate(functions):
-        words += [0, _PROTOTYPE | each.arguments, 1, *[1, 1] * each.arguments]
+    for index, function in enumerate(functions):
+        words += [0, _PROTOTYPE | function.arguments, 1, *[1, 1] * function.arguments]
         words += [1, _FUNCTION | (index > 0), 2 + 2 * index]
     types = struct.pack(f"<{len(words)}I", *words)
     header = struct.pack("<HBB5I", _BTF_MAGIC, 1, 0, 24, 0, len(types), len(types), len(names))
@@ -165,7 +166,7 @@ def to_user_function(program: int, path: str, offset: int, pid: int) -> int:
 
 
 def _to_probe(program: int, kind: str, name: str, offset: int, pid: int) -> int:
-    """Not through tracefs, where a probe would outlive a crash of the daemon."""
+    """Attaches without tracefs, where a probe would outlive a crash of the daemon."""
     number = proc.read_file(f"/sys/bus/event_source/devices/{kind}/type")
     if not number:
         raise OSError(errno.ENOENT, f"this kernel has no {kind}s")
@@ -203,7 +204,7 @@ def find_features() -> Features:
 def _loads(
     beginning: list[tuple[int, int, int, int]], subprograms: Sequence[Subprogram] = ()
 ) -> bool:
-    code = b"".join(INSTRUCTION.pack(*each) for each in beginning) + returning(0)
+    code = b"".join(INSTRUCTION.pack(*instruction) for instruction in beginning) + returning(0)
     try:
         os.close(load(code, subprograms))
     except OSError:
