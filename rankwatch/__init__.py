@@ -28,25 +28,23 @@ __all__ = [
 
 sys.meta_path.append(MovedModules())
 
+# `run` must start its command even if msgpack is broken. A user of the client gets the error below.
+try:  # noqa: SIM105 (contextlib takes a while to import)
+    from rankwatch.client import Client, EventStream
+except Exception:
+    pass
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from rankwatch.client.asynchronous import AsyncClient, AsyncEventStream
-    from rankwatch.client.blocking import Client, EventStream
 else:
 
     def __getattr__(name):
-        """Imports a client at its first use.
-
-        asyncio takes longer to import than all the rest, and `run` must start its command even
-        where msgpack cannot be imported.
-        """
-        if name in ("Client", "EventStream"):
-            from rankwatch.client import blocking as module
-        elif name in ("AsyncClient", "AsyncEventStream"):
+        """Imports the asynchronous client late, since asyncio takes longer than all the rest."""
+        if name in ("AsyncClient", "AsyncEventStream"):
             from rankwatch.client import asynchronous as module
+        elif name in ("Client", "EventStream"):
+            from rankwatch.client import blocking as module
         else:
             raise AttributeError(f"module 'rankwatch' has no attribute {name!r}")
         return getattr(module, name)
-
-    def __dir__():
-        return sorted({*globals(), *__all__})
