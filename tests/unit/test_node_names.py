@@ -92,3 +92,8 @@ def test_scattered_nodes_are_counted():
     assert some_nodes(f"gpu{each:02}" for each in range(2, 65)) == "gpu[02-64]"
     odd = [f"gpu{each:02}" for each in range(1, 65, 2)]
     assert some_nodes(odd) == "gpu[01,03,05,07,... (32 nodes)"
+
+
+def test_endless_number_is_refused():
+    with pytest.raises(BadRequest, match="line 1: cannot read"):
+        parse_hostfile(b"9" * 5000 + b",a", "f")

@@ -81,7 +81,14 @@ def _expand(pattern: str, where: str) -> list[str]:
         nodes = NodeSet(pattern)
         _check_count(len(nodes), where)
         names = [str(node) for node in nodes]
-    except (NodeSetException, RangeSetException, GroupResolverError, GroupSourceError) as error:
+    # ValueError: a number with more digits than Python converts.
+    except (
+        NodeSetException,
+        RangeSetException,
+        GroupResolverError,
+        GroupSourceError,
+        ValueError,
+    ) as error:
         reason = printable(str(error)[:80])
         raise BadRequest(
             f"{where}: cannot read {pattern[:60]!r} ({reason}); write as in 'gpu[01-64]'"
