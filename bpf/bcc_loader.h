@@ -110,8 +110,8 @@ MAP(events, 4, 0, sizeof(u32), sizeof(u32), POSSIBLE_CPUS);
 
 #define PROGRAM(name, context) EXPORTED(name) int name(context)
 #define RAW_TRACEPOINT(name) PROGRAM(on_##name, u64 *ctx)
-// Kernels that need standbys get the libbpf tier.
-#define STANDBY(name, work)
+// Kernels that need backup probes get the libbpf tier.
+#define BACKUP_PROBE(name, work)
 // A kprobe, since fentry needs BTF.
 #define FUNCTION_ENTRY(name) PROGRAM(on_##name, void *ctx)
 #define USER_FUNCTION_ENTRY(name) PROGRAM(on_##name, void *ctx)

@@ -277,7 +277,7 @@ struct files_event {
 	struct text text;
 };
 
-struct refusal_event {
+struct failed_syscall_event {
 	struct header header;
 	u64 shortage;
 	u64 limit, used;

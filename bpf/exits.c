@@ -61,7 +61,8 @@ RAW_TRACEPOINT(sched_process_exit)
 	return 0;
 }
 
-// Exits come in bursts, which could hold up a standby too. The SIGCHLD that follows is never skipped.
+// Exits come in bursts, which could hold up a backup probe too. The SIGCHLD that follows is
+// never skipped.
 INLINE void report_skipped_exit(void *ctx)
 {
 	struct task_struct *task = current_task();

@@ -70,7 +70,7 @@ struct {
 #define BACKLOG bpf_ringbuf_query(&events, 0)
 
 #define RAW_TRACEPOINT(name) SECTION("raw_tp/" #name) int on_##name(u64 *ctx)
-#define STANDBY(name, work) SECTION("raw_tp/" #name) int standby_##name(u64 *ctx) { return work; }
+#define BACKUP_PROBE(name, work) SECTION("raw_tp/" #name) int backup_##name(u64 *ctx) { return work; }
 #define FUNCTION_ENTRY(name) SECTION("fentry/" #name) int on_##name(u64 *ctx)
 #define USER_FUNCTION_ENTRY(name) SECTION("uprobe/" #name) int on_##name(void *ctx)
 #define ARGUMENT(index) (ctx[index])

@@ -48,7 +48,7 @@ INLINE void note_failure(void *ctx, u64 registers, u64 error, const enum lane la
 		shortage = error == TABLE_FULL ? NODE_FILES : OPEN_FILES;
 	}
 	if (has_turn(lane, AT_CALL))
-		report_refusal(ctx, shortage, detail, lane);
+		report_failed_syscall(ctx, shortage, detail, lane);
 }
 
 // The moment to look for an embedded Python, and to put probes on PyTorch and NCCL, well before

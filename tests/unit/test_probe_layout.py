@@ -15,7 +15,7 @@ def test_every_field_and_constant_matches(tmp_path):
         if name.isupper():
             checks.append(f"{name} == {value}")
         elif isinstance(value, type) and hasattr(value, "_fields_"):
-            struct = "struct " + re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
+            struct = "struct " + re.sub(r"(?<=.)([A-Z])", r"_\1", value.__name__).lower()
             tail = (
                 "+ TEXT_SIZE + MAX_PIECE"
                 if name == "Text" or (name.endswith("Event") and hasattr(value, "text"))

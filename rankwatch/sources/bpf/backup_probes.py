@@ -1,4 +1,4 @@
-"""Attaches the second copies of probes that the kernel may skip; see bpf/standbys.h."""
+"""Attaches the second copies of probes that the kernel may skip; see bpf/backup_probes.h."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ _ALWAYS_GUARDED = (*_OF_PROCESSES, "on_inet_sock_set_state")
 
 
 def backup_of(probe: str) -> str:
-    return probe.replace("on_", "standby_", 1)
+    return probe.replace("on_", "backup_", 1)
 
 
 BACKUP_PROBES = tuple(map(backup_of, (*_ALWAYS_GUARDED, SYSTEM_CALL_PROBE)))
@@ -55,7 +55,7 @@ class BackupProbes:
             return 0
         skipped = sum(map(self._probes.times_skipped, _OF_PROCESSES))
         made_up_for = c_uint64()
-        self._probes.map("stand_ins").lookup(c_uint32(0), made_up_for)
+        self._probes.map("backups_used").lookup(c_uint32(0), made_up_for)
         # A backup probe may be about to run, which is no loss unless one has been skipped too.
         also_skipped = sum(self._probes.times_skipped(backup_of(probe)) for probe in _OF_PROCESSES)
         self._lost = max(self._lost, min(skipped - made_up_for.value, also_skipped))

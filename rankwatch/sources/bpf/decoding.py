@@ -206,7 +206,7 @@ def _signal(record: bytes) -> Signal:
 
 
 def _failed_syscall(record: bytes) -> FailedSyscall | None:
-    event = layout.RefusalEvent.from_buffer_copy(record)
+    event = layout.FailedSyscallEvent.from_buffer_copy(record)
     text = record[sizeof(event) :]
     failed = FailedSyscall(event.header.time, _RESOURCES[event.shortage], used=event.used or None)
     failed.limit, failed.place = _limit(event.limit) or None, _place(event.place, text, 0)

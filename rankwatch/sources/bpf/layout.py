@@ -277,7 +277,7 @@ class FilesEvent(Structure):
     ]
 
 
-class RefusalEvent(Structure):
+class FailedSyscallEvent(Structure):
     _fields_ = [
         ("header", Header),
         ("shortage", c_uint64),
@@ -312,3 +312,7 @@ class StackEvent(Structure):
         ("complete", c_uint32),
         ("used", c_uint64),
     ]
+
+
+# Names of earlier releases.
+RefusalEvent = FailedSyscallEvent

@@ -3,9 +3,9 @@
 
 #define NO_DESCRIPTOR (~0U)
 
-PER_CPU_LANES(refusal_scratch, struct refusal_event);
+PER_CPU_LANES(failed_syscall_scratch, struct failed_syscall_event);
 
-INLINE void find_task_limit(struct refusal_event *event, struct task_struct *task)
+INLINE void find_task_limit(struct failed_syscall_event *event, struct task_struct *task)
 {
 	struct pids_cgroup *group = pids_cgroup_of(task);
 
@@ -32,7 +32,7 @@ INLINE void find_task_limit(struct refusal_event *event, struct task_struct *tas
 }
 
 // User space compares the number of mappings with its limit, which can change at any time.
-INLINE void find_mapping_limit(struct refusal_event *event, struct task_struct *task, u64 size)
+INLINE void find_mapping_limit(struct failed_syscall_event *event, struct task_struct *task, u64 size)
 {
 	struct settings *config = SLOT(settings);
 	struct mm_struct *mm = READ(task, mm);
@@ -48,10 +48,10 @@ INLINE void find_mapping_limit(struct refusal_event *event, struct task_struct *
 }
 
 // `detail` is the descriptor that was written to, or the size of a mapping.
-INLINE void report_refusal(void *ctx, enum shortage shortage, u64 detail, const enum lane lane)
+INLINE void report_failed_syscall(void *ctx, enum shortage shortage, u64 detail, const enum lane lane)
 {
 	struct task_struct *task = current_task();
-	struct refusal_event *event = LANE(refusal_scratch, lane);
+	struct failed_syscall_event *event = LANE(failed_syscall_scratch, lane);
 	struct process_key key;
 	struct watch *watch = find_watch(task, &key);
 

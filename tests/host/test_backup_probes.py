@@ -15,9 +15,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
 OPTIONS = ("--worker needed", "open_too_many_files", "exit_with_3 --exit-at-once")
 
 
-@pytest.fixture(params=[{}, {"SKIPPED": "1"}], ids=["both", "standbys alone"], autouse=True)
+@pytest.fixture(params=[{}, {"SKIPPED": "1"}], ids=["both", "backup probes alone"], autouse=True)
 def daemon(request, host):
-    command = [*host.job("with_standbys"), "daemon", "--under", os.getpid()]
+    command = [*host.job("with_backup_probes"), "daemon", "--under", os.getpid()]
     daemon = host.start(*command, env=request.param, stderr=subprocess.STDOUT)
     daemon.await_line("listening on")
 

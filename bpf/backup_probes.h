@@ -6,8 +6,8 @@
 
 #define TURNS 4096
 
-// Which of two scratch slots to use. Standbys get the spare one, and so do the probes on signals,
-// which run with interrupts off.
+// Which of two scratch slots to use. Backup probes get the spare one, and so do the probes on
+// signals, which run with interrupts off.
 enum lane { USUAL_LANE, SPARE_LANE };
 enum occasion { AT_FORK, AT_EXEC, AT_SOCKET, AT_CALL, OCCASIONS };
 
@@ -16,13 +16,13 @@ struct turns {
 };
 
 GLOBAL_SLOT(turns, struct turns);
-// How many forks and execs a standby has made up for.
-GLOBAL_SLOT(stand_ins, u64);
+// How many forks and execs a backup probe has made up for.
+GLOBAL_SLOT(backups_used, u64);
 
 #define GUARDED_TRACEPOINT(name)                                          \
 	INLINE int handle_##name(u64 *ctx, const enum lane lane);         \
 	RAW_TRACEPOINT(name) { return handle_##name(ctx, USUAL_LANE); }   \
-	STANDBY(name, handle_##name(ctx, SPARE_LANE))                     \
+	BACKUP_PROBE(name, handle_##name(ctx, SPARE_LANE))                \
 	INLINE int handle_##name(u64 *ctx, const enum lane lane)
 
 // Noted for each thread, since it can move to another CPU between the two probes.
@@ -43,7 +43,7 @@ INLINE bool has_turn(const enum lane lane, const enum occasion occasion)
 		return !was_taken;
 	}
 
-	u64 *count = occasion <= AT_EXEC ? SLOT(stand_ins) : NULL;
+	u64 *count = occasion <= AT_EXEC ? SLOT(backups_used) : NULL;
 
 	if (count)
 		__sync_fetch_and_add(count, 1);
