@@ -6,10 +6,11 @@ An old module's name is never given to another module.
 
 from __future__ import annotations
 
+from types import ModuleType
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
-    from types import ModuleType
 
 # An old module, and the modules that now have its contents.
 MODULES = {
@@ -189,8 +190,22 @@ NAMES = {
 }
 
 
+class OldModule(ModuleType):
+    """Has the contents of its successors, and passes on to them what is assigned to it."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        old = self.__name__.partition(".")[2]
+        name = NAMES.get((old, name), name)
+        if name[:2] == "__" or isinstance(value, OldModule):  # set by the import itself
+            return
+        for new in _successors(old):
+            if hasattr(new, name):
+                setattr(new, name, value)
+
+
 class MovedModules:
-    """Makes an old module out of the contents of its successors."""
+    """Finds and loads the old modules."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         package, _, old = name.partition(".")
@@ -201,14 +216,17 @@ class MovedModules:
         is_package = any(module.startswith(f"{old}.") for module in MODULES)
         return ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return OldModule(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        from importlib import import_module
-
         old, contents = module.__name__.partition(".")[2], vars(module)
-        for new in MODULES[old]:
-            names = vars(import_module(f"rankwatch.{new}"))
-            contents |= {name: value for name, value in names.items() if name[:2] != "__"}
+        for new in _successors(old):
+            contents |= {name: value for name, value in vars(new).items() if name[:2] != "__"}
         contents |= {name: contents[new] for (where, name), new in NAMES.items() if where == old}
+
+
+def _successors(old: str) -> list[ModuleType]:
+    from importlib import import_module
+
+    return [import_module(f"rankwatch.{new}") for new in MODULES[old]]

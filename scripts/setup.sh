@@ -1,6 +1,6 @@
 # Sourced by the other scripts, from the root of the checkout.
 
-guest_tools=(qemu-system-x86 mmdebstrap debian-archive-keyring e2fsprogs openssh-client)
+guest_tools=(qemu-system-x86 mmdebstrap debian-archive-keyring e2fsprogs make openssh-client)
 
 # need_packages PACKAGE...: installs what is missing, where that is possible without asking.
 need_packages() {

@@ -56,3 +56,9 @@ def test_comparison_allows_additions_and_nothing_else():
         "/retyped was 1, and is True",
         "/shorter was [1, 2], and is [1]",
     ]
+
+
+def test_setting_a_name_in_a_moved_module_still_has_its_effect(monkeypatch):
+    old = importlib.import_module("rankwatch.sources.logs.excerpt")
+    monkeypatch.setattr(old, "BLOCK", 7)
+    assert importlib.import_module("rankwatch.sources.logs.reader").BLOCK == 7
