@@ -21,7 +21,7 @@ from rankwatch.query.recovery import abandoned_job
 from rankwatch.query.safe_diagnosis import report_on
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
-from rankwatch.sources.config import read_settings, settings_path
+from rankwatch.sources.config import read_settings_in_child, settings_path
 from rankwatch.store import Replaced, Store, state_folder
 from rankwatch.system import manager
 
@@ -35,7 +35,7 @@ _WITHOUT_PROBES = "signal senders cannot be seen without eBPF"
 
 async def serve(under: int | None, tier: str | None) -> None:
     """Watch the node, or the tree below `under`, and answer on the socket until stopped."""
-    settings = read_settings()
+    settings = read_settings_in_child()
     if settings.on_event:
         check_author(settings_path())
     top = _existing(under) if under else None

@@ -1,5 +1,7 @@
 """Reads the settings file. A mistake in it is reported with its line and its fix."""
 
+import contextlib
+import marshal
 import os
 import re
 import sys
@@ -26,6 +28,24 @@ def read_settings() -> Settings:
             return Settings()
         raise BadRequest(f"cannot read the settings in {path}: {error.strerror}") from None
     return parse_settings(content, path)
+
+
+def read_settings_in_child() -> Settings:
+    """Reads them in a fork, so that the parsers' 3 MB do not stay. No thread may be running."""
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            with open(writer, "wb") as pipe:
+                marshal.dump(read_settings().to_dict(), pipe)
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as result:
+        data = result.read()
+    with contextlib.suppress(ChildProcessError):  # if SIGCHLD is ignored
+        os.waitpid(child, 0)
+    # Reading them again raises the child's error here.
+    return Settings.from_dict(marshal.loads(data)) if data else read_settings()
 
 
 def parse_settings(content: bytes, path: str) -> Settings:
