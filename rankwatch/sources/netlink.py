@@ -208,6 +208,9 @@ class NetlinkSource(ProcfsSource):
             del self._pids[key.pid]
             self._exits.pop(key.pid, None)
 
+    def _before_exec(self, key: ProcessKey) -> None:
+        """Leave exits to `read`, which takes their exact times from the kernel's notices first."""
+
     def _on_exit(self, key: ProcessKey) -> None:
         pidfd = self._watched[key].pidfd
         if key.pid in self._exits or pidfd is None or super()._ending(key)[1] is not None:

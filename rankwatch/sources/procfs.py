@@ -72,9 +72,7 @@ class ProcfsSource:
 
     def read(self) -> list[Event]:
         with self._lock:
-            for descriptor, _ in self._ready.poll(0):
-                if key := self._by_pidfd.get(descriptor):
-                    self._on_exit(key)
+            self._take_exits()
             events = list(self._events)
             self._events.clear()
             if events:
@@ -125,6 +123,15 @@ class ProcfsSource:
         if pidfd is not None:
             del self._by_pidfd[pidfd]
             os.close(pidfd)
+
+    def _take_exits(self, but: ProcessKey | None = None) -> None:
+        for descriptor, _ in self._ready.poll(0):
+            if (key := self._by_pidfd.get(descriptor)) and key != but:
+                self._on_exit(key)
+
+    def _before_exec(self, key: ProcessKey) -> None:
+        """Report waiting exits first, or a script's last step would seem to overlap its next."""
+        self._take_exits(but=key)
 
     def _on_exit(self, key: ProcessKey) -> None:
         self._record_exit(key)
@@ -214,6 +221,7 @@ class ProcfsSource:
         if event:
             with self._lock:
                 if not followed or found.key in self._watched:
+                    self._before_exec(found.key)
                     self._emit(event)
                     self.watch(found.key, descendants=wanted)
                     self._counters.follow(found.key)
