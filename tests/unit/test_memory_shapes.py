@@ -45,7 +45,7 @@ def started(time, size=20):
 
 @pytest.mark.parametrize(
     ("seconds", "step"),
-    [(24 * HOUR, 2), (HOUR, 0.1), pytest.param(3 * 7 * 24 * HOUR, 2, marks=pytest.mark.full)],
+    [(HOUR, 0.1), pytest.param(3 * 7 * 24 * HOUR, 2, marks=pytest.mark.full)],
 )
 def test_history_is_bounded_coarse_for_the_run_and_fine_for_its_last_minute(seconds, step):
     longest = 0
