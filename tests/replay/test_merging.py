@@ -1,7 +1,6 @@
 """Merges the reports of one real crash, moved to other nodes and other times."""
 
 import json
-import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,6 @@ from rankwatch.diagnosis.nodes import condense, find_job, merge
 from rankwatch.diagnosis.nodes.node_report import corrected
 from rankwatch.model.nodes import NO_RANKWATCH, SILENT, Clock, NodeResult, Reply
 from rankwatch.model.report import Report
-from rankwatch.model.text import timestamp
 from rankwatch.render.answer import render_answer
 
 
@@ -44,7 +42,8 @@ def node(text, number, of, later=0.0, uncertainty=0.001, job=None, **root):
     report.job = report.job.replace(**{"world_size": of, "rendezvous": "gpu0000:1", **(job or {})})
     for finding in (report.root_cause, report.finding(report.root_cause.id)):
         vars(finding).update(root)
-    reply = Reply(name, timestamp(time.time_ns()), parts=[condense(report, name)])
+    asked_at = corrected(report.root_cause.time, -10)
+    reply = Reply(name, asked_at, parts=[condense(report, name)])
     return NodeResult(name, reply, Clock(0.0, uncertainty))
 
 
