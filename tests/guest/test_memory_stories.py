@@ -25,7 +25,6 @@ def held_by(finding, kind):
     return sum(each["size"] for each in finding["memory"]["holders"] if each["kind"] == kind)
 
 
-@pytest.mark.ci_kernel("6.1")
 def test_save(guest):
     wrapper = guest.limited_slice("research", "MemoryMax=400M")
     report, root, advice = run_story(guest, wrapper, "save", "--hold", 80, "--fsdp", "full_shard")

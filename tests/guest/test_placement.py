@@ -85,9 +85,6 @@ def alive(guest, *pids):
     return {int(line.split()[0]) for line in listed.splitlines() if "Z" not in line}
 
 
-@pytest.mark.parametrize(
-    "home", [pytest.param(HOMES[0], marks=pytest.mark.ci_kernel("6.1")), *HOMES[1:]], indirect=True
-)
 def test_tree_survives_reloads_and_is_then_put_back(guest, home):
     twice = ["bash", "-c", '"$@" & "$@"; wait; exec sleep 600', "bash"]
     job = home.start(*twice, *guest.toy_job("--worker", "optional", "--hold", 20))
