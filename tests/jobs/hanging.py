@@ -212,5 +212,5 @@ if options.action != "extra_barrier" or RANK in options.ranks:
     train(options.then)
 dist.all_reduce(torch.ones(256))
 # A group that is still held keeps its threads, and one that takes the GIL during exit aborts.
-del model, other_group
+model = other_group = None
 dist.destroy_process_group()
