@@ -21,9 +21,8 @@ def pytest_collection_modifyitems(items):
         if "guest" in item.fixturenames:
             item.add_marker(pytest.mark.guest)
             item.add_marker(pytest.mark.flaky(reruns=2, only_rerun=WORTH_REPEATING))
-            item.add_marker(
-                pytest.mark.timeout(900 if item.get_closest_marker("slow") else 240, func_only=True)
-            )
+            is_slow = item.get_closest_marker("slow") or item.get_closest_marker("torch")
+            item.add_marker(pytest.mark.timeout(900 if is_slow else 240, func_only=True))
 
 
 @pytest.hookimpl(wrapper=True)

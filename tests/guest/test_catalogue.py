@@ -71,7 +71,7 @@ def test_core_is_where_the_answer_says(guest):
     assert "queue is not empty" in one_screen(guest, victim)
 
 
-@pytest.mark.slow
+@pytest.mark.torch
 def test_forked_ranks_are_numbered_by_the_service(guest):
     job = guest.start("/opt/torch/bin/python", f"{guest.jobs}/spawned.py", "fork", user="alice")
     victim = job.ready()[1]

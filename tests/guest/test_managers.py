@@ -61,7 +61,9 @@ class TestSlurm:
         )
         assert f"Slurm job {number} reached its memory limit" in one_screen(guest, pids[1])
 
-    @pytest.mark.parametrize("inner", ["toy_job", pytest.param("torchrun", marks=pytest.mark.slow)])
+    @pytest.mark.parametrize(
+        "inner", ["toy_job", pytest.param("torchrun", marks=pytest.mark.torch)]
+    )
     def test_launcher_under_srun(self, guest, inner):
         before = len(guest.ask("jobs", "--limit", 1000))
         job = guest.start("srun", "-n", 1, "-c", 2, *getattr(guest, inner)())

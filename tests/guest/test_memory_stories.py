@@ -90,7 +90,7 @@ def trainer(guest, *wrapper, layers, width):
     return answer(guest, pid)
 
 
-@pytest.mark.slow
+@pytest.mark.torch
 def test_eval_with_the_real_trainer(guest):
     report, root, advice = trainer(guest, layers=1, width=8)
     assert (root["cause"], report["job"]["launcher"]) == ("oom_host", "torchrun")
@@ -99,7 +99,7 @@ def test_eval_with_the_real_trainer(guest):
     assert "while evaluating. Trainer keeps every logit" in advice
 
 
-@pytest.mark.slow
+@pytest.mark.torch
 def test_load_with_the_real_trainer(guest):
     wrapper = guest.limited_slice("weights", "MemoryMax=1400M")
     _, root, advice = trainer(guest, *wrapper, layers=12, width=1024)

@@ -44,7 +44,7 @@ def test_save_across_nodes(guest, cluster):
     check_answer(cluster, job, 300)
 
 
-@pytest.mark.slow
+@pytest.mark.torch
 def test_save_across_nodes_with_torchrun(guest, cluster):
     watcher = limited(guest, "training", 800)
     job = cluster.launch_torchrun("hungry", "save", "--fsdp", "full_shard", gpu02=watcher)

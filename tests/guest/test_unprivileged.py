@@ -126,7 +126,7 @@ def test_doctor(guest):
     assert guest.ask("doctor", user="alice")["daemon"]["tier"] == "libbpf"
 
 
-@pytest.mark.slow
+@pytest.mark.torch
 def test_stall_without_stacks(guest):
     guest.shell("echo 'stall_seconds = 5' > /var/tmp/stall.toml")
     alone = {"RANKWATCH_SOCKET": "/none", "RANKWATCH_CONFIG": "/var/tmp/stall.toml"}

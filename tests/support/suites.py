@@ -4,7 +4,8 @@ import pytest
 
 GUEST_FILES = {"test_bcc_tier.py": "bcc", "test_catalogue_in_tiers.py": "tiers"}
 KERNELS = ["6.1", "6.12", "newest"]
-SUITES = ["ci", "host", *GUEST_FILES.values(), *(f"linux-{kernel}" for kernel in KERNELS), "gpu"]
+SUITES = ["ci", "host", "torch", "gpu", *GUEST_FILES.values()]
+SUITES += [f"linux-{kernel}" for kernel in KERNELS]
 
 
 def pytest_addoption(parser):
@@ -24,6 +25,8 @@ def kernel_of(item):
 def suite_of(item):
     if item.get_closest_marker("gpu"):
         return "gpu"
+    if item.get_closest_marker("torch"):
+        return "torch"
     is_extra, kernel = item.get_closest_marker("full"), kernel_of(item)
     if not kernel:
         return "host" if is_extra else "ci"
@@ -38,6 +41,8 @@ def _is_wanted(item, suites):
     if only and kernel_of(item) not in only.args:
         return False
     suite = suite_of(item)
+    if suite == "torch" and kernel_of(item) != KERNELS[0]:
+        return False
     is_quick = suite == "ci" and not kernel_of(item) and not item.get_closest_marker("slow")
     return not suites or suite in suites or (is_quick and "quick" in suites)
 
