@@ -14,7 +14,7 @@ def put_back(guest):
 
 @pytest.fixture
 def folder(guest, put_back):
-    """Also gives the daemon a fake driver and little patience."""
+    """Also gives the daemon a fake driver and a short stall threshold."""
     guest.shell(
         "test ! -e /usr/lib/libnvidia-ml.so.1 || exit 0;"
         "mkdir -p /etc/rankwatch; echo 'stall_seconds = 3' > /etc/rankwatch/config.toml;"

@@ -35,9 +35,11 @@ def test_first_to_hang_up_is_blamed(guest):
 
 
 def test_users_see_their_own_jobs_and_little_of_other_users_processes(guest):
+    # Other tests leave jobs of bob's in this guest.
+    guest.run("useradd", "--create-home", "eve")
     job = guest.start("rankwatch", "run", "--", *guest.toy_job(), user="alice")
     victim = job.ready()[1]
-    assert guest.ask("ps", user="bob") == []
+    assert guest.ask("ps", user="eve") == []
     assert victim in [row["pid"] for row in guest.ask("ps")]
     guest.run("sh", "-c", f"kill -9 {victim}", "root-only-text")
     job.wait()
@@ -51,8 +53,8 @@ def test_users_see_their_own_jobs_and_little_of_other_users_processes(guest):
     assert f"killed by sh (pid {sender['pid']}, user root)" in job.stderr
 
     for question in ([victim], ["--job", report["job"]["id"]], []):
-        assert guest.run("rankwatch", "why", *question, user="bob", check=False).returncode == 1
-    assert guest.ask("jobs", user="bob") == []
+        assert guest.run("rankwatch", "why", *question, user="eve", check=False).returncode == 1
+    assert guest.ask("jobs", user="eve") == []
     assert guest.run("cat", "/var/lib/rankwatch/rankwatch.db", user="alice", check=False).returncode
 
 
