@@ -14,7 +14,8 @@ from rankwatch.model.stalls import Link
 from rankwatch.sources.connections import connections_of, open_files
 from rankwatch.sources.helper import helper_command
 
-DEADLINE = 10.0
+# Most of it is for starting Python on a node that is overloaded.
+DEADLINE = 25.0
 # Below this are web, storage and tracking servers. Ranks listen on ports that the kernel picks.
 _FIRST_PORT_OF_RANKS = 10000
 _NETWORK_NAMESPACE = 0x40000000

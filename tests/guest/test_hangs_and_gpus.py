@@ -75,8 +75,10 @@ def test_link_in_another_network_namespace(guest, folder):
     pid = job.ready(1)[0]
     order = "await_probes(); call('AllReduce', w := formed('id', 2, 0), 5); watchdog([w])"
     guest.shell(f'echo "{order}" > {folder}/orders-0')
-    stall = guest.await_report(pid, lambda each: each["job"]["stall"])["job"]["stall"]
-    assert [(each["name"], each["up"]) for each in stall["links"]] == [("cable0", False)]
+    # The stall is reported even if the links could not be read yet.
+    report = guest.await_report(pid, lambda each: (each["job"]["stall"] or {}).get("links"))
+    links = report["job"]["stall"]["links"]
+    assert [(each["name"], each["up"]) for each in links] == [("cable0", False)]
 
 
 @pytest.mark.ci_kernel("6.1")
