@@ -178,12 +178,15 @@ def has_proved_itself(job: JobEvidence, now: int) -> bool:
     if len({rank.seat.values.rank for rank in ranks if rank.seat}) > 1:
         return True
     launcher = job.launcher_member
-    if any(_was_killed(rank, launcher) for rank in ranks):
+    signals = [_fatal_signal(rank, launcher) for rank in ranks]
+    # Helpers in a pipeline die of SIGPIPE, so that counts only as much as an exit code.
+    if set(signals) - {None, SIGPIPE}:
         return True
     if job.inside_interpreter:
         failed = launcher and launcher.exit and launcher.exit.code
         return bool(failed) and any(
-            rank.process.is_interpreter and rank.exit and rank.exit.code for rank in ranks
+            rank.process.is_interpreter and rank.exit and (rank.exit.code or signal)
+            for rank, signal in zip(ranks, signals, strict=True)
         )
     started = now + job.node.clock_offset - job.node.boot_time - _LONG_LIVED
     return any(
@@ -211,11 +214,9 @@ def only_hosted_others(job: JobEvidence, inner: list[JobEvidence]) -> bool:
     return not exits or inner_failed
 
 
-def _was_killed(rank: Member, launcher: Member | None) -> bool:
-    if not rank.exit or rank.exit.signal in (None, SIGPIPE):
-        return False
-    if launcher and launcher.process.is_interpreter:  # as it may end a helper
-        return all(
-            not sent.sender or sent.sender.process.key != launcher.key for sent in rank.signals
-        )
-    return True
+def _fatal_signal(rank: Member, launcher: Member | None) -> int | None:
+    """Return the signal that it died of, unless its launcher ended it as a script ends a helper."""
+    senders = [sent.sender.process.key for sent in rank.signals if sent.sender]
+    if not rank.exit or (launcher and launcher.process.is_interpreter and launcher.key in senders):
+        return None
+    return rank.exit.signal

@@ -31,6 +31,14 @@ def test_helpers_that_inherit_variables_are_no_ranks(host, ranks):
     assert len(host.ask("jobs")) == 1
 
 
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGPIPE"])
+def test_only_rank_of_a_python_launcher_dies_of_a_signal(host, name):
+    program = "from signal import *; signal(SIGPIPE, SIG_DFL); raise_signal(" + name + ")"
+    report = host.report(host.watch(*host.job("launch"), 1, "python", "-c", program))
+    root = report["root_cause"]
+    assert (root["role"], root["exit"]["signal"]) == ("rank", name)
+
+
 def test_failing_helpers_do_not_fail_a_healthy_job(host):
     report = host.report(host.watch(*host.job("rank"), "ask_git", "--steps", 1))
     assert report["job"]["state"] == "completed"
