@@ -70,6 +70,12 @@ def test_oom_kill_is_ruled_out_only_on_the_logs_own_host(tmp_path):
         assert "OOM kill" not in " ".join(root(tmp_path, text, traces).ruled_out)
 
 
+def test_advice_agrees_with_what_this_host_rules_out(tmp_path):
+    found = root(tmp_path, sample("torchrun-restart"), Traces("node-a", BOOTED, node_oom_kills=0))
+    assert "If it ran here, it was no OOM kill" in found.basis[-1]
+    assert found.advice[0].startswith("If it ran here, check earlyoom")
+
+
 def test_counter_is_a_hint_and_no_proof(tmp_path):
     counted = Traces("node-a", BOOTED, counter=OomCounter("/", 3, 8 << 30))
     found = root(tmp_path, KILLED, counted)

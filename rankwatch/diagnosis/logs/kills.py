@@ -207,6 +207,10 @@ def weigh_unexplained_kill(failure: Failure, traces: Traces, verdict: Verdict) -
             verdict.advice = [f"Check {_OTHER_SENDERS}."]
         else:
             verdict.basis.append(f"If it ran here, it was no OOM kill: {traces.host} {proof}.")
+            verdict.advice = [
+                f"If it ran here, check {_OTHER_SENDERS}. If not, first search sudo dmesg -T on "
+                f"its host for '{words}': the usual sender is the OOM killer."
+            ]
     elif traces.counter:
         _weigh_counter(failure, traces.counter, verdict)
 

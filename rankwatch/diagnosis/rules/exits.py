@@ -37,7 +37,7 @@ _USUAL_REASON: dict[int, str] = {
     SIGFPE: _CRASH,
     SIGABRT: "That is most often native code giving up. Its last output says why.",
     SIGBUS: "That is most often a full /dev/shm, or a mapped file that was cut short.",
-    SIGPIPE: "It wrote to a pipe or socket whose reader had gone.",
+    SIGPIPE: "That is most often a write to a pipe or socket whose reader has gone.",
     SIGXCPU: "Check its CPU time limit (ulimit -t).",
     SIGXFSZ: "Check its file size limit (ulimit -f).",
 }
@@ -193,7 +193,7 @@ def _weigh_oom_counter(case: Case, verdict: Verdict) -> None:
         verdict.ruled_out.append(f"An OOM kill by the kernel: {whose} count of them did not rise.")
         verdict.advice.append(
             "Some process sent it: a user, a scheduler, a container's runtime, or a memory "
-            "watchdog such as earlyoom. So does a hard limit on CPU time."
+            "watchdog such as earlyoom. Or it reached a hard limit on CPU time."
         )
     elif end and end.cgroup_oom_kills:
         verdict.basis.append(
