@@ -98,13 +98,16 @@ def main():
     parser.add_argument("word", nargs="?", default="", help="only bundles with this in their name")
     arguments = parser.parse_args()
     chosen = [name for name in names() if arguments.word in name]
+    if not chosen:
+        parser.error(f"no bundle has {arguments.word!r} in its name")
     if arguments.new:
         chosen, arguments.update = [name for name in chosen if not expected(name)], True
     changed, decided_otherwise = [], []
     for name in chosen:
         now = as_text(replay(name))
         if lines := difference(name, now):
-            print(*(line for line in lines if not line.startswith("@@")), "", sep="\n")
+            shown = [line for line in lines if not line.startswith("@@")]
+            print(*(shown if expected(name) else [name, answer(replay(name))]), "", sep="\n")
             changed.append(name)
             if expected(name) and any(map(DECISIONS.match, lines)):
                 decided_otherwise.append(name)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 
 import pytest
 
@@ -87,7 +88,7 @@ def test_every_cause_and_reason_in_the_code_has_a_row(nodes):
 
 def test_manual_describes_every_cause_once():
     rows = rows_of("causes.md", "| Cause | What happened | How it is recognised |")
-    assert sorted(cause for row in rows for cause in ids(row[0])) == sorted(CAUSES)
+    assert Counter(cause for row in rows for cause in ids(row[0])) == Counter(CAUSES.keys())
 
 
 def test_manual_has_the_retry_advice_of_every_cause():
@@ -96,10 +97,10 @@ def test_manual_has_the_retry_advice_of_every_cause():
         for causes, retry, avoid in rows_of("report.md", "| Cause | A retry")
         for cause in ids(causes)
     ]
-    assert sorted(documented) == [
+    assert Counter(documented) == Counter(
         (cause, CAUSES[cause].retry[0], CAUSES[cause].avoid_node[0])
-        for cause in sorted(filter(is_failure, CAUSES))
-    ]
+        for cause in filter(is_failure, CAUSES)
+    )
 
 
 def test_manual_has_every_reason_with_its_retry_advice():
