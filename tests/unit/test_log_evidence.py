@@ -71,7 +71,8 @@ def test_oom_kill_is_ruled_out_only_on_the_logs_own_host(tmp_path):
 
 
 def test_advice_agrees_with_what_this_host_rules_out(tmp_path):
-    found = root(tmp_path, sample("torchrun-restart"), Traces("node-a", BOOTED, node_oom_kills=0))
+    without_host = KILLED.splitlines()[0]
+    found = root(tmp_path, without_host, Traces("node-a", BOOTED, node_oom_kills=0))
     assert "If it ran here, it was no OOM kill" in found.basis[-1]
     assert found.advice[0].startswith("If it ran here, check earlyoom")
 
