@@ -43,6 +43,7 @@ def creep(guest, uid=0, resources=LIMIT):
 def check_creep(guest, uid, runs):
     for _ in range(runs):
         job, pids = creep(guest, uid)
+        assert "was killed by the kernel: its container" in job.stderr, job.stderr
     assert "cannot see signal senders or stacks (ptrace is denied)" in job.stderr.split("\n")[0]
     report, root, text = latest_failure(guest, uid)
     assert (report["tier"], root["cause"], root["confidence"]) == (

@@ -201,28 +201,29 @@ class OomCounters:
             path: counter for path, counter in self._counters.items() if counter in used
         }
         for counter in used:
-            counter.read()
+            self._find_suspects(counter)
             if in_full:
                 counter.read_limits()
-        now = time.monotonic_ns()
-        if any(counter.latest and now - counter.rose_at < _TO_THE_SIGNAL for counter in used):
-            for key, (counter, _) in self._followed.items():
-                is_fresh = now - counter.rose_at < _TO_THE_SIGNAL
-                if counter.latest and is_fresh and key not in self._suspects and _is_dying(key):
-                    self._suspects[key] = counter.latest
 
     def at_exit(self, key: ProcessKey) -> tuple[CountedKill | None, int | None]:
         """The kill that may be its own, and how many its cgroup had while it was followed."""
         counter, before = self._followed.get(key, (None, None))
         if not counter:
             return None, None
-        kills_known = counter.kills
-        counter.read()
-        if counter.kills != kills_known or time.monotonic_ns() - counter.rose_at < _TO_THE_SIGNAL:
-            self.read()
+        self._find_suspects(counter)
         has_moved = self._counter_of(key.pid) not in (None, counter)
         unknown = has_moved or before is None or counter.kills is None
         return self._suspects.get(key), None if unknown else (counter.kills or 0) - (before or 0)
+
+    def _find_suspects(self, counter: _Counter) -> None:
+        """Read the counter and, if it has just risen, note which of its processes are dying."""
+        # Taken first, so that every rise gets a look, however long the watcher is held up.
+        now = time.monotonic_ns()
+        counter.read()
+        if counter.latest and now - counter.rose_at < _TO_THE_SIGNAL:
+            for key, (its_counter, _) in self._followed.items():
+                if its_counter is counter and key not in self._suspects and _is_dying(key):
+                    self._suspects[key] = counter.latest
 
     def _counter_of(self, pid: int) -> _Counter | None:
         cgroups = self._cgroups
