@@ -15,6 +15,8 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
 DefMemPerNode=1500
 MpiDefault=none
+# Other tests reset the guest, which would leave the node down.
+ReturnToService=2
 MailProg=/bin/true
 SlurmdParameters=config_overrides
 NodeName=guest CPUs=2 RealMemory=1800
@@ -34,7 +36,10 @@ def start_slurm(guest, more_settings=""):
 
 
 def stop_slurm(guest):
-    guest.shell("scancel --user root; systemctl stop slurmd slurmctld munge")
+    guest.run("scancel", "--user", "root")
+    # A job that is still completing would hold the node at the next start.
+    guest.await_true('test -z "$(squeue -h)"')
+    guest.run("systemctl", "stop", "slurmd", "slurmctld", "munge")
 
 
 def in_container(guest, *command, uid=0, resources=None):
