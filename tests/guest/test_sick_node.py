@@ -10,7 +10,8 @@ from support.reports import functions, root_cause
 DAY = 86400
 # Nothing ever reads the device, so whatever touches the folder waits.
 DEAD_MOUNT = """
-modprobe fuse; exec 3<>/dev/fuse
+grep -qw fuse /proc/filesystems || modprobe fuse
+exec 3<>/dev/fuse
 mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0,allow_other dead /mnt/data
 echo; read -r _ || true
 """

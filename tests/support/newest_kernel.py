@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import zlib
 from pathlib import Path
 
 from support.guest_image import CACHE, RELEASE, apt_sources
@@ -11,12 +12,13 @@ from support.requirements import unavailable
 
 SUITE = "trixie-backports"
 # The guest's disk has no modules for this kernel, so those that tests need are loaded first.
-MODULES = ["virtio_blk", "virtio_net", "virtio_rng", "autofs4", "fuse", "loop", "overlay", "veth"]
+MODULES = ["virtio_blk", "virtio_net", "virtio_rng", "autofs4"]
+MODULES += ["bridge", "fuse", "loop", "overlay", "veth"]
 
 
 def newest_kernel(base):
     """The kernel and its initrd."""
-    folder = base / "newest"
+    folder = base / f"newest-{zlib.crc32(repr(MODULES).encode()):x}"
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
             _build(base, Path(scratch)).rename(folder)
