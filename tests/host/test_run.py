@@ -101,6 +101,16 @@ def test_crash_of_the_engine_changes_nothing_for_the_job(host):
     assert [each["state"] for each in host.ask("jobs")] == ["failed"]
 
 
+def test_kill_of_a_rank_is_not_ruled_out_once_the_engine_is_lost(host):
+    job = host.watch(*host.toy_job())
+    pids = job.ready()
+    kill_and_await(os.pidfd_open(engine_of(job.pid)))
+    os.kill(pids[1], signal.SIGKILL)
+    root = host.report(job)["root_cause"]
+    assert root["ruled_out"] == []
+    assert "was killed first" in root["missing"][0]
+
+
 def test_killing_run_spares_the_job(host):
     job = host.watch(*host.job("rank"), "--survive", "SIGTERM")
     (pid,) = job.ready(1).values()

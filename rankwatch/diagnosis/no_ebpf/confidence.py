@@ -107,6 +107,11 @@ def _doubt_signal(root: Case, verdict: Verdict, peers: list[Case]) -> None:
 
 def _doubt_exit(root: Case, verdict: Verdict, peers: list[Case]) -> None:
     job, unread = root.job, not root.member.output
+    if job.node.tier is None:  # `run` has only its command's status
+        verdict.ruled_out = []
+        verdict.missing = ["Whether a process that it started failed or was killed first."]
+        verdict.advice = ["Save its output, and ask `rankwatch why --log FILE`."]
+        return
     if verdict.ruled_out and not root.member.signals:
         verdict.ruled_out = [_NO_SIGKILL]
         verdict.advice = ["Its last output, or its own log, should say why it gave up."]
