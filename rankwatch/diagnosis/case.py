@@ -80,6 +80,10 @@ class Case(OnTimeline):
         return bool(self.member.oom_kill or self.member.oom_log or self.counted_kill)
 
     @property
+    def last_rss(self) -> int:
+        return self.member.memory.rss if self.member.memory else 0
+
+    @property
     def program(self) -> str:
         return printable(program_name(self.member.command) or self.member.process.comm)
 

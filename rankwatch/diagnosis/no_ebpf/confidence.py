@@ -171,7 +171,7 @@ def explain_vanishing(case: Case, cases: list[Case]) -> Verdict | None:
     seen = (each for each in cases if not _has_vanished(each))
     if any(each.failed for each in seen if each.attempt == case.job.attempt):
         return None
-    lead = max(gone, key=lambda each: (each.member.role == "rank", _size(each)))
+    lead = max(gone, key=lambda each: (each.member.role == "rank", each.last_rss))
     if lead.member.role != "rank":
         return None
     timeline.put_at(lead, lead.member.memory.time if lead.member.memory else None)
@@ -235,7 +235,3 @@ def _was_about_to_fill(case: Case, limit: CgroupReading) -> bool:
 
 def _has_vanished(case: Case) -> bool:
     return bool(case.member.exit and case.member.exit.time is None)
-
-
-def _size(case: Case) -> int:
-    return case.member.memory.rss if case.member.memory else 0
