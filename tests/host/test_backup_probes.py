@@ -9,7 +9,7 @@ import pytest
 from support.catalogue import CATALOGUE
 from support.reports import rank, root_cause
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
+pytestmark = pytest.mark.usefixtures("ebpf")
 
 # Between them they need a fork, an exec, an exit, output and a failed call.
 OPTIONS = ("--worker needed", "open_too_many_files", "exit_with_3 --exit-at-once")

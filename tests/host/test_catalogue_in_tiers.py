@@ -6,7 +6,7 @@ import pytest
 
 from support.catalogue import CATALOGUE, check_in_tier, kill_worker
 
-pytestmark = [pytest.mark.full, pytest.mark.slow]
+pytestmark = pytest.mark.full
 
 
 def kill_worker_once_seen(host, job, pids):

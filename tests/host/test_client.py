@@ -180,7 +180,6 @@ def test_stream_goes_on_while_the_store_is_locked(host, client):
     assert pids_of(client.events(start, timeout=0)) == victims
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("ebpf")
 @pytest.mark.full
 def test_stall_event_is_enough_to_end_a_job_that_hangs(host, client):
@@ -309,7 +308,6 @@ def test_the_manual_has_every_op():
         assert [each for each in request._types if f"`{each}`" not in row] == []
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("ebpf")
 def test_elastic_launcher_adds_the_verdict_to_its_error(host):
     example = CHECKOUT / "examples/elastic_launcher.py"

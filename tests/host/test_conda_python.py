@@ -11,7 +11,6 @@ from support.machine import CHECKOUT
 from support.pythons import conda_python
 from support.users import ALICE, as_caller, let_users_in
 
-pytestmark = pytest.mark.slow
 # Their names depend on the headers that a Python was built against.
 PLATFORM_MODULES = {
     "errno", "fcntl", "mmap", "os", "resource", "select", "signal", "socket", "termios", "time",

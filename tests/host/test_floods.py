@@ -13,7 +13,7 @@ from rankwatch.client import protocol
 from rankwatch.daemon.api import callers
 from rankwatch.model.requests import AskStatus, ListJobs, Why
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
+pytestmark = pytest.mark.usefixtures("ebpf")
 
 OTHER_USER = 12345
 

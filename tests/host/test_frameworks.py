@@ -11,7 +11,7 @@ from support.catalogue import small_tmpfs
 from support.machine import Host, free_port
 from support.reports import assert_follows_root, functions, one_screen, rank, root_cause
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
+pytestmark = pytest.mark.usefixtures("ebpf")
 SOURCE = """
 static __attribute__((noinline)) void scale(float *row) { *row = 2; }
 void scale_rows(float *rows) { scale(rows); }

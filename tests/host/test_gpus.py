@@ -9,7 +9,7 @@ from support.gpus import FakeGpus
 from support.reports import MIB, assert_follows_root, one_screen, rank, root_cause
 from support.waiting import wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
+pytestmark = pytest.mark.usefixtures("ebpf")
 
 
 @pytest.fixture

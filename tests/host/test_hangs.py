@@ -10,7 +10,7 @@ from rankwatch.render.listings import render_ranks
 from support.machine import free_port
 from support.reports import functions, launcher, one_screen, rank, root_cause
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
+pytestmark = pytest.mark.usefixtures("ebpf")
 
 
 @pytest.fixture

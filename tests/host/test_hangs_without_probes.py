@@ -7,8 +7,6 @@ import pytest
 
 from support.reports import functions, one_screen, rank, root_cause
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def host(host):

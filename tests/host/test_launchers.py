@@ -11,7 +11,7 @@ from support.machine import free_port
 from support.reports import assert_follows_root, functions, launcher, one_screen, rank, root_cause
 from support.waiting import wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
+pytestmark = pytest.mark.usefixtures("ebpf")
 
 
 def kill_rank(host, job, number, name):

@@ -8,7 +8,7 @@ import pytest
 from support.gpus import nccl_library
 from support.reports import one_screen, rank, root_cause
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
+pytestmark = pytest.mark.usefixtures("ebpf")
 
 
 class Ranks:

@@ -11,7 +11,7 @@ import pytest
 from support.cluster import PATIENCE, Cluster, find_sshd, states
 from support.reports import assert_follows_root, functions, one_screen, rank, root_cause
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
+pytestmark = pytest.mark.usefixtures("ebpf")
 RANKWATCH = Path(sys.executable).with_name("rankwatch")
 UNINSTALLED = (
     f"exec unshare -m sh -c 'mount --bind /dev/null {RANKWATCH}; eval \"$SSH_ORIGINAL_COMMAND\"'"

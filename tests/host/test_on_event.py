@@ -70,7 +70,6 @@ def test_webhook(host):
     assert not (host.folder / "owned").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.full
 def test_end_my_job_when_it_hangs(host):
     manual = (CHECKOUT / "docs/events.md").read_text()

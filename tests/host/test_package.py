@@ -9,7 +9,7 @@ import pytest
 
 from support.machine import CHECKOUT
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
+pytestmark = pytest.mark.usefixtures("ebpf")
 
 
 @pytest.fixture

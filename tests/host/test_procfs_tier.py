@@ -149,7 +149,6 @@ def test_without_output_the_first_exit_proves_nothing(host):
     assert host.ask("why", pids[0])["root_cause"]["cause"] == "unknown"
 
 
-@pytest.mark.slow
 def test_torchrun_through_tee(host):
     command = shlex.join(map(str, host.torchrun("raise_error")))
     job = host.watch(
@@ -194,7 +193,6 @@ def test_job_that_outlives_its_engine_is_not_called_a_failure(host):
     assert host.ask("why", pid)["job"]["state"] == "completed"
 
 
-@pytest.mark.slow
 @pytest.mark.full
 def test_status_that_the_kernel_did_not_keep_is_taken_from_the_launchers_output(host):
     as_before_linux_6_15 = (

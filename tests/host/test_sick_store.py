@@ -10,7 +10,7 @@ import pytest
 import rankwatch
 from support.waiting import wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
+pytestmark = pytest.mark.usefixtures("ebpf")
 
 
 def stop(daemon):

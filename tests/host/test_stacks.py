@@ -13,7 +13,7 @@ from support.processes import find_started
 from support.pythons import conda_python, shared_python
 from support.reports import functions, one_screen, rank, root_cause, subject
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
+pytestmark = pytest.mark.usefixtures("ebpf")
 RELEASES = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
 
 

@@ -16,7 +16,7 @@ from rankwatch.model.text import seconds_between
 from support.reports import MIB, subject
 from support.waiting import wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
+pytestmark = pytest.mark.usefixtures("ebpf")
 
 PAUSED_PYTHON = [sys.executable, "-Sc", "import signal; print(flush=True); signal.pause()"]
 

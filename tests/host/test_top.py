@@ -109,7 +109,6 @@ def test_ctrl_z_and_fg(host):
     assert shell.finish() == 0
 
 
-@pytest.mark.slow
 @pytest.mark.full
 def test_stall_and_heartbeats(host, ebpf):
     host.configure(stall_seconds=1.5, sample_seconds=0.2)

@@ -11,7 +11,7 @@ from support.catalogue import small_tmpfs
 from support.machine import free_port
 from support.reports import MIB, assert_follows_root, launcher, rank, root_cause
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ebpf")]
+pytestmark = pytest.mark.usefixtures("ebpf")
 FAULT_ADDRESS = 0xDEAD0
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 GUEST_FILES = {"test_bcc_tier.py": "bcc", "test_catalogue_in_tiers.py": "tiers"}
+QUICK_HOST_FILES = {"test_catalogue.py", "test_run.py", "test_logs.py", "test_same_error.py"}
 KERNELS = ["6.1", "6.12", "newest"]
 SUITES = ["ci", "host", "torch", "gpu", *GUEST_FILES.values()]
 SUITES += [f"linux-{kernel}" for kernel in KERNELS]
@@ -43,8 +44,13 @@ def _is_wanted(item, suites):
     suite = suite_of(item)
     if suite == "torch" and kernel_of(item) != KERNELS[0]:
         return False
-    is_quick = suite == "ci" and not kernel_of(item) and not item.get_closest_marker("slow")
-    return not suites or suite in suites or (is_quick and "quick" in suites)
+    return not suites or suite in suites or ("quick" in suites and _is_quick(item))
+
+
+def _is_quick(item):
+    if item.path.parent.name == "host" and item.path.name not in QUICK_HOST_FILES:
+        return False
+    return suite_of(item) == "ci" and not kernel_of(item) and not item.get_closest_marker("slow")
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
