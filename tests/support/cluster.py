@@ -3,11 +3,9 @@
 import json
 import shlex
 import shutil
-import subprocess
 
-from support.guest_image import CACHE
+from support.conda import conda_environment
 from support.machine import Machine
-from support.requirements import unavailable
 from support.waiting import wait_until
 
 # Long enough for a busy or an emulated machine.
@@ -18,13 +16,7 @@ def find_sshd():
     """Debian's package would start a service, so this machine's comes from conda-forge."""
     if installed := shutil.which("sshd", path="/usr/sbin"):
         return installed
-    prefix = CACHE / "openssh"
-    if not (prefix / "bin/sshd").exists():
-        if not shutil.which("micromamba"):
-            unavailable("sshd comes from conda-forge, through micromamba")
-        command = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "openssh"]
-        subprocess.run(command, check=True)
-    return prefix / "bin/sshd"
+    return conda_environment("openssh", "openssh") / "bin/sshd"
 
 
 class Cluster(Machine):

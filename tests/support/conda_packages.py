@@ -1,12 +1,9 @@
 """rankwatch's dependencies for another release of CPython, kept beside it."""
 
-import hashlib
 import re
 import subprocess
-import tempfile
-from pathlib import Path
 
-from support.guest_image import CACHE
+from support.cache import cached
 from support.machine import CHECKOUT
 from support.pythons import conda_python
 
@@ -15,11 +12,9 @@ def dependencies_for(release):
     """A folder for PYTHONPATH. The interpreter itself stays bare, since it also runs test jobs."""
     listed = (CHECKOUT / "pyproject.toml").read_text().split("\ndependencies = [")[1]
     needed = re.findall(r'"(.+)"', listed.partition("\n]")[0])
-    folder = CACHE / f"packages-{release}-{hashlib.sha256(repr(needed).encode()).hexdigest()[:12]}"
-    if not folder.exists():
-        install = [conda_python(release), "-m", "pip", "install", "--quiet", "--target"]
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            subprocess.run([*install, f"{scratch}/packages", *needed], check=True)
-            if not folder.exists():  # another worker may have been faster
-                Path(scratch, "packages").rename(folder)
-    return folder
+
+    def install(folder, _):
+        pip = [conda_python(release), "-m", "pip"]
+        subprocess.run([*pip, "install", "--quiet", "--target", folder, *needed], check=True)
+
+    return cached(f"packages-{release}", install, needed)

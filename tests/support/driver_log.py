@@ -1,12 +1,11 @@
 """Makes the guest's kernel log a line as NVIDIA's driver does, through driver_log.c."""
 
-import hashlib
 import shlex
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
+from support.cache import cached
 from support.guest_image import base_image
 
 SOURCE = Path(__file__).with_suffix(".c")
@@ -32,27 +31,22 @@ def log_as_the_driver(guest, text):
 
 
 def _module():
-    """Built here and kept beside the image, since compiling under emulation is slow."""
-    base = base_image()
-    module = base / f"driver_log-{hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:12]}.ko"
-    if not module.exists():
-        with tempfile.TemporaryDirectory(dir=base) as scratch:
-            _build(base / "root.img", Path(scratch)).rename(module)
-    return module
+    """Built here and cached, since compiling under emulation is slow."""
+    return cached("driver_log", _build, (base_image().name, SOURCE.read_text())) / "driver_log.ko"
 
 
-def _build(image, scratch):
+def _build(work, scratch):
+    image = base_image() / "root.img"
     (scratch / "lib").mkdir()
     for folder, target in (("/usr/src", ""), (f"/usr/lib/linux-kbuild-{KERNEL}", "lib")):
         _run("debugfs", "-R", f"rdump {folder} {scratch / target}", image)
     (common,) = scratch.glob(f"src/linux-headers-{KERNEL}.*-common")
     (headers,) = scratch.glob(f"src/linux-headers-{KERNEL}.*-amd64")
-    (work := scratch / "module").mkdir()
+    work.mkdir()
     shutil.copy(SOURCE, work)
     (work / "Kbuild").write_text("obj-m := driver_log.o\n")
     # The Makefile beside the headers includes this one by its path in the guest.
     _run("make", "-C", headers, "-f", common / "Makefile", f"M={work}", "modules")
-    return work / "driver_log.ko"
 
 
 def _run(*command):

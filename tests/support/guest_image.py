@@ -1,17 +1,14 @@
 """Builds the disks of the test guest: a cached Debian system, this checkout, and PyTorch."""
 
-import fcntl
-import hashlib
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
+
+from support.cache import cached
 
 # Nothing of the project is imported, so that scripts/test can run this while it installs that.
 CHECKOUT = Path(__file__).resolve().parents[2]
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "rankwatch-tests"
 RELEASE = "bookworm"
 PYTHON = "3.11"
 SITE_PACKAGES = f"lib/python{PYTHON}/site-packages"
@@ -51,12 +48,12 @@ systemctl mask apt-daily.timer apt-daily-upgrade.timer e2scrub_all.timer e2scrub
 
 def base_image():
     """The folder with root.img, the kernels and an ssh key; built once for each recipe."""
-    return _cached("guest", (RELEASE, PACKAGES, FILES, CONFIGURE), _build_base)
+    return cached("guest", _build_base, (RELEASE, PACKAGES, FILES, CONFIGURE))
 
 
 def torch_disk():
     """A disk for /opt/torch, which no test in CI needs."""
-    return _cached("torch", (PYTHON, TORCH), _build_torch) / "torch.img"
+    return cached("torch", _build_torch, (PYTHON, TORCH)) / "torch.img"
 
 
 def checkout_disk(wheel, folder, libraries=()):
@@ -70,19 +67,8 @@ def checkout_disk(wheel, folder, libraries=()):
     return folder / "checkout.img"
 
 
-def _cached(name, recipe, build):
-    folder = CACHE / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}"
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with open(CACHE / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.exists():
-            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-                build(Path(scratch)).rename(folder)
-    return folder
-
-
-def _build_base(scratch):
-    root, output = scratch / "root", scratch / "output"
+def _build_base(output, scratch):
+    root = scratch / "root"
     output.mkdir()
     apt_options = _output("apt-config", "dump").splitlines()
     _run(
@@ -98,14 +84,12 @@ def _build_base(scratch):
     for boot_file in [*root.glob("boot/vmlinuz-*"), *root.glob("boot/initrd.img-*")]:
         shutil.move(boot_file, output)
     _make_filesystem(root, output / "root.img", "12G")
-    return output
 
 
-def _build_torch(scratch):
-    (output := scratch / "output").mkdir()
+def _build_torch(output, scratch):
+    output.mkdir()
     _make_environment(scratch / "tree", "/opt/torch", TORCH)
     _make_filesystem(scratch / "tree", output / "torch.img", "12G")
-    return output
 
 
 def apt_sources():

@@ -3,11 +3,10 @@
 import re
 import shutil
 import subprocess
-import tempfile
-import zlib
-from pathlib import Path
+from functools import partial
 
-from support.guest_image import CACHE, RELEASE, apt_sources
+from support.cache import cached
+from support.guest_image import RELEASE, apt_sources
 from support.requirements import unavailable
 
 SUITE = "trixie-backports"
@@ -18,15 +17,12 @@ MODULES += ["bridge", "fuse", "loop", "overlay", "veth"]
 
 def newest_kernel(base):
     """The kernel and its initrd."""
-    folder = base / f"newest-{zlib.crc32(repr(MODULES).encode()):x}"
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            _build(base, Path(scratch)).rename(folder)
+    folder = cached("newest-kernel", partial(_build, base), (base.name, MODULES))
     return folder / "vmlinuz", folder / "initrd.img"
 
 
-def _build(base, scratch):
-    packages, overlay, output = (scratch / name for name in ("packages", "overlay", "output"))
+def _build(base, output, scratch):
+    packages, overlay = scratch / "packages", scratch / "overlay"
     release = _download(scratch)
     for package in scratch.glob("*.deb"):
         _run("dpkg-deb", "--extract", package, packages)
@@ -44,7 +40,6 @@ def _build(base, scratch):
     names = "".join(f"{each.relative_to(overlay)}\n" for each in sorted(overlay.rglob("*")))
     added = _run("cpio", "--quiet", "-o", "-H", "newc", cwd=overlay, input=names.encode())
     (output / "initrd.img").write_bytes(older + bytes(-len(older) % 4) + added)
-    return output
 
 
 def _download(scratch):

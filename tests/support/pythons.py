@@ -1,24 +1,17 @@
 """Builds of CPython from conda-forge, kept beside the guest's image."""
 
-import shutil
 import subprocess
 
-from support.guest_image import CACHE
-from support.requirements import unavailable
+from support.conda import conda_environment
 
 _MAIN = "int Py_BytesMain(int, char **); int main(int n, char **v) { return Py_BytesMain(n, v); }"
 
 
 def conda_python(release, *, free_threaded=False):
     """Linked statically."""
-    prefix = CACHE / f"python-{release}{'t' * free_threaded}"
-    if not (prefix / "bin/python").exists():
-        if not shutil.which("micromamba"):
-            unavailable("other releases of CPython come from conda-forge, through micromamba")
-        package = "python-freethreading" if free_threaded else "python"
-        command = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge"]
-        subprocess.run([*command, f"{package}={release}"], check=True)
-    return prefix / "bin/python"
+    name = f"python-{release}{'t' * free_threaded}"
+    package = "python-freethreading" if free_threaded else "python"
+    return conda_environment(name, f"{package}={release}") / "bin/python"
 
 
 def shared_python(release, folder):

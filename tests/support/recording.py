@@ -14,7 +14,8 @@ from rankwatch.model.errors import Unreachable
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.query.bundles import diagnose_bundle, make_bundle
 from rankwatch.store import Store
-from support.guest_image import CACHE, CHECKOUT
+from support.cache import CACHE
+from support.guest_image import CHECKOUT
 
 STORE = "rankwatch.db"
 LOCAL_PATHS = {
