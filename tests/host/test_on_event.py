@@ -47,7 +47,9 @@ def test_command_that_fails_changes_nothing_for_the_job(host):
     hook = "grep SigBlk /proc/self/status; echo $RANKWATCH_EVENT $RANKWATCH_CAUSE; exit 7"
     job = run_with(host, hook, "sh", "-c", "exit 4")
     assert (job.wait(), job.process.stdout.read()) == (4, b"")
-    assert "SigBlk:\t0000000000000000\ndeath exit_status\n" in job.stderr
+    # The command runs while the report is printed, which can come between its lines.
+    assert "SigBlk:\t0000000000000000\n" in job.stderr
+    assert "death exit_status\n" in job.stderr
     assert "the on-event command for a death event ended with status 7" in job.stderr
 
 
