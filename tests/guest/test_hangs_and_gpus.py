@@ -81,7 +81,6 @@ def test_link_in_another_network_namespace(guest, folder):
     assert [(each["name"], each["up"]) for each in links] == [("cable0", False)]
 
 
-@pytest.mark.ci_kernel("6.1")
 def test_oom_kill_says_that_the_gpu_was_not_the_problem(guest, folder):
     job = guest.start(*guest.scope("with-gpus", "MemoryMax=120M"), *guest.toy_job("allocate"))
     pids = job.ready()

@@ -72,11 +72,7 @@ def test_cgroup_kill_is_no_oom_kill(guest):
 
 
 @pytest.mark.parametrize(
-    ("options", "confidence"),
-    [
-        pytest.param([], "observed", marks=pytest.mark.ci_kernel("6.1")),
-        (["--without-kernel-log"], "inferred"),
-    ],
+    ("options", "confidence"), [([], "observed"), (["--without-kernel-log"], "inferred")]
 )
 def test_limit_is_found_without_the_optional_probe(guest, options, confidence):
     guest.run("systemctl", "set-property", "--runtime", "team.slice", "MemoryMax=160M")

@@ -44,7 +44,6 @@ def with_yama(guest):
 
 
 @pytest.mark.usefixtures("with_yama")
-@pytest.mark.ci_kernel("6.12")
 def test_each_user_sees_their_own_and_no_secret_is_kept(guest):
     command = guest.toy_job("segfault", "--wait-to-be-stopped", "--hf-token", "Zq8x-option")
     job = guest.start(*command, user="alice", env={"UNLISTED": "Zq8x-variable", "NO_TEARDOWN": 1})

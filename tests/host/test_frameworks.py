@@ -92,10 +92,11 @@ def model(tmp_path_factory):
 @pytest.mark.parametrize(
     ("phase", "frame", "step"),
     [
-        pytest.param("loading", "from_pretrained", None, marks=pytest.mark.full),
+        ("loading", "from_pretrained", None),
         ("evaluating", "evaluation_loop", {"number": 10, "total": 20}),
     ],
 )
+@pytest.mark.full
 def test_phase_of_trainer(host, model, phase, frame, step):
     job = host.watch(*host.job("finetune"), model, phase)
     os.kill(job.ready(1)[-1], signal.SIGKILL)

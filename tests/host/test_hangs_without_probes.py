@@ -30,7 +30,7 @@ def await_stall(host, pid, key="stall"):
     ("options", "cause"),
     [
         (["fill_pipe", "--asynchronous"], "hang_blocked"),
-        (["spin"], "hang_straggler"),
+        pytest.param(["spin"], "hang_straggler", marks=pytest.mark.full),
         pytest.param(["sleep"], "hang_blocked", marks=pytest.mark.full),
         pytest.param(["stop_itself"], "hang_blocked", marks=pytest.mark.full),
     ],

@@ -22,6 +22,7 @@ def without_records(host):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_killed_torchrun_job_with_and_without_its_record(host, ebpf):
     job = host.watch(*host.torchrun("--wait-to-be-stopped"))
     pids = job.ready()

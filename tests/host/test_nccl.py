@@ -131,6 +131,7 @@ def test_abort_by_the_watchdog_is_blamed_on_the_rank_that_never_arrived(host):
     assert root["basis"] == ["It had entered 9 collectives, and its peers 10."]
 
 
+@pytest.mark.full
 def test_fast_rank_is_probed_only_now_and_then_and_its_hang_is_still_found(host):
     ranks = Ranks(host, 2, probe_hits_per_second=50_000)
     ranks.do("world = formed('id', 2, RANK); watchdog(work := [])")

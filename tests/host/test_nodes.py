@@ -186,10 +186,11 @@ def hang(cluster, *options, each=1):
     ("action", "each", "cause"),
     [
         ("sleep", 1, "hang_blocked"),
-        pytest.param("spin", 1, "hang_straggler", marks=pytest.mark.full),
-        pytest.param("sleep", 2, "hang_blocked", marks=pytest.mark.full),
+        ("spin", 1, "hang_straggler"),
+        ("sleep", 2, "hang_blocked"),
     ],
 )
+@pytest.mark.full
 def test_stall_on_another_node(nodes, action, each, cause):
     cluster = nodes(2)
     late = 2 * each - 1

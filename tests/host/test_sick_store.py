@@ -34,7 +34,8 @@ def fill(folder):
             file.write(bytes(4096))
 
 
-@pytest.mark.parametrize("from_the_start", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("from_the_start", [False, True])
+@pytest.mark.full
 def test_full_disk_is_answered_from_memory_and_saved_later(host, from_the_start):
     host.state.mkdir()
     mount = f"mount -t tmpfs -o size=1m,mode=700 none {host.state}; echo; exec sleep 600"

@@ -85,6 +85,7 @@ def live_blocks(daemon):
     return int(line.split()[1])
 
 
+@pytest.mark.full
 def test_storm_neither_hides_a_death_nor_grows_memory(host):
     daemon = host.start_daemon(altered_by=TELLS_ITS_HEAP)
     storm = host.start(*host.job("storm"))
@@ -177,7 +178,7 @@ def ask_until_it_dies(host, answers):
         pass
 
 
-@pytest.mark.parametrize("crashes", [10, pytest.param(100, marks=pytest.mark.full)])
+@pytest.mark.parametrize("crashes", [3, pytest.param(100, marks=pytest.mark.full)])
 @pytest.mark.timeout(900)
 def test_daemon_killed_at_random_moments(host, crashes):
     chance, answers = random.Random(crashes), {}

@@ -65,6 +65,7 @@ def test_sigterm_is_not_taken_for_teardown_or_sigkill(host):
     assert_follows_root(report, rank(report, 0))
 
 
+@pytest.mark.full
 def test_segfault_has_its_address(host):
     job, pids = start(host, "segfault_in_thread", "--faulthandler")
     os.kill(pids[1], signal.SIGUSR1)
