@@ -106,6 +106,7 @@ class Member(Record):
     stacks: list[ThreadStack] = []  # from the probes
     sampled_stacks: list[ThreadStack] = []
     output: Output | None = None
+    recorded: list[Traceback] = []  # uncaught exceptions, by `run --hook`
     progress: Progress | None = None
     core: CoreDump | None = None
     heartbeat: Heartbeat | None = None

@@ -37,6 +37,7 @@ class Traceback(Record):
     # Whether it starts at the script itself, as an uncaught one does; None if its start is lost.
     from_the_top: bool | None = None
     ends_the_process: bool = False  # printed by a framework that exits next
+    thread: str | None = None  # the name of the thread that it ended, unless the main one
 
     @property
     def text(self) -> str:
