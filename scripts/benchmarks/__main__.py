@@ -4,7 +4,7 @@ import platform
 import sys
 
 import rankwatch
-from benchmarks import beside, cost, heartbeats, jobs, latency, logs, merge, scale
+from benchmarks import beside, compositions, cost, heartbeats, jobs, latency, logs, merge, scale
 
 BENCHMARKS = {
     "beside": beside.side_by_side,
@@ -22,6 +22,7 @@ BENCHMARKS = {
     "heartbeats": heartbeats.probe_cost,
     "stall": heartbeats.time_to_flag,
     "catalogue": jobs.catalogue,
+    "compositions": compositions.accuracy,
     "guest-tools": jobs.guest_tools,
     "guest-catalogue": jobs.guest_catalogue,
 }
