@@ -22,12 +22,18 @@ from rankwatch.model.settings import Settings
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.config import read_settings
+from rankwatch.sources.python.memory_access import open_through
 from rankwatch.store import Store
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def main(descriptor: int, state_folder: str, tier: str | None) -> NoReturn:
+def main(
+    descriptor: int, state_folder: str, tier: str | None, memory_channel: int | None = None
+) -> NoReturn:
+    """`descriptor` leads to `run`, as does `memory_channel`, over which that opens memory."""
+    if memory_channel is not None:
+        open_through(socket.socket(fileno=memory_channel))
     # A scheduler signals every process of a job; that is the moment to be watching.
     for number in (*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)

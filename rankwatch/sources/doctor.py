@@ -94,7 +94,7 @@ def _install_commands() -> tuple[str, str]:
 
 
 def _check_ptrace(contained: bool) -> Piece:
-    piece = Piece("ptrace", _may_read_a_sibling(), "sampled Python stacks, and `rankwatch stacks`")
+    piece = Piece("ptrace", _may_read_a_child(), "sampled Python stacks, and `rankwatch stacks`")
     if not piece.present:
         scope = proc.kernel_setting("kernel.yama.ptrace_scope")
         piece.problem = (
@@ -103,20 +103,18 @@ def _check_ptrace(contained: bool) -> Piece:
         piece.command = (
             "docker run --cap-add SYS_PTRACE (Kubernetes: add SYS_PTRACE to its capabilities)"
             if contained
-            else "sudo sysctl kernel.yama.ptrace_scope=0 (every user can then trace their own)"
+            else "sudo sysctl kernel.yama.ptrace_scope=1 (a process can then trace its children)"
         )
     return piece
 
 
-def _may_read_a_sibling() -> bool:
-    """A parent may be allowed what an engine beside the job is not."""
+def _may_read_a_child() -> bool:
+    """Tries what `run` does for its engine, which Yama allows to an ancestor alone."""
     waiting, release = os.pipe()
     if (target := os.fork()) == 0:
         os.close(release)
         os._exit(len(os.read(waiting, 1)))
-    if (reader := os.fork()) == 0:
-        os._exit(not proc.may_read_memory(target))
-    allowed = os.waitpid(reader, 0)[1] == 0
+    allowed = proc.may_read_memory(target)
     os.close(release)
     os.close(waiting)
     os.waitpid(target, 0)
@@ -124,7 +122,7 @@ def _may_read_a_sibling() -> bool:
 
 
 def _check_py_spy() -> Piece:
-    piece = Piece("py-spy", bool(find_py_spy()), "the samples of Python stacks")
+    piece = Piece("py-spy", bool(find_py_spy()), "stack samples of further builds of Python")
     if not piece.present:
         piece.problem = "it is not installed beside rankwatch"
         piece.command = f"{sys.executable} -m pip install py-spy"

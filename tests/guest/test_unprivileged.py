@@ -1,4 +1,4 @@
-"""A rented container: no capability, no kernel log, no daemon on the host, and ptrace denied."""
+"""A rented container: no capability, no kernel log, no daemon on the host, and Yama's scope 1."""
 
 import json
 import shlex
@@ -44,7 +44,8 @@ def check_creep(guest, uid, runs):
     for _ in range(runs):
         job, pids = creep(guest, uid)
         assert "was killed by the kernel: its container" in job.stderr, job.stderr
-    assert "cannot see signal senders or stacks (ptrace is denied)" in job.stderr.split("\n")[0]
+    launch_line = job.stderr.split("\n")[0]
+    assert ("cannot see signal senders" in launch_line, "stacks" in launch_line) == (True, False)
     report, root, text = latest_failure(guest, uid)
     assert (report["tier"], root["cause"], root["confidence"]) == (
         "procfs",
@@ -54,6 +55,7 @@ def check_creep(guest, uid, runs):
     assert (root["rank"], root["pid"], root["sender"]) == (1, pids[1], None)
     assert (root["memory"]["limit"], root["memory"]["pattern"]) == (200 * MIB, "leak")
     assert "its container reached its memory limit of 200 MiB" in text
+    assert root["stack"][-1]["file"].endswith("hungry.py") and "(sampled " in text
     assert report["job"]["warnings"][0]["limit"] == 200 * MIB
     assert "more memory only delays the kill" in text
     assert rank(report, 0)["caused_by"] == root["id"]
@@ -122,13 +124,35 @@ def test_daemon_started_by_hand(guest):
 def test_doctor(guest):
     print(text := ask_in_a_new_container(guest, "doctor"))
     assert "`rankwatch run` gets the procfs tier" in text
-    assert "docker run --cap-add SYS_PTRACE" in text
+    assert "ptrace" in text.partition("Missing")[0]
     assert "OOM counter" in text.partition("Missing")[0]
     assert guest.ask("doctor", user="alice")["daemon"]["tier"] == "libbpf"
 
 
+def test_stacks_of_a_running_job_from_another_terminal(guest):
+    alone = {"user": "alice", "env": {"RANKWATCH_SOCKET": "/none"}}
+    job = guest.start(*RUN, *guest.job("deep"), 3, **alone)
+    ready = job.expect("ready")[-1]
+    assert guest.run("head", "-c0", f"/proc/{ready['pid']}/mem", check=False, **alone).returncode
+
+    def stacks():
+        asked = guest.run("rankwatch", "stacks", "--json", check=False, **alone)
+        return asked.returncode == 0 and json.loads(asked.stdout)
+
+    assert wait_until(stacks, "the job to be stored")[0]["groups"][0]["stack"] == ready["main"]
+    guest.run("kill", ready["pid"])
+    job.wait()
+
+
+def test_denied_stacks_are_said_to_be(guest):
+    guest.shell("sysctl -q kernel.yama.ptrace_scope=2")
+    assert "docker run --cap-add SYS_PTRACE" in ask_in_a_new_container(guest, "doctor")
+    assert "stacks (ptrace is denied)" in guest.run(*in_container(guest, *RUN, "true")).stderr
+
+
 @pytest.mark.torch
 def test_stall_without_stacks(guest):
+    guest.shell("sysctl -q kernel.yama.ptrace_scope=2")
     guest.shell("echo 'stall_seconds = 5' > /var/tmp/stall.toml")
     alone = {"RANKWATCH_SOCKET": "/none", "RANKWATCH_CONFIG": "/var/tmp/stall.toml"}
     command = [

@@ -8,6 +8,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable
 
@@ -141,6 +142,19 @@ class Relay:
             elif os.getpgid(self._child) == self._child:
                 self._terminal.follow_command()
                 os.killpg(self._child, number)
+
+
+def start_thread(work: Callable[[], object]) -> None:
+    """Starts optional work in a thread that takes no signals. A failure of it is not told."""
+
+    def quietly() -> None:
+        with contextlib.suppress(Exception):
+            work()
+
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    with contextlib.suppress(Exception):
+        threading.Thread(target=quietly, daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def unless_interrupted(wait: Callable[[], object]) -> None:

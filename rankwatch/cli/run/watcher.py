@@ -9,6 +9,7 @@ import sys
 import time
 
 from rankwatch.cli.output import complain, complaints, describe_error
+from rankwatch.cli.run.signals import start_thread
 from rankwatch.client import Client
 from rankwatch.client.connection import Connection
 from rankwatch.client.locate import engine_address
@@ -24,6 +25,7 @@ from rankwatch.model.requests import (
 )
 from rankwatch.model.text import decode
 from rankwatch.sources import proc
+from rankwatch.sources.python.memory_access import open_for_engine
 from rankwatch.store import state_folder
 
 DAEMON_DEADLINE = 5.0
@@ -131,15 +133,16 @@ class Watcher:
         self.sees_output = watching.sees_output
 
     def _start_engine(self, tier: str | None) -> Connection:
-        if not os.path.exists(f"/proc/{self._pid}/stat"):
+        if not (command := proc.stat(self._pid)):
             raise Unreachable("/proc does not show this pid namespace")
         ours, theirs = socket.socketpair()
+        opening, asking = socket.socketpair(type=socket.SOCK_SEQPACKET)
         # A command line of its own, so that `pkill -f train.py` spares the engine.
         # Not isolated like a helper: a user's Python may need PYTHONHOME.
         program = (
             f"import sys; sys.path[:] = {[os.path.abspath(path) for path in sys.path]!r}; "
             "from rankwatch.daemon.embedded import main; "
-            f"main(0, {state_folder()!r}, {tier!r})"
+            f"main(0, {state_folder()!r}, {tier!r}, {asking.fileno()})"
         )
         debugging = os.environ.get("RANKWATCH_DEBUG")
         # It runs in /, where it holds no mount and imports nothing of the job's.
@@ -148,16 +151,18 @@ class Watcher:
             for name in ["RANKWATCH_CONFIG"]
             if (path := os.environ.get(name))
         }
-        with theirs:
+        with theirs, asking:
             self._engine = subprocess.Popen(
                 [sys.executable, "-c", program],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=None if debugging else subprocess.DEVNULL,
+                pass_fds=[asking.fileno()],
                 cwd="/",
                 env=os.environ | settings,
                 start_new_session=True,
             )
+        start_thread(lambda: open_for_engine(opening, command.key))
         has_btf = os.path.exists("/sys/kernel/btf/vmlinux")
         may_compile = tier == "bcc" or (not tier and not has_btf and os.geteuid() == 0)
         return Connection(ours, COMPILING_DEADLINE if may_compile else ENGINE_DEADLINE)

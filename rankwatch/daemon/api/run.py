@@ -20,6 +20,7 @@ from rankwatch.model.text import printable
 from rankwatch.query.reports import as_seen_by
 from rankwatch.query.safe_diagnosis import report_on
 from rankwatch.sources import proc
+from rankwatch.sources.python.memory_access import may_open_memory
 from rankwatch.sources.streams.tails import Copy
 
 T = TypeVar("T")
@@ -66,7 +67,9 @@ class WatchedCommand:
         if output:
             # So that it knows where the command writes, however soon that ends.
             await self._read_output()
-            stacks = await self._read(proc.may_read_memory, self._root.pid)
+            stacks = await self._engine.background.read(
+                self._caller.uid, may_open_memory, self._root
+            )
             warnings = [*warnings, _what_is_unseen(node, bool(stacks))]
             self._ignore_lines([f"rankwatch: {printable(warning)}" for warning in warnings])
         return Watching(node.tier or "", self.first_job, warnings, sees_output=not output)

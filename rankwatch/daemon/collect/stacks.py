@@ -1,12 +1,15 @@
 """Samples the stacks of running ranks without pausing them: ahead of a death, and for `stacks`."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Iterable
 
+from rankwatch.client.connection import Connection
+from rankwatch.client.locate import connect, engine_address, peer_of
 from rankwatch.daemon.threads import Background
 from rankwatch.diagnosis.activity import phase_of
-from rankwatch.model.errors import BadRequest, NotFound
+from rankwatch.model.errors import BadRequest, NotFound, RankwatchError
 from rankwatch.model.events import Event, StacksSampled
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.last_moments import ThreadStack
@@ -19,7 +22,8 @@ from rankwatch.model.requests import TakeStacks
 from rankwatch.model.text import printable, program_name, timestamp
 from rankwatch.sources import proc
 from rankwatch.sources.base import ProcessInspector
-from rankwatch.sources.python.py_spy import sample_stacks
+from rankwatch.sources.python import py_spy
+from rankwatch.sources.python.frames import read_stacks
 from rankwatch.tracking.memory_warning import MemoryLimit
 
 # The share of one core that sampling may take.
@@ -27,11 +31,19 @@ RELAXED_SHARE = 0.003
 LOW_MEMORY_SHARE = 0.03
 _LONGEST_PAUSE_ON_LOW_MEMORY = 5.0
 _STARTED = SECOND // 2
-# py-spy fails now and then on a stack that changes under it, and always where ptrace is denied.
+# A sample fails now and then on a stack that changes under it, and always where it is denied.
 _MAX_FAILURES = 4
 
 # A stack that changes while it is read cannot be used.
 _ATTEMPTS = 3
+_ENGINE_DEADLINE = 30.0
+
+
+def sample_stacks(key: ProcessKey) -> StacksSampled | None:
+    """Sample a process with py-spy, which knows more builds, or else with our reader. Can block."""
+    return (py_spy.sample_stacks(key) if proc.may_read_memory(key.pid) else None) or read_stacks(
+        key
+    )
 
 
 class StackCollector:
@@ -61,6 +73,7 @@ class StackCollector:
             for short in [any(limit.is_low or limit.is_approaching for limit in limits)]
             for rank in job.with_role("rank")
             if rank.alive and rank.process.is_interpreter and self._needs_samples(rank, short)
+            if not _is_held(job, rank.key)
         ]
         self._failures = {rank.key: self._failures.get(rank.key, 0) for _, rank in wanting}
         wanting = [pair for pair in wanting if self._failures[pair[1].key] < _MAX_FAILURES]
@@ -96,6 +109,12 @@ class StackCollector:
             self._apply([sampled] if sampled else [])
         finally:
             self._busy, self._finished = False, time.monotonic()
+
+
+def _is_held(job: JobEvidence, key: ProcessKey) -> bool:
+    """Whether it is the child of `run` before its exec, whose stack is rankwatch's own."""
+    found = proc.stat(key.pid) if job.run_root and job.run_root.key == key else None
+    return bool(found and found.only_forked)
 
 
 def _urgency(short_of_memory: bool, rank: Member) -> float:
@@ -163,6 +182,7 @@ async def stacks_of(background: Background, job: JobEvidence) -> JobStacks:
     }
     now = timestamp(time.time_ns())
     readable = [key for key in ranks if not is_closed(job, job.members[key].process)]
+    readable = [key for key in readable if not _is_held(job, key)]
     samples = await sample_all(background, readable, job.uid)
     threads = {
         key: [
@@ -193,10 +213,23 @@ def take_without_daemon(query: TakeStacks, caller: Caller, stored: list[object])
 
     async def take() -> list[JobStacks]:
         return [
-            await stacks_of(Background(), job) for job in jobs_asked_for(query, caller, running)
+            _ask_its_engine(job) or await stacks_of(Background(), job)
+            for job in jobs_asked_for(query, caller, running)
         ]
 
     return asyncio.run(take())
+
+
+def _ask_its_engine(job: JobEvidence) -> JobStacks | None:
+    """Ask the engine of the job's `run`, which can read what Yama denies to this process."""
+    engine = proc.stat(job.node.watcher.pid)
+    if not engine or engine.key != job.node.watcher or not (run := proc.stat(engine.parent)):
+        return None
+    with contextlib.suppress(RankwatchError), connect(engine_address(*run.key)) as channel:
+        if peer_of(channel)[0] == engine.key.pid:  # anyone can take an abstract name
+            connection = Connection(channel, _ENGINE_DEADLINE)
+            return connection.ask(TakeStacks(job=job.id), list[JobStacks])[0]
+    return None
 
 
 def _sample(key: ProcessKey) -> list[ThreadStack]:

@@ -33,17 +33,23 @@ class Interpreter(NamedTuple):
 
 def find_interpreter(key: ProcessKey) -> Interpreter | None:
     """Finds the process's CPython. None too for a build of unknown layout. Can block."""
+    with contextlib.suppress(OSError), open(f"/proc/{key.pid}/mem", "rb", buffering=0) as memory:
+        return interpreter_in(key, memory.fileno())
+    return None
+
+
+def interpreter_in(key: ProcessKey, memory: int) -> Interpreter | None:
+    """Like `find_interpreter`, given a descriptor of the process's memory."""
     found = proc.stat(key.pid)
     if not found or found.key != key:
         return None
     program = re.escape(os.fsencode(os.path.basename(proc.executable(key.pid) or "/")))
     objects = mapped_objects(key.pid, re.compile(rb"libpython3|%b( \(deleted\))?$" % program))
-    with contextlib.suppress(OSError), open(f"/proc/{key.pid}/mem", "rb", buffering=0) as memory:
-        read = partial(os.pread, memory.fileno())
-        for mapping in objects[:8] if rights_of(key.pid) else ():
-            with contextlib.suppress(BadElf, OSError, OverflowError):
-                if interpreter := _describe(Elf(read, mapping.address), read, found.start_stack):
-                    return interpreter
+    read = partial(os.pread, memory)
+    for mapping in objects[:8] if rights_of(key.pid) else ():
+        with contextlib.suppress(BadElf, OSError, OverflowError):
+            if interpreter := _describe(Elf(read, mapping.address), read, found.start_stack):
+                return interpreter
     return None
 
 

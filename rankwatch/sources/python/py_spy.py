@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import sysconfig
+import threading
 import time
 from functools import cache
 from typing import Any
@@ -25,6 +26,8 @@ _MAX_THREADS = 32
 _MAX_FRAMES = 256
 _MAX_NAME = 400
 _DEMOTING = os.path.join(os.path.dirname(__file__), "demoting.py")
+# Before 3.12, a second thread can see sysconfig's variables half filled in.
+_SYSCONFIG = threading.Lock()
 
 
 def sample_stacks(key: ProcessKey) -> StacksSampled | None:
@@ -84,5 +87,6 @@ def _text(name: str) -> str:
 def find_py_spy() -> str | None:
     """Finds py-spy in this installation only: root must not run what PATH happens to find."""
     schemes = (sysconfig.get_default_scheme(), *(["posix_user"] if os.geteuid() else []))
-    folders = [sysconfig.get_path("scripts", scheme) for scheme in schemes]
+    with _SYSCONFIG:
+        folders = [sysconfig.get_path("scripts", scheme) for scheme in schemes]
     return shutil.which("py-spy", path=os.pathsep.join(folders))
