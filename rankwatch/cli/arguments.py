@@ -89,6 +89,12 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
         action="store_true",
         help="without eBPF, put no copier into stderr; exceptions are then seen only in a file",
     )
+    run.add_argument(
+        "--hook",
+        action="store_true",
+        help="without eBPF, load a small module into the job's Python "
+        "that records exceptions and the line of a crash",
+    )
     run.add_argument("command", nargs=argparse.REMAINDER, help="the job's command line")
 
     daemon = add("daemon", "watch every job on this node")

@@ -55,7 +55,9 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
         store = None
         warnings.append(f"{error}; this job's report will not be kept (see RANKWATCH_STATE_DIR)")
     try:
-        engine = Engine(StoreWriter(store), settings, whole_node=False, top=None, tier=tier)
+        engine = Engine(
+            StoreWriter(store), settings, whole_node=False, top=None, tier=tier, is_embedded=True
+        )
     except TierUnavailable as error:
         channel.recv(protocol.MAX_REQUEST)
         channel.sendall(

@@ -11,6 +11,7 @@ from rankwatch import __version__
 from rankwatch.daemon import store_writer
 from rankwatch.daemon.collect.gpus import GpuMonitor
 from rankwatch.daemon.collect.hangs import HangCollector
+from rankwatch.daemon.collect.hook import HookCollector
 from rankwatch.daemon.collect.memory import MemoryCollector, is_dormant, pause_for
 from rankwatch.daemon.collect.output import OutputCollector
 from rankwatch.daemon.collect.processes import ProcessCollector, UserNames
@@ -56,6 +57,7 @@ class Engine:
         whole_node: bool,
         top: ProcessKey | None,
         tier: str | None,
+        is_embedded: bool = False,
     ) -> None:
         self.writer = writer
         writer.apply = self.apply
@@ -86,6 +88,9 @@ class Engine:
         )
         self.hangs = HangCollector(inspector, self.background, settings, self.apply)
         self.output = None if inspector else OutputCollector(self.background, self.apply)
+        self.hook = None
+        if is_embedded and not inspector:
+            self.hook = HookCollector(self.background, self.tracker.jobs, self.apply)
         self._gpus = GpuMonitor(settings, self._apply_readings)
         self.announcer = Announcer(writer, self.owns_node and settings.journal)
         self._verdicts = Verdicts(self.announcer, self.apply)
@@ -230,6 +235,9 @@ class Engine:
     async def stop(self) -> None:
         """Announce and save what is known, so that the next watcher can take over."""
         await self.settle()
+        if self.hook:
+            await self.hook.read()
+            await self.hook.stop()
         self.announce_verdicts()
         self._gpus.stop()
         for job in self.tracker.jobs.values():
@@ -260,6 +268,8 @@ class Engine:
         self._progress.set()
         if self.output:
             self.output.on_change(job)
+        if self.hook:
+            self.hook.on_change(job)
         if job.ended:
             self.placer.release(job.id)
         self._verdicts.on_change(job)
@@ -301,7 +311,7 @@ class Engine:
                 self._follow_clock()
                 self._notice_losses()
                 self.carry_out(self.tracker.advance(time.monotonic_ns()))
-                for observer in (self.processes, self.output, self.hangs, self._gpus):
+                for observer in (self.processes, self.output, self.hook, self.hangs, self._gpus):
                     if observer:
                         observer.on_tick(self.tracker.jobs.values())
             except Exception:

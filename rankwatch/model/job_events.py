@@ -9,7 +9,7 @@ from typing import TypeAlias
 from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.heartbeats import Network, RankView, Silence
-from rankwatch.model.last_moments import Progress
+from rankwatch.model.last_moments import Progress, ThreadStack, Traceback
 from rankwatch.model.lookup import PastDeath
 from rankwatch.model.memory import MemoryHolders
 from rankwatch.model.process import NativeCode, ProcessKey, Trap
@@ -57,6 +57,14 @@ class OutputRead(JobEvent):
 
     transcripts: list[Transcript]
     writers: list[Writer]
+
+
+class HookRecordsRead(JobEvent):
+    """All that `run --hook` has recorded in one process so far."""
+
+    key: ProcessKey
+    exceptions: list[Traceback]
+    crash: list[ThreadStack]
 
 
 class Placed(JobEvent):

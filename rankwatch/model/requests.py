@@ -75,6 +75,7 @@ class WatchCommand(Record):
 
     pid: int
     command: list[str]
+    hook: bool = False  # the caller offers to load the hook into the command
 
 
 class Watching(Record):
@@ -85,6 +86,7 @@ class Watching(Record):
     warnings: list[str] = []
     # Where this is false, the caller may send OutputCopied.
     sees_output: bool = True
+    hook_folder: str | None = None  # for the hook's records; None where they would not be read
 
 
 class OutputCopied(Record):

@@ -32,6 +32,10 @@ def record_job_event(event: job_events.JobEvent) -> list[Request]:
         case job_events.OutputRead():
             assign_output(job, event.transcripts, event.writers)
             return [Save(job)]
+        case job_events.HookRecordsRead() if member := job.members.get(event.key):
+            if (member.recorded, member.stacks) != (event.exceptions, event.crash):
+                member.recorded, member.stacks = list(event.exceptions), list(event.crash)
+                return [Save(job)]
         case job_events.Placed():
             record = job.record_of(event.rank)
             too_late = Placement(False, "it ended before it could be moved")

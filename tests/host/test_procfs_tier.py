@@ -55,7 +55,8 @@ def test_healthy_job_raises_no_alarm(host):
     report = host.report(job)
     assert report["job"]["state"] == "completed"
     assert job.stderr == (
-        "rankwatch: the procfs tier cannot see signal senders; see `rankwatch doctor`\n"
+        "rankwatch: the procfs tier cannot see signal senders; "
+        "`run --hook` adds exact exceptions and crash lines; see `rankwatch doctor`\n"
     )
 
 

@@ -13,6 +13,7 @@ def main(arguments: Namespace) -> int:
         arguments.tier,
         arguments.direct_output,
         arguments.on_event,
+        arguments.hook,
     )
 
 
@@ -22,13 +23,14 @@ def run(
     tier: str | None,
     direct_output: bool = False,
     on_event: str | None = None,
+    hook: bool = False,
 ) -> int:
     """Runs and watches the command. If the set-up fails, this process becomes the command."""
     original = Command(command)
     try:
         from rankwatch.cli.run.job import WatchedJob
 
-        job = WatchedJob(command, report_path, tier, direct_output, on_event)
+        job = WatchedJob(command, report_path, tier, direct_output, on_event, hook)
     except Exception as error:
         complain(f"cannot watch this job, which runs all the same: {describe_error(error)}")
     else:

@@ -12,10 +12,12 @@ from typing import NoReturn
 from rankwatch.cli.output import describe_error
 from rankwatch.cli.run.command import NOT_EXECUTABLE, Command
 from rankwatch.model.errors import RankwatchError
+from rankwatch.sources.python import hook
 
 # Begins what the child reports if it failed before it could try to execute the command.
 _OWN_FAILURE = "\0"
 _MAX_REASON = 4096
+_MAX_MESSAGE = 8192
 
 
 class Child:
@@ -40,15 +42,22 @@ class Child:
         os.close(gate)
         os.close(failure)
 
-    def release(self, streams: Sequence[int] = (), replacement: int | None = None) -> str | None:
+    def release(
+        self,
+        streams: Sequence[int] = (),
+        replacement: int | None = None,
+        hook_folder: str | None = None,
+    ) -> str | None:
         """Lets it execute the command, with `replacement` in place of `streams`.
 
+        With `hook_folder`, the hook is loaded and writes its records there.
         Returns why the command could not be executed. Raises only if that was never tried.
         """
         passed = [] if replacement is None else [replacement]
+        message = bytes([*streams, 0]) + os.fsencode(hook_folder or "")
         # A signal can have ended the child already, as it would have ended the command.
         with contextlib.suppress(ConnectionError):
-            socket.send_fds(self._gate, [bytes([0, *streams])], passed)
+            socket.send_fds(self._gate, [message], passed)
         self._gate.close()
         for descriptor in passed:
             os.close(descriptor)
@@ -93,11 +102,14 @@ def _above_stderr(ends: Sequence[int]) -> tuple[int, int]:
 
 def _become(command: Command, gate: int, failure: int) -> NoReturn:
     command.restore_signals()
-    streams, replacements, _, _ = socket.recv_fds(socket.socket(fileno=gate), 3, 1)
-    if not streams:  # `run` was killed, as the command would have been
+    message, replacements, _, _ = socket.recv_fds(socket.socket(fileno=gate), _MAX_MESSAGE, 1)
+    if not message:  # `run` was killed, as the command would have been
         os._exit(1)
+    streams, _, hook_folder = message.partition(b"\0")
+    if hook_folder:
+        command.load_hook(os.path.dirname(hook.__file__), hook_folder)
     for replacement in replacements:
-        for stream in streams[1:]:
+        for stream in streams:
             os.dup2(replacement, stream)
         os.close(replacement)
     status, reason = command.execute()

@@ -32,6 +32,12 @@ class Command:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
 
+    def load_hook(self, module_folder: str, record_folder: bytes) -> None:
+        """Has the command's interpreters import the sitecustomize in `module_folder`."""
+        paths = [os.fsencode(module_folder), self._environment.get(b"PYTHONPATH")]
+        self._environment[b"PYTHONPATH"] = b":".join(filter(None, paths))
+        self._environment[b"RANKWATCH_HOOK_FOLDER"] = record_folder
+
     def execute(self) -> tuple[int, str]:
         """Replaces this process. If it cannot, returns a shell's exit status and the reason."""
         try:

@@ -11,6 +11,7 @@ from rankwatch.cli.run.child import Child, exit_like
 from rankwatch.cli.run.copying import Copying
 from rankwatch.cli.run.on_event import EventForwarder
 from rankwatch.cli.run.signals import Relay, unless_interrupted
+from rankwatch.cli.run.stalls import StallPrinter
 from rankwatch.cli.run.watcher import Watcher
 from rankwatch.model.report import Report
 from rankwatch.render.answer import render_answer
@@ -26,12 +27,13 @@ class WatchedJob:
         tier: str | None,
         direct_output: bool,
         on_event: str | None,
+        hook: bool = False,
     ) -> None:
         self._report_path = _writable(report_path) if report_path else None
         with contextlib.ExitStack() as undo:
             self._child = child = Child(command)
             undo.callback(child.abandon)
-            self._watcher = watcher = Watcher(child.pid, command, tier)
+            self._watcher = watcher = Watcher(child.pid, command, tier, hook)
             undo.callback(watcher.abandon)
             needs_copier = not watcher.sees_output and not direct_output
             self._copying = copying = Copying.start(command, child.pid) if needs_copier else None
@@ -41,10 +43,10 @@ class WatchedJob:
             self._relay = Relay(child.pid, self._on_signal)
             undo.callback(self._relay.abandon)
             self._forwarder = _forward_events(on_event, watcher, child.pid) if on_event else None
-            failure = (
-                child.release(copying.streams, copying.entrance) if copying else child.release()
-            )
+            streams, entrance = (copying.streams, copying.entrance) if copying else ([], None)
+            failure = child.release(streams, entrance, watcher.hook_folder)
             undo.pop_all()
+        self._stalls = StallPrinter(watcher, child.pid)
         self._has_executed = not failure
         if failure:
             complain(f"cannot run {command[0]}: {failure}")
@@ -53,6 +55,7 @@ class WatchedJob:
         """Waits for the command, and ends as it did."""
         # The child stays a zombie until the engine has read its status.
         status = self._relay.until_exit()
+        self._stalls.finish()
         try:
             self._report(status, time.monotonic_ns())
         except Exception as error:
@@ -77,9 +80,8 @@ class WatchedJob:
             # The job would have waited for a slow reader too, and a container may end with `run`.
             if copying and is_behind:
                 unless_interrupted(lambda: copying.catch_up(None))
-        root = report.root_cause
-        # A script may tolerate a failing step, but a kill that `| tee` hides is still news.
-        if root and self._has_executed and (status or root.cause != "exit_status"):
+        # Whatever the status, since `| tee` hides a rank's.
+        if report.root_cause and self._has_executed:
             tell(_verdict(report))
         if forwarder:
             unless_interrupted(forwarder.finish)

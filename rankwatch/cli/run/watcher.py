@@ -44,8 +44,8 @@ _WAKE_UP_NANOSECONDS = 5_000_000
 
 
 class Watcher:
-    def __init__(self, pid: int, command: list[str], tier: str | None) -> None:
-        self._pid = pid
+    def __init__(self, pid: int, command: list[str], tier: str | None, hook: bool = False) -> None:
+        self._pid, self._wants_hook = pid, hook
         joined = b"\0".join(map(os.fsencode, command))[:MAX_COMMAND]
         self._command = decode(joined).split("\0")
         self._engine: subprocess.Popen[bytes] | None = None
@@ -53,6 +53,7 @@ class Watcher:
         self._first_job: str | None = None
         self._problem: str | None = None
         self.sees_output = True
+        self.hook_folder: str | None = None
         with contextlib.suppress(RankwatchError):
             if not tier:
                 self._begin(Connection.open(socket_path(), DAEMON_DEADLINE))
@@ -65,11 +66,16 @@ class Watcher:
             if self._engine:
                 self._engine.kill()
 
+    @property
+    def is_watching(self) -> bool:
+        return self._connection is not None
+
     def abandon(self) -> None:
         """Stops watching a command that has not started, and reaps the engine."""
         if self._engine:
             self._engine.kill()
             self._engine.wait()
+            self._remove_hook_folder()
         if self._connection:
             self._connection.close()
 
@@ -119,10 +125,20 @@ class Watcher:
         if self._engine and report.final:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._engine.wait(EXIT_DEADLINE)
+        if self._engine and self._engine.poll():
+            self._remove_hook_folder()
+
+    def _remove_hook_folder(self) -> None:
+        """Does it for an engine that was killed."""
+        if self.hook_folder:
+            import shutil  # late, since it is slow to import
+
+            shutil.rmtree(self.hook_folder, ignore_errors=True)
 
     def _begin(self, connection: Connection) -> None:
+        request = WatchCommand(self._pid, self._command, self._wants_hook)
         try:
-            watching = connection.ask(WatchCommand(self._pid, self._command), Watching)
+            watching = connection.ask(request, Watching)
         except RankwatchError:
             connection.close()
             raise
@@ -130,7 +146,7 @@ class Watcher:
             complain(warning)
         connection.set_timeout(SIGNAL_DEADLINE)
         self._connection, self._first_job = connection, watching.job
-        self.sees_output = watching.sees_output
+        self.sees_output, self.hook_folder = watching.sees_output, watching.hook_folder
 
     def _start_engine(self, tier: str | None) -> Connection:
         if not (command := proc.stat(self._pid)):

@@ -40,6 +40,7 @@ class WatchedCommand:
         self._engine = engine
         self._caller = caller
         self._root = root
+        self._wants_hook = False
         self.first_job = engine.tracker.jobs_of_command(root)[0].id
 
     @classmethod
@@ -59,20 +60,27 @@ class WatchedCommand:
         command = proc.parse_command("\0".join(request.command).encode()[: proc.MAX_COMMAND])
         engine.carry_out(engine.tracker.begin_command(root, relay.key, command))
         watched = cls(engine, caller, root.key)
+        watched._wants_hook = request.hook
         await engine.settle()
         return watched
 
     async def watching(self, warnings: list[str]) -> Watching:
-        node, output = self._engine.node, self._engine.output
+        node, output, hook = self._engine.node, self._engine.output, self._engine.hook
+        folder = None
+        try:
+            folder = await hook.start() if hook and self._wants_hook else None
+        except OSError as error:
+            warnings = [*warnings, f"--hook is left out, having no folder for its records: {error}"]
         if output:
             # So that it knows where the command writes, however soon that ends.
             await self._read_output()
             stacks = await self._engine.background.read(
                 self._caller.uid, may_open_memory, self._root
             )
-            warnings = [*warnings, _what_is_unseen(node, bool(stacks))]
+            offers_hook = bool(hook) and not self._wants_hook
+            warnings = [*warnings, _what_is_unseen(node, bool(stacks), offers_hook)]
             self._ignore_lines([f"rankwatch: {printable(warning)}" for warning in warnings])
-        return Watching(node.tier or "", self.first_job, warnings, sees_output=not output)
+        return Watching(node.tier or "", self.first_job, warnings, not output, folder)
 
     async def take_note(self, note: SignalReceived | OutputCopied) -> None:
         if isinstance(note, SignalReceived):
@@ -93,6 +101,8 @@ class WatchedCommand:
             jobs = self._engine.tracker.jobs_of_command(self._root)
             live = [job for job in jobs if job.id in self._engine.tracker.jobs]
             await asyncio.gather(*map(output.read, live))
+            if self._engine.hook:
+                await self._engine.hook.read(jobs)
 
     async def _record_signal(self, received: SignalReceived) -> None:
         if self._engine.node.sees_signals or not 0 < received.number <= signal.SIGRTMAX:
@@ -144,9 +154,10 @@ class WatchedCommand:
         self._engine.carry_out(self._engine.tracker.forget_command(self._root))
 
 
-def _what_is_unseen(node: Node, has_stacks: bool) -> str:
+def _what_is_unseen(node: Node, has_stacks: bool, offers_hook: bool) -> str:
     unseen = "signal senders" if has_stacks else "signal senders or stacks (ptrace is denied)"
-    return f"the {node.tier} tier cannot see {unseen}; see `rankwatch doctor`"
+    offer = "; `run --hook` adds exact exceptions and crash lines" if offers_hook else ""
+    return f"the {node.tier} tier cannot see {unseen}{offer}; see `rankwatch doctor`"
 
 
 def _relevance(report: Report) -> tuple[bool, str]:

@@ -1,0 +1,44 @@
+"""Tells on `run`'s stderr when its job stalls, and when that clears."""
+
+import os
+import re
+import sys
+
+from rankwatch.cli.output import complaints
+from rankwatch.cli.run.signals import start_thread
+from rankwatch.cli.run.watcher import Watcher
+from rankwatch.model.listings import EventRow
+from rankwatch.model.text import printable
+
+_MAX_SUMMARY = 800
+# The line goes where the job's own do, and must not be read as its progress.
+_COUNT = re.compile(r"(step|iter|iteration)\W*(?=\d)", re.I)
+
+
+class StallPrinter:
+    """Follows the job's events in a thread, which alone waits if stderr is full."""
+
+    def __init__(self, watcher: Watcher, pid: int) -> None:
+        self._watcher, self._pid = watcher, pid
+        self._finished = False
+        if sys.stderr and watcher.is_watching:
+            start_thread(self._follow)
+
+    def finish(self) -> None:
+        self._finished = True
+
+    def _follow(self) -> None:
+        for event in self._watcher.client().events(pid=self._pid):
+            if self._finished:
+                return
+            if event.kind in ("stall", "stall_cleared"):
+                line = stall_line(event)
+                complaints[:] = [*complaints[-7:], line]
+                # Not through sys.stderr, whose lock a blocked write would hold at the exit.
+                os.write(2, f"{line}\n".encode(sys.stderr.encoding, "backslashreplace"))
+
+
+def stall_line(event: EventRow) -> str:
+    summary = _COUNT.sub(r"\1 no. ", printable(event.summary)[:_MAX_SUMMARY])
+    more = f" See `rankwatch why --job {printable(event.job)}`." if event.kind == "stall" else ""
+    return f"rankwatch: {summary}{more}"
