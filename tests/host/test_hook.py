@@ -1,6 +1,7 @@
 """`run --hook`: what it records, and that the job notices nothing."""
 
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -169,7 +170,10 @@ def test_job_is_unchanged(host, own, program, release):
     command = ["sh", "-c", 'exec "$@" 2>&1', "sh", python, script(host, program)]
     env = {"PYTHONPATH": str(host.folder / "site")}
     jobs = host.start(*command, env=env), hooked(host, *command, env=env)
-    plain, watched = ((job.process.stdout.read().decode(), job.wait()) for job in jobs)
+    # 3.14's faulthandler prints addresses.
+    plain, watched = (
+        (re.sub(rb"0x\w+", b"", job.process.stdout.read()), job.wait()) for job in jobs
+    )
     assert watched == plain
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from types import TracebackType
     from typing import Any
 
+_APPENDING = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW
 _MAX_THREAD_RECORDS = 64
 _MAX_CHAIN = 5
 _MAX_FRAMES = 256
@@ -58,7 +59,7 @@ class _Recorder:
         with open("/proc/self/stat", "rb", buffering=0) as stat:
             started = int(stat.read().rpartition(b") ")[2].split()[19])
         self._path = f"{self._folder}/{os.getpid()}-{started}"
-        self._take(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+        self._take(os.open(self._path, _APPENDING | os.O_CREAT, 0o600))
 
     def _take(self, opened: int) -> None:
         if opened != self._descriptor:
@@ -128,7 +129,7 @@ class _Recorder:
     def _write(self, thread: str, error: BaseException, trace: "TracebackType | None") -> None:
         text = f"raised {time.monotonic_ns()} {thread}\n{_format_chain(error, trace)}"
         if not _is_open(self._descriptor):
-            self._take(os.open(self._path, os.O_WRONLY | os.O_APPEND))
+            self._take(os.open(self._path, _APPENDING))
         if self._has_its_file():
             record = text.replace("\0", " ").encode(errors="backslashreplace")
             os.write(self._descriptor, b"\0" + record + b"\0")
