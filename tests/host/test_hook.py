@@ -15,7 +15,7 @@ from support.reports import one_screen
 from support.waiting import wait_until
 
 full = pytest.mark.full
-RELEASES = ["3.8", *(pytest.param(f"3.{n}", marks=full) for n in (9, 10, 12, 13)), "3.14"]
+RELEASES = ["3.8", *(pytest.param(f"3.{n}", marks=full) for n in (9, 10, 12, 13, 14))]
 SECRET = "hf_" + "aB3dE5gH7jK9mN1pQ3sT5vW7yZ9bC1dE3f"
 RAISES = f"""
 import os, threading
@@ -191,7 +191,7 @@ def test_files_of_short_processes_go_and_the_job_outlives_run(host):
     wait_until(lambda: not folder.exists(), "the folder to be removed")
 
 
-@pytest.mark.parametrize("watcher", ["daemon", "probes"])
+@pytest.mark.parametrize("watcher", ["daemon", pytest.param("probes", marks=full)])
 def test_it_is_not_loaded_where_nothing_would_read_it(host, watcher, request):
     if watcher == "daemon":
         host.start_daemon("--tier", "procfs")
