@@ -5,7 +5,7 @@ import pytest
 GUEST_FILES = {"test_bcc_tier.py": "bcc", "test_catalogue_in_tiers.py": "tiers"}
 QUICK_HOST_FILES = {"test_catalogue.py", "test_run.py", "test_logs.py", "test_same_error.py"}
 KERNELS = ["6.1", "6.12", "newest"]
-SUITES = ["ci", "host", "torch", "gpu", *GUEST_FILES.values()]
+SUITES = ["ci", "host", "torch", "frameworks", "gpu", *GUEST_FILES.values()]
 SUITES += [f"linux-{kernel}" for kernel in KERNELS]
 
 
@@ -24,10 +24,9 @@ def kernel_of(item):
 
 
 def suite_of(item):
-    if item.get_closest_marker("gpu"):
-        return "gpu"
-    if item.get_closest_marker("torch"):
-        return "torch"
+    for name in ("gpu", "torch", "frameworks"):
+        if item.get_closest_marker(name):
+            return name
     is_extra, kernel = item.get_closest_marker("full"), kernel_of(item)
     if not kernel:
         return "host" if is_extra else "ci"
