@@ -61,6 +61,8 @@ struct watch {
 	u64 peak_before_exec;
 	u64 hung_up; // when it last began to close connections itself
 	u64 request_stack_time; // when a handled signal last got it a stack
+	u64 traceback_file; // the file, other than its streams, in which it last began one
+	u64 traceback_time;
 	u32 follow_forks;
 	u32 dying;
 	u32 stacks_taken;

@@ -18,7 +18,7 @@ struct pid { unsigned int level; struct upid numbers[1]; };
 struct ucounts { atomic64_t rlimit[1]; };
 struct cred { kuid_t uid, euid; kgid_t gid, egid; struct ucounts *ucounts; };
 
-struct qstr { const unsigned char *name; };
+struct qstr { u32 len; const unsigned char *name; };
 struct dentry { struct dentry *d_parent; struct qstr d_name; };
 struct vfsmount { struct dentry *mnt_root; };
 struct mount { struct mount *mnt_parent; struct dentry *mnt_mountpoint; struct vfsmount mnt; };

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
-// Keeps the end of what a watched process writes to stdout and stderr, wherever those lead.
+// Keeps the end of what a watched process writes to stdout and stderr, wherever those lead. What
+// it writes to a log of its own counts as stderr.
 // Nothing is sent: user space reads an entry when it needs it, and deletes it at the exit.
 
 #define STDOUT 1
@@ -8,6 +9,8 @@
 #define MAX_VECTORS LOOP_BOUND(16, 4)
 #define TRACEBACK_WORD WORD('T', 'r', 'a', 'c', 'e', 'b', 'a', 'c')
 #define SHORTEST_TRACEBACK 32
+#define COUNTER_SIZE 8 // what wakes an event loop
+#define WRITING_A_TRACEBACK (SECOND / 4)
 
 HASH_MAP(outputs, struct process_key, struct output, 1024);
 GLOBAL_SLOT(no_output, struct output);
@@ -115,22 +118,50 @@ INLINE void forget_errors(struct process_key *process)
 	DELETE(outputs, &key);
 }
 
+INLINE bool is_named_log(struct file *file)
+{
+	struct dentry *entry = READ(file, f_path.dentry);
+	u32 length = READ(entry, d_name.len), ending = 0;
+
+	if (length > sizeof(ending))
+		bpf_probe_read_kernel(&ending, sizeof(ending), READ(entry, d_name.name) + length - sizeof(ending));
+	return ending == WORD('.', 'l', 'o', 'g', 0, 0, 0, 0);
+}
+
 INLINE void note_write(u32 descriptor, u64 address, u64 size)
 {
 	bool is_stream = descriptor == STDOUT || descriptor == STDERR;
 	struct process_key key;
 	int offset;
 
-	if ((!is_stream && size < SHORTEST_TRACEBACK) || !find_watch(current_task(), &key))
+	if (!is_stream && size <= COUNTER_SIZE)
+		return;
+
+	struct watch *watch = find_watch(current_task(), &key);
+
+	if (!watch)
 		return;
 	if (is_stream) {
 		keep_output(key.start, key.pid, descriptor, address, size);
 		return;
 	}
+
+	struct file *file = file_of(current_task(), descriptor);
+	u64 now = bpf_ktime_get_ns();
+
 	// A child of torch.multiprocessing.spawn prints nothing, but saves its traceback in a file.
 	offset = traceback_offset(address, size);
-	if (offset >= 0 && is_regular(file_of(current_task(), descriptor)))
-		keep_output(key.start, key.pid, STDERR, address + offset, size - offset);
+	if (offset >= 0 && is_regular(file)) {
+		watch->traceback_file = (u64)file;
+		watch->traceback_time = now;
+	} else {
+		bool continues = (u64)file == watch->traceback_file && now - watch->traceback_time < WRITING_A_TRACEBACK;
+
+		if (!continues && !is_named_log(file))
+			return;
+		offset = 0;
+	}
+	keep_output(key.start, key.pid, STDERR, address + offset, size - offset);
 }
 
 // The C library writes its own last words this way.

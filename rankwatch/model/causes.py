@@ -144,6 +144,11 @@ CAUSES = {
         "exception", (None, "Who else used the GPU is not known."),
         repeats=True, shows_memory=False, shows_exception=False,
     ),
+    "diverged": CauseInfo(
+        "exception", (None, "With the same seed and data it will diverge again."),
+        (None, "That is rarely the hardware."),
+        repeats=True, output_says_why=True, shows_memory=False,
+    ),
 
     "hang_blocked": CauseInfo(
         "hang", (True, "What it was waiting for may be there next time."), shows_memory=False,
@@ -220,6 +225,10 @@ REASONS = {
     "peer.failed": ReasonInfo("peer_lost"),
     "peer.finished": ReasonInfo("peer_lost"),
     "peer.other_node": ReasonInfo("peer_lost"),
+
+    "group.stuck_at_exit": ReasonInfo(
+        "collective_timeout", (False, "The other ranks had finished their work."), NOT_THE_NODE,
+    ),
 
     "limit.node_files": ReasonInfo("resource_limit"),
     "limit.cgroup_tasks": ReasonInfo("resource_limit"),

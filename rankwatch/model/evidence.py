@@ -94,7 +94,9 @@ class Member(Record):
     command: list[str] = []
     parent: ProcessKey | None = None
     joined_group: bool = False
-    is_step: bool = False  # an interpreter that its slot's wrapper started
+    is_step: bool = False  # an interpreter that a wrapper started, or a Python that may be one
+    executed_at: int | None = None  # of a shell that has become its last command
+    last_child_at: int | None = None  # when it last started a Python program
     signals: list[Signal] = []
     oom_kill: OomKill | None = None
     oom_log: OomLogEntry | None = None
@@ -165,6 +167,10 @@ class JobEvidence(Record):
     inside_interpreter: bool = False  # started by Python code that has a slot in another job
     discovered: bool = False  # a job of one that was found without `run` or any variable
     ancestors: list[Process] = []  # of a discovered job
+    starters: list[ProcessKey] = []  # its launcher, and the scripts and wrappers above that
+    helpers: list[Member] = []  # failed programs that those had started beside it
+    hosted_at: int | None = None  # when a job within this one last began
+    other_ended_at: int | None = None  # when one within it, or of the same script, last ended
     seats: dict[ProcessKey, SlotRecord] = {}  # by RankSlot.first
     cgroup_histories: dict[str, list[CgroupSample]] = {}
     host_history: list[HostSample] = []
@@ -190,6 +196,7 @@ class JobEvidence(Record):
     # Without probes: when it last wrote anything, and what nobody is known to have printed.
     written_at: int | None = None
     stray_tracebacks: list[Traceback] = []
+    other_tracebacks: list[Traceback] = []  # the same, whether or not they can have ended a rank
     watcher_killed: WatcherKilled | None = None
     # When an overflow of the probes' buffer was first and last noticed.
     events_lost_since: int | None = None
@@ -205,6 +212,26 @@ class JobEvidence(Record):
         return (
             member for member in self.members.values() if member.seat and member.seat.first == first
         )
+
+    def ancestors_of(self, member: Member) -> list[Member]:
+        """Those in its slot, nearest first. The slot's first process stands for any unknown."""
+        chain: list[Member] = []
+        while member.seat and member.key != member.seat.first:
+            parent = self.members.get(member.parent or member.seat.first)
+            parent = parent if parent and parent.seat else self.members.get(member.seat.first)
+            if not parent or parent is member or len(chain) > len(self.members):
+                break
+            chain.append(member := parent)
+        return chain
+
+    def predates(self, member: Member, ancestor: Member) -> bool:
+        """Whether the ancestor started it as a shell, and has since executed a Python."""
+        if not ancestor.is_step or not ancestor.seat or ancestor.key != ancestor.seat.first:
+            return False
+        return member.is_step and self.started_at(member) < (ancestor.executed_at or 1 << 63)
+
+    def descends(self, member: Member, ancestor: Member) -> bool:
+        return any(above.key == ancestor.key for above in self.ancestors_of(member))
 
     def record_of(self, member: Member) -> SlotRecord:
         return (member.seat and self.seats.get(member.seat.first)) or SlotRecord()
@@ -239,6 +266,17 @@ class JobEvidence(Record):
         return [rank for rank in self.current_ranks if rank.alive]
 
     @property
+    def programs(self) -> list[Member]:
+        """The interpreters of this attempt that a script has started, or that are the script."""
+        attempt = self.attempt
+        return [
+            member
+            for member in self.members.values()
+            if member.seat and member.seat.attempt == attempt
+            if member.is_step or (member.role == "wrapper" and member.process.is_interpreter)
+        ]
+
+    @property
     def ranks_are_dead(self) -> bool:
         return not any(member.alive for member in self.with_role("rank", "wrapper"))
 
@@ -261,6 +299,17 @@ class JobEvidence(Record):
         """A Python that was merely found on the node gets no probes until it forms a group."""
         is_rank = member.role == "rank" or member.is_step
         return is_rank and (not self.discovered or member.joined_group)
+
+    def started_at(self, member: Member) -> int:
+        """On the monotonic clock, to a tick."""
+        return self.node.start_of(member.key) - self.node.clock_offset
+
+    def ran_beside_hosted(self, member: Member) -> bool:
+        """Whether it was running when its script began a job."""
+        if not self.hosted_at or not member.is_step:
+            return False
+        ended = member.exit and member.exit.time
+        return self.started_at(member) <= self.hosted_at <= (ended or self.hosted_at)
 
     def kernel_pid(self, member: Member) -> int | None:
         return member.process.kernel_pid or (member.key.pid if self.node.sees_kernel_pids else None)

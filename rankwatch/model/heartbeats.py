@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 from rankwatch.model.last_moments import ThreadStack
 from rankwatch.model.process import ProcessKey
 from rankwatch.model.record import Record
-from rankwatch.model.report import Frame
+from rankwatch.model.report import Frame, WorkerStack
 from rankwatch.model.stalls import Link
 from rankwatch.model.text import is_library
 
@@ -102,6 +102,7 @@ class RankView(Record):
     progressed: int = 0  # when that was last so
     stacks: list[ThreadStack] = []
     cpu_at_stacks: int | None = None
+    stuck_worker: WorkerStack | None = None
     unmoved: bool = False  # it runs, and several samples had the same stack; only without probes
     polled_file: str | None = None
     lock_holder: int | None = None  # of that file, or of the one that it waits for

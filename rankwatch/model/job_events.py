@@ -50,6 +50,7 @@ class OutputFollowed(JobEvent):
 
     written_at: int | None
     progress: Progress | None
+    writers: list[Writer] = []  # as they were when that step was found
 
 
 class OutputRead(JobEvent):

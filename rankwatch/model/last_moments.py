@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 else:
     ScriptState = Resource = str
 
+# The step that was under way can still be finished, so it takes two to show that a job went on.
+STEPS_TO_SURVIVE = 2
+MAX_OTHER_TRACEBACKS = 4
+MAX_ERROR_LINES = 4
+
 
 class ThreadStack(Record):
     time: int
@@ -38,16 +43,27 @@ class Traceback(Record):
     from_the_top: bool | None = None
     ends_the_process: bool = False  # printed by a framework that exits next
     thread: str | None = None  # the name of the thread that it ended, unless the main one
+    first_frames: list[Frame] = []  # of the first exception in `earlier`
 
     @property
     def text(self) -> str:
         return "\n".join([*self.earlier, f"{self.type}: {self.message}"])
 
 
+def first_and_latest(tracebacks: list[Traceback]) -> list[Traceback]:
+    """Return as many as are kept of a process's other tracebacks."""
+    return tracebacks[:1] + tracebacks[1:][1 - MAX_OTHER_TRACEBACKS :]
+
+
 class Progress(Record):
     time: int
     step: int
     total: int | None
+    # When its latest steps were printed. Those that were flushed together count once.
+    times: list[int] = []
+
+    def steps_after(self, time: int) -> int:
+        return sum(printed > time for printed in self.times)
 
 
 class Output(Record):
@@ -57,6 +73,9 @@ class Output(Record):
     traceback: Traceback | None = None  # the last, unless the script went on after it
     progress: Progress | None = None
     is_shared: bool = False  # some of the lines may be other ranks'
+    other_tracebacks: list[Traceback] = []  # that it went on after, or that ended a thread
+    error_lines: list[str] = []  # those that sound like an error, since its last step
+    written_at: int | None = None  # when it last wrote to stderr
 
 
 class FailedSyscall(Record):

@@ -19,6 +19,7 @@ from rankwatch.model.report import (
     Stall,
     Step,
     Thread,
+    WorkerStack,
 )
 
 TYPE_CHECKING = False
@@ -119,6 +120,7 @@ class StackGroup(Record):
     stack: list[Frame]
     phase: Phase | None
     threads: list[Thread]  # of the first of them
+    worker: WorkerStack | None = None  # of that one too, if it waits for data
 
 
 class JobStacks(Record):

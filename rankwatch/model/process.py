@@ -22,9 +22,9 @@ else:
 SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish", "busybox"})
 # Programs that only start another and wait for it.
 WRAPPERS = SHELLS | {
-    "apptainer", "bwrap", "env", "flock", "nohup", "nsys", "numactl", "pixi", "rankwatch",
-    "runuser", "setsid", "singularity", "strace", "su", "sudo", "taskset", "time", "timeout",
-    "unshare", "uv", "xargs",
+    "apptainer", "bwrap", "env", "flock", "just", "make", "mamba", "micromamba", "nohup", "nsys",
+    "numactl", "pixi", "rankwatch", "runuser", "setsid", "singularity", "strace", "su", "sudo",
+    "taskset", "time", "timeout", "unshare", "uv", "xargs",
 }  # fmt: skip
 
 

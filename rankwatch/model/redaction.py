@@ -21,6 +21,8 @@ def without_secrets_of_members(job: JobEvidence) -> JobEvidence:
         for key, each in job.members.items()
         if is_closed(job, each.process) or _names_a_strangers_limit(each.oom_kill)
     }
+    if any(_names_a_strangers_limit(each.oom_kill) for each in job.helpers):
+        job = job.replace(helpers=[_discreet(job, each) for each in job.helpers])
     if not changed:
         return job
     closed = [each for each in changed.values() if is_closed(job, each.process)]
@@ -81,4 +83,6 @@ def _without_views(silence: Silence, closed: list[Member]) -> Silence:
 def _outside(view: RankView) -> RankView:
     """Whether it works or waits, but not on what."""
     look = view.look and view.look.replace(wait=view.wait and Wait(view.wait.kind))
-    return view.replace(look=look, heartbeat=None, stacks=[], polled_file=None, lock_holder=None)
+    return view.replace(
+        look=look, heartbeat=None, stacks=[], stuck_worker=None, polled_file=None, lock_holder=None
+    )

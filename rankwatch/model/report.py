@@ -65,6 +65,13 @@ class Thread(Record):
     stack: list[Frame]
 
 
+class WorkerStack(Record):
+    """Where a worker stood while its rank waited for it."""
+
+    pid: int
+    stack: list[Frame]
+
+
 class Phase(Record):
     name: str  # "loading", "saving", "evaluating", "fetching data" or "training"
     frame: int  # the index in the stack of the frame that shows it
@@ -250,6 +257,26 @@ class Finding(WithReason):
     step: Step | None = None
     core: str | None = None
     reason: str | None = None  # an id finer than `cause`
+    wrapped_exception: PythonException | None = None  # the first in the chain of `exception`
+    stuck_worker: WorkerStack | None = None
+
+
+class OtherError(Record):
+    """An earlier error in the job's processes that the verdict does not explain."""
+
+    time: str
+    pid: int | None
+    summary: str
+    survived: bool  # the job is known to have made steps afterwards
+
+
+class PastFailure(Record):
+    """A failure after which the job was started again."""
+
+    time: str | None
+    pid: int | None
+    cause: Cause
+    summary: str
 
 
 class MemoryWarning(Record):
@@ -280,10 +307,12 @@ class Job(Record):
     rendezvous: str | None = None  # where its ranks meet; the same on each of its nodes
     slurm_job: str | None = None
     name: str | None = None  # as its launcher registered it
+    other_error: OtherError | None = None
+    past_failures: list[PastFailure] = []  # oldest first
 
 
 class OtherMatch(Record):
-    """An earlier or containerised process that had the pid asked about."""
+    """Another job that the question can have meant, such as an earlier one with that pid."""
 
     job: str
     pid: int
@@ -303,6 +332,7 @@ class Report(Record):
     retry_reason: str | None = None
     avoid_node: bool | None = None  # that of the root cause
     avoid_node_reason: str | None = None
+    newer_job: OtherMatch | None = None  # the caller's, if it still runs; only for a bare `why`
 
     def finding(self, finding_id: str | None) -> Finding | None:
         return next((each for each in self.findings if each.id == finding_id), None)

@@ -30,6 +30,8 @@ class Transcript(Record):
     identity: tuple[int, int] | None = None
     lines: list[StreamLine] = []
     printouts: list[Printout] = []
+    thread_printouts: list[Printout] = []
+    error_lines: list[StreamLine] = []  # since the last step
     told: list[Told] = []
     progress: Progress | None = None
 
@@ -39,6 +41,11 @@ class Writer(NamedTuple):
     stdout: tuple[int, int] | None
     stderr: tuple[int, int] | None
     totals: list[tuple[int, int]]  # a time, and how many bytes it had written by then, to anywhere
+    log: tuple[int, int] | None = None  # a file that it has opened for its own log
+
+    @property
+    def streams(self) -> tuple[tuple[int, int] | None, ...]:
+        return self.stdout, self.stderr, self.log
 
     def totals_around(self, start: int, end: int) -> list[int]:
         """The last from before `start`, and those up to `end`."""

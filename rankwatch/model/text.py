@@ -7,6 +7,11 @@ import time
 from datetime import datetime
 
 _UNITS = [("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)]
+_HEADLINE = 158
+_BOILERPLATE = (
+    r"\[(?:enforce fail at )?[^\s\]]+\.(?:cc|cpp|cu|h):\d+\]\W*"
+    r"| in: \S+\.(?:cc|cpp|h|hpp):\d+| This is typically caused by .*"
+)
 
 
 def decode(raw: bytes) -> str:
@@ -84,6 +89,15 @@ def script_of(command: list[str]) -> str | None:
     return None
 
 
+def is_multiprocessing(command: list[str]) -> bool:
+    """Whether multiprocessing has made up this command for a child."""
+    return any(argument.startswith("from multiprocessing.") for argument in command)
+
+
+def is_notebook_kernel(command: list[str]) -> bool:
+    return program_name(command) in ("ipykernel_launcher", "ipykernel", "ipykernel_launcher.py")
+
+
 def unit_of(cgroup: str | None) -> str | None:
     """The innermost systemd unit on a cgroup path."""
     parts = reversed((cgroup or "").split("/"))
@@ -124,9 +138,21 @@ def short_place(file: str, line: int | None) -> str:
 
 def headline(kind: str, message: str) -> str:
     """An exception in about two lines."""
-    first = message.partition("\n")[0].strip()
-    text = printable(kind.rpartition(".")[2] + (f": {first}" if first else ""))
-    return text if len(text) <= 160 else f"{text[:157]}..."
+    name = kind.rpartition(".")[2]
+    point = gist(message.removeprefix(f"{name} "), _HEADLINE - len(name))
+    return printable(f"{name}: {point}" if point else name)
+
+
+def gist(message: str, room: int) -> str:
+    """The point of a message: without build paths and boilerplate, and both ends of a long one."""
+    lines = [line.strip() for line in message.split("\n") if line.strip()] or [""]
+    # A line that ends in a colon only announces the next.
+    told = next((at for at, line in enumerate(lines) if not line.endswith(":")), 0)
+    text = " ".join(re.sub(_BOILERPLATE, "", " ".join(lines[: told + 1])).split()) or lines[0]
+    if len(text) <= room:
+        return text
+    head, tail = text[: room * 3 // 5], text[5 - room * 2 // 5 :]
+    return f"{head.rpartition(' ')[0] or head} ... {tail.partition(' ')[2] or tail}"
 
 
 def sentence(text: str) -> str:

@@ -5,11 +5,19 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rankwatch.model.last_moments import Output, Progress, ScriptState, Traceback
+from rankwatch.model.last_moments import (
+    MAX_ERROR_LINES,
+    STEPS_TO_SURVIVE,
+    Output,
+    Progress,
+    ScriptState,
+    Traceback,
+    first_and_latest,
+)
 from rankwatch.model.masking import mask_output
 from rankwatch.model.process import SECOND
 from rankwatch.model.text import decode
-from rankwatch.sources.python.tracebacks import Line, Printed, find_tracebacks
+from rankwatch.sources.python.tracebacks import Line, Printed, find_all_tracebacks
 
 _BAR_START = re.compile(r"\d{1,3}%\||━")
 _BAR_COUNT = re.compile(r"[|━╸╺] {0,8}(\d{1,12})/(\d{1,12})(?: |$)")
@@ -36,6 +44,17 @@ MAX_LINES = 20
 MAX_LINE = 500
 _MAX_LINES_READ = 800
 _MAX_DRAWINGS = 200
+_MAX_STEPS = 16
+_SOUNDS_LIKE_AN_ERROR = re.compile(
+    r"error\b|\b(?:fail(?:ed|ure)|fatal|cannot|abort\w*|nan|inf|non-?finite|not finite|diverg\w+"
+    r"|out of memory|timed out|no space|what\(\))(?!\w)",
+    re.I,
+)
+# faulthandler and C++ print the reason first, and then more of these than are kept.
+_BACKTRACE = re.compile(
+    r'  File ".*", line \S+ in |frame #\d|Extension modules: |  \.\.\.$|  Binary file "'
+    r"|(?:Current t|T)hread 0x\w+ |Current thread's C stack"
+)
 _MAX_DRAWING = 2000
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _LINE = re.compile(rb"[^\n]*\n|[^\n]+")
@@ -82,18 +101,49 @@ class Tail(NamedTuple):
 def describe_output(stdout: Tail | None, stderr: Tail | None) -> Output:
     errors = list(lines_of(stderr)) if stderr else []
     others = list(lines_of(stdout)) if stdout else []
-    shown = [
-        line
-        for lines in (others, errors)
-        for line in [line for line in lines if line.text][-MAX_LINES:]
-    ]
-    shown.sort(key=lambda each: each.time)
+    shown = [line for lines in (others, errors) for line in worth_showing(lines)[-MAX_LINES:]]
+    progress = find_progress(stdout, stderr)
+    alarming = [line for lines in (others, errors) for line in error_lines(lines, progress)]
     marks = [mark for tail in (stdout, stderr) if tail for mark in tail.marks]
+    printed, on_stdout = find_all_tracebacks(errors), find_all_tracebacks(others)
+    fatal = _fatal_traceback(printed, marks, progress) or _traceback_ending(others, on_stdout)
+    rest = [each.traceback for each in (*printed, *on_stdout)]
+    rest = [each for each in rest if not fatal or each.replace(script=fatal.script) != fatal]
     return Output(
-        [mask_output(line.text[: 2 * MAX_LINE])[:MAX_LINE] for line in shown[-MAX_LINES:]],
-        _fatal_traceback(find_tracebacks(errors), marks) or _traceback_ending(others),
-        find_progress(stdout, stderr),
+        _as_kept(shown, MAX_LINES),
+        fatal,
+        progress,
+        other_tracebacks=first_and_latest(sorted(rest, key=lambda each: each.time)),
+        error_lines=_as_kept(alarming, MAX_ERROR_LINES),
+        written_at=errors[-1].time if errors else None,
     )
+
+
+def masked(line: Line) -> str:
+    return mask_output(line.text[: 2 * MAX_LINE])[:MAX_LINE]
+
+
+def worth_showing(lines: list[Line]) -> list[Line]:
+    return [line for line in lines if line.text and not _BACKTRACE.match(line.text)]
+
+
+def error_lines(lines: list[Line], progress: Progress | None) -> list[Line]:
+    """Returns the last lines that sound like an error, unless steps came after them."""
+    found: list[Line] = []
+    for line in reversed(lines[-_MAX_DRAWINGS:]):
+        if progress and progress.steps_after(line.time) >= STEPS_TO_SURVIVE:
+            break
+        if line.text.startswith("    "):  # a traceback's quote of the source
+            continue
+        if _SOUNDS_LIKE_AN_ERROR.search(line.text[:MAX_LINE]):
+            found.insert(0, line)
+        elif step_in(line.text, line.time):
+            break
+    return found[-MAX_ERROR_LINES:]
+
+
+def _as_kept(lines: list[Line], most: int) -> list[str]:
+    return [masked(line) for line in sorted(lines, key=lambda each: each.time)[-most:]]
 
 
 def find_progress(*tails: Tail | None) -> Progress | None:
@@ -102,6 +152,8 @@ def find_progress(*tails: Tail | None) -> Progress | None:
 
 
 def _latest_step(tail: Tail) -> Progress | None:
+    latest = None
+    first_seen: dict[int, Mark] = {}  # by step, since a bar is drawn again without having moved
     drawings = list(_DRAWING.finditer(tail.data))[tail.cut :]
     for drawing in reversed(drawings[-_MAX_DRAWINGS:]):
         text = decode(drawing[0].partition(b"\0")[0][:_MAX_DRAWING])
@@ -109,9 +161,13 @@ def _latest_step(tail: Tail) -> Progress | None:
         if text.startswith("    ") or "]:   " in text[:16]:
             continue
         text = _TERMINAL_CODE.sub(lambda code: code[0] * (code[0] == "\x1b[A"), text)
-        if progress := step_in(text, tail.mark_at(drawing.start()).time):
-            return progress
-    return None
+        mark = tail.mark_at(drawing.start())
+        if progress := step_in(text, mark.time):
+            if progress.step not in first_seen and len(first_seen) == _MAX_STEPS:
+                break
+            latest, first_seen[progress.step] = latest or progress, mark
+    times = {mark.time for mark in first_seen.values() if mark.script != "over"}
+    return latest and latest.replace(times=sorted(times))
 
 
 def lines_of(tail: Tail, most: int = _MAX_LINES_READ) -> Iterator[Line]:
@@ -127,8 +183,13 @@ def lines_of(tail: Tail, most: int = _MAX_LINES_READ) -> Iterator[Line]:
             yield Line(f"{text}..." if gap and text else text, mark.time, mark.script, bool(gap))
 
 
-def _fatal_traceback(printed: list[Printed], marks: list[Mark]) -> Traceback | None:
+def _fatal_traceback(
+    printed: list[Printed], marks: list[Mark], progress: Progress | None
+) -> Traceback | None:
     def survived(each: Printed) -> bool:
+        # Where steps show that it works, other output may be that of its clean-up.
+        if progress and len(progress.times) > 1 and each.traceback.script != "over":
+            return progress.steps_after(each.end) > 0
         # An interpreter that is shutting down writes too, but only after its script has ended.
         leaving = each.traceback.script in ("over", "unknown") or each.traceback.ends_the_process
         return any(
@@ -137,7 +198,9 @@ def _fatal_traceback(printed: list[Printed], marks: list[Mark]) -> Traceback | N
             if not leaving or mark.script in ("running", "unknown")
         )
 
-    open_ended = [block.traceback for block in printed if not survived(block)]
+    open_ended = [
+        block.traceback for block in printed if not block.traceback.thread and not survived(block)
+    ]
     # What follows an uncaught exception comes from cleaning up.
     uncaught = (
         traceback
@@ -147,9 +210,9 @@ def _fatal_traceback(printed: list[Printed], marks: list[Mark]) -> Traceback | N
     return next(uncaught, open_ended[-1] if open_ended else None)
 
 
-def _traceback_ending(stdout: list[Line]) -> Traceback | None:
+def _traceback_ending(stdout: list[Line], printed: list[Printed]) -> Traceback | None:
     """Finds a traceback that was sent to stdout. That is buffered, so its time tells nothing."""
-    last = next(reversed(find_tracebacks(stdout)), None)
-    if not last or not stdout[-1].text.startswith(last.traceback.type):
+    last = printed[-1] if printed else None
+    if not last or last.traceback.thread or not stdout[-1].text.startswith(last.traceback.type):
         return None
     return last.traceback.replace(script="unknown")

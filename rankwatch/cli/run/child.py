@@ -47,13 +47,15 @@ class Child:
         streams: Sequence[int] = (),
         replacement: int | None = None,
         hook_folder: str | None = None,
+        for_stdout: int | None = None,
     ) -> str | None:
         """Lets it execute the command, with `replacement` in place of `streams`.
 
+        `for_stdout` replaces only that, and is for a stdout that is not among `streams`.
         With `hook_folder`, the hook is loaded and writes its records there.
         Returns why the command could not be executed. Raises only if that was never tried.
         """
-        passed = [] if replacement is None else [replacement]
+        passed = [each for each in (replacement, for_stdout) if each is not None]
         message = bytes([*streams, 0]) + os.fsencode(hook_folder or "")
         # A signal can have ended the child already, as it would have ended the command.
         with contextlib.suppress(ConnectionError):
@@ -102,14 +104,14 @@ def _above_stderr(ends: Sequence[int]) -> tuple[int, int]:
 
 def _become(command: Command, gate: int, failure: int) -> NoReturn:
     command.restore_signals()
-    message, replacements, _, _ = socket.recv_fds(socket.socket(fileno=gate), _MAX_MESSAGE, 1)
+    message, replacements, _, _ = socket.recv_fds(socket.socket(fileno=gate), _MAX_MESSAGE, 2)
     if not message:  # `run` was killed, as the command would have been
         os._exit(1)
     streams, _, hook_folder = message.partition(b"\0")
     if hook_folder:
         command.load_hook(os.path.dirname(hook.__file__), hook_folder)
-    for replacement in replacements:
-        for stream in streams:
+    for replacement, replaced in zip(replacements, (streams, [1]), strict=False):
+        for stream in replaced:
             os.dup2(replacement, stream)
         os.close(replacement)
     status, reason = command.execute()

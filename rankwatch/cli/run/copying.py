@@ -1,4 +1,4 @@
-"""Puts a copier into the command's stderr, where that is the only way to read its exceptions."""
+"""Puts copiers into the command's streams, where only so its exceptions and steps can be read."""
 
 import contextlib
 import fcntl
@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import termios
+from collections.abc import Iterator, Sequence
 
 from rankwatch import linux
 from rankwatch.cli.output import complain, describe_error
@@ -26,13 +27,13 @@ _SCRIPT = 'trap "" HUP INT QUIT TERM USR1 USR2 TTOU; "$PYTHON" -IS "$COPIER" "$@
 class Copying:
     """A running copier. The command's descriptors `streams` are to be replaced with `entrance`."""
 
-    def __init__(self, job: int = 0) -> None:
-        self._job = job
-        sink = os.fstat(_STDERR)
+    def __init__(self, job: int = 0, stream: int = _STDERR) -> None:
+        self._job, self._stream = job, stream
+        sink = os.fstat(stream)
         # Through one copier, so that the two keep their order.
-        self.streams = [stream for stream in (_STDOUT, _STDERR) if _leads_to(stream, sink)]
-        source, self.entrance = _terminal_like(_STDERR) if os.isatty(_STDERR) else os.pipe()
-        self._terminal = os.ttyname(self.entrance) if os.isatty(_STDERR) else None
+        self.streams = [each for each in (_STDOUT, _STDERR) if _leads_to(each, sink)]
+        source, self.entrance = _terminal_like(stream) if os.isatty(stream) else os.pipe()
+        self._terminal = os.ttyname(self.entrance) if os.isatty(stream) else None
         try:
             found = os.fstat(self.entrance)
             name = copier.RING_NAME.format(found.st_dev, found.st_ino, sink.st_dev, sink.st_ino)
@@ -44,7 +45,7 @@ class Copying:
                 self._shell = subprocess.Popen(
                     ["/bin/sh", "-c", _SCRIPT, "sh", *map(str, passed), str(job)],
                     stdin=source,
-                    stdout=_STDERR,
+                    stdout=stream,
                     stderr=subprocess.DEVNULL,
                     pass_fds=passed,
                     cwd="/",
@@ -63,12 +64,22 @@ class Copying:
 
     @classmethod
     def start(cls, command: list[str], job: int = 0) -> "Copying | None":
-        """Starts a copier, unless the engine can read stderr itself or none may stand in it."""
-        try:
-            return cls(job) if _needs_copier(command) else None
-        except Exception as error:
-            complain(f"cannot watch this job's stderr for exceptions: {describe_error(error)}")
-            return None
+        """Starts the copier of stderr, if it needs one."""
+        return next(cls.start_all(command, job, [_STDERR]), None)
+
+    @classmethod
+    def start_all(
+        cls, command: list[str], job: int, streams: Sequence[int] = (_STDERR, _STDOUT)
+    ) -> "Iterator[Copying]":
+        """Starts one for each stream, unless the engine can read it or none may stand in it."""
+        for stream in streams:
+            try:
+                if _needs_copier(command, stream):
+                    yield cls(job, stream)
+            except Exception as error:
+                what = "stderr for exceptions" if stream == _STDERR else "stdout for steps"
+                complain(f"cannot watch this job's {what}: {describe_error(error)}")
+                return
 
     def abandon(self) -> None:
         """Ends a copier that the job has not written to."""
@@ -95,21 +106,25 @@ class Copying:
         with contextlib.suppress(OSError):
             terminal = os.open(self._terminal, os.O_WRONLY | os.O_NOCTTY)
             try:
-                size = fcntl.ioctl(_STDERR, termios.TIOCGWINSZ, bytes(8))
+                size = fcntl.ioctl(self._stream, termios.TIOCGWINSZ, bytes(8))
                 fcntl.ioctl(terminal, termios.TIOCSWINSZ, size)
             finally:
                 os.close(terminal)
             os.killpg(os.getpgid(self._job), signal.SIGWINCH)
 
 
-def _needs_copier(command: list[str]) -> bool:
+def _needs_copier(command: list[str], stream: int) -> bool:
     try:
-        is_a_file = stat.S_ISREG(os.fstat(_STDERR).st_mode)
+        sink = os.fstat(stream)
     except OSError:  # it is closed
+        return False
+    is_a_file = stat.S_ISREG(sink.st_mode)
+    is_read = stat.S_ISFIFO(sink.st_mode) or os.isatty(stream)
+    if stream == _STDOUT and (not is_read or _leads_to(_STDERR, sink)):
         return False
     options = [word for word in command[1:] if word.startswith("-")]
     is_a_prompt = os.path.basename(command[0]) in SHELLS and options == command[1:]
-    return not is_a_file and not is_a_prompt and os.get_inheritable(_STDERR)
+    return not is_a_file and not is_a_prompt and os.get_inheritable(stream)
 
 
 def _leads_to(descriptor: int, sink: os.stat_result) -> bool:

@@ -36,15 +36,17 @@ class WatchedJob:
             self._watcher = watcher = Watcher(child.pid, command, tier, hook)
             undo.callback(watcher.abandon)
             needs_copier = not watcher.sees_output and not direct_output
-            self._copying = copying = Copying.start(command, child.pid) if needs_copier else None
-            if copying:
+            self._copiers: list[Copying] = []
+            for copying in Copying.start_all(command, child.pid) if needs_copier else ():
                 undo.callback(copying.abandon)
                 watcher.output_is_copied(copying.ring)
+                self._copiers.append(copying)
             self._relay = Relay(child.pid, self._on_signal)
             undo.callback(self._relay.abandon)
             self._forwarder = _forward_events(on_event, watcher, child.pid) if on_event else None
-            streams, entrance = (copying.streams, copying.entrance) if copying else ([], None)
-            failure = child.release(streams, entrance, watcher.hook_folder)
+            streams = self._copiers[0].streams if self._copiers else []
+            first, second, *_ = (*(each.entrance for each in self._copiers), None, None)
+            failure = child.release(streams, first, watcher.hook_folder, second)
             undo.pop_all()
         self._stalls = StallPrinter(watcher, child.pid)
         self._has_executed = not failure
@@ -65,12 +67,12 @@ class WatchedJob:
     def _on_signal(self, received: signal.struct_siginfo) -> None:
         self._watcher.signal_received(received)
         from_the_terminal = received.si_signo == signal.SIGWINCH and not received.si_pid
-        if self._copying and from_the_terminal:
-            self._copying.follow_size()
+        for copying in self._copiers if from_the_terminal else ():
+            copying.follow_size()
 
     def _report(self, status: int, ended: int) -> None:
-        copying, forwarder = self._copying, self._forwarder
-        is_behind = copying and not copying.catch_up()
+        forwarder = self._forwarder
+        behind = [copying for copying in self._copiers if not copying.catch_up()]
         try:
             report = self._watcher.finish(status, ended)
             os.waitpid(self._child.pid, 0)
@@ -78,10 +80,10 @@ class WatchedJob:
                 _write_report(report, self._report_path)
         finally:
             # The job would have waited for a slow reader too, and a container may end with `run`.
-            if copying and is_behind:
-                unless_interrupted(lambda: copying.catch_up(None))
+            if behind:
+                unless_interrupted(lambda: [copying.catch_up(None) for copying in behind])
         # Whatever the status, since `| tee` hides a rank's.
-        if report.root_cause and self._has_executed:
+        if (report.root_cause or report.job.past_failures) and self._has_executed:
             tell(_verdict(report))
         if forwarder:
             unless_interrupted(forwarder.finish)

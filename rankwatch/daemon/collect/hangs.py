@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 from typing import TypeAlias
 
-from rankwatch.daemon.collect.stacks import sample_all
+from rankwatch.daemon.collect.stacks import sample_all, stuck_worker
 from rankwatch.daemon.threads import Background
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.heartbeats import Network, RankState, RankView, Silence
@@ -159,11 +159,21 @@ class HangCollector:
         views = await self._with_polls(job, views)
         views = await self._background.read_slowly(job.uid, _with_lock_holders, views) or views
         self.read_heartbeats(job)
-        if communicates or any(view.polled_file or view.is_obstructed for view in views.values()):
-            views = await self._with_stacks(job, views)
+        trains = communicates or any(rank.progress for rank in job.living_ranks)
+        if trains or any(view.polled_file or view.is_obstructed for view in views.values()):
+            views = await self._with_stuck_workers(job, await self._with_stacks(job, views))
             if not self._has_probes:
                 views = await self._with_unmoved(job, views)
         return views
+
+    async def _with_stuck_workers(self, job: JobEvidence, views: Views) -> Views:
+        """Add to each rank that waits for data the stack of a worker that is loading some."""
+        stuck = {}
+        for rank in job.living_ranks:
+            if (view := views.get(rank.key)) and not view.busy:
+                worker = await stuck_worker(self._background, job, rank, view.main_stack)
+                stuck[rank.key] = view.replace(stuck_worker=worker)
+        return views | stuck
 
     async def _with_unmoved(self, job: JobEvidence, views: Views) -> Views:
         """Mark the ranks that run but keep one stack, as a rank does that waits for its GPU."""

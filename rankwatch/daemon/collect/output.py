@@ -22,13 +22,14 @@ _JUST_STARTED = 5 * SECOND
 _MAX_JOBS = 256
 _MAX_NEIGHBOURS = 8
 _MAX_OWN_LINES = 32
+_MAX_PROGRAMS = 16
 
 
 class _Command(Record):
     """What is known of the output of a command under `run`."""
 
     sizes: dict[Identity, int] = {}  # of its files before it started
-    copy: Copy | None = None
+    copies: list[Copy] = []  # of stderr and stdout
     own_lines: list[str] = []  # that `run` wrote to those files
     uid: int | None = None  # of the `run` that named those lines
 
@@ -50,7 +51,8 @@ class OutputCollector:
         self._commands.setdefault(command, _Command()).sizes = sizes or {}
 
     def note_copy(self, command: ProcessKey, copy: Copy) -> None:
-        self._commands.setdefault(command, _Command()).copy = copy
+        known = self._commands.setdefault(command, _Command())
+        known.copies = [*known.copies[-1:], copy]
 
     def ignore_lines(self, command: ProcessKey, uid: int, lines: Iterable[str]) -> None:
         """Leave the lines that `run` itself has written out of its command's output."""
@@ -73,7 +75,7 @@ class OutputCollector:
             beginning = Beginning(job.started, is_recent, command.sizes)
             self._followers[job.id] = Follower(job.uid, beginning)
         if follower := self._followers.get(job.id):
-            follower.follow(_writers(job), command.copy)
+            follower.follow(_writers(job), *command.copies)
             if command.uid in (0, job.uid):  # a command can start another user's job
                 self._own_lines[job.id] = command.own_lines
         return follower
@@ -90,16 +92,22 @@ class OutputCollector:
         for job in jobs:
             if not (follower := self.follow(job)):
                 continue
-            self._apply([OutputFollowed(job, follower.written_at, follower.progress)])
+            seen = follower.written_at, follower.progress, follower.writers
+            self._apply([OutputFollowed(job, *seen)])
             self.on_change(job)
 
     def on_change(self, job: JobEvidence) -> None:
         """Read a failing job's output again: every exit and line can change who wrote what."""
         follower = self._followers.get(job.id)
-        members = [*job.current_ranks, *job.with_role("launcher")]
-        if not follower or not any(member.exit and member.exit.status != 0 for member in members):
+        members = [*job.current_ranks, *job.with_role("launcher"), *job.programs]
+        has_failed = any(member.exit and member.exit.status != 0 for member in members)
+        silence = job.silences.get(job.attempt)  # a rank that has raised may be unable to exit
+        if not follower or not (has_failed or (silence and silence.is_overdue)):
             return
-        state = sum(not member.alive for member in members), follower.written_at
+        ended = [member.key for member in members if not member.alive]
+        # A job can run for days after it has tolerated the failure of one of its programs.
+        is_ending = silence or not all(rank.alive for rank in job.current_ranks)
+        state = ended, is_ending and follower.written_at
         if self._read_after.get(job.id) != state:
             self._read_after[job.id] = state
             self._background.spawn(self.read(job), lookup=True)
@@ -133,8 +141,11 @@ def _writers(job: JobEvidence) -> frozenset[ProcessKey]:
     launchers = [
         launcher for launcher in job.with_role("launcher") if not launcher.process.is_shell
     ]
+    members = (*job.current_ranks, *launchers, *job.programs[-_MAX_PROGRAMS:])
+    # What goes through tee ends up where the command of `run` writes.
+    processes = [*(member.process for member in members), *filter(None, [job.run_root])]
     return frozenset(
-        member.key
-        for member in (*job.current_ranks, *launchers)
-        if not is_closed(job, member.process)
+        process.key
+        for process in processes
+        if not is_closed(job, process) and (process is not job.run_root or process.uid == job.uid)
     )

@@ -106,8 +106,10 @@ class ProcessCollector:
         """Read stuck ranks' errors, and the step of the first rank and (for Megatron) the last."""
         ranks = [rank for rank in job.with_role("rank") if rank.alive and not rank.doomed_at]
         ranks.sort(key=lambda rank: rank.seat.values.rank if rank.seat else 0)
-        for index, rank in enumerate(ranks) if self._inspector else ():
-            reports = for_progress and index in (0, len(ranks) - 1)
+        ends = {rank.key for rank in ranks[:1] + ranks[-1:]}
+        steps = [step for step in job.programs if step.alive and step.role != "rank"]
+        for rank in (*ranks, *steps[-_MAX_NEIGHBOURS:]) if self._inspector else ():
+            reports = for_progress and (rank.key in ends or rank.role != "rank")
             if self._inspector and (event := self._inspector.peek(rank.key, reports)):
                 self._apply([event])
 

@@ -17,7 +17,7 @@ from rankwatch.model.listings import JobStacks, StackGroup, grouped
 from rankwatch.model.lookup import Caller
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.model.redaction import is_closed, without_secrets_of_members
-from rankwatch.model.report import Thread
+from rankwatch.model.report import Frame, Thread, WorkerStack
 from rankwatch.model.requests import TakeStacks
 from rankwatch.model.text import printable, program_name, timestamp
 from rankwatch.sources import proc
@@ -36,6 +36,7 @@ _MAX_FAILURES = 4
 
 # A stack that changes while it is read cannot be used.
 _ATTEMPTS = 3
+_MAX_WORKERS = 16
 _ENGINE_DEADLINE = 30.0
 
 
@@ -132,6 +133,27 @@ async def sample_all(
     return {key: stacks for key, stacks in zip(keys, samples, strict=True) if stacks}
 
 
+async def stuck_worker(
+    background: Background, job: JobEvidence, rank: Member, stack: list[Frame]
+) -> WorkerStack | None:
+    """Return the stack of a worker that is loading data, if the rank's shows a wait for that."""
+
+    def fetches(frames: list[Frame]) -> bool:
+        phase = phase_of(frames)
+        return bool(phase and phase.name == "fetching data")
+
+    workers = [
+        worker.key
+        for worker in (job.seated(rank.seat) if fetches(stack) else ())
+        if worker.role == "worker" and worker.alive and not is_closed(job, worker.process)
+    ]
+    for key in workers[:_MAX_WORKERS]:
+        for stacks in (await sample_all(background, [key], job.uid)).values():
+            if busy := next((each.frames for each in stacks if fetches(each.frames)), None):
+                return WorkerStack(key.pid, busy)
+    return None
+
+
 def jobs_asked_for(
     query: TakeStacks, caller: Caller, jobs: Iterable[JobEvidence]
 ) -> list[JobEvidence]:
@@ -195,7 +217,8 @@ async def stacks_of(background: Background, job: JobEvidence) -> JobStacks:
     for keys in grouped(sorted(threads, key=ranks.__getitem__), lambda key: threads[key][0].stack):
         stack = threads[keys[0]][0].stack
         numbers, pids = [ranks[key] for key in keys], [key.pid for key in keys]
-        groups.append(StackGroup(numbers, pids, stack, phase_of(stack), threads[keys[0]]))
+        worker = await stuck_worker(background, job, job.members[keys[0]], stack)
+        groups.append(StackGroup(numbers, pids, stack, phase_of(stack), threads[keys[0]], worker))
     unread = sorted(number for key, number in ranks.items() if key not in samples)
     program = program_name(job.script_command) or "the job"
     return JobStacks(job.id, job.user_name(job.uid), program, now, groups, unread)

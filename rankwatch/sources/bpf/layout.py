@@ -47,6 +47,8 @@ class Watch(Structure):
         ("peak_before_exec", c_uint64),
         ("hung_up", c_uint64),
         ("request_stack_time", c_uint64),
+        ("traceback_file", c_uint64),
+        ("traceback_time", c_uint64),
         ("follow_forks", c_uint32),
         ("dying", c_uint32),
         ("stacks_taken", c_uint32),

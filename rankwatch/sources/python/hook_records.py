@@ -13,7 +13,7 @@ from rankwatch.model.masking import mask_path
 from rankwatch.model.process import Process, ProcessKey
 from rankwatch.model.report import Frame
 from rankwatch.sources import proc
-from rankwatch.sources.python.tracebacks import Line, find_tracebacks
+from rankwatch.sources.python.tracebacks import Line, find_all_tracebacks
 
 _MAX_FILE = 1 << 20
 _MAX_EXCEPTIONS = 16
@@ -106,7 +106,7 @@ def _exception(raised: re.Match[str], now: int) -> Traceback | None:
     when, thread = min(int(raised[1]), now), _name(raised[2]) or None
     script: ScriptState = "other_thread" if thread else "over"
     lines = [Line(text, when, script) for text in raised.string[raised.end() :].splitlines()]
-    if not (found := find_tracebacks(lines)):
+    if not (found := find_all_tracebacks(lines)):
         return None
     # Any later one is quoted in its message.
     traceback = found[0].traceback

@@ -10,22 +10,26 @@ from rankwatch.model.report import Frame
 MAX_MESSAGE = 2000
 _MAX_MESSAGE_LINES = 12
 _MAX_NAME = 400
+_MAX_FIRST_FRAMES = 32
 _TOPS = ("<module>", "_run_module_as_main")
 _PROMPT = ("<python-input", "<console>")
 # PyTorch puts the rank before each line, and an exception group a margin.
 _PREFIX = re.compile(r"(?:\[rank\d+\]: ?)?(?: {2,}\| )?")
 # A progress bar leaves its line open, so the header can follow one.
-_HEADER = re.compile(r"Traceback \(most recent call last\)(:$| ─)")
+_HEADER = re.compile(r"Traceback \(most recent call last\)(:$|: \(RANK \d+\)$| ─)")
 _FRAME = re.compile(r'  File "(.+)", line (\d+)(?:, in (.+))?$|│ (\S+):(\d+) in (\S+) +│$')
 _RAISED = re.compile(r"([A-Za-z_][\w.<>]*(?:\(\w+\))?)(?:: ?(.*))?$")
 _SURELY_A_TYPE = re.compile(r"(Error|Exception|Interrupt|\.\w*error)$")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
 # Python prints these and carries on.
 _IGNORED = re.compile(
-    r"Exception ignored|--- Logging error|Exception in thread|Error in atexit"
+    r"Exception ignored|--- Logging error|Error in atexit"
     r"|Error processing line|never retrieved|^(future|handle): <"
 )
-_QUOTES_ANOTHER = re.compile(r"terminated with the following error:$|^Original Traceback")
+_IN_A_THREAD = re.compile(r"Exception in thread (.{1,80}):$")
+_QUOTES_ANOTHER = re.compile(
+    r"terminated with the following error:$|^Original Traceback|last\): \(RANK \d+\)$"
+)
 _IN_A_WORKER = re.compile(r"Caught \w+ (in .*?)\.?$")
 _ABOUT_TO_EXIT = re.compile(r"^Error executing job with overrides|^Process \S+:$")
 _NOT_THE_MESSAGE = re.compile(
@@ -48,6 +52,11 @@ class Printed(NamedTuple):
 
 def find_tracebacks(lines: list[Line]) -> list[Printed]:
     """Returns a traceback for each chain of exceptions, except those that Python ignored."""
+    return [printed for printed in find_all_tracebacks(lines) if not printed.traceback.thread]
+
+
+def find_all_tracebacks(lines: list[Line]) -> list[Printed]:
+    """Returns those that ended only a thread too."""
     texts = [_PREFIX.sub("", line.text, 1) for line in lines]
     found: list[Printed] = []
     index, skipping = 0, False
@@ -61,7 +70,8 @@ def find_tracebacks(lines: list[Line]) -> list[Printed]:
             continue
         printed = _describe(lines, texts, start, index - 1, frames, raised)
         traceback, chained = printed.traceback, before.startswith(_CHAINED)
-        if found and (_QUOTES_ANOTHER.search(texts[start]) or _QUOTES_ANOTHER.search(before)):
+        is_quoted = _QUOTES_ANOTHER.search(texts[start]) or _QUOTES_ANOTHER.search(before)
+        if found and is_quoted and not chained:
             _add_quoted(found[-1].traceback, traceback)
             continue
         skipping = skipping if chained else bool(_IGNORED.search(before))
@@ -70,18 +80,25 @@ def find_tracebacks(lines: list[Line]) -> list[Printed]:
         if chained and found:
             first = found.pop().traceback
             traceback.time, traceback.ends_the_process = first.time, first.ends_the_process
+            traceback.thread = first.thread
+            traceback.first_frames = (first.first_frames or first.frames)[:_MAX_FIRST_FRAMES]
             if first.type == traceback.type and first.message.endswith(
                 '"""'
             ):  # from a pool's worker
                 traceback.frames = first.frames + traceback.frames
-            traceback.earlier = [*first.earlier, f"{first.type}: {first.message}"][-4:]
+            chain = [*first.earlier, f"{first.type}: {first.message}"]
+            traceback.earlier = chain[:1] + chain[1:][-3:]
         outermost = frames[0] if frames else Frame("", None, "")
+        if thread := _IN_A_THREAD.search(before):
+            traceback.thread = mask_output(thread[1])
+        elif outermost.function == "_bootstrap_inner":  # another thread's line came in between
+            traceback.thread = traceback.thread or "?"
         if _HEADER.search(texts[start]) and "─" not in texts[start]:  # rich leaves frames out
             traceback.from_the_top = outermost.function in _TOPS and not outermost.file.startswith(
                 _PROMPT
             )
         traceback.ends_the_process |= bool(_ABOUT_TO_EXIT.search(before)) or (
-            outermost.function == "_wrap" and outermost.file.endswith("multiprocessing/spawn.py")
+            outermost.function in ("_wrap", "_bootstrap") and "multiprocessing/" in outermost.file
         )
         found.append(printed)
     return found
@@ -148,5 +165,7 @@ def _add_quoted(outer: Traceback, quoted: Traceback) -> None:
     if where := _IN_A_WORKER.match(outer.message):
         outer.message = f"{quoted.message} ({where[1]})"
         outer.frames = quoted.frames + outer.frames
-    else:
+    elif quoted.type not in outer.message:  # each rank's is quoted, and one is enough
         outer.message = f"{outer.message} {quoted.type}: {quoted.message}"[:MAX_MESSAGE]
+        outer.earlier = [f"{quoted.type}: {quoted.message}"]
+        outer.first_frames = quoted.frames[:_MAX_FIRST_FRAMES]

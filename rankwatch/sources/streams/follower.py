@@ -21,6 +21,7 @@ from rankwatch.sources.streams.tails import (
     destination,
     open_copy,
     open_file,
+    own_log,
 )
 from rankwatch.sources.streams.transcribing import statuses_told, transcribe
 
@@ -37,12 +38,13 @@ Reading = tuple[list[Transcript], list[Writer]]
 class _Process:
     def __init__(self, key: ProcessKey) -> None:
         self.key = key
-        self.destinations: list[Identity | None] = [None, None]  # of stdout and stderr
+        self.destinations: list[Identity | None] = [None] * 3  # of stdout, stderr and its own log
         self.readings = deque([(0, 0)], _READINGS)
         # Kept open, since a zombie's can be read but no longer opened.
+        # The main thread's, since the process's own take in those of each child that it reaps.
         self.counters: int | None = None
         with contextlib.suppress(OSError):
-            self.counters = os.open(f"/proc/{key.pid}/io", os.O_RDONLY)
+            self.counters = os.open(f"/proc/{key.pid}/task/{key.pid}/io", os.O_RDONLY)
 
     def count(self) -> None:
         now = time.monotonic_ns()
@@ -62,8 +64,9 @@ class Follower:
     def __init__(self, uid: int, beginning: Beginning) -> None:
         self.written_at: int | None = None
         self.progress: Progress | None = None
+        self.writers: list[Writer] = []  # as of that progress
         self._uid, self._beginning = uid, beginning
-        self._wanted: tuple[frozenset[ProcessKey], Copy | None] = (frozenset(), None)
+        self._wanted: tuple[frozenset[ProcessKey], list[Copy]] = (frozenset(), [])
         self._requests: deque[tuple[Future[Reading], bool]] = deque()
         self._wake = threading.Event()
         self._closed = False
@@ -71,11 +74,12 @@ class Follower:
         self._processes: dict[ProcessKey, _Process] = {}
         self._streams: dict[Identity, Stream] = {}
         self._copied: dict[Identity | None, Identity] = {}  # into the copier, and out of it
+        self._opened: set[Copy] = set()
         threading.Thread(target=self._run, name="output", daemon=True).start()
 
-    def follow(self, keys: frozenset[ProcessKey], copy: Copy | None) -> None:
-        if (keys, copy) != self._wanted:
-            self._wanted = keys, copy
+    def follow(self, keys: frozenset[ProcessKey], *copies: Copy | None) -> None:
+        if (wanted := (keys, list(filter(None, copies)))) != self._wanted:
+            self._wanted = wanted
             self._wake.set()
 
     def expect_redirection(self) -> None:
@@ -108,19 +112,21 @@ class Follower:
                 self._find_streams(*wanted)
             self._poll(always_count=in_full or bool(requests))
             if in_full and (self.written_at or 0) > peeked_at:
-                peeked_at = now
+                peeked_at, self.writers = now, self._writers()
                 self.progress = find_progress(*self._tails(_PEEK_SIZE).values()) or self.progress
             if requests:
                 reading = self._read(any(with_statuses for _, with_statuses in requests))
                 for future, _ in requests:
                     future.set_result(reading)
         self._copied = {}
-        self._find_streams(frozenset(), None)
+        self._find_streams(frozenset(), [])
 
-    def _find_streams(self, keys: frozenset[ProcessKey], copy: Copy | None) -> None:
+    def _find_streams(self, keys: frozenset[ProcessKey], copies: list[Copy]) -> None:
         # A `run` can write anything to its copy, and its command can start another user's job.
-        is_trusted = copy and copy.uid in (0, self._uid)
-        if copy and is_trusted and not self._copied and (stream := open_copy(copy)):
+        for copy in [copy for copy in copies if copy.uid in (0, self._uid)]:
+            if copy in self._opened or len(self._opened) == 2 or not (stream := open_copy(copy)):
+                continue
+            self._opened.add(copy)
             self._copied[stream.source] = stream.sink
             self._streams[stream.sink] = stream
             # One may have been seen writing to the copier before that was known, and be dead now.
@@ -132,7 +138,9 @@ class Follower:
             if (counters := self._processes.pop(key).counters) is not None:
                 os.close(counters)
         for key in keys:
-            found = [destination(key.pid, number) for number in (1, 2)]
+            numbers = [1, 2, own_log(key.pid) or 2]
+            found = [destination(key.pid, number) for number in numbers]
+            found[2] = found[2] if numbers[2] != 2 else None
             if not any(found) or not proc.is_alive(key):
                 continue
             process = self._processes[key] = self._processes.get(key) or _Process(key)
@@ -141,7 +149,7 @@ class Follower:
                 self._copied.get(identity, identity) if identity else earlier
                 for identity, earlier in zip(found, process.destinations, strict=True)
             ]
-            for number, identity in enumerate(process.destinations, 1):
+            for number, identity in zip(numbers, process.destinations, strict=True):
                 is_unread = identity and identity not in self._streams
                 if identity and is_unread and len(self._streams) < _MAX_STREAMS:
                     file = open_file(key.pid, number, identity, self._uid, self._beginning)
@@ -177,12 +185,16 @@ class Follower:
             transcripts.append(transcript.replace(identity=identity, told=told))
         for process in self._processes.values():
             process.count()
-        return transcripts, [
+        return transcripts, self._writers()
+
+    def _writers(self) -> list[Writer]:
+        return [
             Writer(
                 process.key,
                 process.destinations[0],
                 process.destinations[1],
                 list(process.readings),
+                process.destinations[2],
             )
             for process in self._processes.values()
         ]

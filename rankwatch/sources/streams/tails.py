@@ -17,6 +17,10 @@ MOST = 2 * copier.CHUNK
 _RING_NAME = re.compile("/memfd:" + copier.RING_NAME.format(*[r"(\d+)"] * 4))
 # Files are stamped from a clock that lags by a tick, and a start is known to one.
 _COARSE_CLOCK = 30_000_000
+_OWN_MESSAGE = b"rankwatch: "
+_LOG_NAME = re.compile(r"/.*\.log$")
+# A log is opened at the start, and a rank can have thousands of descriptors.
+_EARLY_DESCRIPTORS = range(3, 20)
 Identity = tuple[int, int]  # a device and an inode
 
 
@@ -49,10 +53,12 @@ class FileStream:
         if size < before:  # it was rotated
             self._start = before = 0
             self._marks.clear()
-        if size > before:
-            self._marks.append((before, time.monotonic_ns()))
         self._size = size
-        return size > before
+        if size <= before:
+            return False
+        self._marks.append((before, time.monotonic_ns()))
+        # What `run` says of a stall is no sign of the job's life.
+        return os.pread(self.descriptor, len(_OWN_MESSAGE), before) != _OWN_MESSAGE
 
     def tail(self, most: int) -> Tail | None:
         start = max(self._start, self._size - most)
@@ -99,6 +105,15 @@ def destination(pid: int, number: int) -> Identity | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+def own_log(pid: int) -> int | None:
+    """Returns the descriptor of a file that the process has open, and that is named like a log."""
+    for number in _EARLY_DESCRIPTORS:
+        with contextlib.suppress(OSError):
+            if _LOG_NAME.match(os.readlink(f"/proc/{pid}/fd/{number}")):
+                return number
+    return None
 
 
 def output_sizes(pid: int) -> dict[Identity, int]:

@@ -4,15 +4,23 @@ import re
 import time
 from collections import defaultdict
 
-from rankwatch.model.masking import mask_output
 from rankwatch.model.process import SECOND
 from rankwatch.model.streams import Printout, StreamLine, Told, Transcript
 from rankwatch.model.text import decode
-from rankwatch.sources.output import MAX_LINE, MAX_LINES, Tail, find_progress, lines_of
-from rankwatch.sources.python.tracebacks import Line, find_tracebacks
+from rankwatch.sources.output import (
+    MAX_LINES,
+    Tail,
+    error_lines,
+    find_progress,
+    lines_of,
+    masked,
+    worth_showing,
+)
+from rankwatch.sources.python.tracebacks import Line, find_all_tracebacks
 
 # PyTorch puts the rank before each line of a traceback or a log, and `srun --label` the task.
 _LABEL = re.compile(r"(?: *\d{1,6}: )?(?:\[default\d{1,6}\]:)?(?:\[rank(\d{1,6})\]: ?)?")
+_LAUNCHER_REPORTS = re.compile(r"elastic.{0,40} failed \(exitcode")
 _MAX_LINES_READ = 3000
 _MAX_UNLABELLED = 200
 # Later output than this is no farewell: the script had caught the exception and went on.
@@ -29,16 +37,23 @@ def transcribe(tail: Tail) -> Transcript:
         )
     transcript = Transcript(tail.mark_at(0).time if tail.cut else 0, progress=find_progress(tail))
     for rank, lines in by_rank.items():
-        kept = [line for line in lines if line.text]
+        kept = worth_showing(lines)
         transcript.lines += [
-            StreamLine(line.time, rank, mask_output(line.text[: 2 * MAX_LINE])[:MAX_LINE])
+            StreamLine(line.time, rank, masked(line))
             for line in kept[-(_MAX_UNLABELLED if rank is None else MAX_LINES) :]
         ]
-        for printed in find_tracebacks(lines):
+        # A launcher's account of the failure must not push out the rank's own.
+        told = (at for at, line in enumerate(lines) if _LAUNCHER_REPORTS.search(line.text))
+        own = lines[: max(told, default=None)]
+        transcript.error_lines += [
+            StreamLine(line.time, rank, masked(line))
+            for line in error_lines(own, transcript.progress)
+        ]
+        for printed in find_all_tracebacks(lines):
             later = (line.time for line in kept if line.time - printed.end > _FAREWELL)
-            transcript.printouts.append(
-                Printout(printed.traceback, rank, printed.size, next(later, None))
-            )
+            printout = Printout(printed.traceback, rank, printed.size, next(later, None))
+            of_a_thread = printed.traceback.thread
+            (transcript.thread_printouts if of_a_thread else transcript.printouts).append(printout)
     transcript.lines.sort(key=lambda each: each.time)
     transcript.printouts.sort(key=lambda each: each.traceback.time)
     return transcript
