@@ -34,7 +34,9 @@ def close_abandoned(job: JobEvidence, facts: AbandonedJobFacts) -> JobEvidence:
     if not job.ranks_are_dead:
         job.watcher_killed = None
     if facts.command_exits:  # so it did not die together with its watcher
-        job.watcher_left, job.watcher_killed = True, None
+        job.watcher_left = True
+        if not facts.oom_kills:  # a shortage can take the watcher, and leave `run`
+            job.watcher_killed = None
         for key, member in job.members.items():
             member.exit = facts.command_exits.get(key.pid, member.exit)
     return job

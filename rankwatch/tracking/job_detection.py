@@ -7,12 +7,13 @@ Each starts as a candidate, which is neither listed nor stored and has no worker
 """
 
 import re
-from signal import SIGHUP, SIGINT, SIGPIPE, SIGTERM
+from signal import SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGTERM
 
 from rankwatch.model.events import Executed
 from rankwatch.model.evidence import JobEvidence, Member, RankSlot, RankValues, SlotRecord
 from rankwatch.model.process import CLOCK_TICK, SECOND, Process, ProcessKey
-from rankwatch.model.text import program_name, script_of
+from rankwatch.model.text import is_notebook_kernel, program_name, script_of
+from rankwatch.tracking.helpers import note_start
 from rankwatch.tracking.launchers import JOB_OF_ONE, first_rank_launches, supervises
 from rankwatch.tracking.registry import Registry
 from rankwatch.tracking.requests import Describe
@@ -122,6 +123,7 @@ def add_candidate(registry: Registry, member: Member, ancestors: list[Process]) 
     job = registry.create_job(None, member.process, member.process.uid)
     job.discovered = job.tentative = True
     job.ancestors = ancestors
+    note_start(registry, job, ancestors)
     hosts = filter(None, (registry.in_slot(ancestor.key) for ancestor in ancestors))
     job.within = next((host.id for host, _ in hosts), None)
     job.seats[member.key] = SlotRecord()
@@ -160,14 +162,16 @@ def candidate_is_a_job(job: JobEvidence, now: int) -> bool:
     by_parent = any(
         sent.sender and sent.sender.process.key == member.parent for sent in member.signals
     )
+    if is_notebook_kernel(member.command) and not job.node.sees_signals:
+        by_parent = member.exit.signal == SIGKILL and not member.exit.counted_kill  # a restart
     routine = member.exit.signal in (None, SIGHUP, SIGINT, SIGPIPE, SIGTERM)
     return member.process.is_interpreter and not routine and not (by_parent and _is_helper(member))
 
 
 def _is_helper(member: Member) -> bool:
-    return "multiprocessing" in " ".join(member.command) or bool(
-        _INSTALLED.search(script_of(member.command) or "")
-    )
+    if is_notebook_kernel(member.command) or "multiprocessing" in " ".join(member.command):
+        return True
+    return bool(_INSTALLED.search(script_of(member.command) or ""))
 
 
 def has_proved_itself(job: JobEvidence, now: int) -> bool:
@@ -202,7 +206,11 @@ def only_hosted_others(job: JobEvidence, inner: list[JobEvidence]) -> bool:
     inner = [other for other in inner if job.uid in (0, other.uid)]  # those that its owner can see
     if job.launcher or not inner:
         return False
-    members = list(job.with_role("rank", "wrapper"))
+    members = [
+        member
+        for member in (*job.with_role("rank", "wrapper"), *job.programs)
+        if not job.ran_beside_hosted(member)
+    ]
     exits = [member.exit for member in members if member.exit and member.exit.status]
     if any(end.signal for end in exits):
         return False
@@ -211,7 +219,10 @@ def only_hosted_others(job: JobEvidence, inner: list[JobEvidence]) -> bool:
         for other in inner
         for member in other.with_role("rank", "launcher")
     )
-    return not exits or inner_failed
+    script_failed = any(
+        member.exit and member.exit.status for member in members if member.role != "worker"
+    )
+    return not script_failed or inner_failed
 
 
 def _fatal_signal(rank: Member, launcher: Member | None) -> int | None:

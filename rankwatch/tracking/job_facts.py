@@ -3,7 +3,7 @@
 from rankwatch.model import job_events
 from rankwatch.model.report import Placement
 from rankwatch.tracking.memory import record_holders
-from rankwatch.tracking.output_owner import assign_output
+from rankwatch.tracking.output_owner import assign_output, assign_progress
 from rankwatch.tracking.requests import NameUser, Request, Save, SaveDetails
 
 
@@ -27,8 +27,8 @@ def record_job_event(event: job_events.JobEvent) -> list[Request]:
                 return [*(NameUser(job, other.process.uid) for other in others), SaveDetails(job)]
         case job_events.OutputFollowed():
             job.written_at = event.written_at
-            if event.progress and (living := job.living_ranks):
-                living[0].progress = event.progress
+            if event.progress and job.living_ranks:
+                assign_progress(job, event.progress, event.writers)
         case job_events.OutputRead():
             assign_output(job, event.transcripts, event.writers)
             return [Save(job)]

@@ -81,6 +81,8 @@ LAUNCHERS = [
     Launcher("spawn", sign=r"from multiprocessing\.(spawn|forkserver) import"),
 ]
 _BY_NAME = {launcher.name: launcher for launcher in LAUNCHERS}
+# Commands that call a launcher in their own process.
+_EMBEDDED_IN = {"trl": "accelerate"}
 _WITH_VARIABLES = [launcher for launcher in LAUNCHERS if launcher.markers]
 # A variable that is set, and not to "false", shows which framework's settings to advise.
 FRAMEWORK_VARIABLES = {
@@ -121,7 +123,7 @@ def rank_values(event: Executed) -> list[RankValues]:
                     rendezvous=":".join(variables.get(name, "") for name in launcher.rendezvous),
                 )
             )
-    named = _BY_NAME.get(parent.comm) if parent else None
+    named = _BY_NAME.get(_EMBEDDED_IN.get(parent.comm, parent.comm)) if parent else None
     if named and named.lone_marker in variables and _RESTARTS not in variables:
         found.insert(0, JOB_OF_ONE.replace(launcher=named.name))
     return [

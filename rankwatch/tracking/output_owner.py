@@ -1,17 +1,32 @@
-"""Decides who wrote what in a job's shared streams, and whether a traceback there was survived.
-
-A traceback goes to a process only on good grounds: its label, a stream that is that rank's alone,
-or the kernel's count of the bytes that each process has written. Otherwise it stays the job's.
-"""
+"""Gives each process its part of a job's shared streams: lines, steps and tracebacks."""
 
 import re
 from collections import defaultdict
+from itertools import takewhile
 from signal import SIGABRT
 
 from rankwatch.model.evidence import JobEvidence, Member
-from rankwatch.model.last_moments import Output, Traceback
+from rankwatch.model.last_moments import (
+    MAX_ERROR_LINES,
+    STEPS_TO_SURVIVE,
+    Output,
+    Progress,
+    Traceback,
+    first_and_latest,
+)
 from rankwatch.model.process import SECOND, ProcessKey
-from rankwatch.model.streams import Printout, Transcript, Writer
+from rankwatch.model.streams import Printout, StreamLine, Transcript, Writer
+from rankwatch.model.text import program_name
+from rankwatch.tracking.authors import (
+    LAG,
+    USUAL_LAG,
+    author_by_script,
+    end_of,
+    is_of_another_script,
+    likely_authors,
+    programs_of,
+    ran_at,
+)
 
 # For what was under way as it raised.
 _SETTLING = SECOND // 2
@@ -22,15 +37,10 @@ _FAREWELL = re.compile(
 )
 
 MAX_LINES = 20
-# Text is seen some time after it is written: mostly at once, later on a busy machine.
-_USUAL_LAG = SECOND // 20
-_LAG = SECOND // 2
-_SHUTDOWN = 60 * SECOND
-_LAUNCHER_CODE = re.compile(
-    r"torch/distributed/(run|launch|launcher/api)\.py$|/(accelerate/commands|deepspeed/launcher)/"
+# What follows this, around a process's exit, is said about it and not by it.
+_OBITUARY = re.compile(
+    r"torch/distributed/elastic|^make.{0,8}: \*\*\*|^\S+: line \d+: +\d+ |^(Killed|Terminated)$"
 )
-# How well the bytes that a process wrote at the time fit a traceback.
-_TOO_FEW, _UNKNOWN, _ENOUGH, _EXACT = range(4)
 
 
 def was_survived(
@@ -39,10 +49,15 @@ def was_survived(
     """Whether the script caught the exception that it printed, and went on."""
     traceback = printout.traceback
     # PyTorch labels only an exception that nothing has caught.
-    if printout.rank is not None or not traceback.from_the_top or not member.seat:
+    if printout.rank is not None or not member.seat:
+        return False
+    end = (member.exit and member.exit.time) or writer.totals[-1][0]
+    steps = [transcript.progress.times for transcript in transcripts if transcript.progress]
+    if any(sum(traceback.time < seen <= end for seen in its) >= STEPS_TO_SURVIVE for its in steps):
+        return True
+    if not traceback.from_the_top:
         return False
     after = traceback.time + _SETTLING
-    end = (member.exit and member.exit.time) or writer.totals[-1][0]
     script = traceback.frames[-1].file.rpartition("/")[2] if traceback.frames else None
     for stack in member.sampled_stacks:
         outermost = stack.frames[-1] if stack.is_main and stack.frames else None
@@ -56,12 +71,30 @@ def was_survived(
     moments = {
         line.time
         for transcript in transcripts
-        if transcript.identity in (writer.stdout, writer.stderr)
+        if transcript.identity in writer.streams
         for line in transcript.lines
         if after < line.time <= end and line.rank is None and not _FAREWELL.match(line.text)
     }
     own_writes = len(set(writer.totals_around(after, end))) - 1
     return min(len(moments), own_writes) >= _SIGNS_OF_LIFE
+
+
+def assign_progress(job: JobEvidence, progress: Progress, writers: list[Writer]) -> None:
+    """Give the latest step to the first rank or, in a script, to the programs that printed it."""
+    programs = programs_of(job)
+    if job.launcher or len(programs) <= 1:
+        for rank in (job.living_ranks or job.current_ranks)[:1]:
+            rank.progress = progress
+        return
+    moments = progress.times[-2:] or [progress.time]
+    present = [member for member in programs if all(ran_at(job, member, at) for at in moments)]
+    wrote = {
+        writer.key
+        for writer in writers
+        if all(len(set(writer.totals_around(at, at + USUAL_LAG))) > 1 for at in moments)
+    }
+    for member in [member for member in present if member.key in wrote] or present[-1:]:
+        member.progress = progress
 
 
 def assign_output(job: JobEvidence, transcripts: list[Transcript], writers: list[Writer]) -> None:
@@ -71,19 +104,21 @@ def assign_output(job: JobEvidence, transcripts: list[Transcript], writers: list
     launcher = job.launcher_member
     for transcript in transcripts:
         _take_statuses(job, transcript)
+    others = _other_authors(job, known)
     printed: dict[ProcessKey, list[Printout]] = defaultdict(list)
     stray = []
     for transcript in transcripts:
         for printout in _of_this_attempt(job, transcript):
-            if _is_of_another_script(
-                printout.traceback, [*job.current_ranks, *job.with_role("launcher")]
-            ):
-                continue
-            authors = _authors(job, printout, transcript, ranks, known)
+            if author := author_by_script(job, printout.traceback, [*others, *ranks]):
+                authors = [author]
+            elif is_of_another_script(printout.traceback, [*job.current_ranks, launcher]):
+                authors = []
+            else:
+                authors = likely_authors(job, printout, transcript, ranks, known)
+                if not authors and printout.rank is None and printout.traceback.from_the_top:
+                    stray.append(printout.traceback)
             for author in authors:
                 printed[author.key].append(printout)
-            if not authors and printout.rank is None and printout.traceback.from_the_top:
-                stray.append(printout.traceback)
     # Nobody leaves twice, so one of them is another's.
     for key, its in printed.items():
         uncaught = [
@@ -102,14 +137,60 @@ def assign_output(job: JobEvidence, transcripts: list[Transcript], writers: list
 
     steps = [transcript.progress for transcript in transcripts if transcript.progress]
     if steps and ranks:
-        ranks[0].progress = max(steps, key=lambda progress: progress.time)
-    for member in [*ranks, *([launcher] if launcher and launcher.key in known else [])]:
+        assign_progress(job, max(steps, key=lambda progress: progress.time), writers)
+    for member in [*ranks, *others, *([launcher] if launcher and launcher.key in known else [])]:
         its = [
             printout
             for printout in printed[member.key]
             if not was_survived(printout, member, known[member.key], transcripts)
         ]
-        _record(member, its, transcripts, known, ranks)
+        _record(job, member, its, transcripts, known, ranks)
+    _record_other_tracebacks(job, transcripts, printed, ranks)
+
+
+def _other_authors(job: JobEvidence, writers: dict[ProcessKey, Writer]) -> list[Member]:
+    """Return the programs besides the ranks, and the failed workers. Adds those to `writers`."""
+    others = [member for member in programs_of(job) if member.role != "rank"]
+    others += [
+        worker
+        for worker in job.with_role("worker")
+        if worker.exit and worker.exit.status and not worker.is_step
+    ]
+    for member in others:
+        above = [writers[each.key] for each in job.ancestors_of(member) if each.key in writers]
+        # One that was not followed most likely wrote where its parent does.
+        for writer in above[:1] or list(writers.values())[:1]:
+            writers.setdefault(member.key, writer._replace(key=member.key, totals=[(0, 0)]))
+    return [member for member in others if member.key in writers]
+
+
+def _record_other_tracebacks(
+    job: JobEvidence,
+    transcripts: list[Transcript],
+    printed: dict[ProcessKey, list[Printout]],
+    ranks: list[Member],
+) -> None:
+    """Keep those that ended nobody: with their author, or else as the job's."""
+    outputs = {key: member.output for key, member in job.members.items() if member.output}
+    fatal = {output.traceback.text for output in outputs.values() if output.traceback}
+    authors = {id(printout): key for key, its in printed.items() for printout in its}
+    others: dict[ProcessKey | None, list[Traceback]] = defaultdict(list)
+    for transcript in transcripts:
+        for printout in (*transcript.printouts, *transcript.thread_printouts):
+            traceback, author = printout.traceback, authors.get(id(printout))
+            if traceback.thread:
+                files = {frame.file.rpartition("/")[2] for frame in traceback.frames}
+                living = [each for each in programs_of(job) if ran_at(job, each, traceback.time)]
+                named = [each for each in living if program_name(each.command) in files] or living
+                author = named[-1].key if named and (len(ranks) == 1 or len(named) == 1) else None
+            if traceback.text not in fatal:
+                others[author if author in outputs else None].append(traceback)
+    for key, tracebacks in others.items():
+        kept = first_and_latest(sorted(tracebacks, key=lambda traceback: traceback.time))
+        if key:
+            outputs[key].other_tracebacks = kept
+        else:
+            job.other_tracebacks = kept
 
 
 def _take_statuses(job: JobEvidence, transcript: Transcript) -> None:
@@ -121,7 +202,7 @@ def _take_statuses(job: JobEvidence, transcript: Transcript) -> None:
 
 
 def _of_this_attempt(job: JobEvidence, transcript: Transcript) -> list[Printout]:
-    starts = [job.node.start_of(rank.key) - job.node.clock_offset for rank in job.current_ranks]
+    starts = [job.started_at(member) for member in programs_of(job)]
     return [
         printout
         for printout in transcript.printouts
@@ -129,114 +210,36 @@ def _of_this_attempt(job: JobEvidence, transcript: Transcript) -> list[Printout]
     ]
 
 
-def _is_of_another_script(traceback: Traceback, members: list[Member]) -> bool:
-    """Whether it is from a subprocess, or from an earlier step of a shell script."""
-    if not traceback.from_the_top or not traceback.frames:
-        return False
-    outermost = traceback.frames[-1]
-    scripts = set()
-    for member in members:
-        if member.seat or member.process.is_interpreter:
-            script = next(
-                (argument for argument in member.command[1:] if not argument.startswith("-")), ""
-            )
-            if member.seat and not script.endswith(".py"):
-                return False
-            scripts.add(script.rpartition("/")[2])
-    return outermost.function == "<module>" and outermost.file.rpartition("/")[2] not in scripts
-
-
-def _authors(
-    job: JobEvidence,
-    printout: Printout,
-    transcript: Transcript,
-    ranks: list[Member],
-    writers: dict[ProcessKey, Writer],
-) -> list[Member]:
-    """Return who printed it: several only where as many have printed the same."""
-    launcher, traceback = job.launcher_member, printout.traceback
-    if printout.rank is not None and job.launcher:
-        return [rank for rank in ranks if rank.seat and rank.seat.values.rank == printout.rank]
-    if launcher and any(_LAUNCHER_CODE.search(frame.file) for frame in traceback.frames[-6:]):
-        return [launcher]
-    if launcher and launcher.process.is_interpreter and _runs_its_script(launcher, traceback, job):
-        return [launcher]
-    candidates = [rank for rank in ranks if writers[rank.key].stderr == transcript.identity]
-    if len(candidates) == 1 and len(ranks) == len(job.current_ranks):
-        return candidates
-    # mpirun and tee pass on what ranks write into pipes.
-    candidates = candidates or ranks
-    fits = {rank.key: _fit(printout, rank, writers[rank.key]) for rank in candidates}
-    likeliest = _likeliest([rank for rank in candidates if fits[rank.key] != _TOO_FEW], fits)
-    alike = sum(
-        (other.traceback.text, other.rank) == (traceback.text, None)
-        for other in transcript.printouts
-    )
-    return likeliest if len(likeliest) <= alike else []
-
-
-def _likeliest(ranks: list[Member], fits: dict[ProcessKey, int]) -> list[Member]:
-    if exact := [rank for rank in ranks if fits[rank.key] == _EXACT]:
-        return exact
-    # One that wrote enough may just be chatty, and a launcher can stop one that has raised.
-    raised = [rank for rank in ranks if rank.exit and rank.exit.code == 1]
-    if raised and all(fits[rank.key] == _ENOUGH for rank in raised):
-        return raised
-    return [rank for rank in ranks if not rank.exit or rank.exit.code in (1, None)]
-
-
-def _runs_its_script(launcher: Member, traceback: Traceback, job: JobEvidence) -> bool:
-    """Whether it starts in the launcher's script, unless that is the ranks' too (Lightning)."""
-    if not traceback.frames:
-        return False
-    script = traceback.frames[-1].file.rpartition("/")[2]
-
-    def runs(member: Member) -> bool:
-        return any(argument.rpartition("/")[2] == script for argument in member.command[:3])
-
-    return runs(launcher) and not any(map(runs, job.with_role("rank")))
-
-
-def _fit(printout: Printout, rank: Member, writer: Writer) -> int:
-    seen, end = printout.traceback.time, rank.exit and rank.exit.time
-    if end and not -_LAG <= end - seen <= _SHUTDOWN:
-        return _TOO_FEW
-    if writer.totals[-1][0] < min(seen, end or seen):
-        return _UNKNOWN
-    before = writer.totals_around(seen - _LAG, seen - 1)
-    after = writer.totals_around(seen, seen + _LAG)[1:] or before[-1:]
-    if any(later - earlier == printout.size for earlier in before[-3:] for later in after[:2]):
-        return _EXACT
-    return _ENOUGH if after[-1] - before[0] >= 0.8 * printout.size else _TOO_FEW
-
-
 def _record(
+    job: JobEvidence,
     member: Member,
     printouts: list[Printout],
     transcripts: list[Transcript],
     writers: dict[ProcessKey, Writer],
     ranks: list[Member],
 ) -> None:
-    writer, end = writers[member.key], member.exit and member.exit.time
-    rank = member.seat.values.rank if member.seat else -1
+    writer = writers[member.key]
+    rank = member.seat.values.rank if member.seat and member.role == "rank" else -1
     failed_by_itself = member.exit and (member.exit.code or member.exit.signal == SIGABRT)
-    lines, is_shared, is_seen = [], False, False
+    # Where it writes into a pipe, something like tee passes that on to a stream that is read.
+    is_relayed = not any(each.identity in writer.streams[:2] for each in transcripts)
+    lines: list[StreamLine] = []
+    errors: list[StreamLine] = []
+    is_shared = is_seen = False
     for transcript in transcripts:
-        mine = transcript.identity in (writer.stdout, writer.stderr)
-        alone = member.seat and not any(
-            transcript.identity in (writers[rank.key].stdout, writers[rank.key].stderr)
-            for rank in ranks
-            if rank is not member
+        mine = transcript.identity in writer.streams or is_relayed
+        alone = rank >= 0 and not any(
+            is_relayed or transcript.identity in writers[other.key].streams
+            for other in ranks
+            if other is not member
         )
         is_seen |= transcript.identity == writer.stderr
-        for line in transcript.lines:
-            if end and line.time > end + _USUAL_LAG:
-                break
-            if line.rank == rank or (mine and alone):
-                lines.append(line)
-            elif mine and line.rank is None and failed_by_itself and member.seat:
-                lines.append(line)
-                is_shared = True
+        shares = bool(mine and not alone and failed_by_itself and member.seat)
+        labels = {rank, *([None] if shares else [])}
+        for kept, source in ((lines, transcript.lines), (errors, transcript.error_lines)):
+            its = [line for line in source if (mine and alone) or line.rank in labels]
+            kept += _within_life(job, member, its)
+        is_shared |= shares and any(line.rank is None for line in lines)
     traceback = _fatal(printouts, member)
     earlier = member.output and member.output.traceback
     if (
@@ -246,23 +249,52 @@ def _record(
     ):
         return  # its last words have been pushed out since
     if is_seen or lines or traceback:
-        texts = [line.text for line in sorted(lines, key=lambda line: line.time)]
-        member.output = Output(texts[-MAX_LINES:], traceback, is_shared=is_shared)
+        lines.sort(key=lambda line: line.time)
+        errors.sort(key=lambda line: line.time)
+        member.output = Output(
+            [line.text for line in lines[-MAX_LINES:]],
+            traceback,
+            is_shared=is_shared,
+            error_lines=[line.text for line in errors[-MAX_ERROR_LINES:]],
+            written_at=lines[-1].time if lines else None,
+        )
+
+
+def _within_life(job: JobEvidence, member: Member, lines: list[StreamLine]) -> list[StreamLine]:
+    """Return the lines from its start until its exit, which are seen a little later."""
+    start, end = job.started_at(member), end_of(member)
+    # What came before the end of a program that it ran is that program's.
+    for program in programs_of(job) if not member.progress else ():
+        if end_of(program) <= end and job.descends(program, member):
+            start = max(start, end_of(program) + USUAL_LAG)
+    return list(
+        takewhile(
+            lambda line: (
+                line.time < end - LAG
+                or (line.time <= end + LAG // 2 and not _OBITUARY.search(line.text))
+            ),
+            (line for line in lines if line.time >= start),
+        )
+    )
 
 
 def _fatal(printouts: list[Printout], member: Member) -> Traceback | None:
     """Return the last traceback, as long as it may have ended the process."""
     end = member.exit
-    if not end or not end.time:
+    if not end:  # PyTorch labels only an exception that nothing has caught
+        uncaught = (each.traceback for each in printouts if each.rank is not None)
+        return next((each.replace(script="over") for each in uncaught if each.from_the_top), None)
+    if not end.time:
         return None
+    makes_steps = member.progress and len(member.progress.times) > 1
     for printout in sorted(printouts, key=lambda printout: printout.traceback.time, reverse=True):
         traceback = printout.traceback
-        went_on = printout.went_on_at is not None and printout.went_on_at <= end.time + _USUAL_LAG
+        went_on = printout.went_on_at is not None and printout.went_on_at <= end.time + USUAL_LAG
         # A shell goes on after a step that was too short to be seen.
-        can_go_on = not traceback.from_the_top or member.process.is_shell
-        if traceback.time > end.time + _LAG or (went_on and can_go_on):
+        can_go_on = member.process.is_shell or not (traceback.from_the_top or makes_steps)
+        if traceback.time > end.time + LAG or (went_on and can_go_on):
             continue
         # A child of multiprocessing prints the same, and its parent may well go on.
-        ends_it = traceback.ends_the_process and end.code == 1 and end.time - traceback.time < _LAG
+        ends_it = traceback.ends_the_process and end.code == 1 and end.time - traceback.time < LAG
         return traceback.replace(time=min(traceback.time, end.time), ends_the_process=ends_it)
     return None

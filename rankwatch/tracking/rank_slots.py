@@ -4,6 +4,7 @@ from rankwatch.model.events import Executed
 from rankwatch.model.evidence import JobEvidence, Member, RankSlot, RankValues, SlotRecord
 from rankwatch.model.process import Process, ProcessKey
 from rankwatch.tracking import ranks_without_env
+from rankwatch.tracking.helpers import note_hosted, note_start
 from rankwatch.tracking.job_detection import (
     Grouping,
     add_candidate,
@@ -34,6 +35,8 @@ class RankSlots:
             return
         if job.tentative:
             job.tentative = False
+            if not job.discovered:
+                note_hosted(self._registry, job)
             self._registry.requests += [PlaceRank(job, rank) for rank in job.with_role("rank")]
             self._registry.requests += [FindEarlierDeaths(job), Save(job)]
             for rank in job.with_role("rank") if job.discovered else ():
@@ -71,7 +74,7 @@ class RankSlots:
         """Make it a rank of `job`, or else of the job that its values and ancestors point to."""
         process = event.process
         candidates = self.grouping.launcher_candidates(event, values)
-        command = self._enclosing_command(event)
+        command = self.enclosing_command(event)
         if previous := self._registry.in_slot(process.key):
             self.unassign(*previous)
 
@@ -84,6 +87,8 @@ class RankSlots:
         if not job.seats:
             self._note_where_it_started(job, event, values)
             job.tentative &= not late
+            note_start(self._registry, job, event.ancestors)
+            note_hosted(self._registry, job)
         job.launcher_owns_job |= supervises(values.launcher)
         if command and self._registry.command_of(job) is None:
             command.add(job)
@@ -155,8 +160,7 @@ class RankSlots:
             other.role == "rank" and (other.alive or job.launcher) for other in job.members.values()
         ):
             self._registry.discard(job)
-            if member.role == "rank" and member.process.is_interpreter:
-                self._release_workers(job, member)
+            self._release_workers(job, member)
 
     def _note_where_it_started(self, job: JobEvidence, first: Executed, values: RankValues) -> None:
         in_slot = (self._registry.in_slot(ancestor.key) for ancestor in first.ancestors)
@@ -180,13 +184,13 @@ class RankSlots:
         job.tentative = not certain and first.process.key not in self._registry.commands
 
     def _release_workers(self, job: JobEvidence, launcher: Member) -> None:
-        """Make candidates of the workers of a process that spawns ranks: they may become ranks."""
+        """Make candidates of the workers of a process that starts ranks: ranks or helpers."""
         for worker in job.with_role("worker"):
             unattached = worker.alive and not self._registry.memberships(worker.key)
             if unattached and worker.process.is_interpreter:
                 add_candidate(self._registry, worker, [launcher.process, *job.ancestors])
 
-    def _enclosing_command(self, event: Executed) -> Command | None:
+    def enclosing_command(self, event: Executed) -> Command | None:
         for process in (event.process, *event.ancestors):
             if command := self._registry.commands.get(process.key):
                 return command

@@ -1,9 +1,12 @@
 """Decides at each fork and exec what a process is: launcher, rank, wrapper or worker."""
 
+import time
+
 from rankwatch.model.events import Executed, Forked, GroupFormed
 from rankwatch.model.evidence import JobEvidence, Member, RankSlot, RankValues
 from rankwatch.model.lookup import REGISTERED
 from rankwatch.model.process import Process, ProcessKey
+from rankwatch.model.text import is_multiprocessing, is_notebook_kernel, script_of
 from rankwatch.tracking import ranks_without_env, wrappers
 from rankwatch.tracking.job_detection import add_candidate, starts_other_work
 from rankwatch.tracking.launchers import (
@@ -102,11 +105,12 @@ class Roles:
                 self._assign_by_variables(event, newcomer, values, found)
             return
         is_rank = own and own[1].role == "rank"
+        is_kernel = is_notebook_kernel(event.command)
+        command = self.slots.enclosing_command(event) if is_kernel else None
         if (
             inherited
-            and inherited[0].discovered
             and not (is_rank or is_fork)
-            and starts_other_work(newcomer)
+            and (is_kernel or (inherited[0].discovered and starts_other_work(newcomer)))
         ):
             if own:
                 self._registry.remove(*own)
@@ -116,6 +120,8 @@ class Roles:
                 add_candidate(self._registry, newcomer, event.ancestors)
                 for job, _ in self._registry.memberships(key):
                     job.slurm_job = event.variables.get(SLURM_JOB)
+                    if command:
+                        command.add(job)
             self._unwatch_needless_parent(event)
             return
         job, member = inherited
@@ -125,12 +131,15 @@ class Roles:
             member = newcomer.replace(seat=slot)
             self._registry.add(job, member)
         _note_variables(job, event.variables)
+        if relative and event.process.is_interpreter and not is_fork:
+            relative[1].last_child_at = job.started_at(member)
         if member.role == "rank":
             self.slots.rank_changed(job, member)
         elif event.process.is_interpreter and (
-            member.role == "wrapper" or self._is_started_by_wrapper(job, event.ancestors)
+            member.role == "wrapper" or (not is_fork and self._is_started_by_wrapper(job, event))
         ):
             member.is_step = True
+            member.executed_at = time.monotonic_ns() if member.role == "wrapper" else None
             self.hand_over(job, wrappers.after_exec(job, member))
 
     def group_formed(self, event: GroupFormed) -> None:
@@ -158,17 +167,18 @@ class Roles:
         if not successor or successor.role == "rank":
             return
         previous = next(member for member in job.seated(successor.seat) if member.role == "rank")
-        previous.role = "wrapper" if previous.process.is_wrapper else "worker"
+        is_above = job.descends(successor, previous)
+        previous.role = "wrapper" if previous.process.is_wrapper or is_above else "worker"
         successor.role = "rank"
         if previous.role == "worker" and previous.exit:
             self.keep_or_drop_worker(job, previous)
         self.slots.rank_changed(job, successor)
 
     def keep_or_drop_worker(self, job: JobEvidence, worker: Member) -> None:
-        """Keep a dead worker only if it failed, and only so many for each rank."""
+        """Keep a dead worker only if it failed or was a step, and only so many for each rank."""
         if job.ended:  # it is no longer left behind
             self._registry.requests.append(Save(job))
-        if not (worker.exit and worker.exit.status):
+        if not worker.exit or not (worker.exit.status or worker.is_step):
             self._registry.remove(job, worker)
             return
         family = list(job.seated(worker.seat))
@@ -177,16 +187,20 @@ class Roles:
             # Once the rank is dead, what led to its death must not be pushed out.
             rank_lives = any(member.role == "rank" and member.alive for member in family)
             self._registry.remove(job, min(dead, key=_worth_keeping) if rank_lives else worker)
-        if worker.exit.signal and worker.key in job.members:
+        has_failed = worker.exit.signal or (worker.is_step and worker.exit.status != 0)
+        if has_failed and worker.key in job.members:
             self._registry.requests.append(Save(job))
 
-    def _is_started_by_wrapper(self, job: JobEvidence, ancestors: list[Process]) -> bool:
-        """Whether only wrappers are above it, and no interpreter that started a shell."""
-        inside = [
-            job.members[ancestor.key] for ancestor in ancestors if ancestor.key in job.members
-        ]
+    def _is_started_by_wrapper(self, job: JobEvidence, event: Executed) -> bool:
+        """Whether only wrappers are above it. A Python may be one, unless it has begun to train."""
+        inside = [job.members[above.key] for above in event.ancestors if above.key in job.members]
         in_slot = [member for member in inside if member.seat]
-        return bool(in_slot) and all(member.process.is_wrapper for member in in_slot)
+        is_a_program = script_of(event.command) and not is_multiprocessing(event.command)
+        python_may_wrap = is_a_program and not job.frameworks and not job.launcher
+        return bool(in_slot) and all(
+            member.process.is_wrapper or (python_may_wrap and not member.progress)
+            for member in in_slot
+        )
 
     def _assign_by_variables(
         self, event: Executed, rank: Member, values: RankValues, found: list[RankValues]
@@ -236,5 +250,5 @@ def _note_variables(job: JobEvidence, variables: dict[str, str]) -> None:
 
 def _worth_keeping(worker: Member) -> tuple[bool, bool, int]:
     assert worker.exit
-    told = worker.exit.signal or (worker.output and worker.output.traceback)
+    told = worker.exit.signal or worker.progress or (worker.output and worker.output.traceback)
     return bool(worker.oom_kill), bool(told), worker.exit.time or 0

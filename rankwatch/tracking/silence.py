@@ -108,6 +108,8 @@ def _keep_time(job: JobEvidence, ranks: list[Member], now: int) -> Rhythm:
     rhythm = _rhythm_of(job)
     beats = [rank.heartbeat for rank in ranks if rank.heartbeat]
     newest = max((rank.key for rank in ranks), key=lambda key: key.start, default=None)
+    lone = ranks[0].progress if len(ranks) == 1 and not any(beat.used for beat in beats) else None
+    steps = lone.times if lone and job.node.sees_signals else []
     is_new = newest and newest != rhythm.newest
     last = max(
         rhythm.last,
@@ -115,6 +117,8 @@ def _keep_time(job: JobEvidence, ranks: list[Member], now: int) -> Rhythm:
         job.node.start_of(newest) - job.node.clock_offset if newest and is_new else 0,
         *(used.time for beat in beats for used in beat.used),
         *(beat.blind_until or 0 for beat in beats),
+        # A lone process has no collectives, so its steps stand in for them.
+        *steps[-1:],
     )
     rhythm.newest = newest
     if last > rhythm.last:
@@ -126,7 +130,7 @@ def _keep_time(job: JobEvidence, ranks: list[Member], now: int) -> Rhythm:
     else:
         rhythm.checked = now
     is_steady = rhythm.last - rhythm.steady_since >= _STEADY_FOR
-    rhythm.in_stride |= any(
+    rhythm.in_stride |= len(steps) >= _STEPS_IN_TRAINING or any(
         _trains(heartbeat) or (is_steady and _loops(heartbeat)) for heartbeat in beats
     )
     return rhythm

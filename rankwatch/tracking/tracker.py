@@ -13,6 +13,7 @@ from rankwatch.model.requests import RegisterRank
 from rankwatch.model.settings import Settings
 from rankwatch.tracking import wrappers
 from rankwatch.tracking.gpus import Gpus
+from rankwatch.tracking.helpers import Helpers
 from rankwatch.tracking.job_detection import only_hosted_others
 from rankwatch.tracking.job_facts import record_job_event
 from rankwatch.tracking.memory import record_memory
@@ -68,6 +69,7 @@ class Tracker:
         self._registry = Registry(node)
         self._roles = Roles(self._registry, top)
         self._relays = Relays(self._registry)
+        self._helpers = Helpers(self._registry)
         self._gpus = Gpus()
         self._silences = Silences(int(self._settings.stall_seconds * SECOND))
 
@@ -280,6 +282,7 @@ class Tracker:
 
     def _after_exit(self, job: JobEvidence, member: Member) -> None:
         assert member.exit
+        self._helpers.after_exit(job, member)
         if member.exit.counted_kill:
             self._registry.requests.append(FindMemoryHolders(job))
         if member.exit.signal and any(sent.trap for sent in member.signals):

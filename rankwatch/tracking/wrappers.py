@@ -1,14 +1,11 @@
-"""Which process holds a rank's slot when a wrapper script runs several interpreters.
+"""Which process holds a rank's slot, and so is sampled, while a script runs several interpreters.
 
-A script may probe, prepare, train, evaluate and keep a monitor running. Each of those is a step,
-and the slot goes to the step that best explains the script.
+A script may probe, prepare, train, evaluate and keep a monitor running. Each of those is a step.
+Which of them its outcome is about is decided later, in diagnosis/principal.py.
 """
 
 from rankwatch.model.evidence import JobEvidence, Member
-from rankwatch.model.process import SECOND
 
-# A wrapper that ends later than this after a failed step has tolerated the failure.
-_AT_ONCE = SECOND // 2
 _CLEARLY_LARGER = 1.5
 
 
@@ -26,8 +23,13 @@ def after_exec(job: JobEvidence, step: Member) -> Member | None:
 
 
 def after_sample(job: JobEvidence, step: Member) -> Member | None:
+    """Return the step if it has proved to be the trainer: by its progress, or else by its size."""
     rank = _rank_of(job, step)
-    if not rank or not rank.alive or not rank.memory or not step.memory:
+    if not rank or (rank.alive and rank.progress):
+        return None
+    if step.progress:
+        return step
+    if not rank.alive or not rank.memory or not step.memory:
         return None
     return step if step.memory.anon > _CLEARLY_LARGER * rank.memory.anon else None
 
@@ -37,6 +39,8 @@ def after_kill(job: JobEvidence, step: Member) -> Member | None:
     rank = _rank_of(job, step)
     at_death = next((sent.memory for sent in reversed(step.signals) if sent.memory), None)
     if not rank or not at_death or not _was_killed(job, step) or _was_killed(job, rank):
+        return None
+    if rank.progress or not (rank.is_step or rank.process.is_wrapper):
         return None
     return step if not rank.memory or at_death.anon > _CLEARLY_LARGER * rank.memory.anon else None
 
@@ -48,39 +52,29 @@ def after_exit(job: JobEvidence, member: Member) -> Member | None:
     family = list(job.seated(member.seat))
     if member is rank and member.is_step:
         stopped = _was_stopped_by_script(job, member)
-        if member.exit.status and not stopped:
+        if member.exit.status and not stopped and (member.progress or job.launcher):
             return None
-        others = [other for other in family if other.alive and other.is_step]
+        living = [other for other in family if other.alive]
+        steps = [other for other in living if other.is_step and other.role == "worker"]
         wrappers = [
-            other for other in family if other.alive and other.role == "wrapper" and stopped
+            other
+            for other in living
+            if other.role == "wrapper" and (stopped or other.process.is_interpreter)
         ]
-        return next(iter(others + wrappers), None)
-    if member.key != member.seat.first or member.exit.code is None or _was_killed(job, rank):
+        return next(iter(steps + wrappers[::-1]), None)
+    if member.key != member.seat.first or not rank.alive:
         return None
-
-    passed_on = [
-        other
-        for other in family
-        if other.is_step
-        and other.exit
-        and member.exit.code
-        and _shell_status(other) == member.exit.code
-    ]
-    if passed_on:
-        failed = [step for step in passed_on if not _was_stopped_by_script(job, step)] or passed_on
-        return max(failed, key=lambda step: step.exit.time or 0 if step.exit else 0)
-    end = rank.exit
-    tolerated = end and end.code and (member.exit.time or 0) - (end.time or 0) > _AT_ONCE
-    return member if tolerated else None
+    # The script has ended. What it leaves running is a helper, if something else did the work.
+    worked = job.ran_beside_hosted(rank) or any(
+        step.exit and (step.progress or (step.exit.status and member.exit.status))
+        for step in family
+        if step.is_step and not rank.progress
+    )
+    return member if worked else None
 
 
 def _rank_of(job: JobEvidence, member: Member) -> Member | None:
     return next((other for other in job.seated(member.seat) if other.role == "rank"), None)
-
-
-def _shell_status(step: Member) -> int | None:
-    assert step.exit
-    return 128 + step.exit.signal if step.exit.signal else step.exit.code
 
 
 def _was_killed(job: JobEvidence, step: Member) -> bool:
