@@ -23,9 +23,11 @@ def main(arguments: Namespace) -> None:
     elif arguments.json:
         show(as_json(_explain(arguments)), sys.stdout)
     else:
-        from rankwatch.render.answer import render_answer
+        from rankwatch.render.answer import render_answer, which_job
 
-        show(render_answer(_explain(arguments), paint_for(sys.stdout)), sys.stdout)
+        report = _explain(arguments)
+        which = None if arguments.log else which_job(report)
+        show(render_answer(report, paint_for(sys.stdout), which), sys.stdout)
 
 
 def _explain(arguments: Namespace) -> Report:

@@ -3,7 +3,7 @@
 import re
 
 from rankwatch.diagnosis.case import Case, IndexedJob
-from rankwatch.model.last_moments import ThreadStack
+from rankwatch.model.last_moments import STEPS_TO_SURVIVE, ThreadStack
 from rankwatch.model.process import SECOND
 from rankwatch.model.record import Record
 from rankwatch.model.report import Frame, Phase, Step, Thread
@@ -40,7 +40,6 @@ _NAMED = [
     (re.compile(r"train(ing)?(_step|_loop|_epoch|_one_epoch)?|backward"), "training"),
 ]
 _LIBRARY_TRAINING = ("training_step", "backward")
-# A stack that broke off at a swapped-out frame says less than a sample this recent.
 _FRESH_SAMPLE = 60 * SECOND
 _FULL_DEPTH = 64
 _AT_THE_SIGNAL = 2 * SECOND
@@ -103,10 +102,21 @@ def _stacks_at_the_end(case: Case) -> tuple[list[ThreadStack], float]:
     if sampled and not (first and is_whole and (first.is_main or _is_the_culprit(case, first))):
         now = case.time or (case.member.memory.time if case.member.memory else 0)
         age = now - sampled[0].time
-        if (age >= 0 or not case.time) and (not first or age <= _FRESH_SAMPLE):
+        if (age >= 0 or not case.time) and not _is_stale(case, sampled, age):
             ordered = sorted(sampled, key=lambda each: not each.is_main)
             return [each for each in ordered if each.frames], max(round(age / SECOND, 3), 0.001)
     return [each for each in stacks if each.frames], 0.0
+
+
+def _is_stale(case: Case, sampled: list[ThreadStack], age: int) -> bool:
+    """Whether the process is known, or likely, to have moved on to other work since."""
+    frames = next((each.frames for each in sampled if each.is_main), [])
+    if age > SECOND and any(each.file.startswith("<frozen importlib") for each in frames):
+        return True
+    phase = phase_of(frames)
+    in_the_loop = phase and phase.name in ("training", "fetching data")
+    went_on = case.job.steps_after(sampled[0].time) >= STEPS_TO_SURVIVE
+    return bool(case.time) and (age > _FRESH_SAMPLE or (went_on and not in_the_loop))
 
 
 def _probed(case: Case) -> list[ThreadStack]:
@@ -131,8 +141,10 @@ def _probed(case: Case) -> list[ThreadStack]:
 
 def _is_the_culprit(case: Case, stack: ThreadStack) -> bool:
     sent = case.trigger
-    if not sent:  # the thread that called _exit
-        return bool(case.exit_code) and not stack.signal and not stack.is_main
+    if not sent:  # the thread that the hook saw crash, or that called _exit
+        if stack.signal:
+            return stack.signal == case.exit_signal
+        return bool(case.exit_code) and not stack.is_main
     return sent.thread == stack.thread and (sent.origin == "fault" or case.sent_by_itself(sent))
 
 

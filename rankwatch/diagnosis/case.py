@@ -8,11 +8,11 @@ from rankwatch.diagnosis.memory.patterns import MemoryPattern
 from rankwatch.diagnosis.timeline import OnTimeline, put_at
 from rankwatch.model.evidence import JobEvidence, Member, RankSlot, Role
 from rankwatch.model.gpu_evidence import GpuIncident
-from rankwatch.model.last_moments import Progress, ThreadStack, Traceback
+from rankwatch.model.last_moments import STEPS_TO_SURVIVE, Progress, ThreadStack, Traceback
 from rankwatch.model.process import CountedKill, ProcessKey, Signal, SignalSender
 from rankwatch.model.record import Record
 from rankwatch.model.report import Cause, Confidence, Fault
-from rankwatch.model.text import printable, program_name, signal_name
+from rankwatch.model.text import is_notebook_kernel, printable, program_name, signal_name
 
 
 class Verdict(Record):
@@ -34,7 +34,7 @@ class Case(OnTimeline):
 
     def __init__(self, job: JobEvidence, member: Member) -> None:
         super().__init__(member.exit.time if member.exit else None)
-        self.job = job
+        self.job = IndexedJob.of(job)
         self.member = member
         self.failed = bool(member.exit and member.exit.status)
         self.fatal: Signal | None = None  # the signal it died of
@@ -49,6 +49,8 @@ class Case(OnTimeline):
         self.left_by: Case | None = None  # a peer that hung up on it and exited with 0
         self.gpu_incident: GpuIncident | None = None  # that began its end
         self.stood_at: list[ThreadStack] = []  # its stacks while its job was stalled
+        self.raised_later: Traceback | None = None  # in consequence of `raised`
+        self.named_rank: int | None = None  # of a worker, by the launcher that relays its error
         self.ended_at: int | None = None  # `time`, before a hang took its place
 
     @property
@@ -80,6 +82,29 @@ class Case(OnTimeline):
         return bool(self.member.oom_kill or self.member.oom_log or self.counted_kill)
 
     @property
+    def exit_time(self) -> int:
+        """Far in the future if it has not exited, or not at a known time."""
+        return (self.member.exit and self.member.exit.time) or 1 << 63
+
+    @property
+    def was_survived(self) -> bool:
+        """Whether the job went on working after its first symptom."""
+        since = self.raised_later.time if self.raised_later else self.time
+        return self.job.steps_after(since) >= STEPS_TO_SURVIVE
+
+    @property
+    def is_helper(self) -> bool:
+        """Whether a script started it beside the rank, or before it."""
+        if self.member.role != "worker" or not self.member.is_step:
+            return False
+        if any(helper.key == self.key for helper in self.job.helpers):
+            return True
+        return all(
+            above.role != "rank" or self.job.predates(self.member, above)
+            for above in self.job.ancestors_of(self.member)
+        )
+
+    @property
     def last_rss(self) -> int:
         return self.member.memory.rss if self.member.memory else 0
 
@@ -91,7 +116,11 @@ class Case(OnTimeline):
     def short_name(self) -> str:
         """'rank 1', 'torchrun', 'a worker of rank 1'; in a job of one, the program."""
         seat, role = self.member.seat, self.member.role
-        if not seat or (role != "worker" and not self.job.launcher):
+        if self.named_rank is not None:
+            return f"rank {self.named_rank}"
+        if is_notebook_kernel(self.member.command) and role == "rank":
+            return "the notebook's kernel"
+        if not seat or self.is_helper or (role != "worker" and not self.job.launcher):
             return self.program
         owner = f"rank {seat.values.rank}" if self.job.launcher else "the job"
         if role == "rank":
@@ -106,7 +135,8 @@ class Case(OnTimeline):
             return f"The launcher {self.program} (pid {pid})"
         if self.short_name == self.program:
             return f"{self.program} (pid {pid})"
-        name = "" if role == "rank" else f"{printable(self.member.process.comm)}, "
+        is_rank = role == "rank" or self.named_rank is not None
+        name = "" if is_rank else f"{printable(self.member.process.comm)}, "
         return f"{self.short_name.capitalize()} ({name}pid {pid})"
 
     @property
@@ -148,6 +178,11 @@ class IndexedJob(JobEvidence):
     def of(cls, job: JobEvidence) -> "IndexedJob":
         return job if isinstance(job, IndexedJob) else cls(**vars(job))
 
+    def with_members(self, changed: dict[ProcessKey, Member]) -> "IndexedJob":
+        """Return a copy with an index of its own."""
+        fields = {name: value for name, value in vars(self).items() if name in self._types}
+        return IndexedJob.of(JobEvidence(**fields).replace(members=self.members | changed))
+
     def with_role(self, *roles: Role) -> Iterator[Member]:
         if roles not in self._by_roles:
             self._by_roles[roles] = list(super().with_role(*roles))
@@ -166,6 +201,16 @@ class IndexedJob(JobEvidence):
         told = [(each.seat, each.progress) for each in self.with_role("rank")]
         known = [(seat.attempt, progress) for seat, progress in told if seat and progress]
         return dict(sorted(known, key=lambda pair: pair[1].time))
+
+    @cached_property
+    def step_times(self) -> list[list[int]]:
+        """For each process that prints steps, when it printed the latest."""
+        return [each.progress.times for each in self.members.values() if each.progress]
+
+    def steps_after(self, time: int | None) -> int:
+        """How many steps the job is known to have made since."""
+        since = time or 1 << 63
+        return max((sum(at > since for at in times) for times in self.step_times), default=0)
 
     @cached_property
     def _by_roles(self) -> dict[tuple[Role, ...], list[Member]]:

@@ -6,6 +6,7 @@ from rankwatch.diagnosis.case import Case, Verdict, sender_key
 from rankwatch.diagnosis.hangs.timeouts import explain_timeout
 from rankwatch.diagnosis.job_cases import JobCases
 from rankwatch.diagnosis.memory.kills import explain_oom_kill, explain_watchdog_kill
+from rankwatch.diagnosis.no_ebpf.confidence import explain_signal_told
 from rankwatch.diagnosis.rules import consequences
 from rankwatch.diagnosis.rules.crashes import explain_fault
 from rankwatch.diagnosis.rules.exceptions import explain_exception
@@ -33,6 +34,7 @@ KILL_RULES: tuple[Rule, ...] = (
 RULES: tuple[Rule, ...] = (
     consequences.explain_early_leaver,
     consequences.explain_peer_lost_elsewhere,
+    explain_signal_told,
     explain_shortage,
     explain_exception,
     explain_fault,
@@ -69,6 +71,11 @@ def _explain(ends: JobCases, case: Case) -> Verdict:
             return _explain(ends, case)
         case.trigger = None
         return explain_overtaken_shutdown(case)
+    return explain_alone(case)
+
+
+def explain_alone(case: Case) -> Verdict:
+    """Explains a process by its own evidence."""
     for rule in RULES if case.raised else KILL_RULES + RULES:
         if verdict := rule(case):
             return verdict

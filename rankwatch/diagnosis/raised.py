@@ -7,11 +7,12 @@ from rankwatch.diagnosis.case import Case, sender_key
 from rankwatch.diagnosis.known_errors import KnownError, all_matches, points_to_the_group
 from rankwatch.diagnosis.known_errors.workers import is_relayed
 from rankwatch.model.causes import cause_info
-from rankwatch.model.last_moments import Traceback
+from rankwatch.model.last_moments import STEPS_TO_SURVIVE, Traceback
 from rankwatch.model.process import SECOND
 
-# From printing an exception that it caught to the exit of a script that gives up on it.
-_GIVING_UP = 2 * SECOND
+# From the last words of a script that gives up to its exit. A framework takes long to unload.
+_GIVING_UP = SECOND * 2 // 5
+UNLOADING = 2 * SECOND
 _SHUTDOWN = 60 * SECOND
 _CHILD_FAILED = re.compile(
     r"CalledProcessError|Process(Raised|Exited)Exception|BrokenProcessPool|DataLoader worker \(pid"
@@ -20,13 +21,23 @@ _ABOUT_A_WORKER = re.compile(
     r"worker|child|process|pool|pipe|connection|EOF|Empty|timeout|timed out|died|dead|killed|exit",
     re.I,
 )
+_NO_ANSWER = re.compile(r"connect|pipe|EOF|timeout|timed out|server|URLError|died|dead", re.I)
+# More than a queue usually holds ready.
+_PREFETCHED_STEPS = 16
 _WHAT = re.compile(r"what\(\): +(.*)")
 _WORKER_PIDS = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)")
 
 
 def fatal_traceback(case: Case) -> Traceback | None:
-    printed = case.member.output and case.member.output.traceback
-    if not printed or printed.type == "KeyboardInterrupt" or case.exit_code == 0:
+    """Return the exception that ended it, whether or not it was caught on the way."""
+    if case.exit_code == 0:
+        return None
+    hooked = [each for each in case.member.recorded if not each.thread]
+    printed = case.member.output.traceback if case.member.output else None
+    if hooked:  # where the script has replaced the hook, that learns of it only at the exit
+        seen = printed.time if printed and printed.type == hooked[-1].type else hooked[-1].time
+        printed = hooked[-1].replace(time=min(seen, hooked[-1].time))
+    if not printed or printed.type == "KeyboardInterrupt":
         return None
     # mpirun and tee repeat what others wrote.
     if printed.script == "unknown" and not case.member.process.is_interpreter:
@@ -41,14 +52,105 @@ def fatal_traceback(case: Case) -> Traceback | None:
     if printed.script in ("running", "other_thread") or (
         printed.script == "unknown" and printed.from_the_top is False
     ):
-        return printed if end.code == 1 and end.time - printed.time <= _GIVING_UP else None
+        return printed if end.code and _gave_up_on(case, printed) else None
     launcher = case.job.launcher_member
     stopped = launcher and sender_key(case.trigger) == launcher.key
     if launcher and not case.job.node.sees_signals:
         ended_well = launcher.exit and launcher.exit.code == 0
         stopped = end.signal == SIGTERM or (end.status is None and not ended_well)
-    followed = (end.code == 1 or stopped) and end.time - printed.time <= _SHUTDOWN
-    return printed if followed and printed.from_the_top is not False else None
+    if printed.from_the_top is False or end.time - printed.time > _SHUTDOWN:
+        return None
+    # Uncaught, it gives status 1. One that was caught at the top level looks the same.
+    may_linger = end.code == 1 and (case.job.frameworks or case.job.launcher)
+    follows = stopped or (end.code and _gave_up_on(case, printed, patient=bool(may_linger)))
+    return printed if follows else None
+
+
+def _gave_up_on(case: Case, printed: Traceback, patient: bool = False) -> bool:
+    """Whether it left over an exception that it printed: with no more work, and no other reason."""
+    output = case.member.output
+    assert output
+    if case.job.steps_after(printed.time) >= STEPS_TO_SURVIVE:
+        return False
+    later = [line for line in output.error_lines[-1:] if printed.message[:40] not in line]
+    reasons = [row for line in later for row in _own_causes(line) if not _is_effect(row)]
+    if reasons and not _own_causes(printed.text):
+        return False
+    quiet = case.exit_time - max(printed.time, output.written_at or 0)
+    allowed = _GIVING_UP + UNLOADING * bool(case.job.frameworks)
+    return case.exit_time - printed.time <= _SHUTDOWN and (patient or quiet <= allowed)
+
+
+def other_tracebacks(case: Case) -> list[Traceback]:
+    """Return all that it printed or the hook recorded, oldest first."""
+    output = case.member.output
+    printed = [*output.other_tracebacks, output.traceback] if output else []
+    recorded = {each.text for each in case.member.recorded}
+    rest = [each for each in printed if each and each.text not in recorded]
+    return sorted([*case.member.recorded, *rest], key=lambda each: each.time)
+
+
+def thread_behind(case: Case, raised: Traceback | None) -> Traceback | None:
+    """Return the exception of a thread for whose results it then waited in vain."""
+    if not raised or not re.search("Empty|Timeout", raised.type):
+        return None
+    steps = _PREFETCHED_STEPS if raised.type.endswith("Empty") else STEPS_TO_SURVIVE
+    dead = [
+        each
+        for each in (*case.job.other_tracebacks, *other_tracebacks(case))
+        if each.thread and each.time <= raised.time and case.job.steps_after(each.time) < steps
+    ]
+    return max(dead, key=lambda each: each.time, default=None)
+
+
+def first_in_chain(printed: Traceback) -> Traceback | None:
+    """Return the exception that was being handled, or relayed, when this one was raised."""
+    if not printed.earlier:
+        return None
+    kind, _, message = printed.earlier[0].partition(": ")
+    return Traceback(printed.time, kind, message, printed.first_frames, "unknown")
+
+
+def parting_error(case: Case) -> tuple[KnownError, str] | None:
+    """Return the known error that it named in a line before it gave up, and that line."""
+    output = case.member.output
+    if case.raised or case.trigger or not case.exit_code or not output:
+        return None
+    lines = output.error_lines
+    named = [(rows[0], line) for line in reversed(lines) if (rows := _own_causes(line))]
+    return min(named, key=lambda each: _is_effect(each[0]), default=None)
+
+
+def _is_effect(row: KnownError) -> bool:
+    info = cause_info(row.cause)
+    return info.lacked_a_peer or info.family == "consequence"
+
+
+def _own_causes(text: str) -> list[KnownError]:
+    if re.search(r"skipp|retry|ignor", text, re.I):
+        return []
+    rows = all_matches(text)
+    return [
+        row
+        for row in rows
+        if row.cause != "python_exception" and cause_info(row.cause).family != "stop"
+    ]
+
+
+def says_nothing(case: Case) -> bool:
+    """Whether it exited with a failure and gave no reason that is understood."""
+    return bool(case.exit_code) and not (case.raised or case.trigger or parting_error(case))
+
+
+def lacks_a_file(case: Case) -> bool:
+    return bool(case.raised and re.search("FileNotFound|No such file", case.raised.text))
+
+
+def got_no_answer(case: Case) -> bool:
+    """Whether its error is what a client gets whose server has gone."""
+    output = case.member.output
+    words = case.raised.text if case.raised else "\n".join(output.error_lines if output else [])
+    return bool(_NO_ANSWER.search(words))
 
 
 def is_uncaught(printed: Traceback) -> bool:
@@ -66,6 +168,8 @@ def known_error_of(case: Case) -> KnownError | None:
         rows, text = known_errors_in(case.raised), case.raised.text
     elif text := _uncaught_in_cpp(case):
         rows = all_matches(text)
+    elif parting := parting_error(case):
+        rows, text = [parting[0]], parting[1]
     else:
         return None
     if is_relayed(text):  # its child lost a peer or a worker; it did not
@@ -103,6 +207,12 @@ def is_lost_connection(printed: Traceback) -> bool:
 
 def is_lost_peer(printed: Traceback) -> bool:
     return any(row.cause == "peer_lost" for row in known_errors_in(printed))
+
+
+def is_its_own(printed: Traceback) -> bool:
+    """Whether it tells of more than a peer that is gone or late, or than Ctrl-C."""
+    is_effect = any(cause_info(row.cause).lacked_a_peer for row in known_errors_in(printed))
+    return not is_effect and printed.type != "KeyboardInterrupt"
 
 
 def is_about_the_group(printed: Traceback) -> bool:

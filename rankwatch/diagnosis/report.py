@@ -5,16 +5,19 @@ import re
 import shlex
 
 from rankwatch.diagnosis.activity import activity_of
-from rankwatch.diagnosis.case import Case, IndexedJob
+from rankwatch.diagnosis.case import Case
 from rankwatch.diagnosis.hangs.counts import collectives_of
 from rankwatch.diagnosis.memory.figures import describe_memory
 from rankwatch.diagnosis.memory.patterns import WEIGHTS
+from rankwatch.diagnosis.other_errors import past_failures
+from rankwatch.diagnosis.raised import first_in_chain
 from rankwatch.diagnosis.retry import with_retry_advice
 from rankwatch.diagnosis.root_cause import Chain
 from rankwatch.diagnosis.rules.gpu import gpus_of
 from rankwatch.model.causes import cause_info
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.identity import finding_id
+from rankwatch.model.last_moments import Traceback
 from rankwatch.model.lookup import REGISTERED
 from rankwatch.model.process import SECOND, SignalSender
 from rankwatch.model.redaction import without_secrets_of_members
@@ -160,8 +163,8 @@ def find_recurrence(
 
 
 def diagnose(job: JobEvidence) -> Report:
-    job = IndexedJob.of(without_secrets_of_members(job))
-    chain = Chain(job)
+    chain = Chain(without_secrets_of_members(job))
+    job = chain.job
     own_causes = [case for case in chain.cases if case.failed and not case.follows]
     ranks = [case for case in chain.cases if case.member.role == "rank"]
     in_full = [chain.root, *(own_causes or ranks[:1])[:_FINDINGS_IN_FULL]]
@@ -211,6 +214,8 @@ def _job(job: JobEvidence, chain: Chain) -> Job:
         rendezvous=(values and (values.rendezvous or "").strip(":")) or None,
         slurm_job=job.slurm_job,
         name=values.rendezvous if values and job.launcher == REGISTERED else None,
+        other_error=chain.other_error,
+        past_failures=past_failures(chain),
     )
 
 
@@ -246,6 +251,9 @@ def _finding(case: Case, chain: Chain, in_full: bool) -> Finding:
     end, collectives = member.exit, collectives_of(member.heartbeat, when)
     exit_signal = signal_name(case.exit_signal) if case.exit_signal else None
     sender = case.trigger.sender if case.trigger else None
+    rank = slot.values.rank if slot and not (case.is_helper and job.launcher) else None
+    silence = job.silences.get(case.attempt or 0)
+    view = silence.views.get(case.key) if silence and case.stood_at else None
     workers = [each for each in chain.family(case) if each.member.role == "worker"]
     return Finding(
         id=finding_id(job.id, case.key),
@@ -255,8 +263,8 @@ def _finding(case: Case, chain: Chain, in_full: bool) -> Finding:
         name=case.short_name,
         command=(shlex.join(member.command) or None) if member.process.uid == job.uid else None,
         role="worker" if member.role == "wrapper" else member.role,
-        rank=slot.values.rank if slot else None,
-        local_rank=slot.values.local_rank if slot else None,
+        rank=rank if case.named_rank is None else case.named_rank,
+        local_rank=slot.values.local_rank if slot and rank is not None else None,
         attempt=case.attempt,
         time=when(case.time) if case.time else None,
         exit=Exit(end.code, exit_signal, when(end.time) if end.time else None) if end else None,
@@ -268,15 +276,21 @@ def _finding(case: Case, chain: Chain, in_full: bool) -> Finding:
         placement=job.record_of(member).placement
         or Placement(False, None if slot else "it is the launcher"),
         workers=sum(each.member.alive for each in workers) if member.role == "rank" else 0,
-        exception=PythonException(case.raised.type, case.raised.message) if case.raised else None,
+        exception=_exception(case.raised),
+        wrapped_exception=_exception(case.raised and first_in_chain(case.raised)),
         output=member.output.lines if member.output else None,
         core=core_of(case),
         gpus=gpus_of(case, when),
         collective=collectives[-1] if collectives else None,
         communicators=collectives,
+        stuck_worker=view.stuck_worker if view else None,
         **vars(activity),
         **vars(verdict),
     )
+
+
+def _exception(raised: Traceback | None) -> PythonException | None:
+    return PythonException(raised.type, raised.message) if raised else None
 
 
 def _sender(job: JobEvidence, sender: SignalSender) -> Sender:

@@ -3,9 +3,14 @@
 from rankwatch.diagnosis import timeline
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.explain import explain_each
+from rankwatch.diagnosis.hangs.after_error import blame_error_behind
 from rankwatch.diagnosis.hangs.outcome import weigh_silence
 from rankwatch.diagnosis.job_cases import JobCases
+from rankwatch.diagnosis.links import is_only_by_time
 from rankwatch.diagnosis.no_ebpf.confidence import doubt_root, explain_vanishing
+from rankwatch.diagnosis.other_errors import weigh_other_errors
+from rankwatch.diagnosis.raised import are_alike
+from rankwatch.diagnosis.rules.exceptions import describe_raise
 from rankwatch.diagnosis.rules.gpu import find_gpu_faults
 from rankwatch.diagnosis.rules.group_kills import find_incidents
 from rankwatch.diagnosis.rules.signals import (
@@ -16,7 +21,7 @@ from rankwatch.diagnosis.symptoms import PROMPTLY, find_symptoms
 from rankwatch.model.causes import cause_info
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import SECOND
-from rankwatch.model.report import Stall
+from rankwatch.model.report import OtherError, Stall
 from rankwatch.model.text import rank_list
 
 # A loss is noticed a little after it happens, and a cause comes before its effect.
@@ -33,8 +38,12 @@ class Chain(JobCases):
         explain_each(self)
         self.stall = _explain_hangs(self)
         self.root = _choose_root(self)
+        self.other_error: OtherError | None = None
         if self.root:
+            self.root = blame_error_behind(self, self.root, self.stall)
             _add_doubts(self, self.root)
+            _add_ranks_that_raised_alike(self, self.root)
+            self.other_error = weigh_other_errors(self, self.root)
         _drop_repeats(self)
 
 
@@ -105,10 +114,39 @@ def _choose_root(ends: JobCases) -> Case | None:
 
 def _add_doubts(ends: JobCases, root: Case) -> None:
     _add_what_is_out_of_sight(ends, root)
+    lost_it = [case for case in ends.cases if case.follows is root and root.member.role == "worker"]
+    if (
+        root.verdict
+        and lost_it
+        and lost_it[0].verdict
+        and lost_it[0].verdict.cause == "worker_lost"
+    ):
+        _doubt_link(root.verdict, lost_it[0], root)
     if ends.job.node.sees_signals:
         admit_losses(root)
     else:
         doubt_root(root, ends.cases)
+
+
+def _doubt_link(verdict: Verdict, case: Case, worker: Case) -> None:
+    if is_only_by_time(case, worker) and verdict.confidence == "observed":
+        verdict.confidence = "inferred"
+        verdict.missing.append(f"Whether {case.short_name} failed of that, or by itself.")
+
+
+def _add_ranks_that_raised_alike(ends: JobCases, root: Case) -> None:
+    slot, raised = root.member.seat, root.raised
+    if not slot or not raised or not root.verdict or root.verdict.cause != "python_exception":
+        return
+    alike = sum(
+        case.member.role == "rank" and are_alike(case.raised, raised)
+        for case in ends.cases
+        if case.raised and case.attempt == root.attempt
+    )
+    if 1 < alike == len(ends.job.current_ranks):
+        where = " on this node" * (alike < slot.values.world_size)
+        who = "Both ranks" if alike == 2 else f"All {alike} ranks"
+        root.verdict.summary = f"{who}{where} {describe_raise(raised)}"
 
 
 def _add_what_is_out_of_sight(ends: JobCases, root: Case) -> None:

@@ -3,11 +3,11 @@
 from signal import SIGABRT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM
 
 from rankwatch.diagnosis import timeline
-from rankwatch.diagnosis.case import Case, sender_key
+from rankwatch.diagnosis.case import Case, IndexedJob, sender_key
 from rankwatch.diagnosis.no_ebpf.oom_victim import find_counted_kills
 from rankwatch.diagnosis.no_ebpf.order import order_without_probes
-from rankwatch.diagnosis.raised import blames_a_child, fatal_traceback
-from rankwatch.model.evidence import JobEvidence
+from rankwatch.diagnosis.raised import blames_a_child, fatal_traceback, thread_behind
+from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.process import SECOND, ProcessKey, Signal
 
 SHUTDOWN_SIGNALS = (SIGTERM, SIGINT, SIGHUP, SIGQUIT)
@@ -23,10 +23,8 @@ INTERPRETER_SHUTDOWN = 60 * SECOND
 
 
 def find_symptoms(job: JobEvidence) -> dict[ProcessKey, Case]:
-    cases = {key: Case(job, member) for key, member in job.members.items()}
-    for case in cases.values():
-        _find_trigger(case)
-        _find_exception(case)
+    job = IndexedJob.of(job)
+    cases = {key: with_symptom(job, member) for key, member in job.members.items()}
     if launcher := job.launcher_member:
         _find_signal_passed_on(cases[launcher.key], list(cases.values()))
     ranks = [case for case in cases.values() if case.member.role == "rank"]
@@ -38,6 +36,14 @@ def find_symptoms(job: JobEvidence) -> dict[ProcessKey, Case]:
         find_counted_kills(list(cases.values()))
         order_without_probes(job, list(cases.values()))
     return cases
+
+
+def with_symptom(job: JobEvidence, member: Member) -> Case:
+    """Return the process's case, as far as its own evidence goes."""
+    case = Case(job, member)
+    _find_trigger(case)
+    _find_exception(case)
+    return case
 
 
 def ended_by_itself(case: Case) -> bool:
@@ -65,7 +71,9 @@ def _find_trigger(case: Case) -> None:
 
 
 def _find_exception(case: Case) -> None:
-    raised = fatal_traceback(case)
+    raised = last = fatal_traceback(case)
+    if thread := thread_behind(case, raised):
+        raised, case.raised_later = thread, last
     if not raised or (case.trigger and case.trigger.time <= raised.time):
         return
     case.failed = True

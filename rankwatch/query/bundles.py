@@ -54,6 +54,7 @@ def _without_other_users(job: JobEvidence) -> JobEvidence:
     own_cgroups = set(_cgroups_of(job))
     return job.replace(
         members={key: with_senders(member) for key, member in job.members.items()},
+        helpers=[with_senders(helper) for helper in job.helpers],
         ancestors=[_process(job, ancestor) for ancestor in job.ancestors],
         run_root=job.run_root and _process(job, job.run_root),
         censuses=[_memory_holders(job, holders, own_cgroups) for holders in job.censuses],

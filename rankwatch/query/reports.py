@@ -153,14 +153,25 @@ class Queries:
         stored += self._store.unfinished(uid) if self._store else []
         # One that lies ahead is from before the clock was set back.
         ahead = timestamp(time.time_ns() + CLOCK_SLACK)
+        known = self._with_recent(stored)
         failures = [
             (job.uid == uid, (when := _went_wrong(job.report)) < ahead, when, job.report)
-            for job in self._with_recent(stored)
+            for job in known
             if job.report.root_cause or job.report.job.stall
         ]
         if not failures:
             raise NotFound("no failed job is on record; `rankwatch jobs` lists what was watched")
-        return max(failures, key=lambda failure: failure[:3])[3]
+        report = max(failures, key=lambda failure: failure[:3])[3]
+        running = [
+            job.report
+            for job in known
+            if job.uid == uid and job.report.job.state == "running"
+            if _beginning(job.report) > _beginning(report) and job.report.findings
+        ]
+        if newer := max(running, key=_beginning, default=None):
+            match = OtherMatch(newer.job.id, newer.findings[0].pid or 0, newer.job.started)
+            return report.replace(newer_job=match)
+        return report
 
     def _report(self, job: str) -> Report | None:
         if job in self._recent:

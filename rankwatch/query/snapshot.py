@@ -19,7 +19,8 @@ def _pid_entries(job: JobEvidence, report: Report) -> list[PidEntry]:
     reported = {finding.id for finding in report.findings}
     ranks = {rank.seat.first: rank for rank in job.with_role("rank") if rank.seat}
     entries = []
-    for member in job.members.values():
+    helpers = [each for each in job.helpers if finding_id(job.id, each.key) in reported]
+    for member in (*job.members.values(), *helpers):
         finding = finding_id(job.id, member.key)
         if finding not in reported and member.seat and member.seat.first in ranks:
             finding = finding_id(job.id, ranks[member.seat.first].key)

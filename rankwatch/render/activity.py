@@ -4,7 +4,15 @@ import os
 
 from rankwatch.model.causes import cause_info
 from rankwatch.model.report import Finding, Frame, Job
-from rankwatch.model.text import duration, headline, is_library, printable, short_place, size
+from rankwatch.model.text import (
+    duration,
+    gist,
+    headline,
+    is_library,
+    printable,
+    short_place,
+    size,
+)
 from rankwatch.render.layout import clip, columns
 
 _ROOM = 69
@@ -36,6 +44,13 @@ def stack_rows(finding: Finding, *label: str) -> list[str]:
     return _fill(pieces)
 
 
+def worker_rows(finding: Finding) -> list[str]:
+    if not (worker := finding.stuck_worker):
+        return []
+    alone = finding.replace(stack=worker.stack, phase=None, threads=[], stack_age=None)
+    return stack_rows(alone, f"pid {worker.pid}:")
+
+
 def fault_rows(finding: Finding) -> list[str]:
     fault, rows = finding.fault, []
     if fault and fault.module and cause_info(finding.cause).shows_fault:
@@ -48,11 +63,14 @@ def fault_rows(finding: Finding) -> list[str]:
 
 
 def error_rows(finding: Finding) -> list[str]:
-    """Where the summary names a cause, and not the exception that told of it."""
-    raised = finding.exception
-    if not raised or not cause_info(finding.cause).shows_exception:
-        return []
-    return [clip(headline(raised.type, raised.message), _ROOM)]
+    """The exception, where the summary names only its cause, and the one that it wraps."""
+    raised, rows = finding.exception, []
+    if raised and cause_info(finding.cause).shows_exception:
+        rows.append(clip(headline(raised.type, raised.message), _ROOM))
+    first = finding.wrapped_exception
+    if raised and first and not (first.message and first.message in raised.message):
+        rows.append(clip(f"from {headline(first.type, first.message)}", 2 * _ROOM - 10))
+    return rows
 
 
 def core_rows(finding: Finding, watched: bool) -> list[str]:
@@ -70,7 +88,7 @@ def output_rows(finding: Finding) -> list[str]:
         return []
     # C++ and faulthandler print the reason first, and a long backtrace after it.
     reasons = [each for each in lines if not each.lstrip().startswith(("frame #", 'File "'))]
-    return [clip(each.strip(), _ROOM) for each in (reasons or lines)[-_OUTPUT_LINES:]]
+    return [clip(gist(each, 500), _ROOM) for each in (reasons or lines)[-_OUTPUT_LINES:]]
 
 
 def leftover_rows(job: Job) -> list[str]:

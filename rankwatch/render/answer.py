@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import time
+
 from rankwatch.model.report import Report
+from rankwatch.model.text import duration, seconds_between, timestamp
 from rankwatch.render.colour import paint_start, plain
 from rankwatch.render.explanation import LABEL_WIDTH, explain
 from rankwatch.render.layout import wrap
@@ -31,7 +34,7 @@ _FIRST_TO_GO = [
     ("Not", 0),
     ("Also", 0),
 ]
-# The same, to make room for the nodes.
+# The same, where that is not enough, as with many nodes.
 _NEXT_TO_GO = [
     ("Again", 0),
     ("Core", 0),
@@ -50,8 +53,9 @@ _NEXT_TO_GO = [
 ]
 
 
-def render_answer(report: Report, paint: Paint = plain) -> str:
+def render_answer(report: Report, paint: Paint = plain, postscript: str | None = None) -> str:
     told = explain(report)
+    told.postscript += filter(None, [postscript])
     lines = [line for each in told.preface for line in wrap(each)] + [""] * bool(told.preface)
     lines += [paint(line, "strong") for line in wrap(told.summary)]
     last = []
@@ -66,9 +70,23 @@ def render_answer(report: Report, paint: Paint = plain) -> str:
     return "\n".join(lines + _table(sections, paint) + last)
 
 
+def which_job(report: Report) -> str | None:
+    """Says which job the answer is about, how long ago that was, and whether a newer one runs."""
+    job, root, newer = report.job, report.root_cause, report.newer_job
+    if not job.started:
+        return None
+    now = timestamp(time.time_ns())
+    what, when = ("failed", root.time) if root and root.time else ("started", job.started)
+    age = seconds_between(when, now)
+    text = f"Job {job.id} {what} {duration(age) if age >= 120 else 'under 2 min'} ago."
+    if newer:
+        text += f" A newer job is running: rankwatch why --job {newer.job}"
+    return text
+
+
 def _fitted(sections: dict[str, list[str]], room: int) -> dict[str, list[str]]:
     sections = dict(sections)
-    for label, kept in _FIRST_TO_GO + (_NEXT_TO_GO if "Nodes" in sections else []):
+    for label, kept in _FIRST_TO_GO + _NEXT_TO_GO:
         if label in sections and len(_table(sections, plain)) > room:
             sections[label] = sections[label][:kept]
     return sections

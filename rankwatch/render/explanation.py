@@ -2,7 +2,7 @@
 
 from rankwatch.model.causes import cause_info, is_failure
 from rankwatch.model.report import Finding, OtherMatch, Report, Sender, Stall
-from rankwatch.model.text import duration, seconds_between, sentence
+from rankwatch.model.text import duration, gist, seconds_between, sentence
 from rankwatch.model.tiers import WITH_PROBES
 from rankwatch.render import times
 from rankwatch.render.activity import (
@@ -13,6 +13,7 @@ from rankwatch.render.activity import (
     leftover_rows,
     output_rows,
     stack_rows,
+    worker_rows,
 )
 from rankwatch.render.gpus import gpu_rows
 from rankwatch.render.later_events import later_events, spans_nodes
@@ -21,6 +22,7 @@ from rankwatch.render.memory import file_rows, memory_rows
 from rankwatch.render.stalls import group_rows, link_rows
 
 LABEL_WIDTH = 11
+_EARLIER = 150
 
 
 class Explanation:
@@ -54,8 +56,37 @@ def explain(report: Report) -> Explanation:
             told.preface = [subject.summary, link]
     else:
         told = Explanation(subject.summary, {}) if subject else _no_failure(report)
+    if not subject:
+        told.preface = _past_failures(report)
     told.postscript = [_other_match(other) for other in report.other_matches]
     return told
+
+
+def _past_failures(report: Report) -> list[str]:
+    """The first failure and the latest, and how the job fared when it was started again."""
+    past = report.job.past_failures
+    if not past:
+        return []
+    lines = [f"First: {past[0].summary}"]
+    if len(past) > 1:
+        which = "Next" if len(past) == 2 else f"Last of {len(past) - 1} more"
+        lines.append(f"{which}: {past[-1].summary}")
+    if report.root_cause:
+        return [*lines, "It was started again, and did not recover:"]
+    recovered = report.job.state == "completed"
+    return [
+        *lines,
+        "It was started again, and recovered." if recovered else "It was started again.",
+    ]
+
+
+def _earlier_rows(report: Report, finding: Finding) -> list[str]:
+    error, root = report.job.other_error, report.root_cause
+    if not error or not root or root.id != finding.id or not finding.time:
+        return []
+    lead = duration(abs(seconds_between(error.time, finding.time)))
+    note = f"{lead} before; the job went on" if error.survived else f"{lead} before"
+    return [f"{gist(error.summary, _EARLIER).removesuffix('.')} ({note})"]
 
 
 def _other_match(other: OtherMatch) -> str:
@@ -94,12 +125,14 @@ def _explanation(report: Report, finding: Finding) -> Explanation:
         "Fault": fault_rows(finding),
         "Memory": memory_rows(finding) if cause_info(finding.cause).shows_memory else [],
         "Doing": stack_rows(finding),
+        "Worker": worker_rows(finding),
         "Others": group_rows(report, stall, without=finding) if stall else [],
         "Links": link_rows(stall) if stall else [],
         "GPU": gpu_rows(report.job, finding),
         "Files": file_rows(finding) if not report.job.unfinished_checkpoint else [],
         "Output": output_rows(finding),
         "Core": core_rows(finding, watched=report.tier in WITH_PROBES),
+        "Earlier": _earlier_rows(report, finding),
         "Again": [finding.recurrence.summary] if finding.recurrence else [],
         "Warned": _warnings(report, finding),
         "Then": later_events(report, finding),
@@ -127,6 +160,7 @@ def _stall(report: Report, stall: Stall) -> Explanation:
     )
     sections = {
         "Stacks": group_rows(report, stall),
+        "Worker": worker_rows(lead) if lead else [],
         "Links": link_rows(stall),
         "GPU": gpu_rows(job, lead) if lead else [],
         **_node_sections(report),
@@ -163,7 +197,7 @@ def _when(report: Report, finding: Finding) -> str:
             what = "At"
         if finding.cause == "gpu_fault":
             what = "At"
-        elif cause_info(finding.cause).family == "hang" or (
+        elif (cause_info(finding.cause).family == "hang" and not _is_by_its_words(finding)) or (
             job.stall and job.stall.since == finding.time
         ):
             what = "Stalled from"
@@ -183,6 +217,11 @@ def _when(report: Report, finding: Finding) -> str:
     if not is_failure(finding.cause) or finding.cause == "unknown":
         return when
     return f"{when} The job {'completed all the same' if job.state == 'completed' else 'went on'}."
+
+
+def _is_by_its_words(finding: Finding) -> bool:
+    """Whether an error told of it, before there was any stall."""
+    return finding.reason == "group.size_mismatch"
 
 
 def _whereabouts(report: Report, finding: Finding) -> str:
@@ -217,7 +256,8 @@ def _no_failure(report: Report) -> Explanation:
     text = f"job {job.id} ({job.program}, started {times.brief(job.started)})"
     if state:
         warning = job.warnings[-1].summary if job.warnings and job.state == "running" else ""
-        summary = sentence(f"{text} {state}. No failure is on record. {warning}")
+        clean = "" if job.past_failures else " No failure is on record."
+        summary = sentence(f"{text} {state}.{clean} {warning}")
         return Explanation(summary, {"Left": gpu_leftover_rows(job), **_node_sections(report)})
     missing = next((f" Missing: {each.missing[0]}" for each in report.findings if each.missing), "")
     summary = sentence(f"{text} has ended, but how is not known.{missing}")

@@ -67,6 +67,8 @@ def render_stacks(jobs: list[JobStacks], paint: Paint = plain) -> str:
         for group in job.groups:
             heading = [paint(line, "strong") for line in _heading(group, job)]
             lines += ["", *heading, *_frames(group.stack)]
+            if worker := group.worker:
+                lines += [f"  It waits for its worker (pid {worker.pid}):", *_frames(worker.stack)]
         if job.unread:
             lines += ["", *wrap(f"No Python stack could be read of {rank_list(job.unread)}.")]
         lines.append("")

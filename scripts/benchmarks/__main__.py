@@ -4,7 +4,18 @@ import platform
 import sys
 
 import rankwatch
-from benchmarks import beside, compositions, cost, heartbeats, jobs, latency, logs, merge, scale
+from benchmarks import (
+    beside,
+    compositions,
+    cost,
+    heartbeats,
+    hook,
+    jobs,
+    latency,
+    logs,
+    merge,
+    scale,
+)
 
 BENCHMARKS = {
     "beside": beside.side_by_side,
@@ -18,6 +29,7 @@ BENCHMARKS = {
     "endurance": scale.many_jobs,
     "logs": logs.long_logs,
     "merge": merge.many_nodes,
+    "hook": hook.hook_start_up,
     "slowdown": jobs.slowdown,
     "heartbeats": heartbeats.probe_cost,
     "stall": heartbeats.time_to_flag,

@@ -17,6 +17,7 @@ from rankwatch.model.process import Process, ProcessKey, Signal, SignalSender
 from rankwatch.model.report import Report
 from rankwatch.model.requests import OutputCopied, SignalReceived, WatchCommand, Watching
 from rankwatch.model.text import printable
+from rankwatch.query.commands import outcome_of
 from rankwatch.query.reports import as_seen_by
 from rankwatch.query.safe_diagnosis import report_on
 from rankwatch.sources import proc
@@ -146,7 +147,7 @@ class WatchedCommand:
         reports = [report_on(job) for job in jobs if sees_all or self._caller.may_see(job.uid)]
         if not reports:
             raise NotFound("nothing was recorded of the command")
-        return as_seen_by(self._caller, max(reports, key=_relevance))
+        return as_seen_by(self._caller, outcome_of(reports))
 
     def close(self) -> None:
         if self._engine.output:
@@ -158,12 +159,6 @@ def _what_is_unseen(node: Node, has_stacks: bool, offers_hook: bool) -> str:
     unseen = "signal senders" if has_stacks else "signal senders or stacks (ptrace is denied)"
     offer = "; `run --hook` adds exact exceptions and crash lines" if offers_hook else ""
     return f"the {node.tier} tier cannot see {unseen}{offer}; see `rankwatch doctor`"
-
-
-def _relevance(report: Report) -> tuple[bool, str]:
-    """Order the jobs of a script: the last that failed explains its status best."""
-    root = report.root_cause
-    return bool(root), (root and root.time) or report.job.started or ""
 
 
 def _child_of(parent: int, pid_in_namespace: int) -> Process | None:

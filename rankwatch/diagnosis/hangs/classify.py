@@ -8,6 +8,7 @@ from rankwatch.diagnosis.case import Case
 from rankwatch.diagnosis.hangs.positions import Position, Shared, find_positions
 from rankwatch.model.heartbeats import OBSTRUCTIONS, Call, Silence
 from rankwatch.model.record import Record
+from rankwatch.model.text import is_notebook_kernel
 
 # The locks and queues of Python itself.
 _OWN_WAIT = re.compile(r"/(threading|queue)\.py$|/(concurrent/futures|multiprocessing|asyncio)/")
@@ -17,6 +18,7 @@ LONG_WAIT_THRESHOLDS = 15
 # Nodes seldom start at the same moment.
 _RENDEZVOUS_THRESHOLDS = 2
 _TIMES_THE_EARLIER_PAUSE = 3
+_STEPS_OF_A_TRAINER = 3
 _GOOD_REASONS = ("saving", "evaluating")
 # How a server's first rank hands out requests.
 HANDING_OUT = ("broadcast", "recv", "scatter")
@@ -173,9 +175,21 @@ def _all_outside(positions: list[Position], silence: Silence) -> Hang | None:
         for each in positions
         if _is_obstructed(each)
         or (each.phase == "fetching data" and each.wait and not silence.starting)
+        or (len(positions) == 1 and each.wait and _has_stopped_stepping(each))
         if not _excuse(each, [], silence)
     ]
     return Hang("blocked", stuck, []) if stuck else None
+
+
+def _has_stopped_stepping(position: Position) -> bool:
+    """Whether a lone script has made steps, and not its last. A notebook is idle between cells."""
+    member = position.case.member
+    progress, slot = member.progress, member.seat
+    if not progress or not slot or slot.values.world_size > 1 or is_notebook_kernel(member.command):
+        return False
+    is_done = progress.total and progress.step >= progress.total - 1
+    at_a_prompt = position.wait and position.wait.kind == "input"
+    return len(progress.times) >= _STEPS_OF_A_TRAINER and not is_done and not at_a_prompt
 
 
 def _rendezvous(waiting: list[Position], outside: list[Position], silence: Silence) -> Hang | None:

@@ -88,6 +88,10 @@ def describe_blockage(position: Position) -> tuple[str, str]:
             what = f"blocked waiting for data on {target or 'a pipe'}"
         case _:
             what = f"blocked waiting for input on {target}" if target else _PLAIN[wait.kind]
+    if worker := position.view.stuck_worker:
+        frame = next((each for each in worker.stack if not is_library(each.file)), worker.stack[0])
+        place = printable(f"{frame.function} ({short_place(frame.file, frame.line)})")
+        return f"blocked waiting for its DataLoader's worker, stuck in {place}", _DATA_LOADER
     if any(each.function == "_try_get_data" for each in position.stack):
         return "blocked waiting for its DataLoader's workers", _DATA_LOADER
     if position.view.polled_file and wait.kind == "sleep":

@@ -2,8 +2,11 @@
 
 from rankwatch.diagnosis import timeline
 from rankwatch.diagnosis.case import Case, Verdict
+from rankwatch.diagnosis.hangs.after_error import last_error_of
 from rankwatch.diagnosis.hangs.classify import Hang, find_hang
 from rankwatch.diagnosis.hangs.messages import Wording
+from rankwatch.diagnosis.hangs.timeouts import STUCK_AT_EXIT
+from rankwatch.diagnosis.raised import says_nothing
 from rankwatch.diagnosis.rules.gpu import explain_incident, standing_incident
 from rankwatch.diagnosis.symptoms import PROMPTLY
 from rankwatch.model.causes import CAUSES, cause_info
@@ -11,8 +14,9 @@ from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.heartbeats import Silence
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import Stall
-from rankwatch.model.text import duration, timestamp
+from rankwatch.model.text import duration, headline, timestamp
 
+_A_WAIT = SECOND // 2
 STOPS = tuple(cause for cause, info in CAUSES.items() if info.family == "stop")
 
 
@@ -38,10 +42,21 @@ def weigh_silence(
         and (each.time or 0) - (first.time or 0) <= PROMPTLY
         for each in ranks
     )
-    if (first.time or 0) < silence.since or not (timed_out or silence.is_overdue):
+    may_have_waited = says_nothing(first) and silence.end - silence.since >= _A_WAIT
+    if (first.time or 0) < silence.since or not (
+        timed_out or silence.is_overdue or may_have_waited
+    ):
         return None
     hang = find_hang(ranks, silence)
     if not hang:
+        return None
+    if first.verdict.reason == STUCK_AT_EXIT and not any(each.op for each in hang.waiting):
+        return None
+    # Whatever it made of the error, the counts show that it had entered a call and a peer had not.
+    timed_out |= may_have_waited and any(
+        each.case is first and each.ahead_of for each in hang.waiting
+    )
+    if not timed_out and not silence.is_overdue:
         return None
     gave_up = _gave_up(first.verdict) and any(each.case is first for each in hang.waiting)
     ended_a_hang = not hang.excuse and (gave_up or _was_stopped(first.verdict))
@@ -73,6 +88,9 @@ def _live(job: JobEvidence, hang: Hang, silence: Silence) -> Stall:
     for each in [*hang.culprits, *hang.waiting]:
         each.case.stood_at = each.view.stacks
     verdict, _ = _explain(hang, silence, over=False)
+    for each in hang.culprits[:1]:
+        if error := last_error_of(each.case, silence.since):
+            verdict.summary += f" Its last error: {headline(error.type, error.message)}"
     stall = _stall(job, hang, silence, verdict)
     return stall.replace(cause=None) if hang.excuse and verdict.cause != "gpu_fault" else stall
 

@@ -5,9 +5,15 @@ from signal import SIGABRT
 
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.known_errors import all_matches
-from rankwatch.diagnosis.raised import known_error_of, known_errors_in
+from rankwatch.diagnosis.raised import (
+    has_all_ranks_here,
+    known_error_of,
+    known_errors_in,
+    parting_error,
+)
 from rankwatch.model.text import duration
 
+STUCK_AT_EXIT = "group.stuck_at_exit"
 _WATCHDOG_THREADS = ("pt_nccl_watchdg", "pt_nccl_heartbt")
 _LIMIT = re.compile(r"Timeout\(ms\)=(\d{1,12})|(?:waiting|after|in) (\d{1,12}) ?ms")
 
@@ -15,6 +21,8 @@ _LIMIT = re.compile(r"Timeout\(ms\)=(\d{1,12})|(?:waiting|after|in) (\d{1,12}) ?
 def timed_out(case: Case) -> bool:
     if case.raised:
         return any(row.cause == "collective_timeout" for row in known_errors_in(case.raised)[:1])
+    if parting := parting_error(case):
+        return parting[0].cause == "collective_timeout"
     sent = case.trigger
     if case.exit_signal != SIGABRT or (sent and not case.sent_by_itself(sent)):
         return False
@@ -38,16 +46,36 @@ def waited_in_vain(case: Case) -> bool:
 def explain_timeout(case: Case) -> Verdict | None:
     if not timed_out(case):
         return None
+    others = [rank for rank in case.job.current_ranks if rank.key != case.key]
+    is_last = others and all(rank.exit and rank.exit.code == 0 for rank in others)
+    if is_last and case.exit_signal and has_all_ranks_here(case):
+        return _stuck_at_exit(case)
     limit = _LIMIT.search(case.last_words)
     after = f" after {duration(int(limit[1] or limit[2]) / 1000)}" if limit else ""
-    known = known_error_of(case)
+    known, aborted = known_error_of(case), case.exit_signal and not case.raised
     return Verdict(
         "collective_timeout",
         "inferred",
         f"{case.title} timed out{after} waiting for other ranks.",
         advice=["A rank that times out is usually a victim: look for one that logged no timeout."],
-        basis=["Its error is a timeout." if case.raised else "NCCL's watchdog aborted it."],
+        basis=["NCCL's watchdog aborted it." if aborted else "Its error is a timeout."],
         ruled_out=["A kill or an OOM kill of a rank on this node."],
         missing=["Which rank never arrived, and why."],
         reason=known.reason if known and known.cause == "collective_timeout" else None,
+    )
+
+
+def _stuck_at_exit(case: Case) -> Verdict:
+    stacks = [*case.member.stacks, *case.member.sampled_stacks]
+    case.stood_at = [each for each in stacks if each.is_main and each.frames][:1]
+    return Verdict(
+        "collective_timeout",
+        "inferred",
+        f"{case.title} was stuck at its exit (teardown), after the other ranks had finished.",
+        advice=[
+            "Call barrier() and then destroy_process_group() on every rank before it exits, and "
+            "check that all ranks run the same collectives."
+        ],
+        basis=["NCCL's watchdog aborted it, and every other rank had exited with status 0."],
+        reason=STUCK_AT_EXIT,
     )

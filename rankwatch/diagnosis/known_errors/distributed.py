@@ -44,6 +44,19 @@ ROWS = [
         effect_in="any process",
     ),
     KnownError(
+        "group.size_mismatch",
+        ["op.preamble.length", "detected mismatch between collectives"],
+        example="RuntimeError: [enforce fail at pair.cc:446] op.preamble.length <= op.nbytes. "
+        "2000 vs 4",
+        cause="hang_mismatch",
+        summary="the ranks' collectives do not match",
+        quotes=True,
+        advice="Every rank must call the same collectives in the same order and size. Look for "
+        "what only one rank does, such as an evaluation or a metric. "
+        "TORCH_DISTRIBUTED_DEBUG=DETAIL checks each call.",
+        in_chain=True,
+    ),
+    KnownError(
         "port.in_use",
         ["eaddrinuse", "address already in use"],
         example="torch.distributed.DistNetworkError: The server socket has failed to listen on any "

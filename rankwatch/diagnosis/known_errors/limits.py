@@ -62,10 +62,11 @@ ROWS = [
     ),
     KnownError(
         "limit.threads",
-        ["can't start new thread", "thread creation failed", "pthread_create"],
+        ["can't start new thread", "thread creation failed", "pthread_create", "unavailable"],
         example="RuntimeError: can't start new thread",
         # A linker's error names the function too.
-        pattern=r"can't start new thread|[Tt]hread creation failed|pthread_create\W{0,4} failed",
+        pattern=r"can't start new thread|[Tt]hread creation failed|pthread_create\W{0,4} failed"
+        r"|^Resource temporarily unavailable$",  # all that std::thread says
         cause="resource_limit",
         summary="reached a limit on files or threads.",
         advice="Raise ulimit -u or the cgroup's pids.max, or start fewer workers and threads.",
@@ -92,8 +93,10 @@ ROWS = [
         ["unexpected pos", "pytorchstreamwriter failed writing"],
         example="RuntimeError: [enforce fail at inline_container.cc:603] . unexpected pos 64 vs 0",
         pattern=r"unexpected pos \d+ vs \d+|PytorchStreamWriter failed writing",
-        advice="torch.save says that when a write fails, most often on a full disk. Check df and "
-        "quota.",
+        cause="disk_full",
+        summary="could not save a file, most likely because the disk is full.",
+        advice="torch.save says that when a write fails. Check df and your quota where it writes, "
+        "and keep fewer checkpoints.",
         in_chain=True,
         follows=["space", "quota"],
     ),

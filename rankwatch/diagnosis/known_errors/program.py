@@ -38,6 +38,22 @@ ROWS = [
         retry=MISTAKE,
     ),
     KnownError(
+        "loss.not_finite",
+        ["nan", "inf", "finite", "diverge", "loss scale"],
+        example="FloatingPointError: Loss is NaN at step 120",
+        pattern=r"(?i)^(?!\S*(?:Key|Name|Attribute|Type)Error).*?(?:"
+        r"(?:loss|grad(?:ient|.norm)?)(?:es|s)?\b.{0,40}?(?<![\w/-])"
+        r"(?:-?nans?|-?inf|infinite|non-?finite|not finite|diverge[ds])\b"
+        r"|\b(?:nans?|inf|infinite|non-?finite)\b.{0,30}?(?:loss|gradient)"
+        r"|training (?:has )?diverged|Backward\d*' returned nan|loss scale already at minimum)",
+        cause="diverged",
+        summary="its training diverged",
+        quotes=True,
+        advice="Resume from a checkpoint before that with a lower learning rate or gradient "
+        "clipping, and use bf16 rather than fp16. If it comes at the same step again, look at "
+        "that batch.",
+    ),
+    KnownError(
         "tensor.shape_mismatch",
         ["shapes cannot be multiplied", "size mismatch for"],
         example="RuntimeError: mat1 and mat2 shapes cannot be multiplied (4x7 and 8x2)",

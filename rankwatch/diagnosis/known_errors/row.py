@@ -5,6 +5,7 @@ from typing import Literal
 from rankwatch.model.causes import Cause, Judgement
 from rankwatch.model.last_moments import Resource
 from rankwatch.model.record import Record
+from rankwatch.model.text import gist, printable
 
 MISTAKE = False, "The program or its setup has a mistake."
 TRANSIENT = True, "A port or a connection may work next time."
@@ -22,6 +23,7 @@ class KnownError(Record):
     pattern: str | None = None
     cause: Cause = "python_exception"
     summary: str | None = None  # what follows the process's name; by default "raised ..."
+    quotes: bool = False  # the summary is a reason, which the error's own words follow
     advice: str | None = None
     retry: Judgement | None = None  # by default, both as for its cause
     avoid_node: Judgement | None = None
@@ -39,3 +41,11 @@ class KnownError(Record):
     # Who gets this error when another node goes away, so that `why --hosts` looks further.
     effect_in: Literal["any process", "launcher"] | None = None
     in_kernel: bool = False  # a GPU kernel failed, and this advice is better than its Xid's
+
+    def describe(self, words: str, end: str = "stopped") -> str | None:
+        """Return what follows the process's name. `words` are the error's own."""
+        if not self.quotes:
+            return self.summary
+        lines = words.replace("what():", "").split("\n")
+        telling = [line for line in lines if any(map(line.lower().__contains__, self.keywords))]
+        return f'{end} because {self.summary}: "{printable(gist((telling or lines)[-1], 120))}"'

@@ -150,7 +150,7 @@ def _exception(failure: Failure, death: Death) -> Verdict:
     return Verdict(
         known.cause if known else "python_exception",
         "inferred",
-        f"{who} {(known and known.summary) or raised}",
+        f"{who} {(known and known.describe(death.traceback.exception.message)) or raised}",
         advice=[advice] if advice else [],
         basis=[f"Its traceback is in the log, and {status}."],
     )

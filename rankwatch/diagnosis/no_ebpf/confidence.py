@@ -7,7 +7,7 @@ from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.memory.kills import explain_shortage_of_memory
 from rankwatch.diagnosis.memory.oom_limit import Shortage
 from rankwatch.diagnosis.no_ebpf.order import signal_behind_status, signal_told_by
-from rankwatch.diagnosis.raised import is_lost_connection
+from rankwatch.diagnosis.raised import got_no_answer, is_lost_connection
 from rankwatch.model.memory import CgroupReading
 from rankwatch.model.process import SECOND
 from rankwatch.model.text import (
@@ -49,9 +49,7 @@ def doubt_root(root: Case, cases: list[Case]) -> None:
         if each is not root and each.member.role == "rank" and each.attempt == root.attempt
     ]
     cause = root.verdict.cause
-    if cause == "python_exception" and (number := signal_told_by(root)):
-        root.verdict, root.raised = _signalled(root, number), None
-    elif cause == "exit_status" and (number := signal_behind_status(root)):
+    if cause == "exit_status" and (number := signal_behind_status(root)):
         root.verdict = _probably_signalled(root, number)
     elif (earlier := root.overtaken_by) and not earlier.raised and root.exit_code:
         root.verdict, root.raised = _either(root, earlier), None
@@ -135,6 +133,9 @@ def _doubt_exit(root: Case, verdict: Verdict, peers: list[Case]) -> None:
             ruled_out=verdict.ruled_out,
             missing=["Which rank printed it: they share one stream, and it has no label."],
         )
+    elif not (unread or got_no_answer(root)) and all(each.exit_code != 1 for each in peers):
+        verdict.confidence = "inferred"
+        verdict.basis.append("It was the first to exit, and no rank told of a lost connection.")
     elif any(each.failed and not each.raised for each in peers):
         root.verdict = _first_to_notice(root, "exited with status 1")
         root.verdict.missing += verdict.missing
@@ -151,7 +152,11 @@ def _first_to_notice(root: Case, what: str) -> Verdict:
     )
 
 
-def _signalled(root: Case, number: int) -> Verdict:
+def explain_signal_told(root: Case) -> Verdict | None:
+    """Explain a launcher whose exception says that it got a signal."""
+    if root.job.node.sees_signals or not (number := signal_told_by(root)):
+        return None
+    root.raised = None
     return Verdict(
         "unknown",
         "unknown",

@@ -26,6 +26,8 @@ def order_without_probes(job: JobEvidence, cases: list[Case]) -> None:
         if each.member.role == "rank" and each.attempt == job.attempt and each.failed and each.time
     ]
     telling = [each for each in ranks if _is_telling(each)]
+    if not telling:
+        _find_early_leaver(ranks, cases)
     # Where every other rank says that it lost a connection, the one that does not is the peer.
     silent = [each for each in ranks if not each.raised]
     lost_a_peer = sum(bool(each.raised and is_lost_peer(each.raised)) for each in ranks)
@@ -52,6 +54,15 @@ def order_without_probes(job: JobEvidence, cases: list[Case]) -> None:
         own_trouble = not launcher.raised.type.endswith("ChildFailedError")
         if own_trouble and not blames_a_child(launcher.raised) and earliest.exit_code != 1:
             timeline.put_before(launcher, earliest)
+
+
+def _find_early_leaver(failed: list[Case], cases: list[Case]) -> None:
+    """If all that failed have lost a peer, and one rank has exited with 0, that is the peer."""
+    done = [each for each in cases if each.member.role == "rank" and each.exit_code == 0]
+    losers = [each for each in failed if each.raised and is_lost_peer(each.raised)]
+    if done and len(losers) == len(failed):
+        for case in losers:
+            case.left_by = min(done, key=lambda each: each.time or 0)
 
 
 def signal_told_by(launcher: Case) -> int | None:

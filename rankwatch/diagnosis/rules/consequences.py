@@ -1,24 +1,23 @@
 """Ends that follow from another: teardown by the launcher, a lost peer, a lost worker."""
 
 import re
-from signal import SIGKILL, SIGPIPE, SIGTERM
+from signal import SIGKILL, SIGTERM
 
 from rankwatch.diagnosis.case import Case, Verdict, sender_key
 from rankwatch.diagnosis.known_errors import FROM_THE_GPU
+from rankwatch.diagnosis.links import find_lost_worker as find_lost_worker
+from rankwatch.diagnosis.links import is_victim as is_victim
 from rankwatch.diagnosis.raised import (
     are_alike,
-    blames_a_child,
-    could_follow_a_workers_death,
     has_all_ranks_here,
     is_lost_connection,
     is_lost_peer,
-    workers_named,
+    parting_error,
 )
 from rankwatch.diagnosis.rules.signals import escalation
 from rankwatch.diagnosis.symptoms import (
     INTERPRETER_SHUTDOWN,
     PEER_REACTION,
-    PROMPTLY,
     SHUTDOWN_SIGNALS,
     ended_by_itself,
 )
@@ -70,7 +69,7 @@ def explain_lost_peer(case: Case, origin: Case) -> Verdict | None:
     if not ended_by_itself(case) or case.member.role != "rank":
         return None
     lost = origin
-    if origin.member.role == "worker" and origin.member.seat:
+    if origin.member.role == "worker" and origin.member.seat and not origin.is_helper:
         rank = next(each for each in case.job.seated(origin.member.seat) if each.role == "rank")
         lost = Case(case.job, rank)
     disconnected = lost.key in case.member.disconnected_by
@@ -107,7 +106,9 @@ def _raised_for_lack_of(case: Case, peer: ProcessKey, origin: Case) -> bool:
 
 
 def explain_early_leaver(case: Case) -> Verdict | None:
-    if not case.left_by or not case.raised or not is_lost_connection(case.raised):
+    parting = parting_error(case)
+    says_so = is_lost_connection(case.raised) if case.raised else parting and parting[0].in_group
+    if not case.left_by or not says_so:
         return None
     peer = case.left_by.short_name
     advice = "Check that all ranks run the same number of steps, and the same collectives."
@@ -146,77 +147,13 @@ def explain_peer_lost_elsewhere(case: Case) -> Verdict | None:
     )
 
 
-def find_lost_worker(case: Case, family: list[Case]) -> Case | None:
-    """The worker whose death made this rank or wrapper fail."""
-    if not ended_by_itself(case):
-        return None
-    failed = [each for each in family if each.member.role == "worker" and each.failed]
-    named = workers_named(case.raised) if case.raised else set()
-    if blamed := [each for each in failed if each.member.process.ns_pid in named]:
-        return min(blamed, key=lambda each: each.time or 0)
-    if _was_left_by_a_rank(case):
-        return None
-    # A helper may well raise; that matters only if its rank then says so.
-    exceptions_count = bool(case.raised and blames_a_child(case.raised))
-    window = INTERPRETER_SHUTDOWN if exceptions_count else PROMPTLY
-    if case.raised and not could_follow_a_workers_death(case.raised):
-        window = SECOND
-    victims = [
-        each
-        for each in failed
-        if 0 <= _gap(each, case) <= window
-        and (is_victim(each) or (exceptions_count and each.raised))
-    ]
-    speaks_of_workers = case.raised and could_follow_a_workers_death(case.raised)
-    if not case.job.node.sees_signals and case.member.output and not speaks_of_workers:
-        # Without the sender, a SIGKILL may be the rank's own, to a helper that it was done with.
-        victims = [
-            each
-            for each in victims
-            if each.exit_signal != SIGKILL or each.is_oom_victim or case.member.process.is_wrapper
-        ]
-    if case.member.process.is_wrapper:
-        # A shell passes on the status of the command that failed.
-        victims = [each for each in victims if case.exit_code == 128 + (each.exit_signal or 0)]
-    return min(victims, key=lambda each: each.time or 0, default=None)
-
-
-def _was_left_by_a_rank(case: Case) -> bool:
-    """That explains its exception better than a worker's death that it had lived with."""
-    if not case.raised or not is_lost_connection(case.raised):
-        return False
-    members = case.job.members
-    return any(
-        peer in members
-        and members[peer].role == "rank"
-        and peer != case.key
-        and 0 <= case.raised.time - closed <= PEER_REACTION
-        for peer, closed in case.member.disconnected_by.items()
-    )
-
-
-def is_victim(worker: Case) -> bool:
-    """Whether it died of a signal that its own job did not send on purpose."""
-    if not worker.exit_signal or worker.exit_signal == SIGPIPE or worker.raised:
-        return False
-    if not worker.trigger:
-        return worker.exit_signal not in SHUTDOWN_SIGNALS
-    if worker.trigger.origin in ("parent_death", "namespace_end"):
-        return False
-    sender = worker.trigger.sender
-    if not sender or worker.sent_by_itself(worker.trigger):
-        return True
-    members = worker.job.members
-    return sender.process.key not in members and not any(
-        members[each.key].seat for each in sender.ancestors if each.key in members
-    )
-
-
 def explain_lost_worker(case: Case, worker: Case) -> Verdict:
+    who = worker.program if worker.is_helper else "its worker"
+    what = "failed" if ended_by_itself(case) else "was stopped"
     return Verdict(
         "worker_lost",
         "inferred",
-        f"{case.title} failed after its worker (pid {worker.key.pid}) died.",
+        f"{case.title} {what} after {who} (pid {worker.key.pid}) died.",
         basis=[f"It {case.how_it_ended} {_after(worker, case)}."],
     )
 

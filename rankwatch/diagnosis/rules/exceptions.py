@@ -5,7 +5,7 @@ import re
 from rankwatch.diagnosis.activity import activity_of
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.known_errors import KnownError
-from rankwatch.diagnosis.raised import is_uncaught, known_error_of
+from rankwatch.diagnosis.raised import is_uncaught, known_error_of, parting_error
 from rankwatch.diagnosis.rules.gpu import rivals_for_memory
 from rankwatch.model.causes import cause_info
 from rankwatch.model.last_moments import Traceback
@@ -37,41 +37,58 @@ def explain_exception(case: Case) -> Verdict | None:
         return _cuda_oom(case, known, verdict) if known.cause == "cuda_oom" else verdict
     if not raised:
         return None
-    what = headline(raised.type, raised.message)
+    # Status 1 goes without saying.
+    status = f" (and {case.how_it_ended})" if (case.exit_code or 1) != 1 else ""
     verdict = Verdict(
         "python_exception",
         "inferred",
-        f"{case.title} raised {what}",
+        f"{case.title} {describe_raise(raised)}{status}",
         advice=[(known and known.advice) or _where_to_look(raised)],
         ruled_out=["A kill or an OOM kill: it was leaving by itself."],
         reason=known.reason if known else None,
     )
-    if is_uncaught(raised):
+    if later := case.raised_later:
+        verdict.basis = [f"What it raised next follows from that: {headline(later.type, '')}."]
+    elif is_uncaught(raised):
         verdict.confidence = "observed"
         verdict.basis = ["It printed the traceback after its script had unwound."]
     elif raised.ends_the_process or raised.script in ("unknown", "over"):
         verdict.basis = [f"That traceback was the last that it printed. It {case.how_it_ended}."]
     else:
-        verdict.basis = ["It caught and printed the exception, and exited with status 1 at once."]
-    if raised.earlier:
-        kind, _, message = raised.earlier[0].partition(": ")
-        verdict.basis.append(f"That followed from {headline(kind, message)}")
+        verdict.basis = [f"It printed the exception, did no more work, and {case.how_it_ended}."]
     if case.member.alive:
-        verdict.basis.append("It has not exited yet.")
+        verdict.basis.append(_why_it_lingers(case))
     return verdict
+
+
+def describe_raise(raised: Traceback) -> str:
+    """Return what follows a process's name."""
+    what = headline(raised.type, raised.message)
+    return f"had a thread that raised {what}" if raised.thread else f"raised {what}"
+
+
+def _why_it_lingers(case: Case) -> str:
+    silence = case.job.silences.get(case.attempt or 0)
+    view = silence.views.get(case.key) if silence else None
+    stacks = (view and view.stacks) or case.member.sampled_stacks
+    if any(frame.function == "_shutdown" for each in stacks for frame in each.frames[:2]):
+        return "It cannot exit, because it waits for a thread that is no daemon."
+    return "It has not exited yet."
 
 
 def _of_known_error(case: Case, known: KnownError) -> Verdict:
     """For one that has a cause of its own, in Python or in C++."""
     raised = case.raised
-    what = f"raised {headline(raised.type, raised.message)}" if raised else "aborted."
+    what = describe_raise(raised) if raised else "aborted."
+    words = raised.message if raised else (parting_error(case) or ("", case.last_words))[1]
+    end = case.how_it_ended if case.exit_code and not raised else "stopped"
     is_consequence = cause_info(known.cause).family == "consequence"
     return Verdict(
         known.cause,
         "inferred",
-        f"{case.title} {known.summary or what}",
+        f"{case.title} {known.describe(words, end) or what}",
         advice=[known.advice] if known.advice else [],
-        basis=["Its exception says so."],
+        basis=["Its last output says so." if parting_error(case) else "Its exception says so."],
         ruled_out=["A kill or an OOM kill: it was leaving by itself."],
         missing=["How that process ended."] * is_consequence,
         reason=known.reason,

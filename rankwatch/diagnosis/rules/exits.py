@@ -21,7 +21,7 @@ from rankwatch.model.causes import Cause
 from rankwatch.model.process import SECOND
 from rankwatch.model.text import duration, sentence, signal_name
 
-_CRASH = "That is most often a crash in native code. PYTHONFAULTHANDLER=1 shows the Python line."
+_CRASH = "That is most often a crash in native code. `rankwatch run --hook` shows its line."
 # What a signal most likely means if no sender is known, for a watched job as for a log.
 SIGNAL_CAUSES: dict[int, Cause] = {
     SIGSEGV: "segfault",
@@ -147,6 +147,8 @@ def _unexplained_signal(case: Case, number: int) -> Verdict:
     signal, node = signal_name(number), case.job.node
     verdict = Verdict("unknown", "unknown", f"{case.title} died of {signal}.")
     if reason := _USUAL_REASON.get(number):
+        if reason is _CRASH and case.member.stacks:
+            reason = "Look at what the Python line calls, and at what it passes in."
         verdict.advice.append(reason)
     if case.fatal and case.fatal.origin == "kernel":
         verdict.summary = f"{case.title} died of {signal} from the kernel."

@@ -103,7 +103,7 @@ def _killed_by_process(case: Case, sent: Signal, sender: SignalSender) -> Verdic
     name, signal = case.name_sender(sender), signal_name(sent.number)
     verb = "stopped" if sent.handled and not case.exit_signal else "killed"
     relative = case.job.members.get(sender.process.key)
-    from_the_job = relative or any(
+    below_the_job = any(
         each.key in case.job.members and not each.is_shell for each in sender.ancestors
     )
     if case.sent_by_itself(sent) and sent.origin == "process":
@@ -117,7 +117,8 @@ def _killed_by_process(case: Case, sent: Signal, sender: SignalSender) -> Verdic
         )
     else:
         how = " through cgroup.kill" if sent.origin == "cgroup_kill" else ""
-        own = bool(from_the_job) and not sender.process.is_shell
+        # A shell may be the user's own, unless the job has started it.
+        own = bool(below_the_job or (relative and not sender.process.is_shell))
         reason = "kill.own_job" if own else "kill.outside"
         summary = f"{case.title} was {verb} by {name}{how}{', a part of the job itself' * own}."
         advice = _advice_about(case, sender, own)
