@@ -1,11 +1,7 @@
 """A sample of the composed jobs that `scripts/bench compositions` plays by the hundred."""
 
-import pytest
-
 from support.compose import compose
 from support.compositions import play_all
-
-pytestmark = pytest.mark.full
 
 
 def misses(tier, numbers):

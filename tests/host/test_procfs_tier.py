@@ -23,7 +23,7 @@ def start(host, *options):
     pids = job.ready()
     host.await_ranks(2)
     for pid in pids.values():
-        await_open(daemon.pid, f"/proc/{pid}/io")  # what it writes is counted
+        await_open(daemon.pid, f"/proc/{pid}/task/{pid}/io")  # what it writes is counted
     return job, pids
 
 
@@ -223,7 +223,7 @@ report("ready")
 os.read(woken, 1)
 {failure}
 """
-GIVING_UP = "sys.exit('loss is NaN')"
+GIVING_UP = "sys.exit('out of data')"
 CAUGHT = """
 if rank == 0:
     try: import absent
@@ -291,7 +291,7 @@ import os, sys, rankwatch
 int(sys.argv[1])
 while not any(row.pid == os.getpid() for row in rankwatch.Client().ranks()):
     pass
-sys.exit("loss is NaN")
+sys.exit("out of data")
 """
 
 

@@ -48,8 +48,13 @@ def divide_by_zero():
     execute("31c9f7f1")  # xor ecx, ecx; div ecx
 
 
+def diverge():
+    print("giving up: the loss is NaN", flush=True)
+    os._exit(1)
+
+
 def exit_with_3():
-    print("giving up: the loss is NaN", file=sys.stderr, flush=True)
+    print("giving up: the data is used up", file=sys.stderr, flush=True)
     os._exit(3)
 
 

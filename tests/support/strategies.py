@@ -12,6 +12,7 @@ PLAIN = st.recursive(
     max_leaves=5,
 )
 _BY_TYPE = {
+    bool: st.booleans(),
     int: INTEGERS,
     int | None: st.none() | INTEGERS,
     str | None: st.none() | TEXT,

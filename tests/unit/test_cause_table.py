@@ -121,7 +121,7 @@ def test_manual_has_every_reason_with_its_retry_advice():
 
 @pytest.mark.parametrize(
     "newer",
-    [{"cause": "diverged", "reason": None}, {"reason": "python.new"}, {"reason": "gpu.xid_999"}],
+    [{"cause": "sunspots", "reason": None}, {"reason": "python.new"}, {"reason": "gpu.xid_999"}],
 )
 def test_cause_or_reason_of_a_newer_daemon_is_shown_and_judged_like_unknown(newer):
     plain = diagnose(job_that_raised("NameError: x")).to_dict()
@@ -132,4 +132,4 @@ def test_cause_or_reason_of_a_newer_daemon_is_shown_and_judged_like_unknown(newe
     assert (report.retry_can_help, report.avoid_node) == (None, None)
     assert report.root_cause.to_dict().items() >= newer.items()
     assert "raised NameError: x" in render_answer(report)
-    assert cause_info("diverged") is CAUSES["unknown"]
+    assert cause_info("sunspots") is CAUSES["unknown"]

@@ -88,7 +88,7 @@ def test_gpu_fault_by_the_error_that_ended_it(report, xids, expected):
     ("kind", "message", "expected"),
     [
         ("NameError", "name 'x' is not defined", (False, False)),
-        ("ValueError", "the loss is nan", (None, False)),
+        ("ValueError", "the batch is empty", (None, False)),
         ("OSError", "[Errno 5] Input/output error", (None, None)),
         ("RuntimeError", "Address already in use", (True, None)),
         ("RuntimeError", "CUDA error: unknown error", (None, None)),

@@ -19,6 +19,9 @@ from support.machine import CHECKOUT
 ALICE, BOB = 1000, 1001
 # What may run in a thread without a uid, and why no job can pile such calls up.
 WITHOUT_A_UID = {
+    ("collect/hook.py", "self._folder.read"): "only in `run`'s own engine, which has one user",
+    ("collect/hook.py", "shutil.rmtree"): "the same",
+    ("collect/hook.py", "tempfile.mkdtemp"): "the same",
     ("api/run.py", "_child_of"): "only what the kernel keeps of a process",
     ("api/why.py", "process_meant"): "the same",
     ("collect/memory.py", "self._sampler.sample"): "the same, in threads of its own",
