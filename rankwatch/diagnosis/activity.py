@@ -3,7 +3,7 @@
 import re
 
 from rankwatch.diagnosis.case import Case, IndexedJob
-from rankwatch.model.last_moments import STEPS_TO_SURVIVE, ThreadStack
+from rankwatch.model.last_moments import MAX_STEPS, STEPS_TO_SURVIVE, ThreadStack
 from rankwatch.model.process import SECOND
 from rankwatch.model.record import Record
 from rankwatch.model.report import Frame, Phase, Step, Thread
@@ -41,6 +41,7 @@ _NAMED = [
 ]
 _LIBRARY_TRAINING = ("training_step", "backward")
 _FRESH_SAMPLE = 60 * SECOND
+_A_FEW_STEPS = 5 * SECOND
 _FULL_DEPTH = 64
 _AT_THE_SIGNAL = 2 * SECOND
 
@@ -116,7 +117,13 @@ def _is_stale(case: Case, sampled: list[ThreadStack], age: int) -> bool:
     phase = phase_of(frames)
     in_the_loop = phase and phase.name in ("training", "fetching data")
     went_on = case.job.steps_after(sampled[0].time) >= STEPS_TO_SURVIVE
-    return bool(case.time) and (age > _FRESH_SAMPLE or (went_on and not in_the_loop))
+    # Of a job that has made many steps, the first are no longer known.
+    was_starting = not any(
+        times and (times[0] <= sampled[0].time or len(times) >= MAX_STEPS)
+        for times in case.job.step_times
+    )
+    moved_on = went_on and not in_the_loop and (was_starting or age > _A_FEW_STEPS)
+    return bool(case.time) and (age > _FRESH_SAMPLE or moved_on)
 
 
 def _probed(case: Case) -> list[ThreadStack]:

@@ -4,6 +4,7 @@ That one ended shortly before does not make it the cause. The other has to have 
 for it or lost a connection, and the job must have made no steps in between.
 """
 
+import re
 from signal import SIGKILL, SIGPIPE, SIGTERM
 
 from rankwatch.diagnosis.case import Case, sender_key
@@ -27,11 +28,12 @@ from rankwatch.diagnosis.symptoms import (
 )
 from rankwatch.model.last_moments import STEPS_TO_SURVIVE
 from rankwatch.model.process import SECOND
-from rankwatch.model.text import is_multiprocessing
+from rankwatch.model.text import is_multiprocessing, script_of
 
 # A process's pipes and sockets close before its exit shows.
 _EXITING = SECOND // 4
 _AT_ONCE = SECOND // 2
+_REMOTE = re.compile(r"(host='|https://)(?!localhost|127\.|0\.0\.0\.0)[\w-]+\.[a-z]")
 
 
 def find_lost_worker(case: Case, family: list[Case]) -> Case | None:
@@ -86,10 +88,14 @@ def _is_close(worker: Case, case: Case) -> bool:
     return _lead(worker, case) <= (_AT_ONCE if is_a_command else PROMPTLY)
 
 
-def is_only_by_time(case: Case, worker: Case) -> bool:
-    """Whether nothing but their closeness ties its failure to the worker's end."""
-    says_so = got_no_answer(case) or (case.raised and could_follow_a_workers_death(case.raised))
-    return not (says_so or case.trigger or passes_on(case, worker))
+def is_proven(case: Case, worker: Case) -> bool:
+    """Whether its failure is about that very process, and not only about one like it."""
+    if not case.raised:
+        return not worker.is_helper and passes_on(case, worker)
+    if worker.is_helper:
+        return worker.key in case.member.disconnected_by
+    is_its_kind = _takes_part(worker, case) and could_follow_a_workers_death(case.raised)
+    return is_its_kind or blames_a_child(case.raised)
 
 
 def _nearest_group(workers: list[Case]) -> Case | None:
@@ -117,15 +123,24 @@ def _lost_helper(case: Case, helpers: list[Case]) -> Case | None:
         return None
     # A client notices only at its next request.
     needed = [each for each in helpers if case.job.steps_after(each.time) <= STEPS_TO_SURVIVE]
+    # A server can fail before its client has started, but so can a mere check.
+    was_refused = case.raised and "refused" in case.raised.text
     started = case.job.started_at(case.member)
-    beside = [each for each in needed if each.exit_time >= started - PROMPTLY]
+    beside = [
+        each
+        for each in needed
+        if each.exit_time >= started
+        or (was_refused and script_of(each.member.command) and not each.member.progress)
+    ]
     return next(reversed(beside), None)
 
 
 def _lost_a_server(case: Case) -> bool:
     lost_a_peer = case.raised and is_lost_peer(case.raised)
     is_client = case.member.role == "rank" and ended_by_itself(case)
-    return is_client and got_no_answer(case) and not lost_a_peer
+    return (
+        is_client and got_no_answer(case) and not (lost_a_peer or _REMOTE.search(case.last_words))
+    )
 
 
 def _gave_out(helper: Case) -> bool:

@@ -102,7 +102,7 @@ def _printed(printed: Traceback) -> str:
 
 
 def past_failures(ends: JobCases) -> list[PastFailure]:
-    """Return the first failure of each earlier attempt, and of each run that a script repeated."""
+    """Return the first failure of each earlier attempt, and those that a script outlived."""
     job = ends.job
     failures = {
         attempt: case
@@ -111,10 +111,12 @@ def past_failures(ends: JobCases) -> list[PastFailure]:
         if ends.fails_job(case) and not case.follows
     }
     commands = [rank.command for rank in job.current_ranks]
-    retried = [
+    outlived = [
         case
         for case in ends.everyone
-        if case.is_helper and case.failed and case.member.command in commands
+        if case.is_helper and case.failed and not was_cleaned_up(case) and not ends.fails_job(case)
+        if case.member.command in commands or case.member.progress
+        if not job.ran_beside_hosted(case.member)
     ]
     return [
         PastFailure(
@@ -122,7 +124,8 @@ def past_failures(ends: JobCases) -> list[PastFailure]:
             case.key.pid,
             verdict.cause,
             verdict.summary,
+            retried=not case.is_helper or case.member.command in commands,
         )
-        for case in sorted((*failures.values(), *retried), key=lambda each: each.time or 0)
+        for case in sorted((*failures.values(), *outlived), key=lambda each: each.time or 0)
         for verdict in [case.verdict or explain_alone(case)]
     ]

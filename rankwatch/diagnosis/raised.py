@@ -7,7 +7,7 @@ from rankwatch.diagnosis.case import Case, sender_key
 from rankwatch.diagnosis.known_errors import KnownError, all_matches, points_to_the_group
 from rankwatch.diagnosis.known_errors.workers import is_relayed
 from rankwatch.model.causes import cause_info
-from rankwatch.model.last_moments import STEPS_TO_SURVIVE, Traceback
+from rankwatch.model.last_moments import MAX_STEPS, STEPS_TO_SURVIVE, Traceback
 from rankwatch.model.process import SECOND
 
 # From the last words of a script that gives up to its exit. A framework takes long to unload.
@@ -22,8 +22,6 @@ _ABOUT_A_WORKER = re.compile(
     re.I,
 )
 _NO_ANSWER = re.compile(r"connect|pipe|EOF|timeout|timed out|server|URLError|died|dead", re.I)
-# More than a queue usually holds ready.
-_PREFETCHED_STEPS = 16
 _WHAT = re.compile(r"what\(\): +(.*)")
 _WORKER_PIDS = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)")
 
@@ -94,7 +92,8 @@ def thread_behind(case: Case, raised: Traceback | None) -> Traceback | None:
     """Return the exception of a thread for whose results it then waited in vain."""
     if not raised or not re.search("Empty|Timeout", raised.type):
         return None
-    steps = _PREFETCHED_STEPS if raised.type.endswith("Empty") else STEPS_TO_SURVIVE
+    # A queue holds some batches ready.
+    steps = MAX_STEPS if raised.type.endswith("Empty") else STEPS_TO_SURVIVE
     dead = [
         each
         for each in (*case.job.other_tracebacks, *other_tracebacks(case))

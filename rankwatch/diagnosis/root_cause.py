@@ -6,7 +6,7 @@ from rankwatch.diagnosis.explain import explain_each
 from rankwatch.diagnosis.hangs.after_error import blame_error_behind
 from rankwatch.diagnosis.hangs.outcome import weigh_silence
 from rankwatch.diagnosis.job_cases import JobCases
-from rankwatch.diagnosis.links import is_only_by_time
+from rankwatch.diagnosis.links import is_proven
 from rankwatch.diagnosis.no_ebpf.confidence import doubt_root, explain_vanishing
 from rankwatch.diagnosis.other_errors import weigh_other_errors
 from rankwatch.diagnosis.raised import are_alike
@@ -129,7 +129,7 @@ def _add_doubts(ends: JobCases, root: Case) -> None:
 
 
 def _doubt_link(verdict: Verdict, case: Case, worker: Case) -> None:
-    if is_only_by_time(case, worker) and verdict.confidence == "observed":
+    if not is_proven(case, worker) and verdict.confidence == "observed":
         verdict.confidence = "inferred"
         verdict.missing.append(f"Whether {case.short_name} failed of that, or by itself.")
 

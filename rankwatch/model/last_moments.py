@@ -18,6 +18,7 @@ else:
 
 # The step that was under way can still be finished, so it takes two to show that a job went on.
 STEPS_TO_SURVIVE = 2
+MAX_STEPS = 16
 MAX_OTHER_TRACEBACKS = 4
 MAX_ERROR_LINES = 4
 

@@ -271,12 +271,13 @@ class OtherError(Record):
 
 
 class PastFailure(Record):
-    """A failure after which the job was started again."""
+    """A failure after which the job was started again, or its script went on."""
 
     time: str | None
     pid: int | None
     cause: Cause
     summary: str
+    retried: bool = True
 
 
 class MemoryWarning(Record):

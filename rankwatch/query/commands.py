@@ -17,7 +17,7 @@ def outcome_of(reports: list[Report]) -> Report:
     chosen = max(standing, key=_relevance)
     began = chosen.job.started or ""
     past = [
-        PastFailure(root.time, root.pid, root.cause, root.summary)
+        PastFailure(root.time, root.pid, root.cause, root.summary, _repeats(chosen, report))
         for report in reports
         if (root := report.root_cause) and report is not chosen and (root.time or "") < began
         if not chosen.root_cause or root.pid != chosen.root_cause.pid

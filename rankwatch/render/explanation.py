@@ -71,6 +71,8 @@ def _past_failures(report: Report) -> list[str]:
     if len(past) > 1:
         which = "Next" if len(past) == 2 else f"Last of {len(past) - 1} more"
         lines.append(f"{which}: {past[-1].summary}")
+    if not past[-1].retried:
+        return [*lines, "The script went on:"]
     if report.root_cause:
         return [*lines, "It was started again, and did not recover:"]
     recovered = report.job.state == "completed"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from rankwatch.model.last_moments import (
     MAX_ERROR_LINES,
+    MAX_STEPS,
     STEPS_TO_SURVIVE,
     Output,
     Progress,
@@ -44,7 +45,6 @@ MAX_LINES = 20
 MAX_LINE = 500
 _MAX_LINES_READ = 800
 _MAX_DRAWINGS = 200
-_MAX_STEPS = 16
 _SOUNDS_LIKE_AN_ERROR = re.compile(
     r"error\b|\b(?:fail(?:ed|ure)|fatal|cannot|abort\w*|nan|inf|non-?finite|not finite|diverg\w+"
     r"|out of memory|timed out|no space|what\(\))(?!\w)",
@@ -163,7 +163,7 @@ def _latest_step(tail: Tail) -> Progress | None:
         text = _TERMINAL_CODE.sub(lambda code: code[0] * (code[0] == "\x1b[A"), text)
         mark = tail.mark_at(drawing.start())
         if progress := step_in(text, mark.time):
-            if progress.step not in first_seen and len(first_seen) == _MAX_STEPS:
+            if progress.step not in first_seen and len(first_seen) == MAX_STEPS:
                 break
             latest, first_seen[progress.step] = latest or progress, mark
     times = {mark.time for mark in first_seen.values() if mark.script != "over"}

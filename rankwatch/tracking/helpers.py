@@ -70,5 +70,10 @@ class Helpers:
             return
         for other in self._registry.jobs.values():
             is_sibling = other.discovered and not set(other.starters).isdisjoint(job.starters)
-            if other.id == job.within or (is_sibling and other.started < job.started):
+            if other.id == job.within or (is_sibling and _birth(other) < _birth(job)):
                 other.other_ended_at = other.other_ended_at if other.ranks_are_dead else now
+
+
+def _birth(job: JobEvidence) -> tuple[int, int]:
+    """Order jobs by their start, and those of one clock tick by their pids."""
+    return job.started, min((key.pid for key in job.members), default=0)

@@ -129,6 +129,22 @@ def test_retry_that_succeeds_is_told_with_the_failure(host, tier):
 
 
 @pytest.mark.full
+def test_failed_run_of_a_sweep_is_told_although_the_next_went_well(host, tier):
+    train = "steps(4); sys.argv[1] == 'a' and {}['labels']"
+    report, text = outcome(host, tier, "for x in a b; do python train.py $x; done", train=train)
+    assert report["root_cause"] is None
+    assert "KeyError: 'labels' The script went on" in text
+
+
+@pytest.mark.full
+def test_failed_check_is_not_taken_for_a_server(host, tier):
+    script = "python -c 'import time, absent'; python train.py; exit $?"
+    train = "time.sleep(0.3); raise ConnectionRefusedError(111, 'Connection refused')"
+    report, _ = outcome(host, tier, script, train=train)
+    assert verdict(report) == ("train.py", "python_exception", "ConnectionRefusedError")
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(("then", "said"), [("pass", "and recovered"), ("1 / 0", "not recover")])
 def test_restart_is_told_with_the_first_failure(host, tier, then, said):
     train = f"""
