@@ -7,7 +7,7 @@ for it or lost a connection, and the job must have made no steps in between.
 import re
 from signal import SIGKILL, SIGPIPE, SIGTERM
 
-from rankwatch.diagnosis.case import Case, sender_key
+from rankwatch.diagnosis.case import Case
 from rankwatch.diagnosis.no_ebpf.order import signal_told_by
 from rankwatch.diagnosis.principal import passes_on, was_cleaned_up
 from rankwatch.diagnosis.raised import (
@@ -27,7 +27,7 @@ from rankwatch.diagnosis.symptoms import (
     ended_by_itself,
 )
 from rankwatch.model.last_moments import STEPS_TO_SURVIVE
-from rankwatch.model.process import SECOND
+from rankwatch.model.process import CLOCK_TICK, SECOND
 from rankwatch.model.text import is_multiprocessing, script_of
 
 # A process's pipes and sockets close before its exit shows.
@@ -129,7 +129,7 @@ def _lost_helper(case: Case, helpers: list[Case]) -> Case | None:
     beside = [
         each
         for each in needed
-        if each.exit_time >= started
+        if each.exit_time >= started + 5 * CLOCK_TICK
         or (was_refused and script_of(each.member.command) and not each.member.progress)
     ]
     return next(reversed(beside), None)
@@ -153,8 +153,11 @@ def _was_stopped_by_its_script(case: Case) -> bool:
         return signal_told_by(case) == SIGTERM or (case.exit_signal == SIGTERM and not job.launcher)
     above = [each.key for each in job.ancestors_of(case.member)]
     launcher = job.launcher_member
-    sender = sender_key(case.trigger)
-    return sender in (*above, *job.starters) and not (launcher and sender == launcher.key)
+    sender = case.trigger and case.trigger.sender
+    if not sender or (launcher and sender.process.key == launcher.key):
+        return False
+    lineage = [sender.process, *sender.ancestors[:1]]  # as pkill is the script's child
+    return any(each.key in (*above, *job.starters) for each in lineage)
 
 
 def _was_left_by_a_rank(case: Case) -> bool:

@@ -1,6 +1,7 @@
 """Finds what a verdict would hide: earlier errors, and the failures before a restart."""
 
 from collections.abc import Iterator
+from signal import SIGTERM
 from typing import NamedTuple
 
 from rankwatch.diagnosis.case import Case
@@ -116,7 +117,7 @@ def past_failures(ends: JobCases) -> list[PastFailure]:
         for case in ends.everyone
         if case.is_helper and case.failed and not was_cleaned_up(case) and not ends.fails_job(case)
         if case.member.command in commands or case.member.progress
-        if not job.ran_beside_hosted(case.member)
+        if not job.ran_beside_hosted(case.member) and case.exit_signal != SIGTERM
     ]
     return [
         PastFailure(

@@ -160,8 +160,13 @@ class _Script:
                 for each in matching
                 if each.member.progress or parent.raised or self._ends_at_once(parent, each)
             ]
-            if not parent.raised:  # make, for one, changes the status on its way
-                matching += [each for each in last_first if each.member.progress]
+            # It may make any status or exception of its trainer's failure.
+            matching += [
+                each
+                for each in last_first
+                if each.member.progress
+                if not parent.raised or 0 <= parent.raised.time - (each.time or 0) <= PROMPTLY
+            ]
         else:  # as after `|| exit 1`
             matching = [each for each in matching if not self._is_beside(each)] or [
                 each
@@ -170,7 +175,12 @@ class _Script:
                 if not says_nothing(each)
                 or each.member.progress
                 or parent.exit_time - each.exit_time <= _AT_ONCE
-            ] or matching  # fmt: skip
+            ] or matching or [
+                # Of runs side by side, the steps of one do not make up for another.
+                each
+                for each in failed
+                if each.member.progress and not self._after(each) and not was_cleaned_up(each)
+            ]  # fmt: skip
         child = next(iter(matching), None)
         return child and (self._passed_on_by(child) or child)
 
@@ -192,9 +202,18 @@ class _Script:
                     counts = bool(each.member.progress and not parent.member.progress)
                 else:
                     counts = bool(each.member.progress) or not was_cleaned_up(each)
-                if counts:
+                if counts and not self._was_meant_to_stop(each):
                     return self._passed_on_by(each) or each
         return None
+
+    def _was_meant_to_stop(self, case: Case) -> bool:
+        """Whether the script cut it short, and has its result from another program."""
+        if any(up.process.program == "timeout" for up in self._job.ancestors_of(case.member)):
+            is_stop = (case.trigger.number if case.trigger else case.exit_signal) == SIGTERM
+            if is_stop and any(each.exit_code == 0 for each in self._after(case)):
+                return True
+        done = (each for each in self._programs if each.exit_code == 0 and each.member.progress)
+        return was_cleaned_up(case) and any(each.exit_time <= case.exit_time for each in done)
 
     def _retried(self, case: Case) -> bool:
         return any(each.member.command == case.member.command for each in self._after(case))

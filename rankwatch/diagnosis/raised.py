@@ -68,7 +68,8 @@ def _gave_up_on(case: Case, printed: Traceback, patient: bool = False) -> bool:
     """Whether it left over an exception that it printed: with no more work, and no other reason."""
     output = case.member.output
     assert output
-    if case.job.steps_after(printed.time) >= STEPS_TO_SURVIVE:
+    steps = case.job.steps_after(printed.time) - case.job.steps_after(case.exit_time)
+    if steps >= STEPS_TO_SURVIVE:
         return False
     later = [line for line in output.error_lines[-1:] if printed.message[:40] not in line]
     reasons = [row for line in later for row in _own_causes(line) if not _is_effect(row)]

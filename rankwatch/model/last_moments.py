@@ -62,6 +62,7 @@ class Progress(Record):
     total: int | None
     # When its latest steps were printed. Those that were flushed together count once.
     times: list[int] = []
+    numbers: list[int] = []  # beside `times`
 
     def steps_after(self, time: int) -> int:
         return sum(printed > time for printed in self.times)

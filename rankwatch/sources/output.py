@@ -153,7 +153,7 @@ def find_progress(*tails: Tail | None) -> Progress | None:
 
 def _latest_step(tail: Tail) -> Progress | None:
     latest = None
-    first_seen: dict[int, Mark] = {}  # by step, since a bar is drawn again without having moved
+    steps: list[tuple[int, Mark]] = []  # the latest first
     drawings = list(_DRAWING.finditer(tail.data))[tail.cut :]
     for drawing in reversed(drawings[-_MAX_DRAWINGS:]):
         text = decode(drawing[0].partition(b"\0")[0][:_MAX_DRAWING])
@@ -163,11 +163,14 @@ def _latest_step(tail: Tail) -> Progress | None:
         text = _TERMINAL_CODE.sub(lambda code: code[0] * (code[0] == "\x1b[A"), text)
         mark = tail.mark_at(drawing.start())
         if progress := step_in(text, mark.time):
-            if progress.step not in first_seen and len(first_seen) == MAX_STEPS:
+            if steps and steps[-1][0] == progress.step:  # a bar is also drawn without having moved
+                steps.pop()
+            elif len(steps) == MAX_STEPS:
                 break
-            latest, first_seen[progress.step] = latest or progress, mark
-    times = {mark.time for mark in first_seen.values() if mark.script != "over"}
-    return latest and latest.replace(times=sorted(times))
+            latest = latest or progress
+            steps.append((progress.step, mark))
+    by_time = {mark.time: step for step, mark in reversed(steps) if mark.script != "over"}
+    return latest and latest.replace(times=list(by_time), numbers=list(by_time.values()))
 
 
 def lines_of(tail: Tail, most: int = _MAX_LINES_READ) -> Iterator[Line]:

@@ -86,15 +86,27 @@ def assign_progress(job: JobEvidence, progress: Progress, writers: list[Writer])
         for rank in (job.living_ranks or job.current_ranks)[:1]:
             rank.progress = progress
         return
+    counters = {writer.key: writer for writer in writers}
+
+    def wrote(member: Member, moments: list[int]) -> bool:
+        writer = counters.get(member.key)
+        totals = [writer.totals_around(at, at + USUAL_LAG) for at in moments] if writer else [[]]
+        return all(len(set(each)) > 1 for each in totals)
+
     moments = progress.times[-2:] or [progress.time]
     present = [member for member in programs if all(ran_at(job, member, at) for at in moments)]
-    wrote = {
-        writer.key
-        for writer in writers
-        if all(len(set(writer.totals_around(at, at + USUAL_LAG))) > 1 for at in moments)
-    }
-    for member in [member for member in present if member.key in wrote] or present[-1:]:
+    for member in [member for member in present if wrote(member, moments)] or present[-1:]:
         member.progress = progress
+    # One that has ended had printed some of the earlier ones.
+    for member in programs:
+        own = [
+            (at, number)
+            for at, number in zip(progress.times, progress.numbers, strict=False)
+            if job.started_at(member) + USUAL_LAG <= at <= end_of(member) and wrote(member, [at])
+        ]
+        times, numbers = [at for at, _ in own], [number for _, number in own]
+        if not member.alive and not member.progress and len(own) > 1:
+            member.progress = Progress(times[-1], numbers[-1], None, times, numbers)
 
 
 def assign_output(job: JobEvidence, transcripts: list[Transcript], writers: list[Writer]) -> None:
@@ -153,8 +165,8 @@ def _other_authors(job: JobEvidence, writers: dict[ProcessKey, Writer]) -> list[
     others = [member for member in programs_of(job) if member.role != "rank"]
     others += [
         worker
-        for worker in job.with_role("worker")
-        if worker.exit and worker.exit.status and not worker.is_step
+        for worker in job.with_role("worker", "wrapper")
+        if worker.exit and worker.exit.status and worker.key not in {each.key for each in others}
     ]
     for member in others:
         above = [writers[each.key] for each in job.ancestors_of(member) if each.key in writers]
@@ -266,7 +278,7 @@ def _within_life(job: JobEvidence, member: Member, lines: list[StreamLine]) -> l
     # What came before the end of a program that it ran is that program's.
     for program in programs_of(job) if not member.progress else ():
         if end_of(program) <= end and job.descends(program, member):
-            start = max(start, end_of(program) + USUAL_LAG)
+            start = max(start, end_of(program) + USUAL_LAG * member.process.is_interpreter)
     return list(
         takewhile(
             lambda line: (

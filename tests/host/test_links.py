@@ -136,6 +136,45 @@ def test_failed_run_of_a_sweep_is_told_although_the_next_went_well(host, tier):
     assert "KeyError: 'labels' The script went on" in text
 
 
+SCRIPTS = {
+    "wrapper with an error of its own": ("python launch.py", "train.py"),
+    "runs side by side": (
+        "python train.py & p=$!; python other.py & wait $p || rc=1; wait; exit $rc",
+        "train.py",
+    ),
+    "middle stage": ("python other.py; python train.py; python -c pass; true", "train.py"),
+    "pkill after a helper failed": (
+        "python helper.py & python other.py & wait -n; pkill -P $$; wait; exit 1",
+        "helper.py",
+    ),
+    "monitor that prints steps": (
+        "python monitor.py & trap 'kill -9 $!' EXIT; python other.py",
+        None,
+    ),
+    "time box": (
+        "timeout 1.5 python monitor.py; python -c 'import time; time.sleep(0.3)'; true",
+        None,
+    ),
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("script", "culprit"), SCRIPTS.values(), ids=SCRIPTS)
+def test_script_with_several_programs(host, tier, script, culprit):
+    programs = {
+        "train": "steps(5); {}['labels']",
+        "other": "steps(14)",
+        "monitor": "steps(500)",
+        "helper": "time.sleep(0.7); {}['port']",
+        "launch": "if subprocess.call([sys.executable, 'train.py']): raise RuntimeError('failed')",
+    }
+    report, text = outcome(host, tier, script, **programs)
+    if culprit:
+        assert verdict(report) == (culprit, "python_exception", "KeyError")
+    else:
+        assert (report["root_cause"], text) == (None, "")
+
+
 @pytest.mark.full
 def test_failed_check_is_not_taken_for_a_server(host, tier):
     script = "python -c 'import time, absent'; python train.py; exit $?"
@@ -303,7 +342,10 @@ IN_A_GROUP = {
         """,
         ("rank 1", "python_exception", "KeyError"),
     ),
-    "one rank leaves early": ("train(9 - rank)", ("rank 0", "peer_lost", "RuntimeError")),
+    "one rank leaves early": (
+        "train(9 - rank); dist.destroy_process_group()",
+        ("rank 0", "peer_lost", "RuntimeError"),
+    ),
 }
 
 

@@ -91,7 +91,7 @@ def describe_blockage(position: Position) -> tuple[str, str]:
     if worker := position.view.stuck_worker:
         frame = next((each for each in worker.stack if not is_library(each.file)), worker.stack[0])
         place = printable(f"{frame.function} ({short_place(frame.file, frame.line)})")
-        return f"blocked waiting for its DataLoader's worker, stuck in {place}", _DATA_LOADER
+        return f"blocked waiting for its DataLoader's workers, one of them in {place}", _DATA_LOADER
     if any(each.function == "_try_get_data" for each in position.stack):
         return "blocked waiting for its DataLoader's workers", _DATA_LOADER
     if position.view.polled_file and wait.kind == "sleep":
