@@ -4,15 +4,16 @@ from support.compose import compose
 from support.compositions import play_all
 
 
-def misses(tier, numbers):
+def misses(tier, numbers, launchers):
     compositions = [compose(0, number) for number in numbers]
-    quick = [each for each in compositions if each.launcher != "torchrun"]
+    quick = [each for each in compositions if each.launcher in launchers]
     return "\n".join(line for grade, line in play_all(quick, tier, jobs=3) if grade != "right")
 
 
 def test_composed_jobs_as_root(ebpf):
-    assert not (lines := misses("root", range(10))), lines
+    assert not (lines := misses("root", range(10), ["none", "toy"])), lines
 
 
 def test_composed_jobs_without_privileges():
-    assert not (lines := misses("unprivileged", range(10, 20))), lines
+    """Lone trainers, since two ranks that end within one poll are rightly left `unknown`."""
+    assert not (lines := misses("unprivileged", range(10, 28), ["none"])), lines

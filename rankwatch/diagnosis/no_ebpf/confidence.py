@@ -118,6 +118,8 @@ def _doubt_exit(root: Case, verdict: Verdict, peers: list[Case]) -> None:
         verdict.missing.append(
             "Its output, which is read here only from a file or under `rankwatch run`."
         )
+    if peers:  # its reason may be among lines that could not be told from theirs
+        verdict.confidence = "inferred"
     if root.exit_code != 1 or not peers:
         return
     stray = [each for each in job.stray_tracebacks if not is_lost_connection(each)]
@@ -134,7 +136,6 @@ def _doubt_exit(root: Case, verdict: Verdict, peers: list[Case]) -> None:
             missing=["Which rank printed it: they share one stream, and it has no label."],
         )
     elif not (unread or got_no_answer(root)) and all(each.exit_code != 1 for each in peers):
-        verdict.confidence = "inferred"
         verdict.basis.append("It was the first to exit, and no rank told of a lost connection.")
     elif any(each.failed and not each.raised for each in peers):
         root.verdict = _first_to_notice(root, "exited with status 1")
