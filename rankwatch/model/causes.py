@@ -226,9 +226,7 @@ REASONS = {
     "peer.finished": ReasonInfo("peer_lost"),
     "peer.other_node": ReasonInfo("peer_lost"),
 
-    "group.stuck_at_exit": ReasonInfo(
-        "collective_timeout", (False, "The other ranks had finished their work."), NOT_THE_NODE,
-    ),
+    "group.stuck_at_exit": ReasonInfo("collective_timeout"),
 
     "limit.node_files": ReasonInfo("resource_limit"),
     "limit.cgroup_tasks": ReasonInfo("resource_limit"),
