@@ -59,7 +59,7 @@ MODULES = {
     "diagnosis.aftermath": ["diagnosis.report"],
     "diagnosis.assembly": ["diagnosis.report"],
     "diagnosis.chain": ["diagnosis.root_cause"],
-    "diagnosis.consequences": ["diagnosis.rules.consequences"],
+    "diagnosis.consequences": ["diagnosis.rules.consequences", "diagnosis.links"],
     "diagnosis.exceptions": ["diagnosis.rules.exceptions"],
     "diagnosis.exits": ["diagnosis.rules.exits"],
     "diagnosis.faults": ["diagnosis.rules.crashes"],

@@ -87,7 +87,7 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
     run.add_argument(
         "--direct-output",
         action="store_true",
-        help="without eBPF, put no copier into stderr; exceptions are then seen only in a file",
+        help="without eBPF, put no copier into the output; it is then read only from a file",
     )
     run.add_argument(
         "--hook",

@@ -55,8 +55,12 @@ def tell(text: str) -> None:
 
 def complain(problem: str) -> None:
     line = f"rankwatch: {printable(problem)}"
-    complaints[:] = [*complaints[-7:], line[:1000]]
+    note_own_line(line[:1000])
     tell(line)
+
+
+def note_own_line(line: str) -> None:
+    complaints[:] = [*complaints[-7:], line]
 
 
 def describe_error(error: Exception) -> str:

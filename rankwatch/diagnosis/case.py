@@ -83,8 +83,7 @@ class Case(OnTimeline):
 
     @property
     def exit_time(self) -> int:
-        """Far in the future if it has not exited, or not at a known time."""
-        return (self.member.exit and self.member.exit.time) or 1 << 63
+        return self.member.exit_time
 
     @property
     def was_survived(self) -> bool:
@@ -93,13 +92,16 @@ class Case(OnTimeline):
         return self.job.steps_after(since) >= STEPS_TO_SURVIVE
 
     @property
+    def is_of_another_job(self) -> bool:
+        """Whether it is here only as a helper that this job may have failed of."""
+        return any(helper.key == self.key for helper in self.job.helpers)
+
+    @property
     def is_helper(self) -> bool:
         """Whether a script started it beside the rank, or before it."""
         if self.member.role != "worker" or not self.member.is_step:
             return False
-        if any(helper.key == self.key for helper in self.job.helpers):
-            return True
-        return all(
+        return self.is_of_another_job or all(
             above.role != "rank" or self.job.predates(self.member, above)
             for above in self.job.ancestors_of(self.member)
         )

@@ -90,8 +90,9 @@ class JobCases:
 
     def _matters(self, case: Case) -> bool:
         if case.member.role == "worker":
-            is_borrowed = any(helper.key == case.key for helper in self.job.helpers)
-            return case.key in self.fatal_workers or (is_victim(case) and not is_borrowed)
+            return case.key in self.fatal_workers or (
+                is_victim(case) and not case.is_of_another_job
+            )
         if case.member.role != "wrapper":
             return True
         if not case.failed:

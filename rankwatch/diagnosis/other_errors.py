@@ -20,7 +20,7 @@ from rankwatch.diagnosis.symptoms import PROMPTLY
 from rankwatch.model.last_moments import STEPS_TO_SURVIVE, Traceback
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import OtherError, PastFailure
-from rankwatch.model.text import duration, gist, printable, timestamp
+from rankwatch.model.text import duration, gist, headline, printable, timestamp
 
 _LINE = 120
 
@@ -57,7 +57,7 @@ def weigh_other_errors(ends: JobCases, root: Case) -> OtherError | None:
 
 
 def _errors(ends: JobCases, root: Case) -> Iterator[_Error]:
-    told = [each for each in ends.cases if each.member.role != "worker" or ends.fails_job(each)]
+    told = {each for each in ends.cases if each.member.role != "worker" or ends.fails_job(each)}
     explained = {
         raised.text for each in told for raised in (each.raised, each.raised_later) if raised
     }
@@ -99,7 +99,7 @@ def _of_a_worker(case: Case) -> Iterator[_Error]:
 
 
 def _printed(printed: Traceback) -> str:
-    return describe_raise(printed.replace(thread=None)).replace("raised", "printed", 1)
+    return f"printed {headline(printed.type, printed.message)}"
 
 
 def past_failures(ends: JobCases) -> list[PastFailure]:

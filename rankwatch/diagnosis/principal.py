@@ -10,7 +10,6 @@ from rankwatch.diagnosis.raised import UNLOADING, lacks_a_file, parting_error, s
 from rankwatch.diagnosis.symptoms import PROMPTLY, with_symptom
 from rankwatch.model.evidence import JobEvidence, Member, Role
 from rankwatch.model.process import SECOND
-from rankwatch.model.text import is_multiprocessing
 
 _STOPS = (SIGTERM, SIGKILL, SIGINT, SIGHUP, SIGPIPE)
 # With no other link, a script's failure is its step's only if it follows this soon.
@@ -120,11 +119,8 @@ class _Script:
         return (trainers or holder or [each.member for each in well] or [self._top])[-1]
 
     def _is_a_program(self, member: Member) -> bool:
-        if member.is_step or member.role != "worker":
-            return member.process.is_interpreter
-        parent = self._job.members.get(member.parent) if member.parent else None
-        is_fork = parent and parent.command == member.command
-        return member.process.is_interpreter and not (is_fork or is_multiprocessing(member.command))
+        is_a_copy = not member.is_step and self._job.is_fork_or_spawned(member)
+        return member.process.is_interpreter and not is_a_copy
 
     def _below(self, parent: Case) -> list[Case]:
         """The programs that it started, by itself or through shells and the like."""

@@ -114,24 +114,22 @@ def _choose_root(ends: JobCases) -> Case | None:
 
 def _add_doubts(ends: JobCases, root: Case) -> None:
     _add_what_is_out_of_sight(ends, root)
-    lost_it = [case for case in ends.cases if case.follows is root and root.member.role == "worker"]
-    if (
-        root.verdict
-        and lost_it
-        and lost_it[0].verdict
-        and lost_it[0].verdict.cause == "worker_lost"
-    ):
-        _doubt_link(root.verdict, lost_it[0], root)
+    if root.member.role == "worker":
+        _doubt_link(ends, root)
     if ends.job.node.sees_signals:
         admit_losses(root)
     else:
         doubt_root(root, ends.cases)
 
 
-def _doubt_link(verdict: Verdict, case: Case, worker: Case) -> None:
-    if not is_proven(case, worker) and verdict.confidence == "observed":
-        verdict.confidence = "inferred"
-        verdict.missing.append(f"Whether {case.short_name} failed of that, or by itself.")
+def _doubt_link(ends: JobCases, worker: Case) -> None:
+    """Weakens the verdict on a worker unless the first to fail after it names that very process."""
+    case = next((each for each in ends.cases if each.follows is worker), None)
+    if not case or not case.verdict or case.verdict.cause != "worker_lost":
+        return
+    if worker.verdict and worker.verdict.confidence == "observed" and not is_proven(case, worker):
+        worker.verdict.confidence = "inferred"
+        worker.verdict.missing.append(f"Whether {case.short_name} failed of that, or by itself.")
 
 
 def _add_ranks_that_raised_alike(ends: JobCases, root: Case) -> None:

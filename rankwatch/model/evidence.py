@@ -28,6 +28,7 @@ from rankwatch.model.process import (
 )
 from rankwatch.model.record import Record
 from rankwatch.model.report import FileUse, LeftFile, MemoryWarning, Placement
+from rankwatch.model.text import is_multiprocessing
 from rankwatch.model.tiers import WITH_PROBES
 
 if TYPE_CHECKING:
@@ -124,6 +125,11 @@ class Member(Record):
     @property
     def alive(self) -> bool:
         return self.exit is None
+
+    @property
+    def exit_time(self) -> int:
+        """Far in the future if it has not exited, or not at a known time."""
+        return (self.exit and self.exit.time) or 1 << 63
 
     @property
     def doomed_at(self) -> int | None:
@@ -229,6 +235,12 @@ class JobEvidence(Record):
         if not ancestor.is_step or not ancestor.seat or ancestor.key != ancestor.seat.first:
             return False
         return member.is_step and self.started_at(member) < (ancestor.executed_at or 1 << 63)
+
+    def is_fork_or_spawned(self, member: Member) -> bool:
+        """Whether it runs its parent's program, as the children of multiprocessing do."""
+        parent = self.members.get(member.parent) if member.parent else None
+        is_fork = parent and parent.command == member.command
+        return member.role == "worker" and bool(is_fork or is_multiprocessing(member.command))
 
     def descends(self, member: Member, ancestor: Member) -> bool:
         return any(above.key == ancestor.key for above in self.ancestors_of(member))

@@ -7,12 +7,10 @@ or the kernel's count of the bytes that each process has written. Otherwise it s
 import re
 
 from rankwatch.model.evidence import JobEvidence, Member
-from rankwatch.model.last_moments import (
-    Traceback,
-)
+from rankwatch.model.last_moments import Traceback
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.model.streams import Printout, Transcript, Writer
-from rankwatch.model.text import is_multiprocessing, program_name, script_of
+from rankwatch.model.text import program_name, script_of
 
 # Text is seen some time after it is written: mostly at once, later on a busy machine.
 USUAL_LAG = SECOND // 20
@@ -41,11 +39,11 @@ def author_by_script(
 ) -> Member | None:
     """Return the program in whose script it starts, unless that is the script of several ranks."""
     members = [member for member in members if ran_at(job, member, traceback.time)]
-    children = [member for member in members if _is_child_of_multiprocessing(job, member)]
     if traceback.ends_the_process and traceback.frames[-1:] and not traceback.from_the_top:
+        children = filter(job.is_fork_or_spawned, members)
         raisers = (child for child in children if child.exit and child.exit.code == 1)
         is_a_childs = traceback.frames[-1].function == "_bootstrap"
-        return min(raisers, key=end_of, default=None) if is_a_childs else None
+        return min(raisers, key=lambda each: each.exit_time, default=None) if is_a_childs else None
     if not traceback.frames or not traceback.from_the_top:
         return None
     files = {frame.file.rpartition("/")[2] for frame in traceback.frames[-3:]}
@@ -54,11 +52,7 @@ def author_by_script(
         name = program_name(member.command) if script_of(member.command) else "<string>"
         modules = {f"{(name or '').rpartition('.')[2]}.py", "__main__.py"}
         is_named = name in files or ("-m" in member.command[:3] and bool(modules & files))
-        return (
-            member.process.is_interpreter
-            and is_named
-            and not any(member is child for child in children)
-        )
+        return member.process.is_interpreter and is_named and not job.is_fork_or_spawned(member)
 
     fitting = [member for member in members if fits(member)]
     if traceback.type.endswith("CalledProcessError"):  # its own child has failed just before
@@ -69,19 +63,16 @@ def author_by_script(
     # The next to end is the likeliest, as a child ends before the parent that waits for it.
     return min(
         fitting,
-        key=lambda member: (not (member.exit and member.exit.status != 0), end_of(member)),
+        key=lambda member: (not (member.exit and member.exit.status != 0), member.exit_time),
         default=None,
     )
 
 
-def _is_child_of_multiprocessing(job: JobEvidence, member: Member) -> bool:
-    parent = job.members.get(member.parent) if member.parent else None
-    is_fork = parent and parent.command == member.command
-    return member.role == "worker" and bool(is_fork or is_multiprocessing(member.command))
-
-
-def end_of(member: Member) -> int:
-    return (member.exit and member.exit.time) or 1 << 63
+def programs_in(job: JobEvidence, traceback: Traceback) -> tuple[list[Member], list[Member]]:
+    """Return the programs that ran when it was printed, and those whose script it names."""
+    running = [each for each in programs_of(job) if ran_at(job, each, traceback.time)]
+    files = {frame.file.rpartition("/")[2] for frame in traceback.frames}
+    return running, [each for each in running if program_name(each.command) in files]
 
 
 def is_of_another_script(traceback: Traceback, members: list[Member | None]) -> bool:
@@ -117,10 +108,8 @@ def likely_authors(
     if launcher and launcher.process.is_interpreter and _runs_its_script(launcher, traceback, job):
         return [launcher]
     if not job.launcher and not traceback.from_the_top:
-        running = [each for each in programs_of(job) if ran_at(job, each, traceback.time)]
-        files = {frame.file.rpartition("/")[2] for frame in traceback.frames}
-        named = [each for each in running if program_name(each.command) in files]
-        if author := min(named, key=end_of, default=None):
+        _, named = programs_in(job, traceback)
+        if author := min(named, key=lambda each: each.exit_time, default=None):
             return [author]
     candidates = [rank for rank in ranks if transcript.identity in writers[rank.key].streams[1:]]
     if len(candidates) == 1 and len(ranks) == len(job.current_ranks):

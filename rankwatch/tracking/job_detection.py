@@ -154,7 +154,7 @@ def candidate_is_a_job(job: JobEvidence, now: int) -> bool:
     unit = member.surroundings and member.surroundings.unit
     is_users = is_own_script(member.command) and not (unit or "").endswith(".service")
     if not member.exit:
-        started = job.node.start_of(member.key) - job.node.clock_offset
+        started = job.started_at(member)
         return is_users and bool(member.surroundings) and now - started > _LONG_LIVED + CLOCK_TICK
     if is_users:
         return bool(member.exit.status)

@@ -16,14 +16,13 @@ from rankwatch.model.last_moments import (
 )
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.model.streams import Printout, StreamLine, Transcript, Writer
-from rankwatch.model.text import program_name
 from rankwatch.tracking.authors import (
     LAG,
     USUAL_LAG,
     author_by_script,
-    end_of,
     is_of_another_script,
     likely_authors,
+    programs_in,
     programs_of,
     ran_at,
 )
@@ -99,13 +98,15 @@ def assign_progress(job: JobEvidence, progress: Progress, writers: list[Writer])
         member.progress = progress
     # One that has ended had printed some of the earlier ones.
     for member in programs:
+        if member.alive or member.progress:
+            continue
         own = [
             (at, number)
             for at, number in zip(progress.times, progress.numbers, strict=False)
-            if job.started_at(member) + USUAL_LAG <= at <= end_of(member) and wrote(member, [at])
+            if job.started_at(member) + USUAL_LAG <= at <= member.exit_time and wrote(member, [at])
         ]
-        times, numbers = [at for at, _ in own], [number for _, number in own]
-        if not member.alive and not member.progress and len(own) > 1:
+        if len(own) > 1:
+            times, numbers = [at for at, _ in own], [number for _, number in own]
             member.progress = Progress(times[-1], numbers[-1], None, times, numbers)
 
 
@@ -163,10 +164,11 @@ def assign_output(job: JobEvidence, transcripts: list[Transcript], writers: list
 def _other_authors(job: JobEvidence, writers: dict[ProcessKey, Writer]) -> list[Member]:
     """Return the programs besides the ranks, and the failed workers. Adds those to `writers`."""
     others = [member for member in programs_of(job) if member.role != "rank"]
+    listed = {member.key for member in others}
     others += [
         worker
         for worker in job.with_role("worker", "wrapper")
-        if worker.exit and worker.exit.status and worker.key not in {each.key for each in others}
+        if worker.exit and worker.exit.status and worker.key not in listed
     ]
     for member in others:
         above = [writers[each.key] for each in job.ancestors_of(member) if each.key in writers]
@@ -191,9 +193,8 @@ def _record_other_tracebacks(
         for printout in (*transcript.printouts, *transcript.thread_printouts):
             traceback, author = printout.traceback, authors.get(id(printout))
             if traceback.thread:
-                files = {frame.file.rpartition("/")[2] for frame in traceback.frames}
-                living = [each for each in programs_of(job) if ran_at(job, each, traceback.time)]
-                named = [each for each in living if program_name(each.command) in files] or living
+                running, named = programs_in(job, traceback)
+                named = named or running
                 author = named[-1].key if named and (len(ranks) == 1 or len(named) == 1) else None
             if traceback.text not in fatal:
                 others[author if author in outputs else None].append(traceback)
@@ -238,6 +239,7 @@ def _record(
     lines: list[StreamLine] = []
     errors: list[StreamLine] = []
     is_shared = is_seen = False
+    start = _own_output_start(job, member)
     for transcript in transcripts:
         mine = transcript.identity in writer.streams or is_relayed
         alone = rank >= 0 and not any(
@@ -250,7 +252,7 @@ def _record(
         labels = {rank, *([None] if shares else [])}
         for kept, source in ((lines, transcript.lines), (errors, transcript.error_lines)):
             its = [line for line in source if (mine and alone) or line.rank in labels]
-            kept += _within_life(job, member, its)
+            kept += _between(start, member.exit_time, its)
         is_shared |= shares and any(line.rank is None for line in lines)
     traceback = _fatal(printouts, member)
     earlier = member.output and member.output.traceback
@@ -272,13 +274,17 @@ def _record(
         )
 
 
-def _within_life(job: JobEvidence, member: Member, lines: list[StreamLine]) -> list[StreamLine]:
-    """Return the lines from its start until its exit, which are seen a little later."""
-    start, end = job.started_at(member), end_of(member)
-    # What came before the end of a program that it ran is that program's.
+def _own_output_start(job: JobEvidence, member: Member) -> int:
+    """Return its start or, since earlier lines are theirs, the end of the programs that it ran."""
+    start = job.started_at(member)
     for program in programs_of(job) if not member.progress else ():
-        if end_of(program) <= end and job.descends(program, member):
-            start = max(start, end_of(program) + USUAL_LAG * member.process.is_interpreter)
+        if program.exit_time <= member.exit_time and job.descends(program, member):
+            start = max(start, program.exit_time + USUAL_LAG * member.process.is_interpreter)
+    return start
+
+
+def _between(start: int, end: int, lines: list[StreamLine]) -> list[StreamLine]:
+    """Return the lines from `start` until an exit at `end`, which are seen a little later."""
     return list(
         takewhile(
             lambda line: (

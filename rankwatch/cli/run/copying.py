@@ -1,4 +1,4 @@
-"""Puts copiers into the command's streams, where only so its exceptions and steps can be read."""
+"""Puts copiers into the command's streams, if nothing else can read its exceptions and steps."""
 
 import contextlib
 import fcntl

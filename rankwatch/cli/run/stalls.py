@@ -4,7 +4,7 @@ import os
 import re
 import sys
 
-from rankwatch.cli.output import complaints
+from rankwatch.cli.output import note_own_line
 from rankwatch.cli.run.signals import start_thread
 from rankwatch.cli.run.watcher import Watcher
 from rankwatch.model.listings import EventRow
@@ -33,7 +33,7 @@ class StallPrinter:
                 return
             if event.kind in ("stall", "stall_cleared"):
                 line = stall_line(event)
-                complaints[:] = [*complaints[-7:], line]
+                note_own_line(line)
                 # Not through sys.stderr, whose lock a blocked write would hold at the exit.
                 os.write(2, f"{line}\n".encode(sys.stderr.encoding, "backslashreplace"))
 

@@ -42,9 +42,8 @@ _ENGINE_DEADLINE = 30.0
 
 def sample_stacks(key: ProcessKey) -> StacksSampled | None:
     """Sample a process with py-spy, which knows more builds, or else with our reader. Can block."""
-    return (py_spy.sample_stacks(key) if proc.may_read_memory(key.pid) else None) or read_stacks(
-        key
-    )
+    sampled = py_spy.sample_stacks(key) if proc.may_read_memory(key.pid) else None
+    return sampled or read_stacks(key)
 
 
 class StackCollector:

@@ -5,8 +5,6 @@ from signal import SIGKILL, SIGTERM
 
 from rankwatch.diagnosis.case import Case, Verdict, sender_key
 from rankwatch.diagnosis.known_errors import FROM_THE_GPU
-from rankwatch.diagnosis.links import find_lost_worker as find_lost_worker
-from rankwatch.diagnosis.links import is_victim as is_victim
 from rankwatch.diagnosis.raised import (
     are_alike,
     has_all_ranks_here,
@@ -106,9 +104,11 @@ def _raised_for_lack_of(case: Case, peer: ProcessKey, origin: Case) -> bool:
 
 
 def explain_early_leaver(case: Case) -> Verdict | None:
+    if not case.left_by:
+        return None
     parting = parting_error(case)
     says_so = is_lost_connection(case.raised) if case.raised else parting and parting[0].in_group
-    if not case.left_by or not says_so:
+    if not says_so:
         return None
     peer = case.left_by.short_name
     advice = "Check that all ranks run the same number of steps, and the same collectives."
