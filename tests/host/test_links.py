@@ -343,7 +343,13 @@ IN_A_GROUP = {
         ("rank 1", "python_exception", "KeyError"),
     ),
     "one rank leaves early": (
-        "train(9 - rank); dist.destroy_process_group()",
+        """
+        import atexit, select
+        pids = [None, None]; dist.all_gather_object(pids, os.getpid())
+        # If rank 0 exits first, torchrun's SIGTERM replaces rank 1's status.
+        rank or atexit.register(select.select, [os.pidfd_open(pids[1])], [], [])
+        train(9 - rank); dist.destroy_process_group()
+        """,
         ("rank 0", "peer_lost", "RuntimeError"),
     ),
 }
