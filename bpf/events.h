@@ -22,6 +22,7 @@
 #define RECENT_CALLS 16
 #define UNKNOWN_SIZE 0xFFFFFFFFFFFFULL
 #define PATH_SIZE 1024
+#define LARGE_PROCESS (4 << 20) // its memory is listed even if it is not watched
 
 enum event_kind {
 	FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED, FILES_OPEN,
@@ -98,6 +99,12 @@ struct process {
 // In pages.
 struct memory {
 	u64 known, file, anon, swap, shmem, peak;
+};
+
+struct memory_sample {
+	struct process_key key;
+	struct memory memory;
+	u64 locked, pinned;
 };
 
 // Pieces of text, back to back. Events carry where each ends, and only the used part is sent.

@@ -40,7 +40,8 @@ struct percpu_counter { s64 count; };
 struct mm_rss_stat { atomic64_t count[4]; };
 struct mm_struct {
 	struct percpu_counter rss_stat[4];
-	unsigned long hiwater_rss, arg_start, arg_end, env_start, env_end, start_stack, total_vm;
+	unsigned long hiwater_rss, arg_start, arg_end, env_start, env_end, start_stack, total_vm, locked_vm;
+	atomic64_t pinned_vm;
 	struct file *exe_file;
 	struct maple_tree mm_mt;
 	int map_count;

@@ -34,6 +34,7 @@ HELPER(112, long, bpf_probe_read_user, void *, u32, const void *);
 HELPER(113, long, bpf_probe_read_kernel, void *, u32, const void *);
 HELPER(114, long, bpf_probe_read_user_str, void *, u32, const void *);
 HELPER(115, long, bpf_probe_read_kernel_str, void *, u32, const void *);
+HELPER(127, long, bpf_seq_write, void *, const void *, u32);
 HELPER(130, long, bpf_ringbuf_output, void *, void *, u64, u64);
 HELPER(134, u64, bpf_ringbuf_query, void *, u64);
 
@@ -73,6 +74,13 @@ struct {
 #define BACKUP_PROBE(name, work) SECTION("raw_tp/" #name) int backup_##name(u64 *ctx) { return work; }
 #define FUNCTION_ENTRY(name) SECTION("fentry/" #name) int on_##name(u64 *ctx)
 #define USER_FUNCTION_ENTRY(name) SECTION("uprobe/" #name) int on_##name(void *ctx)
+struct task_iteration {
+	void **meta, *task;
+};
+#define TASK_ITERATOR(name) SECTION("iter/task") int name(struct task_iteration *ctx)
+// Read as a plain number, which subprograms can be given.
+#define ITERATED_TASK READ(ctx, task)
+#define ITERATOR_WRITE(record) bpf_seq_write(*ctx->meta, record, sizeof(*(record)))
 #define ARGUMENT(index) (ctx[index])
 #define FUNCTION_ARGUMENT ARGUMENT(0)
 

@@ -4,3 +4,4 @@
 #include "libbpf_kernel.h"
 
 #include "probes.h"
+#include "memory_samples.c"

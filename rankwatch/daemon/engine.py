@@ -83,8 +83,8 @@ class Engine:
         self.placer = RankPlacer(
             unplaced if self.owns_node else "only the node's daemon moves ranks"
         )
-        self._memory = MemoryCollector(self.background, self.apply, self.read_events)
         inspector = self._source.inspector
+        self._memory = MemoryCollector(self.background, self.apply, self.read_events, inspector)
         self._stacks = StackCollector(inspector, self.background, self._apply_readings)
         self.processes = ProcessCollector(
             inspector, self.background, self.apply, settings.system_calls

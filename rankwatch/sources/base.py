@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from rankwatch.model.events import Beat, Event, Progressed, Wrote
-from rankwatch.model.process import ProcessKey
+from rankwatch.model.process import ProcessKey, ProcessMemory
 from rankwatch.model.record import Record
 
 
@@ -25,6 +25,12 @@ class ProcessInspector(Protocol):
 
     def follow_system_calls(self, wanted: bool) -> None:
         """Starts or stops seeing output and failed calls, at a small cost to the whole node."""
+
+    def memory(self) -> dict[ProcessKey, ProcessMemory] | None:
+        """Returns the memory of each watched process, and of any other with 4 MiB of its own.
+
+        It holds no address space. None if the kernel has no iterator for it.
+        """
 
     def reserve_output(self, key: ProcessKey) -> None:
         """Keeps room for its output until it exits, so that other writers cannot crowd it out."""

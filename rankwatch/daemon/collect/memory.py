@@ -12,6 +12,7 @@ from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.job_events import Apply, MemoryHoldersFound
 from rankwatch.model.memory import MemoryHolders
 from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.sources.base import ProcessInspector
 from rankwatch.sources.memory.holders import find_holders
 from rankwatch.sources.memory.sampler import Sampler, mapped_files, measure_workers
 from rankwatch.tracking.job_detection import is_own_script
@@ -96,8 +97,13 @@ class MemoryCollector:
     """Measures the memory of jobs, and finds who else holds memory when it is short."""
 
     def __init__(
-        self, background: Background, apply: Apply, read_events: Callable[[], object]
+        self,
+        background: Background,
+        apply: Apply,
+        read_events: Callable[[], object],
+        inspector: ProcessInspector | None = None,
     ) -> None:
+        self._inspector = inspector
         self._background = background
         self._apply = apply
         self._read_events = read_events

@@ -9,14 +9,21 @@ from ctypes import c_uint32
 
 from rankwatch.model.events import Beat, Exited, Progressed, Wrote
 from rankwatch.model.last_moments import ScriptState
-from rankwatch.model.process import ProcessKey
+from rankwatch.model.process import ProcessKey, ProcessMemory
 from rankwatch.sources import proc
 from rankwatch.sources.base import WatchFilter
 from rankwatch.sources.bpf import layout
 from rankwatch.sources.bpf.backup_probes import BackupProbes
 from rankwatch.sources.bpf.group_probes import GroupProbes
 from rankwatch.sources.bpf.heartbeats import Heartbeats
-from rankwatch.sources.bpf.loader import POLLING_PROBE, SYSTEM_CALL_PROBE, Link, Probes
+from rankwatch.sources.bpf.loader import (
+    MEMORY_ITERATOR,
+    POLLING_PROBE,
+    SYSTEM_CALL_PROBE,
+    Link,
+    Probes,
+)
+from rankwatch.sources.bpf.memory_samples import read_samples
 from rankwatch.sources.bpf.syscalls import Map
 from rankwatch.sources.job_files import rights_of
 from rankwatch.sources.output import Mark, Tail, describe_output, find_progress
@@ -139,6 +146,9 @@ class BpfInspector:
         self._system_calls: Link | None = None
         self._direct_map_sought = threading.Lock()
         self._unreadable = 0
+        self._memory_iterator: Link | None = None
+        with contextlib.suppress(OSError):
+            self._memory_iterator = probes.attach_iterator(MEMORY_ITERATOR)
 
     @property
     def overflows(self) -> int:
@@ -153,6 +163,9 @@ class BpfInspector:
             self._probes.detach(self._system_calls)
             self._system_calls = None
         self.backup_probes.guard_system_calls(bool(self._system_calls))
+
+    def memory(self) -> dict[ProcessKey, ProcessMemory] | None:
+        return read_samples(self._memory_iterator) if self._memory_iterator else None
 
     def reserve_output(self, key: ProcessKey) -> None:
         if self._outputs.reserve(key) and self._has_passed_its_exit(key):

@@ -16,6 +16,7 @@ MAX_COMMUNICATORS = 32
 RECENT_CALLS = 16
 UNKNOWN_SIZE = 0xFFFFFFFFFFFF
 PATH_SIZE = 1024
+LARGE_PROCESS = 4 << 20
 
 (
     FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED, FILES_OPEN,
@@ -83,6 +84,10 @@ class Process(Structure):
 
 class Memory(Structure):
     _fields_ = [(name, c_uint64) for name in ("known", "file", "anon", "swap", "shmem", "peak")]
+
+
+class MemorySample(Structure):
+    _fields_ = [("key", ProcessKey), ("memory", Memory), ("locked", c_uint64), ("pinned", c_uint64)]
 
 
 class Text(Structure):

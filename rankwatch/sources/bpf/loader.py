@@ -25,6 +25,7 @@ REQUIRED_PROBES = (
 )
 SYSTEM_CALL_PROBE = "on_sys_exit"
 POLLING_PROBE = "on_sys_enter"
+MEMORY_ITERATOR = "memory_samples"
 GROUP_PROBE = "on_group_formed"
 COLLECTIVE_PROBES = ("on_collective", "on_collective_in_batch")
 # A storm of events could otherwise prolong one read for ever.
@@ -90,6 +91,10 @@ class Probes(ABC):
                 self.detach(link)
             raise
         return links
+
+    def attach_iterator(self, name: str) -> Link:
+        link = syscalls.attach_iterator(self._descriptor_of(name))
+        return self._keep(Link(link, is_descriptor=True))
 
     def times_skipped(self, name: str) -> int:
         """Returns how often the kernel skipped it, as it was already running on that CPU."""

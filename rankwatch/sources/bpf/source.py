@@ -18,6 +18,7 @@ from rankwatch.sources.bpf.loader import (
     COLLECTIVE_PROBES,
     GROUP_PROBE,
     MAX_RECORDS_AT_ONCE,
+    MEMORY_ITERATOR,
     OPTIONAL_PROBES,
     REQUIRED_PROBES,
     Probes,
@@ -160,7 +161,8 @@ def _load_with_libbpf() -> Probes:
                 probes.attach(name)
         return probes
     try:
-        return BpfObject(PROBES, without=(*OPTIONAL_PROBES, GROUP_PROBE, *COLLECTIVE_PROBES))
+        optional = (*OPTIONAL_PROBES, MEMORY_ITERATOR, GROUP_PROBE, *COLLECTIVE_PROBES)
+        return BpfObject(PROBES, without=optional)
     except OSError as error:
         if error.errno == errno.EPERM:
             raise TierUnavailable(prerequisites.missing_privilege()) from None

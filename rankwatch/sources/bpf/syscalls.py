@@ -11,7 +11,7 @@ from ctypes import addressof, c_char_p, c_int, c_int32, c_long, c_uint32, c_uint
 from typing import Any, TypeVar
 
 MAP_CREATE, MAP_LOOKUP, MAP_UPDATE, MAP_DELETE, MAP_NEXT_KEY, PROGRAM_LOAD = range(6)
-RAW_TRACEPOINT_OPEN, BTF_LOAD, LINK_CREATE = 17, 18, 28
+RAW_TRACEPOINT_OPEN, BTF_LOAD, LINK_CREATE, ITERATOR_CREATE = 17, 18, 28, 33
 
 _NUMBERS = {"x86_64": (321, 298), "aarch64": (280, 241)}
 _BPF, _PERF_EVENT_OPEN = map(c_long, _NUMBERS.get(os.uname().machine, (-1, -1)))
@@ -25,6 +25,7 @@ Data = ctypes.Structure | c_uint32 | c_uint64
 Key = TypeVar("Key", bound=ctypes.Structure)
 
 ATTACH_TYPE = 48
+_ITERATOR = 28
 
 
 class PerfEvent(ctypes.Structure):
@@ -117,6 +118,11 @@ def attach_batch(program: int, path: str, offsets: list[int], pid: int) -> int:
     request = _LinkRequest(program, 0, ATTACH_TYPE, 0, os.fsencode(path), ctypes.addressof(array))
     request.count, request.pid = len(offsets), pid
     return bpf(LINK_CREATE, request)
+
+
+def attach_iterator(program: int) -> int:
+    """Returns the link's descriptor."""
+    return bpf(LINK_CREATE, _LinkRequest(program, 0, _ITERATOR))
 
 
 def batches_work(program: int) -> bool:
