@@ -114,6 +114,7 @@ MAP(events, 4, 0, sizeof(u32), sizeof(u32), POSSIBLE_CPUS);
 #define BACKUP_PROBE(name, work)
 // A kprobe, since fentry needs BTF.
 #define FUNCTION_ENTRY(name) PROGRAM(on_##name, void *ctx)
+#define KERNEL_PROBE(name) PROGRAM(name, void *ctx)
 #define USER_FUNCTION_ENTRY(name) PROGRAM(on_##name, void *ctx)
 #define ARGUMENT(index) (ctx[index])
 #define FUNCTION_ARGUMENT ARGUMENT_1(ctx)

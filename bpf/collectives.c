@@ -13,7 +13,7 @@
 
 HASH_MAP(call_sites, u32, struct call_sites, MAX_BEATING);
 HASH_MAP(heartbeats, u32, struct heartbeat, MAX_BEATING);
-LRU_MAP(formed, struct item_key, struct formed, 8192);
+LRU_MAP(formed, struct item_key, struct formed, 4096);
 LRU_MAP(works, struct item_key, struct work, 1024);
 
 // Counted from 1, as in a call site.

@@ -16,7 +16,7 @@
 #define OUTPUT_MARKS 128
 #define ABSENT 0xFFFF
 
-#define MAX_BEATING 512
+#define MAX_BEATING 128
 #define MAX_CALL_SITES 64 // a rank can have two copies of NCCL
 #define MAX_COMMUNICATORS 32
 #define RECENT_CALLS 16
@@ -27,7 +27,7 @@
 enum event_kind {
 	FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED, FILES_OPEN,
 	NOTICED, DESCRIBED, CORE_DUMPED, STACK_TAKEN, REFUSED, TORCH_MAPPED, GROUP_FORMED,
-	PYTHON_MAPPED, NCCL_MAPPED, BEATING_FAST, COLLECTIVE_FAILED
+	PYTHON_MAPPED, NCCL_MAPPED, BEATING_FAST, COLLECTIVE_FAILED, OUTPUTS_CROWDED
 };
 enum signal_origin {
 	FROM_PROCESS, FROM_CGROUP_KILL, FROM_PARENT_DEATH, FROM_NAMESPACE_END, FROM_FAULT, FROM_KERNEL
@@ -44,6 +44,9 @@ enum operation {
 	OP_BROADCAST, OP_ALL_REDUCE, OP_REDUCE = 3, OP_ALL_GATHER, OP_GATHER = 7, OP_SCATTER,
 	OP_REDUCE_SCATTER, OP_ALL_TO_ALL = 11, OP_SEND, OP_RECV, OP_COALESCED = 17, OP_UNKNOWN = 100
 };
+enum omission { OMITTED_OUTPUT = 1, OMITTED_CHILDREN = 2, OMITTED_STACK = 4, OMITTED_CALL = 8 };
+// A stream's number plus this is the key of a copy, made before a traceback was overwritten.
+#define SAVED_COPY 2
 enum work_slot { OLDEST_COLLECTIVE, OLDEST_TRANSFER, LAST_POLLED };
 
 // The kernel's own constraints are 0 to 3.
@@ -52,9 +55,18 @@ enum work_slot { OLDEST_COLLECTIVE, OLDEST_TRANSFER, LAST_POLLED };
 struct settings {
 	u32 pid_namespace; // pids in events and in `watched` are as seen from here
 	u32 whole_node;
-	u64 lost; // events and processes that did not fit
 	u64 direct_map_symbol; // where the kernel keeps page_offset_base
 	u64 page_size;
+	s64 most_processes, most_outputs;
+	s64 outputs_removed; // by user space
+};
+
+// Written by the probes only, as the settings are by user space only.
+struct usage {
+	u64 lost; // events and processes that did not fit
+	s64 descendants, outputs;
+	u64 crowded_time; // when user space was last asked to make room for output
+	u64 registers_offset; // of a system call's arguments, in any task's kernel stack
 };
 
 struct watch {
@@ -65,8 +77,10 @@ struct watch {
 	u64 request_stack_time; // when a handled signal last got it a stack
 	u64 traceback_file; // the file, other than its streams, in which it last began one
 	u64 traceback_time;
-	u32 follow_forks;
-	u32 dying;
+	s64 descendants; // those that have it as their head
+	u32 head; // the pid of the rank, or the top of the tree, that it was forked from; 0 in those
+	u8 follow_forks, dying;
+	u16 omitted;
 	u32 stacks_taken;
 	u16 needs_description;
 	u16 variables_size; // of the kept variables that it got at its exec, or inherited
@@ -157,6 +171,7 @@ struct output_mark {
 struct output {
 	u64 written;
 	u64 marks_made;
+	u64 save_before; // the position at which a traceback would be overwritten; 0 with none
 	struct output_mark marks[OUTPUT_MARKS];
 	u8 bytes[OUTPUT_SIZE + OUTPUT_PIECE];
 };
@@ -271,7 +286,7 @@ struct signal_event {
 
 struct exit_event {
 	struct header header;
-	u64 status;
+	u64 status, omitted;
 	u64 core_limit, file_limit;
 	struct memory memory;
 };

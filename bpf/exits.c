@@ -12,6 +12,7 @@ INLINE void report_exit(void *ctx, struct watch *watch, struct process_key *key,
 	struct task_struct *task = current_task();
 	struct signal_struct *group = READ(task, signal);
 	u64 peak_before_exec = watch->peak_before_exec;
+	u32 head = watch->head, omitted = watch->omitted;
 	bool files_reported = watch->dying;
 
 	if (READ(group, live.counter))
@@ -20,13 +21,14 @@ INLINE void report_exit(void *ctx, struct watch *watch, struct process_key *key,
 	// Two threads can both find none left; only one of them deletes the entry.
 	if (DELETE(watched, &key->pid))
 		return;
+	count_descendant(head, -1);
 
 	struct exit_event *event = LANE(exit_scratch, lane);
 	struct task_struct *leader = READ(task, group_leader);
 
 	if (!event)
 		return;
-	*event = (struct exit_event){ .header = new_header(EXITED, key) };
+	*event = (struct exit_event){ .header = new_header(EXITED, key), .omitted = omitted };
 	if (READ(group, flags) & GROUP_IS_EXITING)
 		event->status = READ(group, group_exit_code);
 	else

@@ -3,7 +3,12 @@
 
 #define NO_DESCRIPTOR (~0U)
 
-PER_CPU_LANES(failed_syscall_scratch, struct failed_syscall_event);
+struct failure {
+	u64 busy;
+	struct failed_syscall_event event;
+};
+
+PER_CPU_SLOT(failure_scratch, struct failure);
 
 INLINE void find_task_limit(struct failed_syscall_event *event, struct task_struct *task)
 {
@@ -47,29 +52,42 @@ INLINE void find_mapping_limit(struct failed_syscall_event *event, struct task_s
 		event->used = READ(mm, map_count);
 }
 
-// `detail` is the descriptor that was written to, or the size of a mapping.
-INLINE void report_failed_syscall(void *ctx, enum shortage shortage, u64 detail, const enum lane lane)
+// `detail` is, for SPACE, the descriptor that was written to, and above it whether a quota was
+// reached; for OPEN_FILES, whether the limit was the node's; for MAPPINGS, the size asked for.
+INLINE void report_failed_syscall(void *ctx, const enum shortage shortage, u64 detail)
 {
 	struct task_struct *task = current_task();
-	struct failed_syscall_event *event = LANE(failed_syscall_scratch, lane);
+	struct failure *scratch = SLOT(failure_scratch);
 	struct process_key key;
 	struct watch *watch = find_watch(task, &key);
 
-	if (!watch || !event || !within_budget(watch, 0))
+	if (!watch || !scratch || !within_budget(watch, 0))
 		return;
+	// The probe of one call can be preempted by that of another.
+	if (scratch->busy) {
+		watch->omitted |= OMITTED_CALL;
+		return;
+	}
+	scratch->busy = 1;
+
+	struct failed_syscall_event *event = &scratch->event;
+
 	event->header = new_header(REFUSED, &key);
 	event->shortage = shortage;
 	event->limit = event->used = event->place.known = event->text.used = 0;
-	if (shortage == SPACE || shortage == QUOTA) {
+	if (shortage == SPACE) {
+		event->shortage += detail >> 32;
 		describe_place(&event->place, &event->text, file_of(task, detail), 0);
 	} else if (shortage == OPEN_FILES) {
-		event->limit = event->used = READ(limit_of(task, LIMIT_FILES), rlim_cur);
+		event->shortage += detail;
+		event->limit = event->used = detail ? 0 : READ(limit_of(task, LIMIT_FILES), rlim_cur);
 	} else if (shortage == NODE_TASKS) {
 		find_task_limit(event, task);
-	} else if (shortage == MAPPINGS) {
+		if (*(volatile u64 *)&event->shortage == CGROUP_TASKS)
+			append_cgroup(&event->text, (struct cgroup *)*(volatile u64 *)&event->place.inode);
+	} else {
 		find_mapping_limit(event, task, detail);
 	}
-	if (*(volatile u64 *)&event->shortage == CGROUP_TASKS)
-		append_cgroup(&event->text, (struct cgroup *)*(volatile u64 *)&event->place.inode);
 	EMIT_WITH_TEXT(ctx, event);
+	scratch->busy = 0;
 }

@@ -18,6 +18,7 @@
 #define ARGUMENT_5(registers) REGISTER(registers, r8, regs[4])
 #define ARGUMENT_6(registers) REGISTER(registers, r9, regs[5])
 #define ARM64_ARGUMENT_7(registers) REGISTER(registers, sp, regs[6])
+#define RETURN_VALUE(registers) REGISTER(registers, ax, regs[0])
 #define STACK_POINTER(registers) REGISTER(registers, sp, sp)
 #define INSTRUCTION_POINTER(registers) REGISTER(registers, ip, pc)
 

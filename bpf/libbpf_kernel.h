@@ -81,7 +81,7 @@ struct signal_struct {
 union __sifields { struct { void *_addr; } _sigfault; };
 struct kernel_siginfo { int si_code; union __sifields _sifields; };
 
-struct pt_regs___x86 { unsigned long orig_ax, di, si, dx, cx, r8, r9, sp, ip; };
+struct pt_regs___x86 { unsigned long orig_ax, ax, di, si, dx, cx, r8, r9, sp, ip; };
 struct pt_regs___arm64 { u64 regs[31], sp, pc, orig_x0; s32 syscallno; };
 struct thread_struct___x86 { unsigned long fsbase, trap_nr, error_code; };
 struct task_struct___x86 { struct thread_struct___x86 thread; };
@@ -89,6 +89,7 @@ struct task_struct___x86 { struct thread_struct___x86 thread; };
 struct task_struct {
 	unsigned int flags;
 	int pid, tgid, exit_code, pdeath_signal;
+	void *stack;
 	struct fs_struct *fs;
 	u64 start_boottime;
 	char comm[16];

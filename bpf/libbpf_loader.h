@@ -73,6 +73,9 @@ struct {
 #define RAW_TRACEPOINT(name) SECTION("raw_tp/" #name) int on_##name(u64 *ctx)
 #define BACKUP_PROBE(name, work) SECTION("raw_tp/" #name) int backup_##name(u64 *ctx) { return work; }
 #define FUNCTION_ENTRY(name) SECTION("fentry/" #name) int on_##name(u64 *ctx)
+// User space names the function, whose prefix depends on the architecture.
+#define CALL_EXIT(name) SECTION("fexit/" #name) int name(u64 *ctx)
+#define KERNEL_PROBE(name) SECTION("kprobe/" #name) int name(void *ctx)
 #define USER_FUNCTION_ENTRY(name) SECTION("uprobe/" #name) int on_##name(void *ctx)
 struct task_iteration {
 	void **meta, *task;

@@ -31,12 +31,18 @@ GUARDED_TRACEPOINT(sched_process_fork)
 
 	if (!watch || !watch->follow_forks || READ(child, group_leader) != child)
 		return 0;
+	if (!has_room_for_child(watch)) {
+		watch->omitted |= OMITTED_CHILDREN;
+		return 0;
+	}
 
 	struct fork_event event = { .parent = parent };
+	u32 head = watch->head ?: parent.pid;
 
 	describe_process(&event.child, child);
 	event.header = new_header(FORKED, &event.child.key);
-	start_watching(&event.child.key, 1, watch->variables_size);
+	if (start_watching(&event.child.key, 1, watch->variables_size, head))
+		count_descendant(head, 1);
 	inherit_interpreter(&parent, &event.child.key);
 	EMIT(ctx, &event);
 	return 0;
@@ -93,10 +99,10 @@ INLINE void watch_new_rank(struct task_struct *task, struct process_key *key)
 	struct process_key parent_key;
 
 	*key = key_of(task);
-	start_watching(key, 1, 0);
+	start_watching(key, 1, 0, 0);
 	if (!find_watch(parent, &parent_key)) {
 		parent_key = key_of(parent);
-		start_watching(&parent_key, 0, 0);
+		start_watching(&parent_key, 0, 0, 0);
 	}
 }
 
@@ -135,7 +141,7 @@ GUARDED_TRACEPOINT(sched_process_exec)
 		watch_new_rank(task, &key);
 	} else if (!watch) {
 		key = key_of(task);
-		start_watching(&key, 0, 0);
+		start_watching(&key, 0, 0, 0);
 	}
 	DELETE(interpreters, &key.pid);
 	forget_errors(&key);
@@ -145,8 +151,11 @@ GUARDED_TRACEPOINT(sched_process_exec)
 	if ((watch = LOOKUP(watched, &key.pid))) {
 		watch->peak_before_exec = READ(group, maxrss);
 		// A launcher adds variables, while a rank's helpers only inherit them.
-		if (is_rank && watch->variables_size != event->text.used)
+		if (is_rank && watch->variables_size != event->text.used) {
 			UPDATE(newcomers, &key, &(u32){ 1 });
+			count_descendant(watch->head, -1);
+			watch->head = 0;
+		}
 		watch->variables_size = event->text.used;
 	}
 

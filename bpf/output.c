@@ -1,18 +1,22 @@
 // SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
 // Keeps the end of what a watched process writes to stdout and stderr, wherever those lead. What
 // it writes to a log of its own counts as stderr.
-// Nothing is sent: user space reads an entry when it needs it, and deletes it at the exit.
+// Nothing is sent: user space reads an entry when it needs it, and deletes it at the exit. When the
+// table is half full, it moves the entries that were written longest ago into its own memory.
 
 #define STDOUT 1
 #define STDERR 2
 #define MARK_INTERVAL (SECOND / 500)
 #define MAX_VECTORS LOOP_BOUND(16, 4)
 #define TRACEBACK_WORD WORD('T', 'r', 'a', 'c', 'e', 'b', 'a', 'c')
+#define FRAME_WORD WORD(' ', ' ', 'F', 'i', 'l', 'e', ' ', '"')
+#define BEFORE_A_TRACEBACK 64 // the first line of a copy is not used
+#define BETWEEN_CLEARINGS (SECOND / 20)
 #define SHORTEST_TRACEBACK 32
 #define COUNTER_SIZE 8 // what wakes an event loop
 #define WRITING_A_TRACEBACK (SECOND / 4)
 
-HASH_MAP(outputs, struct process_key, struct output, 1024);
+HASH_MAP(outputs, struct process_key, struct output, 256);
 GLOBAL_SLOT(no_output, struct output);
 
 // Where "Traceback" starts, after a rank's prefix or a pickle's; -1 if it does not.
@@ -82,16 +86,71 @@ SUBPROGRAM(int, keep_bytes, u64 start, u64 pid_and_stream, u64 address, u64 size
 	return 0;
 }
 
+INLINE bool outputs_are_crowded(void)
+{
+	struct settings *config = SLOT(settings);
+	struct usage *used = SLOT(usage);
+
+	return config && used && used->outputs - config->outputs_removed >= config->most_outputs / 2;
+}
+
+INLINE void count_output(const s64 change)
+{
+	struct usage *used = SLOT(usage);
+
+	if (used)
+		__sync_fetch_and_add(&used->outputs, change);
+}
+
+// Makes an entry, as a copy of that of `source` or else empty.
+SUBPROGRAM(int, add_output, u64 start, u32 pid, u32 stream, u32 source)
+{
+	struct process_key process = { start, pid }, from = { start, pid, source }, key = { start, pid, stream };
+	struct output *content = source ? LOOKUP(outputs, &from) : SLOT(no_output);
+	struct watch *watch = LOOKUP(watched, &pid);
+
+	if (!watch || !content)
+		return 0;
+	if (source && !DELETE(outputs, &key))
+		count_output(-1);
+
+	bool has_room = !outputs_are_crowded() || !watch->head || has_few_relatives(watch) ||
+			LOOKUP(priority, &process);
+
+	if (has_room && !INSERT(outputs, &key, content))
+		count_output(1);
+	else if (!LOOKUP(outputs, &key))
+		watch->omitted |= OMITTED_OUTPUT;
+	return 0;
+}
+
+// Has the stream copied before `size` more bytes overwrite its last traceback.
+INLINE void protect_traceback(struct output *output, struct process_key *key, u64 address, u64 size,
+			      bool begins_traceback)
+{
+	u64 word = 0;
+
+	if (output->save_before && output->written + size > output->save_before) {
+		output->save_before = 0;
+		add_output(key->start, key->pid, key->stream + SAVED_COPY, key->stream);
+	}
+	if (begins_traceback)
+		output->save_before = output->written + OUTPUT_SIZE - BEFORE_A_TRACEBACK;
+	// A traceback that is longer than the buffer needs its end kept.
+	else if (!output->save_before && !bpf_probe_read_user(&word, sizeof(word), (void *)address) && word == FRAME_WORD)
+		output->save_before = output->written + OUTPUT_SIZE / 2;
+}
+
 SUBPROGRAM(int, keep_output, u64 start, u32 pid, u32 stream, u64 address, u64 size)
 {
 	struct process_key key = { start, pid, stream };
-	struct output *output = LOOKUP(outputs, &key), *empty;
 	u64 pid_and_stream = (u64)stream << 32 | pid;
 
-	if (!output && (empty = SLOT(no_output))) {
-		INSERT(outputs, &key, empty);
-		output = LOOKUP(outputs, &key);
-	}
+	if (!LOOKUP(outputs, &key))
+		add_output(start, pid, stream, 0);
+
+	struct output *output = LOOKUP(outputs, &key);
+
 	if (!output)
 		return 0;
 
@@ -101,6 +160,7 @@ SUBPROGRAM(int, keep_output, u64 start, u32 pid, u32 stream, u64 address, u64 si
 	u64 head = stream == STDOUT ? 512 : is_traceback ? 10240 : 4096;
 	u64 tail = stream == STDOUT ? 512 : is_traceback ? 5120 : 4096;
 
+	protect_traceback(output, &key, address, size < head + tail ? size : head + tail + 1, is_traceback);
 	mark(output, &key, is_traceback);
 	if (size <= head + tail)
 		return keep_bytes(start, pid_and_stream, address, size);
@@ -115,7 +175,24 @@ INLINE void forget_errors(struct process_key *process)
 {
 	struct process_key key = { process->start, process->pid, STDERR };
 
-	DELETE(outputs, &key);
+	if (!DELETE(outputs, &key))
+		count_output(-1);
+	key.stream += SAVED_COPY;
+	if (!DELETE(outputs, &key))
+		count_output(-1);
+}
+
+INLINE void ask_for_room_if_crowded(void *ctx, struct process_key *key)
+{
+	struct usage *used = SLOT(usage);
+
+	if (!used || !outputs_are_crowded())
+		return;
+
+	struct header event = new_header(OUTPUTS_CROWDED, key);
+
+	if (event.time - used->crowded_time > BETWEEN_CLEARINGS && !OUTPUT(ctx, &event, sizeof(event)))
+		used->crowded_time = event.time;
 }
 
 INLINE bool is_named_log(struct file *file)
@@ -128,7 +205,7 @@ INLINE bool is_named_log(struct file *file)
 	return ending == WORD('.', 'l', 'o', 'g', 0, 0, 0, 0);
 }
 
-INLINE void note_write(u32 descriptor, u64 address, u64 size)
+INLINE void note_write(void *ctx, u32 descriptor, u64 address, u64 size)
 {
 	bool is_stream = descriptor == STDOUT || descriptor == STDERR;
 	struct process_key key;
@@ -141,6 +218,7 @@ INLINE void note_write(u32 descriptor, u64 address, u64 size)
 
 	if (!watch)
 		return;
+	ask_for_room_if_crowded(ctx, &key);
 	if (is_stream) {
 		keep_output(key.start, key.pid, descriptor, address, size);
 		return;
@@ -165,15 +243,20 @@ INLINE void note_write(u32 descriptor, u64 address, u64 size)
 }
 
 // The C library writes its own last words this way.
-INLINE void note_vector_write(u32 descriptor, u64 vectors, u64 size)
+INLINE void note_vector_write(void *ctx, u64 registers, u64 size)
 {
+	u32 descriptor = SYSCALL_ARGUMENT_1(registers);
 	struct process_key key;
 
 	if ((descriptor != STDOUT && descriptor != STDERR) || !find_watch(current_task(), &key))
 		return;
+	ask_for_room_if_crowded(ctx, &key);
+
+	u64 vectors = ARGUMENT_2(registers), count = ARGUMENT_3(registers);
+
 	LOOP_OF_CALLS
 	for (int index = 0; index < MAX_VECTORS; index++) {
-		STOP_UNLESS(size);
+		STOP_UNLESS(size && index < count);
 
 		struct { u64 address, size; } piece;
 

@@ -5,6 +5,7 @@
 #include "kernel.h"
 #include "events.h"
 #include "watched.h"
+#include "shares.h"
 #include "backup_probes.h"
 #include "user_memory.h"
 #include "describe.h"

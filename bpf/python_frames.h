@@ -3,7 +3,8 @@
 #pragma once
 
 #define MAX_INTERPRETERS 4
-#define MAX_THREAD_STATES 256
+#define THREADS_AT_ONCE 64 // and as many times
+#define IS_A_STATE 1ULL
 #define MAX_FRAMES 256
 // Frames of this owner or a later one are the interpreter's own, and have no code.
 #define OWNED_BY_INTERPRETER 3
@@ -35,24 +36,35 @@ INLINE void inherit_interpreter(struct process_key *parent, struct process_key *
 	UPDATE(interpreters, &child->pid, &copy);
 }
 
-// The innermost frame of the thread state, if it is the task's; else 0.
-SUBPROGRAM(u64, frame_if_own, u32 pid, u64 state, u64 native_id, u64 thread_pointer)
+// Looks through the next thread states for the task's own, and returns its innermost frame.
+// Failing that, it returns the state to go on with, plus IS_A_STATE.
+SUBPROGRAM(u64, own_frame_among, u32 pid, u64 state, u64 native_id, u64 thread_pointer)
 {
 	struct interpreter *python = LOOKUP(interpreters, &pid);
 
 	if (!python)
-		return 0;
+		return UNREADABLE;
 
 	struct python_layout *layout = &python->layout;
-
 	// pthread_self() is the thread pointer on x86-64. The native id came with 3.11.
-	if (thread_pointer ? user_word(state + layout->thread_id) != thread_pointer :
-			     user_word(state + layout->thread_native_id) != native_id)
-		return 0;
+	volatile u64 id = thread_pointer ?: native_id, id_at = thread_pointer ? layout->thread_id : layout->thread_native_id;
+
+#pragma nounroll
+	for (int count = 0; count < THREADS_AT_ONCE; count++) {
+		STOP_UNLESS(state + 1 > 1 && user_word(state + id_at) != id);
+		state = user_word(state + layout->thread_next);
+	}
+	if (state + 1 <= 1)
+		return state;
+	if (user_word(state + id_at) != id)
+		return state | IS_A_STATE;
 
 	u64 frame = user_word(state + layout->thread_frame);
 
-	return layout->cframe_frame == ABSENT ? frame : user_word(frame + layout->cframe_frame);
+	if (layout->cframe_frame != ABSENT)
+		frame = user_word(frame + layout->cframe_frame);
+	// A thread that is being started has its maker's id until it runs.
+	return frame ?: user_word(state + layout->thread_next) | IS_A_STATE;
 }
 
 SUBPROGRAM(u64, frame_in_interpreter, u32 pid, u64 interpreter, u64 task)
@@ -63,19 +75,14 @@ SUBPROGRAM(u64, frame_in_interpreter, u32 pid, u64 interpreter, u64 task)
 		return UNREADABLE;
 
 	u64 native_id = own_id((struct task_struct *)task), thread_pointer = X86_THREAD(task, fsbase);
-	u64 state = user_word(interpreter + python->layout.interpreter_threads);
+	u64 found = user_word(interpreter + python->layout.interpreter_threads) | IS_A_STATE;
 
 #pragma nounroll
-	for (int count = 0; count < MAX_THREAD_STATES; count++) {
-		STOP_UNLESS(state + 1 > 1);
-
-		u64 frame = frame_if_own(pid, state, native_id, thread_pointer);
-
-		if (frame)
-			return frame;
-		state = user_word(state + python->layout.thread_next);
+	for (int count = 0; count < THREADS_AT_ONCE; count++) {
+		STOP_UNLESS(found & IS_A_STATE && found != UNREADABLE);
+		found = own_frame_among(pid, found - IS_A_STATE, native_id, thread_pointer);
 	}
-	return state ? UNREADABLE : 0;
+	return found & IS_A_STATE ? UNREADABLE : found;
 }
 
 // 0 when the task is running no Python code; UNREADABLE when that cannot be told.

@@ -120,13 +120,19 @@ INLINE void report_stack(void *ctx, struct task_struct *thread, struct process_k
 	struct stack_walk *walk = SLOT(stack_scratch);
 	struct line_search *search = SLOT(line_scratch);
 
-	// A walk from a function's entry can be preempted by another on the same CPU.
-	if (!python || !walk || !search || walk->busy)
+	if (!python || !walk || !search)
 		return;
+	// A walk from a function's entry can be preempted by another on the same CPU.
+	if (walk->busy) {
+		omit(key->pid, OMITTED_STACK);
+		return;
+	}
 	walk->busy = 1;
 
 	u64 frame = innermost_frame(key->pid, python, thread);
 
+	if (frame == UNREADABLE)
+		omit(key->pid, OMITTED_STACK);
 	walk->previous_file = walk->event.used = 0;
 	search->words_allowed = LINE_WORDS_PER_STACK;
 	walk->event.complete = !frame || append_frames(key->pid, frame);

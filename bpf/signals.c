@@ -125,7 +125,7 @@ INLINE void notice_victim(void *ctx, struct task_struct *victim)
 	describe_process(&event.child, victim);
 	event.header = new_header(NOTICED, &event.child.key);
 	if (!watch)
-		start_watching(&event.child.key, 0, 0);
+		start_watching(&event.child.key, 0, 0, 0);
 	if (!(watch = LOOKUP(watched, &event.child.key.pid)))
 		return;
 	watch->needs_description = 1;

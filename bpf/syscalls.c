@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
-// Runs at the end of every system call on the node, so it is attached only while a job runs, and
-// leaves as early as it can.
+// Output, mapped libraries and failures, from system calls. There are three ways to see those, of
+// which rankwatch/sources/bpf/call_probes.py loads one. Each leaves as early as it can.
 
 #define CALL(x86, arm64) (number == (IS_X86 ? (x86) : (arm64)))
 #define NOT_ON_ARM64 (~1ULL)
@@ -19,36 +19,38 @@
 #define EXECUTABLE 0x4
 
 enum { TRY_AGAIN = 11, NO_MEMORY = 12, TABLE_FULL = 23, TOO_MANY_FILES = 24, NO_SPACE = 28, OVER_QUOTA = 122 };
+// What a call can run out of. A probe on one call leaves out the code for the rest.
+enum { OF_TASKS = 1, OF_MAPPINGS = 2, OF_SPACE = 4, OF_FILES = 8, OF_ANYTHING = 15 };
 
-INLINE void note_failure(void *ctx, u64 registers, u64 error, const enum lane lane)
+#define NOTE_FAILURE(kind, shortage, detail)                          \
+	do {                                                          \
+		if (kinds & (kind) && (!is_guarded || has_turn(lane, AT_CALL))) \
+			report_failed_syscall(ctx, shortage, detail); \
+	} while (0)
+
+INLINE void note_failure(void *ctx, u64 registers, u64 error, const int kinds, const bool is_guarded,
+			 const enum lane lane)
 {
 	if (error != TRY_AGAIN && error != NO_MEMORY && error != TABLE_FULL && error != TOO_MANY_FILES &&
 	    error != NO_SPACE && error != OVER_QUOTA)
 		return;
 
 	u64 number = SYSCALL_NUMBER(registers);
-	volatile u64 shortage, detail = NO_DESCRIPTOR;
 
 	if (error == TRY_AGAIN) {
-		if (!STARTS_A_TASK)
-			return;
-		shortage = NODE_TASKS;
+		if (STARTS_A_TASK)
+			NOTE_FAILURE(OF_TASKS, NODE_TASKS, 0);
 	} else if (error == NO_MEMORY) {
-		if (!IS_MMAP && !IS_MPROTECT)
-			return;
-		shortage = MAPPINGS;
-		detail = ARGUMENT_2(registers);
+		if (IS_MMAP || IS_MPROTECT)
+			NOTE_FAILURE(OF_MAPPINGS, MAPPINGS, ARGUMENT_2(registers));
 	} else if (error == NO_SPACE || error == OVER_QUOTA) {
-		if (FILLS_A_FILE)
-			detail = SYSCALL_ARGUMENT_1(registers);
-		else if (!MAKES_A_FILE)
-			return;
-		shortage = error == NO_SPACE ? SPACE : QUOTA;
+		volatile u64 descriptor = FILLS_A_FILE ? SYSCALL_ARGUMENT_1(registers) : NO_DESCRIPTOR;
+
+		if (FILLS_A_FILE || MAKES_A_FILE)
+			NOTE_FAILURE(OF_SPACE, SPACE, descriptor | (u64)(error == OVER_QUOTA) << 32);
 	} else {
-		shortage = error == TABLE_FULL ? NODE_FILES : OPEN_FILES;
+		NOTE_FAILURE(OF_FILES, OPEN_FILES, error == TABLE_FULL);
 	}
-	if (has_turn(lane, AT_CALL))
-		report_failed_syscall(ctx, shortage, detail, lane);
 }
 
 // The moment to look for an embedded Python, and to put probes on PyTorch and NCCL, well before
@@ -72,26 +74,130 @@ INLINE void note_library(void *ctx, u32 descriptor)
 		EMIT(ctx, &event);
 }
 
+#define MAPS_CODE(registers) (ARGUMENT_3(registers) & EXECUTABLE)
+
+// The first way: fexit, with a program for each call. Their names say which.
+#ifdef CALL_EXIT
+#define REGISTERS ARGUMENT(0)
+#define RESULT ((s64)ARGUMENT(1))
+#define MAY_RUN_OUT(name, kinds)                                                   \
+	CALL_EXIT(after_##name)                                                    \
+	{                                                                          \
+		if (RESULT < 0)                                                    \
+			note_failure(ctx, REGISTERS, -RESULT, kinds, 0, USUAL_LANE); \
+		return 0;                                                          \
+	}
+
+INLINE int handle_write(u64 *ctx, const enum lane lane)
+{
+	if (RESULT <= 0)
+		note_failure(ctx, REGISTERS, -RESULT, OF_SPACE, 1, lane);
+	else if (has_turn(lane, AT_CALL))
+		note_write(ctx, SYSCALL_ARGUMENT_1(REGISTERS), ARGUMENT_2(REGISTERS), RESULT);
+	return 0;
+}
+
+// Here the program that was attached last runs first, so the two swap their parts.
+CALL_EXIT(after_write) { return handle_write(ctx, SPARE_LANE); }
+CALL_EXIT(backup_write) { return handle_write(ctx, USUAL_LANE); }
+
+CALL_EXIT(after_writev)
+{
+	if (RESULT <= 0)
+		note_failure(ctx, REGISTERS, -RESULT, OF_SPACE, 0, USUAL_LANE);
+	else
+		note_vector_write(ctx, REGISTERS, RESULT);
+	return 0;
+}
+
+CALL_EXIT(after_mmap)
+{
+	if (RESULT < 0)
+		note_failure(ctx, REGISTERS, -RESULT, OF_MAPPINGS, 0, USUAL_LANE);
+	else if (MAPS_CODE(REGISTERS))
+		note_library(ctx, SYSCALL_ARGUMENT_5(REGISTERS));
+	return 0;
+}
+
+MAY_RUN_OUT(openat, OF_FILES | OF_SPACE)
+MAY_RUN_OUT(clone, OF_TASKS)
+MAY_RUN_OUT(clone3, OF_TASKS)
+MAY_RUN_OUT(vfork, OF_TASKS)
+MAY_RUN_OUT(mprotect, OF_MAPPINGS)
+MAY_RUN_OUT(pipe2, OF_FILES)
+MAY_RUN_OUT(socket, OF_FILES)
+MAY_RUN_OUT(socketpair, OF_FILES)
+MAY_RUN_OUT(accept4, OF_FILES)
+MAY_RUN_OUT(fcntl, OF_FILES)
+MAY_RUN_OUT(fallocate, OF_SPACE)
+MAY_RUN_OUT(pwrite64, OF_SPACE)
+MAY_RUN_OUT(sendfile64, OF_SPACE)
+MAY_RUN_OUT(fsync, OF_SPACE)
+MAY_RUN_OUT(mkdir, OF_SPACE)
+MAY_RUN_OUT(mkdirat, OF_SPACE)
+MAY_RUN_OUT(close, OF_SPACE)
+#endif
+
+// The second way: kprobes on the same calls. Output is taken on the way in, since the kernel skips
+// return probes while many tasks are inside a call.
+KERNEL_PROBE(before_write)
+{
+	struct usage *used = SLOT(usage);
+	u64 registers = ARGUMENT_1(ctx), number = SYSCALL_NUMBER(registers);
+	u64 offset = registers - (u64)READ(current_task(), stack);
+
+	if (used && used->registers_offset != offset)
+		used->registers_offset = offset;
+	if (IS_WRITE)
+		note_write(ctx, SYSCALL_ARGUMENT_1(registers), ARGUMENT_2(registers), ARGUMENT_3(registers));
+	else if (IS_WRITEV)
+		note_vector_write(ctx, registers, ~0U);
+	return 0;
+}
+
+// A return probe has no arguments, but each task keeps them at the same place on its stack.
+KERNEL_PROBE(after_call)
+{
+	struct usage *used = SLOT(usage);
+	s64 result = RETURN_VALUE(ctx);
+
+	// An address is larger than any other result.
+	if (!used || (result >= 0 && result < SMALL_PAGE))
+		return 0;
+
+	u64 registers = (u64)READ(current_task(), stack) + used->registers_offset;
+	u64 number = SYSCALL_NUMBER(registers);
+
+	if (!used->registers_offset)
+		return 0;
+	if (result < 0)
+		note_failure(ctx, registers, -result, OF_ANYTHING, 0, USUAL_LANE);
+	else if (IS_MMAP && MAPS_CODE(registers))
+		note_library(ctx, SYSCALL_ARGUMENT_5(registers));
+	return 0;
+}
+
+// The last resort, which runs at the end of every system call on the node.
 GUARDED_TRACEPOINT(sys_exit)
 {
 	u64 registers = ARGUMENT(0);
 	s64 result = ARGUMENT(1);
 
 	if (result <= 0) {
-		note_failure(ctx, registers, -result, lane);
+		note_failure(ctx, registers, -result, OF_ANYTHING, 1, lane);
 		return 0;
 	}
 
 	u64 number = SYSCALL_NUMBER(registers);
 
-	if (!IS_WRITE && !IS_WRITEV && !(IS_MMAP && ARGUMENT_3(registers) & EXECUTABLE))
+	if (!IS_WRITE && !IS_WRITEV && !(IS_MMAP && MAPS_CODE(registers)))
 		return 0;
 	if (!has_turn(lane, AT_CALL))
 		return 0;
 	if (IS_WRITE)
-		note_write(SYSCALL_ARGUMENT_1(registers), ARGUMENT_2(registers), result);
+		note_write(ctx, SYSCALL_ARGUMENT_1(registers), ARGUMENT_2(registers), result);
 	else if (IS_WRITEV)
-		note_vector_write(SYSCALL_ARGUMENT_1(registers), ARGUMENT_2(registers), result);
+		note_vector_write(ctx, registers, result);
 	else
 		note_library(ctx, SYSCALL_ARGUMENT_5(registers));
 	return 0;

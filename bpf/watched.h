@@ -12,11 +12,13 @@
 #define REPORTS_PER_SECOND 16
 
 GLOBAL_SLOT(settings, struct settings);
-HASH_MAP(watched, u32, struct watch, 32768);
+GLOBAL_SLOT(usage, struct usage);
+// rankwatch/sources/bpf/map_sizes.py adds entries for each CPU to this and other maps.
+HASH_MAP(watched, u32, struct watch, 8192);
 // A process closes its files after its exit tracepoint, when it has already left `watched`.
 LRU_MAP(departed, u32, u64, 1024);
 // Ranks and their launchers.
-LRU_MAP(priority, struct process_key, u32, 8192);
+LRU_MAP(priority, struct process_key, u32, 2048);
 // Likely ranks, which user space may not have read of yet.
 LRU_MAP(newcomers, struct process_key, u32, 2048);
 
@@ -79,18 +81,31 @@ INLINE struct watch *find_watch(struct task_struct *task, struct process_key *ke
 
 INLINE void count_loss(void)
 {
-	struct settings *config = SLOT(settings);
+	struct usage *used = SLOT(usage);
 
-	if (config)
-		__sync_fetch_and_add(&config->lost, 1);
+	if (used)
+		__sync_fetch_and_add(&used->lost, 1);
 }
 
-INLINE void start_watching(struct process_key *key, bool follow_forks, u16 variables_size)
+INLINE void omit(u32 pid, const enum omission what)
 {
-	struct watch watch = { .start = key->start, .follow_forks = follow_forks, .variables_size = variables_size };
+	struct watch *watch = LOOKUP(watched, &pid);
 
-	if (key->pid && UPDATE(watched, &key->pid, &watch))
+	if (watch)
+		watch->omitted |= what;
+}
+
+INLINE bool start_watching(struct process_key *key, bool follow_forks, u16 variables_size, u32 head)
+{
+	struct watch watch = {
+		.start = key->start, .follow_forks = follow_forks, .variables_size = variables_size, .head = head
+	};
+
+	if (key->pid && UPDATE(watched, &key->pid, &watch)) {
 		count_loss();
+		return 0;
+	}
+	return key->pid;
 }
 
 // Counted for each signal number, so that a profiler's ticks cannot crowd out a SIGTERM.

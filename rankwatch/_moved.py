@@ -110,7 +110,7 @@ MODULES = {
     "sources.bpf.call_sites": ["sources.bpf.heartbeats"],
     "sources.bpf.insight": ["sources.bpf.inspector"],
     "sources.bpf.maps": ["sources.bpf.syscalls"],
-    "sources.bpf.outputs": ["sources.bpf.inspector"],
+    "sources.bpf.outputs": ["sources.bpf.stream_tails"],
     "sources.bpf.polled_files": ["sources.bpf.inspector"],
     "sources.bpf.stacks": ["sources.bpf.decoding"],
     "sources.bpf.standbys": ["sources.bpf.backup_probes"],

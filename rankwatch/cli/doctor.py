@@ -9,7 +9,7 @@ from rankwatch.model.checkup import Checkup, DaemonStatus, Piece
 from rankwatch.model.errors import RankwatchError
 from rankwatch.model.tiers import TIERS
 from rankwatch.render.doctor import render_checkup
-from rankwatch.sources.doctor import check_cluster_shell, check_evidence
+from rankwatch.sources.doctor import call_probes_in, check_cluster_shell, check_evidence
 
 
 def main(arguments: Namespace) -> None:
@@ -22,6 +22,7 @@ def doctor(json: bool) -> None:
     tier, pieces = ("", []) if daemon and daemon.tier == TIERS[0] else check_evidence()
     pieces.append(check_cluster_shell())
     checkup = Checkup(daemon.tier if daemon else tier, daemon, [*trouble, *pieces])
+    checkup.call_probes = daemon.call_probes if daemon else call_probes_in(tier)
     show(as_json(checkup) if json else render_checkup(checkup, paint_for(sys.stdout)), sys.stdout)
 
 

@@ -195,6 +195,7 @@ class Engine:
             self.writer.dropped_jobs,
             self.writer.set_aside,
             undiagnosed_jobs=safe_diagnosis.failures.count,
+            call_probes=self.processes.call_probes,
         )
 
     async def settle(self) -> None:

@@ -8,6 +8,7 @@ from rankwatch.diagnosis.hangs.outcome import weigh_silence
 from rankwatch.diagnosis.job_cases import JobCases
 from rankwatch.diagnosis.links import is_proven
 from rankwatch.diagnosis.no_ebpf.confidence import doubt_root, explain_vanishing
+from rankwatch.diagnosis.omissions import admit_omissions
 from rankwatch.diagnosis.other_errors import weigh_other_errors
 from rankwatch.diagnosis.raised import are_alike
 from rankwatch.diagnosis.rules.exceptions import describe_raise
@@ -45,6 +46,7 @@ class Chain(JobCases):
             _add_doubts(self, self.root)
             _add_ranks_that_raised_alike(self, self.root)
             self.other_error = weigh_other_errors(self, self.root)
+        admit_omissions(self.cases, self.root)
         add_link_flaps(self.job, self.root, self.stall)
         _drop_repeats(self)
 

@@ -22,9 +22,11 @@ class DaemonStatus(Record):
     damaged_stores: list[str] = []  # that this daemon has set aside
     refused_requests: int = 0
     undiagnosed_jobs: int = 0  # diagnosis raised; their evidence is kept
+    call_probes: str | None = None  # how it sees system calls: fexit, kprobes or tracepoint
 
 
 class Checkup(Record):
     tier: str  # that `rankwatch run` gets here, from the daemon if there is one
     daemon: DaemonStatus | None
     pieces: list[Piece]
+    call_probes: str | None = None

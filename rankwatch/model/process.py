@@ -163,6 +163,9 @@ class CountedKill(Record):
     limit_is_certain: bool  # in cgroup v1 that may have led to no more than reclaim
 
 
+Omission = Literal["output", "children", "stack", "failed_call", "collectives", "system_calls"]
+
+
 class ProcessExit(Record):
     time: int | None  # None when it ended while nothing was watching
     status: int | None  # as from wait(2)
@@ -173,6 +176,7 @@ class ProcessExit(Record):
     cgroup_oom_kills: int | None = None  # in its own cgroup, while it was watched
     counted_kill: CountedKill | None = None  # at which it was dying; so may others have been
     is_hearsay: bool = False  # the status is from its launcher's output
+    omitted: list[Omission] = []  # what the probes had to leave out
 
     @property
     def signal(self) -> int | None:

@@ -17,6 +17,16 @@ _SEES = {
     "netlink": "every exit, OOM kills, memory and output, but no signal's sender",
     "procfs": "exits, OOM kills by their count, memory and output, but no signal's sender",
 }
+_CALL_PROBES = {
+    "fexit": "fexit. While a job runs, about 20 kinds of call, such as write and open, take up to "
+    "0.1 µs longer in any process. Others, such as read, cost nothing.",
+    "kprobes": "kprobes. While a job runs, about 20 kinds of call, such as write and open, take "
+    "longer in any process, by several times what fexit would add. Others, such as read, cost "
+    "nothing.",
+    "tracepoint": "a tracepoint, since this kernel allows neither fexit nor kprobes. While a job "
+    "runs, every system call on the node takes about 0.1 µs longer. `system_calls = false` ends "
+    "that, and with it the reading of exceptions.",
+}
 
 
 def render_checkup(checkup: Checkup, paint: Paint = plain) -> str:
@@ -27,6 +37,8 @@ def render_checkup(checkup: Checkup, paint: Paint = plain) -> str:
     who = "The daemon watches in" if daemon else "No daemon is running. `rankwatch run` gets"
     lines = wrap(f"{who} the {tier} tier, which sees {_SEES.get(tier, 'less than libbpf')}.")
     lines = [paint(line, "strong") for line in lines]
+    if how := _CALL_PROBES.get(checkup.call_probes or ""):
+        lines += wrap(f"Output and failed calls are seen through {how}")
     if daemon:
         lost, dropped = daemon.lost_events, daemon.dropped_jobs
         notes = [

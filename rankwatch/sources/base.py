@@ -1,10 +1,13 @@
 """What the engine needs of an evidence tier."""
 
-from typing import Protocol
+from typing import Literal, Protocol
 
 from rankwatch.model.events import Beat, Event, Progressed, Wrote
 from rankwatch.model.process import ProcessKey, ProcessMemory
 from rankwatch.model.record import Record
+
+# How the probes see system calls, the cheapest first.
+CallProbeKind = Literal["fexit", "kprobes", "tracepoint"]
 
 
 class TierUnavailable(Exception):
@@ -23,8 +26,11 @@ class WatchFilter(Record):
 class ProcessInspector(Protocol):
     """What only probes can see of a process."""
 
+    @property
+    def call_probe_kind(self) -> CallProbeKind: ...
+
     def follow_system_calls(self, wanted: bool) -> None:
-        """Starts or stops seeing output and failed calls, at a small cost to the whole node."""
+        """Starts or stops seeing output and failed calls, at a small cost to other processes."""
 
     def memory(self) -> dict[ProcessKey, ProcessMemory] | None:
         """Returns the memory of each watched process, and of any other with 4 MiB of its own.

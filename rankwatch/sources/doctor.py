@@ -3,10 +3,12 @@
 import os
 import platform
 import sys
+from functools import cache
 from importlib.util import find_spec
 
 from rankwatch.model.checkup import Piece
 from rankwatch.model.evidence import INITIAL_PID_NAMESPACE
+from rankwatch.model.tiers import WITH_PROBES
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable, WatchFilter
 from rankwatch.sources.bpf import prerequisites
@@ -42,12 +44,24 @@ def in_container() -> bool:
     return any(map(os.path.exists, marks)) or proc.pid_namespace("self") != INITIAL_PID_NAMESPACE
 
 
+def call_probes_in(tier: str) -> str | None:
+    """Returns how that tier sees system calls here."""
+    return _try(tier)[1] if tier in WITH_PROBES else None
+
+
 def _obstacle(tier: str) -> str | None:
+    return _try(tier)[0]
+
+
+@cache
+def _try(tier: str) -> tuple[str | None, str | None]:
+    """Returns what stops the tier, or else how it sees system calls."""
     try:
-        open_tier(tier, WatchFilter(frozenset(), frozenset(), whole_node=False)).close()
+        source = open_tier(tier, WatchFilter(frozenset(), frozenset(), whole_node=False))
     except TierUnavailable as error:
-        return str(error)
-    return None
+        return str(error), None
+    source.close()
+    return None, source.inspector.call_probe_kind if source.inspector else None
 
 
 def _check_probes(contained: bool) -> tuple[str, list[Piece]]:

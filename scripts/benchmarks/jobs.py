@@ -88,6 +88,7 @@ def _pairs(source: BpfSource, measure: Measure) -> Iterator[tuple[float, float]]
         taken = {}
         for watched in (number % 2 == 0, number % 2 == 1):
             source.inspector.follow_system_calls(watched)
+            source.inspector.call_probes.wait()
             taken[watched] = measure()
         source.read()
         yield taken[True], taken[False]

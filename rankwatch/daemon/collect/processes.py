@@ -43,6 +43,7 @@ class ProcessCollector:
         system_calls: bool,
     ) -> None:
         self._system_calls = system_calls
+        self.call_probes = inspector.call_probe_kind if inspector and system_calls else None
         self._inspector = inspector
         self._background = background
         self._apply = apply

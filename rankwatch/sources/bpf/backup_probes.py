@@ -1,11 +1,10 @@
 """Attaches the second copies of probes that the kernel may skip; see bpf/backup_probes.h."""
 
-import contextlib
 import os
 import re
 from ctypes import c_uint32, c_uint64
 
-from rankwatch.sources.bpf.loader import SYSTEM_CALL_PROBE, Link, Probes
+from rankwatch.sources.bpf.loader import Probes
 
 _OF_PROCESSES = ("on_sched_process_fork", "on_sched_process_exec")
 _ALWAYS_GUARDED = (*_OF_PROCESSES, "on_inet_sock_set_state")
@@ -15,7 +14,7 @@ def backup_of(probe: str) -> str:
     return probe.replace("on_", "backup_", 1)
 
 
-BACKUP_PROBES = tuple(map(backup_of, (*_ALWAYS_GUARDED, SYSTEM_CALL_PROBE)))
+BACKUP_PROBES = tuple(map(backup_of, _ALWAYS_GUARDED))
 
 
 def probes_can_be_preempted() -> bool:
@@ -29,25 +28,11 @@ class BackupProbes:
 
     def __init__(self, probes: Probes) -> None:
         self._probes = probes
-        self._for_system_calls: Link | None = None
         self._lost = 0
 
     def attach(self) -> None:
         for probe in _ALWAYS_GUARDED if self._probes.has_backup_probes else ():
             self._probes.attach(backup_of(probe))
-
-    def guard_system_calls(self, wanted: bool) -> None:
-        """Attaches its backup probe, but only once a call was skipped.
-
-        Every process pays for it.
-        """
-        if self._for_system_calls and not wanted:
-            self._probes.detach(self._for_system_calls)
-            self._for_system_calls = None
-        may_attach = wanted and self._probes.has_backup_probes and not self._for_system_calls
-        if may_attach and self._probes.times_skipped(SYSTEM_CALL_PROBE):
-            with contextlib.suppress(OSError):
-                self._for_system_calls = self._probes.attach(backup_of(SYSTEM_CALL_PROBE))
 
     def lost(self) -> int:
         """How many forks and execs, of any process, neither copy has seen."""

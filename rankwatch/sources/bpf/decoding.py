@@ -33,6 +33,7 @@ from rankwatch.model.memory import NO_LIMIT
 from rankwatch.model.process import (
     SECOND,
     FileLocation,
+    Omission,
     OomKill,
     OomScope,
     Origin,
@@ -68,6 +69,12 @@ _RESOURCES: list[Resource] = [
     "space", "quota", "open_files", "node_files", "cgroup_tasks", "user_tasks", "node_tasks",
     "mappings", "address_space",
 ]  # fmt: skip
+_OMISSIONS: dict[int, Omission] = {
+    layout.OMITTED_OUTPUT: "output",
+    layout.OMITTED_CHILDREN: "children",
+    layout.OMITTED_STACK: "stack",
+    layout.OMITTED_CALL: "failed_call",
+}
 _OOM_SCOPES: dict[int, OomScope] = {0: "host", 1: "cpuset", 2: "memory_policy", 3: "cgroup"}
 
 
@@ -118,6 +125,7 @@ def decode_record(record: bytes, variables: frozenset[str]) -> Iterator[Event]:
             if header.kind == layout.EXITED:
                 ended = ProcessExit(time, end.status, end.memory.peak * PAGE or None)
                 ended.core_limit, ended.file_limit = _limit(end.core_limit), _limit(end.file_limit)
+                ended.omitted = [name for bit, name in _OMISSIONS.items() if end.omitted & bit]
                 yield Exited(key, ended)
         case layout.OOM_KILLED:
             yield OomKilled(key, _oom_kill(record))

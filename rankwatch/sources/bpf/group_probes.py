@@ -15,21 +15,27 @@ from rankwatch.sources.job_files import mapped_objects, open_mapped
 _LIBRARY = re.compile(rb"libtorch_cpu\.so$")
 _BACKEND_CONSTRUCTOR = "_ZN4c10d7BackendC2Eii"
 _EVERY_PROCESS = -1
-_MAX_PROBES = 256
+_MAX_FILES = 256
+# Putting a probe on or taking it off can hold up every fork on the node, and a DataLoader forks
+# new workers in each epoch.
+_MOST_OF_THEIR_OWN = 16
+
+_File = tuple[int, int]
 
 
 class GroupProbes:
     """The uprobes on forming process groups. Both methods can block.
 
-    Only on a whole node is one probe shared by all users of a file.
+    All users of a file share one on a whole node. Elsewhere the first few get one each.
     """
 
     def __init__(self, probes: Probes, whole_node: bool) -> None:
         self._probes = probes
         self._whole_node = whole_node
         self._lock = threading.Lock()
-        self._links: dict[object, Link] = {}
-        self.users: dict[ProcessKey, object] = {}
+        # By pid. A process that has ended keeps its place, for the count.
+        self._links: dict[_File, dict[int, Link | None]] = {}
+        self.users: dict[ProcessKey, _File] = {}
 
     def add(self, key: ProcessKey) -> None:
         for mapped in mapped_objects(key.pid, _LIBRARY)[:1]:
@@ -47,22 +53,33 @@ class GroupProbes:
     def remove(self, key: ProcessKey) -> None:
         """A probe keeps its file's mount busy, so it goes with its last user."""
         with self._lock:
-            target = self.users.pop(key, None)
-            link = None if target in self.users.values() else self._links.pop(target, None)
-        if link:
+            if not (file := self.users.pop(key, None)):
+                return
+            links = self._links[file]
+            if file not in self.users.values():
+                unused = list(self._links.pop(file).values())
+            elif link := links.get(key.pid):
+                unused, links[key.pid] = [link], None
+            else:
+                return
+        for link in filter(None, unused):
             self._probes.detach(link)
 
     def _attach(self, key: ProcessKey, library: int) -> None:
         status = os.fstat(library)
-        target = (status.st_dev, status.st_ino) if self._whole_node else key
-        # From the file, not the process: a wrong offset would break the file's other users.
-        offset = Elf(partial(os.pread, library)).find(_BACKEND_CONSTRUCTOR)
+        file = status.st_dev, status.st_ino
+        if self.users.get(key, file) != file:  # it runs another program now
+            self.remove(key)
         with self._lock:
-            if target not in self._links:
-                if not offset or len(self._links) >= _MAX_PROBES:
+            links = self._links.get(file, {})
+            if not links.get(_EVERY_PROCESS) and not links.get(key.pid):
+                # From the file, not the process: a wrong offset would break the file's other users.
+                offset = Elf(partial(os.pread, library)).find(_BACKEND_CONSTRUCTOR)
+                if not offset or len(self._links) >= _MAX_FILES:
                     return
-                pid = _EVERY_PROCESS if self._whole_node else key.pid
-                self._links[target] = self._probes.attach_to_function(
+                is_shared = self._whole_node or len(links) >= _MOST_OF_THEIR_OWN
+                pid = _EVERY_PROCESS if is_shared else key.pid
+                links[pid] = self._probes.attach_to_function(
                     GROUP_PROBE, f"/proc/self/fd/{library}", offset, pid
                 )
-            self.users[key] = target
+            self._links[file], self.users[key] = links, file

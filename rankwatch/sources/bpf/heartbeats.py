@@ -34,6 +34,8 @@ _ON_ITS_WAY_OUT = 5 * SECOND
 _LARGEST_GROUP = 1 << 20
 _MAX_LIBRARIES = 4
 _MAX_KNOWN_FILES = 64
+# Once half the table is in use, a launcher with this many gets no more.
+_RANKS_OF_ONE_LAUNCHER = 16
 SAMPLES_A_SECOND_IN_A_PAUSE = 50
 _SAMPLES_A_SECOND_IN_A_SILENCE = 1000
 # Those that have no name, of the nccl2 backend and of old releases, turn once a second.
@@ -66,7 +68,8 @@ class _Library:
 
 
 class _Rank:
-    def __init__(self, start_stack: int, from_the_start: bool) -> None:
+    def __init__(self, start_stack: int, parent: int, from_the_start: bool) -> None:
+        self.parent = parent
         self.start_stack = start_stack  # differs after an exec
         self.from_the_start = from_the_start
         self.lock = threading.Lock()
@@ -97,6 +100,7 @@ class Heartbeats:
         self._backlogs = Backlogs(probes)
         self._time_per_hit = int(SECOND / hits_per_second)
         self._ranks: dict[ProcessKey, _Rank] = {}
+        self.refused: set[ProcessKey] = set()  # for lack of room
         self._files: dict[object, dict[int, Function]] = {}
         self._adding = threading.Lock()
         # Apart, so that clearing up after one job does not keep another slowed down.
@@ -104,7 +108,7 @@ class Heartbeats:
         self._clearing = ThreadPoolExecutor(1, "clearing")
 
     def __iter__(self) -> Iterator[ProcessKey]:
-        return iter(list(self._ranks))
+        return iter([*list(self._ranks), *list(self.refused)])
 
     def add(self, key: ProcessKey, just_mapped: bool) -> None:
         """Starts counting a rank's collectives. Can block."""
@@ -114,7 +118,7 @@ class Heartbeats:
                 return
             if key in self._ranks and self._ranks[key].start_stack != found.start_stack:
                 self.remove(key)
-            rank = self._ranks.get(key) or _Rank(found.start_stack, just_mapped)
+            rank = self._ranks.get(key) or _Rank(found.start_stack, found.parent, just_mapped)
             known = {library.mapped.inode for library in rank.libraries}
             for mapped in mapped_objects(key.pid, LIBRARIES)[:_MAX_LIBRARIES]:
                 if mapped.inode not in known:
@@ -125,6 +129,7 @@ class Heartbeats:
             self.remove(key)
 
     def remove(self, key: ProcessKey) -> None:
+        self.refused.discard(key)
         if rank := self._ranks.pop(key, None):
             self._sites.delete(c_uint32(key.pid))
             self._heartbeats.delete(c_uint32(key.pid))
@@ -279,7 +284,10 @@ class Heartbeats:
         rank.sites.start, rank.sites.time_per_hit = key.start, self._time_per_hit
         if key not in self._ranks:
             heartbeat = layout.Heartbeat(paid_until=time.monotonic_ns() - _FIRST_ALLOWANCE)
-            if not self._heartbeats.update(c_uint32(key.pid), heartbeat):
+            if not self._has_room(rank) or not self._heartbeats.update(
+                c_uint32(key.pid), heartbeat
+            ):
+                self.refused.add(key)
                 return
             self._ranks[key] = rank
         self._sites.update(c_uint32(key.pid), rank.sites)
@@ -290,6 +298,11 @@ class Heartbeats:
             library.links |= self._attach(key, library, library.offsets(_RARE))
         if key not in self._ranks:  # it has ended meanwhile
             self._detach(rank, lambda _: True)
+
+    def _has_room(self, rank: _Rank) -> bool:
+        parents = [each.parent for each in list(self._ranks.values())]
+        is_crowded = len(parents) >= self._probes.entries["heartbeats"] // 2
+        return not is_crowded or parents.count(rank.parent) < _RANKS_OF_ONE_LAUNCHER
 
     def _attach(
         self, key: ProcessKey, library: _Library, offsets: list[int]

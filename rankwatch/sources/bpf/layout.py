@@ -1,6 +1,6 @@
 """The structs of bpf/events.h."""
 
-from ctypes import Structure, c_char, c_int32, c_uint8, c_uint16, c_uint32, c_uint64
+from ctypes import Structure, c_char, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64
 
 NAME_SIZE = 16
 MAX_ANCESTORS = 10
@@ -21,8 +21,8 @@ LARGE_PROCESS = 4 << 20
 (
     FORKED, EXECUTED, SIGNALLED, DYING, EXITED, OOM_KILLED, DISCONNECTED, FILES_OPEN,
     NOTICED, DESCRIBED, CORE_DUMPED, STACK_TAKEN, REFUSED, TORCH_MAPPED, GROUP_FORMED,
-    PYTHON_MAPPED, NCCL_MAPPED, BEATING_FAST, COLLECTIVE_FAILED,
-) = range(19)  # fmt: skip
+    PYTHON_MAPPED, NCCL_MAPPED, BEATING_FAST, COLLECTIVE_FAILED, OUTPUTS_CROWDED,
+) = range(20)  # fmt: skip
 (
     NCCL_CALL, NCCL_POLL, NCCL_INIT, NCCL_INIT_SCALABLE, NCCL_SPLIT,
     GLOO_WORK, GLOO_TRANSFER, GLOO_FINISHED, GLOO_FAILED, NCCL_WORK, NCCL_ABORT,
@@ -31,15 +31,27 @@ OP_BROADCAST, OP_ALL_REDUCE, OP_REDUCE, OP_ALL_GATHER, OP_GATHER, OP_SCATTER = 0
 OP_REDUCE_SCATTER, OP_ALL_TO_ALL, OP_SEND, OP_RECV = 9, 11, 12, 13
 OP_COALESCED, OP_UNKNOWN = 17, 100
 OLDEST_COLLECTIVE, OLDEST_TRANSFER, LAST_POLLED = range(3)
+OMITTED_OUTPUT, OMITTED_CHILDREN, OMITTED_STACK, OMITTED_CALL = 1, 2, 4, 8
+SAVED_COPY = 2
 
 
 class Settings(Structure):
     _fields_ = [
         ("pid_namespace", c_uint32),
         ("whole_node", c_uint32),
-        ("lost", c_uint64),
         ("direct_map_symbol", c_uint64),
         ("page_size", c_uint64),
+        *((name, c_int64) for name in ("most_processes", "most_outputs", "outputs_removed")),
+    ]
+
+
+class Usage(Structure):
+    _fields_ = [
+        ("lost", c_uint64),
+        ("descendants", c_int64),
+        ("outputs", c_int64),
+        ("crowded_time", c_uint64),
+        ("registers_offset", c_uint64),
     ]
 
 
@@ -52,8 +64,11 @@ class Watch(Structure):
         ("request_stack_time", c_uint64),
         ("traceback_file", c_uint64),
         ("traceback_time", c_uint64),
-        ("follow_forks", c_uint32),
-        ("dying", c_uint32),
+        ("descendants", c_int64),
+        ("head", c_uint32),
+        ("follow_forks", c_uint8),
+        ("dying", c_uint8),
+        ("omitted", c_uint16),
         ("stacks_taken", c_uint32),
         ("needs_description", c_uint16),
         ("variables_size", c_uint16),
@@ -142,6 +157,7 @@ class Output(Structure):
     _fields_ = [
         ("written", c_uint64),
         ("marks_made", c_uint64),
+        ("save_before", c_uint64),
         ("marks", OutputMark * OUTPUT_MARKS),
         ("bytes", c_uint8 * (OUTPUT_SIZE + OUTPUT_PIECE)),
     ]
@@ -273,6 +289,7 @@ class ExitEvent(Structure):
     _fields_ = [
         ("header", Header),
         ("status", c_uint64),
+        ("omitted", c_uint64),
         ("core_limit", c_uint64),
         ("file_limit", c_uint64),
         ("memory", Memory),

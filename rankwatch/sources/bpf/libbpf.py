@@ -2,13 +2,14 @@
 
 import ctypes
 import os
-from collections.abc import Callable
-from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_void_p
+from collections.abc import Callable, Mapping
+from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_uint32, c_void_p
 from functools import cache
 
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.bpf import backup_probes, syscalls
 from rankwatch.sources.bpf.loader import MAX_RECORDS_AT_ONCE, Link, Probes
+from rankwatch.sources.bpf.map_sizes import entries_for
 from rankwatch.sources.bpf.syscalls import Map
 
 _RecordCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
@@ -20,6 +21,11 @@ _SIGNATURES = {
     "bpf_object__close": (None, c_void_p),
     "bpf_object__find_program_by_name": (c_void_p, c_void_p, c_char_p),
     "bpf_object__find_map_fd_by_name": (c_int, c_void_p, c_char_p),
+    "bpf_map__name": (c_char_p, c_void_p),
+    "bpf_map__type": (c_int, c_void_p),
+    "bpf_map__max_entries": (c_uint32, c_void_p),
+    "bpf_map__set_max_entries": (c_int, c_void_p, c_uint32),
+    "bpf_program__set_attach_target": (c_int, c_void_p, c_int, c_char_p),
     "bpf_program__set_autoload": (c_int, c_void_p, c_bool),
     "bpf_program__set_expected_attach_type": (None, c_void_p, c_int),
     "bpf_program__fd": (c_int, c_void_p),
@@ -57,6 +63,15 @@ def _pointer(result: int | None, action: str) -> int:
     return result
 
 
+def _next_map(probes: int, previous: int | None) -> int | None:
+    """libbpf 0.6 renamed the call, and swapped its arguments."""
+    is_new = hasattr(library(), "bpf_object__next_map")
+    call = library()["bpf_object__next_map" if is_new else "bpf_map__next"]
+    call.restype, call.argtypes = c_void_p, (c_void_p, c_void_p)
+    found: int | None = call(probes, previous) if is_new else call(previous, probes)
+    return found
+
+
 class RingBuffer:
     dropped = 0
 
@@ -87,8 +102,13 @@ class RingBuffer:
 
 class BpfObject(Probes):
     def __init__(
-        self, path: str, without: tuple[str, ...] = (), batched: tuple[str, ...] = ()
+        self,
+        path: str,
+        without: tuple[str, ...] = (),
+        batched: tuple[str, ...] = (),
+        targets: Mapping[str, str] | None = None,
     ) -> None:
+        """`targets` are programs' kernel functions. One that the kernel lacks is left out."""
         super().__init__()
         self._object = _pointer(
             library().bpf_object__open_file(os.fsencode(path), None), f"open {path}"
@@ -96,6 +116,10 @@ class BpfObject(Probes):
         self.has_backup_probes = backup_probes.probes_can_be_preempted()
         for name in without if self.has_backup_probes else (*without, *backup_probes.BACKUP_PROBES):
             library().bpf_program__set_autoload(self._program(name), False)
+        for name, function in (targets or {}).items():
+            if library().bpf_program__set_attach_target(self._program(name), 0, function.encode()):
+                library().bpf_program__set_autoload(self._program(name), False)
+        self._size_maps()
         for name in batched:
             library().bpf_program__set_expected_attach_type(
                 self._program(name), syscalls.ATTACH_TYPE
@@ -126,6 +150,16 @@ class BpfObject(Probes):
     def close(self) -> None:
         super().close()
         library().bpf_object__close(self._object)
+
+    def _size_maps(self) -> None:
+        table = None
+        while table := _next_map(self._object, table):
+            name, declared = (
+                library().bpf_map__name(table).decode(),
+                library().bpf_map__max_entries(table),
+            )
+            self.entries[name] = entries_for(name, library().bpf_map__type(table), declared)
+            library().bpf_map__set_max_entries(table, self.entries[name])
 
     def _descriptor_of(self, program: str) -> int:
         return int(library().bpf_program__fd(self._program(program)))

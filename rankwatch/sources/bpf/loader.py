@@ -7,7 +7,9 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
 from rankwatch.sources import proc
+from rankwatch.sources.base import CallProbeKind
 from rankwatch.sources.bpf import syscalls
+from rankwatch.sources.bpf.bcc import programs
 from rankwatch.sources.bpf.syscalls import Map
 
 # Function entries, which not every kernel allows.
@@ -55,10 +57,12 @@ class Probes(ABC):
 
     reads_stacks = True
     has_backup_probes = False
+    call_kind: CallProbeKind = "tracepoint"
 
     def __init__(self) -> None:
         self._links: set[Link] = set()
         self._batches_work: bool | None = None
+        self.entries: dict[str, int] = {}  # that each map has room for
 
     @abstractmethod
     def map(self, name: str) -> Map: ...
@@ -91,6 +95,10 @@ class Probes(ABC):
                 self.detach(link)
             raise
         return links
+
+    def attach_to_kernel(self, name: str, function: str, on_return: bool = False) -> Link:
+        link = programs.to_kernel_function(self._descriptor_of(name), function, on_return)
+        return self._keep(Link(link, is_descriptor=True))
 
     def attach_iterator(self, name: str) -> Link:
         link = syscalls.attach_iterator(self._descriptor_of(name))

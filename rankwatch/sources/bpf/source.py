@@ -1,6 +1,5 @@
 """Loads the probes and reads their events."""
 
-import contextlib
 import errno
 import os
 import time
@@ -9,8 +8,8 @@ from ctypes import c_uint32
 from rankwatch.model.events import BeatingFast, Event, Exited
 from rankwatch.model.process import ProcessExit, ProcessKey
 from rankwatch.sources import proc
-from rankwatch.sources.base import TierUnavailable, WatchFilter
-from rankwatch.sources.bpf import layout, prerequisites
+from rankwatch.sources.base import CallProbeKind, TierUnavailable, WatchFilter
+from rankwatch.sources.bpf import backup_probes, call_probes, layout, prerequisites
 from rankwatch.sources.bpf.decoding import decode_record
 from rankwatch.sources.bpf.inspector import BpfInspector
 from rankwatch.sources.bpf.libbpf import BpfObject
@@ -21,6 +20,7 @@ from rankwatch.sources.bpf.loader import (
     MEMORY_ITERATOR,
     OPTIONAL_PROBES,
     REQUIRED_PROBES,
+    SYSTEM_CALL_PROBE,
     Probes,
 )
 
@@ -58,6 +58,7 @@ class BpfSource:
         self.has_backlog = len(records) >= MAX_RECORDS_AT_ONCE
         events: list[Event] = []
         for record in records:
+            self.inspector.maintain_outputs(layout.Header.from_buffer_copy(record))
             for event in decode_record(record, self._variables):
                 if isinstance(event, Exited):
                     events += self.inspector.final_events(event)
@@ -94,18 +95,14 @@ class BpfSource:
             self.inspector.forget(key)
 
     def lost(self) -> int:
-        settings = layout.Settings()
-        self._probes.map("settings").lookup(_SLOT, settings)
+        usage = layout.Usage()
+        self._probes.map("usage").lookup(_SLOT, usage)
         # Both count a full perf buffer, except that an old kernel does not tell the probes.
-        dropped = max(int(settings.lost), self._buffer.dropped)
-        return (
-            dropped
-            + self._unwatchable
-            + self.inspector.overflows
-            + self.inspector.backup_probes.lost()
-        )
+        dropped = max(int(usage.lost), self._buffer.dropped)
+        return dropped + self._unwatchable + self.inspector.backup_probes.lost()
 
     def close(self) -> None:
+        self.inspector.call_probes.close()
         self._buffer.close()
         self._probes.close()
 
@@ -120,9 +117,13 @@ class BpfSource:
         return entry if found and entry.start == key.start else None
 
     def _configure(self, watch_filter: WatchFilter) -> None:
-        settings = layout.Settings(proc.pid_namespace("self"), watch_filter.whole_node)
-        settings.page_size = proc.PAGE
-        self._probes.map("settings").update(_SLOT, settings)
+        self.inspector.configure(
+            pid_namespace=proc.pid_namespace("self") or 0,
+            whole_node=watch_filter.whole_node,
+            page_size=proc.PAGE,
+            most_processes=self._probes.entries["watched"],
+            most_outputs=self._probes.entries["outputs"],
+        )
         kept = self._probes.map("kept_variables")
         for name in watch_filter.variables:
             prefix = f"{name}=".encode()
@@ -144,26 +145,47 @@ def _load_with_libbpf() -> Probes:
     if not prerequisites.has_btf():
         raise TierUnavailable(f"this kernel has no BTF ({prerequisites.BTF})")
     prerequisites.lift_memory_lock_limit()
-    function_entries = OPTIONAL_PROBES
-    while True:
-        try:
-            probes = BpfObject(
-                PROBES, OPTIONAL_PROBES[len(function_entries) :], batched=COLLECTIVE_PROBES[1:]
-            )
-        except OSError as error:
-            if not function_entries:
-                break
-            # Each attempt takes a while, and a kernel that forbids one forbids all.
-            function_entries = () if error.errno == errno.EPERM else function_entries[:-1]
+    *cheaper, last = call_probes.kinds_to_try(prerequisites.BTF)
+    # What to try, in this order: the way to see system calls, and the probes to leave out.
+    attempts: list[tuple[CallProbeKind, tuple[str, ...]]] = [
+        *((kind, ()) for kind in (*cheaper, last)),
+        (last, OPTIONAL_PROBES[1:]),
+        (last, OPTIONAL_PROBES),
+        (last, (*OPTIONAL_PROBES, MEMORY_ITERATOR)),
+        (last, (*OPTIONAL_PROBES, MEMORY_ITERATOR, GROUP_PROBE, *COLLECTIVE_PROBES)),
+    ]
+    failure = OSError()
+    for kind, without in attempts:
+        # Each attempt takes a while, and a kernel that forbids one function's entry forbids all.
+        if failure.errno == errno.EPERM and OPTIONAL_PROBES[0] not in without:
             continue
-        for name in function_entries:
-            with contextlib.suppress(OSError):
+        try:
+            return _load(kind, without)
+        except OSError as error:
+            failure = error
+    if failure.errno == errno.EPERM:
+        raise TierUnavailable(prerequisites.missing_privilege())
+    raise TierUnavailable(f"{failure.strerror} (RANKWATCH_DEBUG=1 shows why)")
+
+
+def _load(kind: CallProbeKind, without: tuple[str, ...]) -> Probes:
+    unused = [
+        name for each, names in call_probes.PROGRAMS.items() if each != kind for name in names
+    ]
+    if not backup_probes.probes_can_be_preempted():
+        unused.append(backup_probes.backup_of(SYSTEM_CALL_PROBE))
+    targets = call_probes.FEXIT_TARGETS if kind == "fexit" else None
+    probes = BpfObject(PROBES, (*without, *unused), COLLECTIVE_PROBES[1:], targets)
+    probes.call_kind = kind
+    refusal = None
+    for name in OPTIONAL_PROBES:
+        try:
+            if name not in without:
                 probes.attach(name)
-        return probes
-    try:
-        optional = (*OPTIONAL_PROBES, MEMORY_ITERATOR, GROUP_PROBE, *COLLECTIVE_PROBES)
-        return BpfObject(PROBES, without=optional)
-    except OSError as error:
-        if error.errno == errno.EPERM:
-            raise TierUnavailable(prerequisites.missing_privilege()) from None
-        raise TierUnavailable(f"{error.strerror} (RANKWATCH_DEBUG=1 shows why)") from None
+        except OSError as error:
+            refusal = error
+    # Before Linux 6.0, arm64 loads such programs but cannot attach them.
+    if refusal and kind == "fexit":
+        probes.close()
+        raise refusal
+    return probes

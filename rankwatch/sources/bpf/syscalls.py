@@ -79,8 +79,8 @@ class Map:
     def update(self, key: Data, value: Data, only_if_new: bool = False) -> bool:
         return self._succeeds(MAP_UPDATE, addressof(key), addressof(value), only_if_new)
 
-    def delete(self, key: Data) -> None:
-        self._succeeds(MAP_DELETE, addressof(key))
+    def delete(self, key: Data) -> bool:
+        return self._succeeds(MAP_DELETE, addressof(key))
 
     def keys(self, kind: type[Key]) -> Iterator[Key]:
         """A deletion meanwhile starts it over, so keys can repeat."""

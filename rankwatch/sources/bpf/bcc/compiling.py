@@ -11,7 +11,6 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.bpf import prerequisites
 from rankwatch.sources.bpf.bcc.programs import (
@@ -23,6 +22,7 @@ from rankwatch.sources.bpf.bcc.programs import (
     Subprogram,
     returning,
 )
+from rankwatch.sources.bpf.map_sizes import possible_cpus
 
 _SIGNS = {
     "HAS_ATOMIC_RSS": ("mm_types.h", r"struct mm_rss_stat\s+rss_stat;"),
@@ -86,6 +86,9 @@ class Bytecode:
                 else:
                     self._arguments[name] = facts[0]
 
+    def has(self, program: str) -> bool:
+        return program in self._functions
+
     def link(self, program: str, maps: Mapping[str, int], stubs: Mapping[str, int]) -> Linked:
         """Links a program with what it calls. A subprogram in `stubs` just returns that value."""
         code = bytearray(self._functions[program])
@@ -120,7 +123,7 @@ def compile_probes(features: Features) -> Bytecode:
     if not python:
         raise TierUnavailable("bcc is not installed (package python3-bpfcc or python3-bcc)")
     macros = [
-        f"POSSIBLE_CPUS={_possible_cpus()}",
+        f"POSSIBLE_CPUS={possible_cpus()}",
         *macros_for(headers),
         *(f"KERNEL_HAS_{name.upper()}" for name, has in features._asdict().items() if has),
     ]
@@ -151,10 +154,3 @@ def _complaint(compiled: "subprocess.CompletedProcess[bytes]") -> str:
     if compiled.returncode < 0:
         return f"signal {-compiled.returncode} ended it"
     return said.rpartition("\n")[2] or f"it exited with {compiled.returncode}"
-
-
-def _possible_cpus() -> int:
-    listed = re.findall(rb"\d+", proc.read_file("/sys/devices/system/cpu/possible") or b"")
-    if not listed:
-        raise TierUnavailable("/sys is not mounted")
-    return int(listed[-1]) + 1

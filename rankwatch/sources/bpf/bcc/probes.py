@@ -6,7 +6,7 @@ import logging
 import os
 
 from rankwatch.sources.base import TierUnavailable
-from rankwatch.sources.bpf import prerequisites, syscalls
+from rankwatch.sources.bpf import call_probes, prerequisites, syscalls
 from rankwatch.sources.bpf.bcc import programs
 from rankwatch.sources.bpf.bcc.buffers import PerfBuffers, RingBuffer
 from rankwatch.sources.bpf.bcc.compiling import Bytecode, compile_probes
@@ -18,17 +18,18 @@ from rankwatch.sources.bpf.loader import (
     OPTIONAL_PROBES,
     POLLING_PROBE,
     REQUIRED_PROBES,
-    SYSTEM_CALL_PROBE,
     EventBuffer,
     Link,
     Probes,
 )
+from rankwatch.sources.bpf.map_sizes import entries_for
 from rankwatch.sources.bpf.syscalls import Map, create_map
 
 log = logging.getLogger(__name__)
 
 _ESSENTIAL = (SELF_CHECK_PROBE, *REQUIRED_PROBES)
-_ON_FUNCTIONS = (*OPTIONAL_PROBES, GROUP_PROBE, *COLLECTIVE_PROBES)
+_OPTIONAL = (*OPTIONAL_PROBES, GROUP_PROBE, *COLLECTIVE_PROBES)
+_ON_FUNCTIONS = (*_OPTIONAL, *call_probes.PROGRAMS["kprobes"])
 # What to give up, in this order, until the verifier accepts a program. Each subprogram is replaced
 # by its own answer for "cannot be told".
 _SACRIFICES: tuple[tuple[str, dict[str, int]], ...] = (
@@ -70,13 +71,18 @@ class BccProbes(Probes):
 
     def load(self) -> None:
         for name, shape in self._bytecode.maps.items():
+            self.entries[name] = entries_for(name, shape.kind, shape.entries)
             try:
-                self._maps[name] = create_map(*shape, name=name)
+                self._maps[name] = create_map(
+                    *shape._replace(entries=self.entries[name]), name=name
+                )
             except OSError as error:
                 raise OSError(
                     error.errno, f"cannot make the map {name}: {error.strerror}"
                 ) from None
-        for name in (*_ESSENTIAL, SYSTEM_CALL_PROBE, POLLING_PROBE, *_ON_FUNCTIONS):
+        self.call_kind = call_probes.kinds_to_try(btf=None)[-1]
+        for_calls = filter(self._bytecode.has, call_probes.PROGRAMS[self.call_kind])
+        for name in (*_ESSENTIAL, *for_calls, POLLING_PROBE, *_OPTIONAL):
             try:
                 self._programs[name] = self._load_most_of(name)
             except OSError as error:

@@ -157,20 +157,22 @@ def to_tracepoint(program: int, name: str) -> int:
     return syscalls.bpf(syscalls.RAW_TRACEPOINT_OPEN, request)
 
 
-def to_kernel_function(program: int, name: str) -> int:
-    return _to_probe(program, "kprobe", name, 0, -1)
+def to_kernel_function(program: int, name: str, on_return: bool = False) -> int:
+    return _to_probe(program, "kprobe", name, 0, -1, on_return)
 
 
 def to_user_function(program: int, path: str, offset: int, pid: int) -> int:
     return _to_probe(program, "uprobe", path, offset, pid)
 
 
-def _to_probe(program: int, kind: str, name: str, offset: int, pid: int) -> int:
+def _to_probe(
+    program: int, kind: str, name: str, offset: int, pid: int, on_return: bool = False
+) -> int:
     """Attaches without tracefs, where a probe would outlive a crash of the daemon."""
     number = proc.read_file(f"/sys/bus/event_source/devices/{kind}/type")
     if not number:
         raise OSError(errno.ENOENT, f"this kernel has no {kind}s")
-    event = syscalls.PerfEvent(int(number), name=os.fsencode(name), offset=offset)
+    event = syscalls.PerfEvent(int(number), config=on_return, name=os.fsencode(name), offset=offset)
     # One CPU has to be named when no process is, yet the program runs on all.
     link = syscalls.open_perf_event(event, pid, 0 if pid < 0 else -1)
     try:
