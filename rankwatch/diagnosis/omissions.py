@@ -35,7 +35,7 @@ def admit_omissions(cases: list[Case], root: Case | None) -> None:
         root.verdict.confidence = "inferred"
 
 
-def _omitted(member: Member) -> set[Omission]:
+def _omitted(member: Member) -> set[str]:
     omitted = set(member.exit.omitted if member.exit else ())
     # Each thread is tried, and one stack is enough.
     return omitted - {"stack"} if omitted and member.stacks else omitted

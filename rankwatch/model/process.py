@@ -176,7 +176,7 @@ class ProcessExit(Record):
     cgroup_oom_kills: int | None = None  # in its own cgroup, while it was watched
     counted_kill: CountedKill | None = None  # at which it was dying; so may others have been
     is_hearsay: bool = False  # the status is from its launcher's output
-    omitted: list[Omission] = []  # what the probes had to leave out
+    omitted: list[str] = []  # each Omission that the probes had to make
 
     @property
     def signal(self) -> int | None:

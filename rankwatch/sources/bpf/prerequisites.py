@@ -15,6 +15,7 @@ COMPILER = os.path.join(os.path.dirname(__file__), "bcc", "compiler.py")
 # The second is where RHEL 8 keeps the interpreter of its own tools.
 _PYTHONS = ("/usr/bin/python3", "/usr/libexec/platform-python", "/usr/bin/python3.*[0-9]")
 _SEARCH_DEADLINE = 30.0
+_TRACING, _FENTRY = 26, 24
 
 
 def has_btf() -> bool:
@@ -39,6 +40,15 @@ def why_probes_are_refused() -> str | None:
     except OSError as error:
         return f"this kernel has no eBPF for raw tracepoints ({error.strerror})"
     return None
+
+
+def forbids_function_probes() -> bool:
+    """Tries an fentry program on no function. A kernel that allows them finds only that wrong."""
+    try:
+        os.close(programs.load(programs.returning(0), kind=_TRACING, attach_type=_FENTRY))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
 
 
 def missing_privilege() -> str:

@@ -154,11 +154,10 @@ def _load_with_libbpf() -> Probes:
         (last, (*OPTIONAL_PROBES, MEMORY_ITERATOR)),
         (last, (*OPTIONAL_PROBES, MEMORY_ITERATOR, GROUP_PROBE, *COLLECTIVE_PROBES)),
     ]
+    if prerequisites.forbids_function_probes():
+        attempts = [each for each in attempts if OPTIONAL_PROBES[0] in each[1]]
     failure = OSError()
     for kind, without in attempts:
-        # Each attempt takes a while, and a kernel that forbids one function's entry forbids all.
-        if failure.errno == errno.EPERM and OPTIONAL_PROBES[0] not in without:
-            continue
         try:
             return _load(kind, without)
         except OSError as error:
