@@ -119,10 +119,15 @@ CALL_EXIT(after_mmap)
 	return 0;
 }
 
+// On the function behind all the calls that start a task.
+CALL_EXIT(after_clone)
+{
+	if ((s32)RESULT == -TRY_AGAIN)
+		report_failed_syscall(ctx, NODE_TASKS, 0);
+	return 0;
+}
+
 MAY_RUN_OUT(openat, OF_FILES | OF_SPACE)
-MAY_RUN_OUT(clone, OF_TASKS)
-MAY_RUN_OUT(clone3, OF_TASKS)
-MAY_RUN_OUT(vfork, OF_TASKS)
 MAY_RUN_OUT(mprotect, OF_MAPPINGS)
 MAY_RUN_OUT(pipe2, OF_FILES)
 MAY_RUN_OUT(socket, OF_FILES)
@@ -134,7 +139,6 @@ MAY_RUN_OUT(pwrite64, OF_SPACE)
 MAY_RUN_OUT(sendfile64, OF_SPACE)
 MAY_RUN_OUT(fsync, OF_SPACE)
 MAY_RUN_OUT(mkdir, OF_SPACE)
-MAY_RUN_OUT(mkdirat, OF_SPACE)
 MAY_RUN_OUT(close, OF_SPACE)
 #endif
 
@@ -159,19 +163,18 @@ KERNEL_PROBE(before_write)
 KERNEL_PROBE(after_call)
 {
 	struct usage *used = SLOT(usage);
-	s64 result = RETURN_VALUE(ctx);
+	u64 result = RETURN_VALUE(ctx);
+	u32 error = -result; // one of the functions returns only 32 bits
+	bool failed = error && error < SMALL_PAGE, may_be_address = result && !(result & (SMALL_PAGE - 1));
 
-	// An address is larger than any other result.
-	if (!used || (result >= 0 && result < SMALL_PAGE))
+	if (!used || !used->registers_offset || !(failed || may_be_address))
 		return 0;
 
 	u64 registers = (u64)READ(current_task(), stack) + used->registers_offset;
 	u64 number = SYSCALL_NUMBER(registers);
 
-	if (!used->registers_offset)
-		return 0;
-	if (result < 0)
-		note_failure(ctx, registers, -result, OF_ANYTHING, 0, USUAL_LANE);
+	if (failed)
+		note_failure(ctx, registers, error, OF_ANYTHING, 0, USUAL_LANE);
 	else if (IS_MMAP && MAPS_CODE(registers))
 		note_library(ctx, SYSCALL_ARGUMENT_5(registers));
 	return 0;

@@ -6,6 +6,7 @@ import sys
 import rankwatch
 from benchmarks import (
     beside,
+    calls,
     compositions,
     cost,
     heartbeats,
@@ -30,11 +31,13 @@ BENCHMARKS = {
     "logs": logs.long_logs,
     "merge": merge.many_nodes,
     "hook": hook.hook_start_up,
-    "slowdown": jobs.slowdown,
+    "slowdown": calls.on_the_host,
     "heartbeats": heartbeats.probe_cost,
     "stall": heartbeats.time_to_flag,
     "catalogue": jobs.catalogue,
     "compositions": compositions.accuracy,
+    "guest-slowdown": calls.in_the_guest,
+    "guest-cpus": calls.many_cpus,
     "guest-tools": jobs.guest_tools,
     "guest-catalogue": jobs.guest_catalogue,
 }

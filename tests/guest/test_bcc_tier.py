@@ -52,7 +52,7 @@ def test_it_is_chosen_and_keeps_no_compiler(guest, variant):
     daemon = guest.shell("systemctl show --value -p MainPID rankwatch")
     log = guest.shell(f"journalctl -q _PID={daemon}")
     assert "(tier bcc)" in log
-    dispensable = {"on_sys_exit", "on_collective", "on_collective_in_batch"}
+    dispensable = {"before_write", "after_call", "on_collective", "on_collective_in_batch"}
     refused = set(re.findall(r"refuses (\w+)", log))
     assert refused <= (dispensable if variant == "old verifier" else set())
     assert ("goes without" in log) == (variant == "old verifier")

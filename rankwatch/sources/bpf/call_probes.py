@@ -4,6 +4,7 @@ import contextlib
 import errno
 import logging
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,13 +15,17 @@ from rankwatch.sources.bpf.loader import SYSTEM_CALL_PROBE, Link, Probes
 
 log = logging.getLogger(__name__)
 
+_IS_ARM64 = os.uname().machine == "aarch64"
+_PREFIX = "__arm64_sys_" if _IS_ARM64 else "__x64_sys_"
 # Those that show output and libraries, and then those that only fail, the likeliest first.
 _FIRST_CALLS = ("write", "mmap", "writev")
 _FURTHER_CALLS = (
-    "openat", "clone", "clone3", "vfork", "mprotect", "fallocate", "pwrite64", "pipe2", "socket",
-    "socketpair", "accept4", "fcntl", "sendfile64", "fsync", "mkdir", "mkdirat", "close",
+    "openat", "clone", "mprotect", "fallocate", "pwrite64", "pipe2", "socket", "socketpair",
+    "accept4", "fcntl", "sendfile64", "fsync", "mkdir", "close",
 )  # fmt: skip
-_PREFIX = "__arm64_sys_" if os.uname().machine == "aarch64" else "__x64_sys_"
+_FUNCTIONS = {call: _PREFIX + call for call in (*_FIRST_CALLS, *_FURTHER_CALLS)}
+_FUNCTIONS |= {"clone": "kernel_clone", "mkdir": _PREFIX + ("mkdirat" if _IS_ARM64 else "mkdir")}
+_CLONE_BEFORE_LINUX_5_10 = "_do_fork"
 _BEFORE_WRITE, _AFTER_CALL = "before_write", "after_call"
 _WITH_BACKUP = {
     "fexit": ("after_write", "backup_write"),
@@ -28,7 +33,7 @@ _WITH_BACKUP = {
 }
 
 # The kernel function of each program.
-FEXIT_TARGETS = {f"after_{call}": _PREFIX + call for call in (*_FIRST_CALLS, *_FURTHER_CALLS)}
+FEXIT_TARGETS = {f"after_{call}": function for call, function in _FUNCTIONS.items()}
 FEXIT_TARGETS["backup_write"] = FEXIT_TARGETS["after_write"]
 PROGRAMS: dict[CallProbeKind, tuple[str, ...]] = {
     "fexit": tuple(FEXIT_TARGETS),
@@ -66,67 +71,83 @@ def _has_kprobes() -> bool:
 
 
 class CallProbes:
-    """Only the first few are attached at once, since each takes the kernel milliseconds."""
+    """Most are attached by a thread, since each takes the kernel milliseconds."""
+
+    # Attaching fexit or kprobes interrupts every CPU, so they outlast a gap between two Pythons.
+    idle_seconds = 60.0
 
     def __init__(self, probes: Probes) -> None:
         self._probes = probes
-        self.is_on = self.sees_output = False
         self._first, self._further = self._attachers()
         self._links: dict[_Attach, Link | None] = {}
-        self._backup: Link | None = None
+        self._lock = threading.Lock()
+        self._is_wanted, self._is_closed = threading.Event(), False
         self._thread = ThreadPoolExecutor(1, "call probes")
+        probe, backup = _WITH_BACKUP.get(probes.call_kind, (None, ""))
+        self._guarded, self._backup = probe, partial(probes.attach, backup)
+
+    @property
+    def sees_output(self) -> bool:
+        return bool(self._links.get(self._first[0]))
 
     def follow(self, wanted: bool) -> None:
-        if wanted != self.is_on:
-            self.is_on = wanted
-            self._switch(self._first)
-            self.sees_output = bool(self._links.get(self._first[0]))
-            if wanted and not self.sees_output:
+        if wanted and not self._is_wanted.is_set():
+            self._is_wanted.set()
+            self._attach(self._first)
+            if not self.sees_output:
                 log.warning("cannot attach the probes on system calls (%s)", self._probes.call_kind)
             if self._further:
-                self._thread.submit(self._switch, self._further)
-        self._guard()
+                self._thread.submit(self._attach, self._further)
+        elif not wanted and self._is_wanted.is_set():
+            self._is_wanted.clear()
+            if self._further:
+                self._thread.submit(self._detach_when_idle)
+            else:
+                self._detach()
+        # Only once a call was skipped, since it costs as much again.
+        is_unguarded = wanted and self._backup not in self._links
+        if is_unguarded and self._guarded and self._probes.times_skipped(self._guarded):
+            self._attach([self._backup])
 
     def wait(self) -> None:
         """Returns once all are attached, or detached."""
         self._thread.submit(int).result()
 
     def close(self) -> None:
-        self.is_on = False
+        self._is_closed = True
+        self._is_wanted.set()
         self._thread.shutdown()
 
     def _attachers(self) -> tuple[list[_Attach], list[_Attach]]:
         probes = self._probes
         if probes.call_kind == "tracepoint":
             return [partial(probes.attach, SYSTEM_CALL_PROBE)], []
-
-        def after(call: str) -> _Attach:
-            if probes.call_kind == "fexit":
-                return partial(probes.attach, f"after_{call}")
-            return partial(probes.attach_to_kernel, _AFTER_CALL, _PREFIX + call, on_return=True)
-
+        if probes.call_kind == "fexit":
+            after: list[_Attach] = [partial(probes.attach, f"after_{call}") for call in _FUNCTIONS]
+            return after[: len(_FIRST_CALLS)], after[len(_FIRST_CALLS) :]
         before: list[_Attach] = [
-            partial(probes.attach_to_kernel, _BEFORE_WRITE, _PREFIX + call)
+            partial(probes.attach_to_kernel, _BEFORE_WRITE, _FUNCTIONS[call])
             for call in ("write", "writev")
-            if probes.call_kind == "kprobes"
         ]
-        return [*before, *map(after, _FIRST_CALLS)], list(map(after, _FURTHER_CALLS))
+        after = [
+            partial(probes.attach_to_kernel, _AFTER_CALL, function, on_return=True)
+            for function in (*_FUNCTIONS.values(), _CLONE_BEFORE_LINUX_5_10)
+        ]
+        return before + after[: len(_FIRST_CALLS)], after[len(_FIRST_CALLS) :]
 
-    def _switch(self, attachers: list[_Attach]) -> None:
+    def _attach(self, attachers: list[_Attach]) -> None:
         for attach in attachers:
-            if not self.is_on:
-                if link := self._links.pop(attach, None):
-                    self._probes.detach(link)
-            elif not self._links.get(attach):
-                with contextlib.suppress(OSError):  # not every kernel has every call
+            with self._lock, contextlib.suppress(OSError):  # not every kernel has every function
+                if attach not in self._links and not self._is_closed:
+                    self._links[attach] = None
                     self._links[attach] = attach()
 
-    def _guard(self) -> None:
-        """Attaches the backup probe, but only once a call was skipped, since it costs as much."""
-        probe, backup = _WITH_BACKUP.get(self._probes.call_kind, (None, ""))
-        if self._backup and not self.is_on:
-            self._probes.detach(self._backup)
-            self._backup = None
-        elif probe and self.sees_output and not self._backup and self._probes.times_skipped(probe):
-            with contextlib.suppress(OSError):
-                self._backup = self._probes.attach(backup)
+    def _detach_when_idle(self) -> None:
+        if not self._is_wanted.wait(self.idle_seconds):
+            self._detach()
+
+    def _detach(self) -> None:
+        for attach in reversed(list(self._links)):
+            with self._lock:
+                if not self._is_wanted.is_set() and (link := self._links.pop(attach)):
+                    self._probes.detach(link)
