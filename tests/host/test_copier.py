@@ -2,13 +2,20 @@
 
 import fcntl
 import os
+import re
+import select
 import shlex
 import signal
 import struct
 import subprocess
 import termios
+import tty
 
-from support.processes import command_of, descendants, engine_of, kill_and_await
+import pytest
+
+from support.processes import children, command_of, engine_of, kill_and_await, state_of
+from support.reports import root_cause
+from support.waiting import wait_until
 
 
 def test_copied_output_is_whole_and_in_order(host):
@@ -43,33 +50,169 @@ def test_direct_output_leaves_stderr_alone(host):
         assert job.wait() == status
 
 
-def test_output_goes_on_when_all_of_rankwatch_is_killed(host):
-    script = "import sys\nfor line in sys.stdin: print(line, end='', flush=True)"
-    job = host.watch(
-        "python", "-c", script, tier="procfs", stdin=subprocess.PIPE, stderr=subprocess.STDOUT
+# For each number that it is given, it prints so many further lines.
+COUNTING = """
+import itertools, os, sys
+numbers = itertools.count()
+for count in sys.stdin:
+    for number in itertools.islice(numbers, int(count)):
+        print(f"{number:0999}", flush=True)
+raise ValueError("its own")
+"""
+MORE_THAN_IS_BUFFERED = 300
+
+
+class Copied:
+    """A counting job under `run`, with its output on a pipe or a terminal."""
+
+    def __init__(self, host, kind):
+        reading, writing = os.pipe() if kind == "pipe" else os.openpty()
+        if kind == "terminal":
+            tty.setraw(writing)
+        run = ["rankwatch", "run", "--tier", "procfs", "--report", host.report_file, "--"]
+        command = ["sh", "-c", 'exec "$@" >&2', "sh", *run, "python", "-c", COUNTING]
+        self.job = host.start(*command, stdin=subprocess.PIPE, stderr=writing)
+        os.close(writing)
+        self.output, self._count = open(reading, "rb"), 0  # noqa: SIM115
+        assert b"tier cannot see" in self.output.readline()
+        self.check_output(1)
+        self.pid = child_with("itertools", self.job.pid)
+        self._known = {"run": self.job.pid, "engine": engine_of(self.job.pid)}
+
+    def find(self, name):
+        """Looks the shell and the copier up once, since they can lose their parents."""
+        if name not in self._known:
+            self._known["shell"] = self._known.get("shell") or child_with("$COPIER", self.job.pid)
+            self._known["copier"] = child_with("copier.py", self._known["shell"])
+        return self._known[name]
+
+    def send(self, actions):
+        """Each is `kill` or `stop`, and a name."""
+        for verb, name, pid in [(*each, self.find(each[1])) for each in map(str.split, actions)]:
+            if verb == "stop":
+                os.kill(pid, signal.SIGSTOP)
+            else:
+                kill_and_await(os.pidfd_open(self._known.pop(name)))
+
+    def ask_for(self, count):
+        self.job.process.stdin.write(b"%d\n" % count)
+        self.job.process.stdin.flush()
+
+    def expect(self, count):
+        for number in range(self._count, self._count + count):
+            assert self.output.readline() == b"%0999d\n" % number
+        self._count += count
+
+    def check_output(self, count=MORE_THAN_IS_BUFFERED):
+        self.ask_for(count)
+        self.expect(count)
+
+    def await_rest(self):
+        """Until then the copier may not have counted its last write, and a kill would repeat it."""
+        copier = self.find("copier")
+        wait_until(lambda: state_of(copier) == "S", "the copier to wait")
+
+
+def child_with(words, parent):
+    (child,) = wait_until(
+        lambda: [each for each in children(parent) if words in command_of(each)], words
     )
-    job.read_line()
-
-    def echo(text):
-        job.process.stdin.write(text.encode())
-        job.process.stdin.flush()
-        return job.read_line()
-
-    assert echo("before\n") == "before\n"
-    engine = engine_of(job.pid)
-    own = [job.pid, *(each.key.pid for each in descendants(job.pid) if each.parent != engine)]
-    ours = [os.pidfd_open(each) for each in own if "rankwatch" in command_of(each)]
-    assert len(ours) == 3  # run, its engine and the copier
-    for pidfd in ours:
-        kill_and_await(pidfd)
-    assert echo("after\n") == "after\n"
-    job.process.stdin.close()
-    assert job.process.stdout.read() == b""
+    return child
 
 
-def test_command_learns_that_its_reader_has_gone(host):
+ACCIDENTS = {
+    "kills": [
+        ["kill copier"],
+        ["kill shell", "kill copier"],
+        ["kill shell"],
+        ["kill copier"],
+        ["stop shell", "kill copier"],
+        ["stop shell", "stop copier"],
+        ["stop copier", "kill shell", "kill copier"],
+    ],
+    "kills by pattern": [
+        ["kill run", "kill engine", "kill copier"],
+        ["kill copier"],
+        ["kill copier"],
+        ["stop copier"],
+        ["kill shell", "stop copier"],
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "accidents"),
+    [
+        ("pipe", "kills"),
+        ("terminal", "kills by pattern"),
+        pytest.param("terminal", "kills", marks=pytest.mark.full),
+        pytest.param("pipe", "kills by pattern", marks=pytest.mark.full),
+    ],
+)
+def test_job_and_output_outlast_kills_and_stops(host, kind, accidents):
+    copied = Copied(host, kind)
+    assert not {"rankwatch", "python"} & set(
+        re.findall(r"\w+", command_of(copied.find("shell")).lower())
+    )
+    for actions in ACCIDENTS[accidents]:
+        copied.await_rest()
+        copied.send(actions)
+        copied.check_output()
+    copied.job.process.stdin.close()
+    assert b"ValueError: its own\n" in (each.lstrip() for each in copied.output)
+    if accidents == "kills":
+        assert root_cause(host.report(copied.job), "python_exception", copied.pid)
+    copied.output.close()
+
+
+def is_full(pipe):
+    with open(pipe, "wb") as file:
+        return not select.select([], [file], [], 0)[1]
+
+
+def test_what_a_killed_copier_had_read_is_passed_on_once(host):
+    copied = Copied(host, "pipe")
+    copied.ask_for(MORE_THAN_IS_BUFFERED)
+    for actions in (["kill copier"], ["kill shell", "kill copier"], ["stop copier"]):
+        wait_until(lambda: is_full(f"/proc/{copied.pid}/fd/1"), "the job to wait for its reader")
+        copied.await_rest()
+        copied.send(actions)
+    copied.expect(MORE_THAN_IS_BUFFERED)
+    copied.output.close()
+
+
+@pytest.mark.parametrize("kind", ["pipe", pytest.param("terminal", marks=pytest.mark.full)])
+def test_kills_in_the_middle_of_copying_lose_nothing(host, kind):
+    copied = Copied(host, kind)
+    copied.ask_for(count := 12_000)
+    seen = set()
+    for line in copied.output:
+        seen.add(line[-11:])  # a repeated write can begin within a line
+        if line.endswith(b"%010d\n" % count):
+            break
+        if line.endswith(b"500\n"):
+            copied.send(["kill copier"])
+    assert seen >= {b"%010d\n" % number for number in range(1, count + 1)}
+    copied.output.close()
+
+
+@pytest.mark.full
+def test_cat_stands_in_for_a_copier_that_crashes(host):
+    copied = Copied(host, "pipe")
+    copied.await_rest()
+    shell = copied.find("shell")
+    os.kill(copied.find("copier"), signal.SIGSEGV)
+    os.kill(child_with("cat\0", shell), signal.SIGSTOP)
+    copied.check_output()
+    copied.output.close()
+
+
+@pytest.mark.parametrize("kills_the_shell", [False, True])
+def test_command_learns_that_its_reader_has_gone(host, kills_the_shell):
     job = host.watch("yes", tier="procfs", stderr=subprocess.STDOUT)
-    job.read_line()
+    job.await_line("y\n")
+    if kills_the_shell:
+        kill_and_await(os.pidfd_open(child_with("$COPIER", job.pid)))
     job.process.stdout.close()
     assert job.wait() == -signal.SIGPIPE
 
@@ -116,6 +259,8 @@ def test_pager_gets_its_keys_and_a_new_size(host):
     await_text(b"paging")
     os.write(master, b"q")
     await_text(b"key b'q'")
+    # The next copier has to know which mode to restore.
+    kill_and_await(os.pidfd_open(child_with("copier.py", child_with("$COPIER", job.pid))))
     fcntl.ioctl(master, termios.TIOCSWINSZ, struct.pack("4H", 50, 132, 0, 0))
     await_text(b"resized")
     assert (job.wait(), termios.tcgetattr(terminal)) == (0, before)

@@ -80,6 +80,18 @@ def test_each_signal_arrives_once(host, send):
     assert (job.process.stdout.read(), job.wait()) == (b"", 0)
 
 
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to run", "to the group"])
+def test_flood_of_one_signal_does_not_hold_back_another(host, send):
+    job = host.watch("python", "-c", COUNT_SIGNALS, host.jobs)
+    job.ready(1)
+    # These queue, and would take `run` 10 s to pass on.
+    for _ in range(500):
+        os.kill(job.pid, signal.SIGRTMIN)
+    send(job.pid, signal.SIGRTMAX)
+    assert job.process.stdout.read().count(b"signal") < 250
+    assert job.wait() == 0
+
+
 def test_stopping_only_the_command_does_not_strand_run(host):
     job = host.watch(*host.job("rank"), "--steps", 100)
     (pid,) = job.ready(1).values()
@@ -147,8 +159,9 @@ def test_ctrl_c_arrives_once_and_is_one_line(host, terminal):
     assert host.ask("why")["root_cause"]["cause"] == "interrupted"
 
 
-def test_ctrl_z_and_fg(terminal):
-    terminal.type("rankwatch run -- python -c 'print(6 * 7); print(input() * 2)'\n")
+@pytest.mark.parametrize("tier", ["", "--tier procfs"], ids=["best", "procfs"])
+def test_ctrl_z_and_fg(terminal, tier):
+    terminal.type(f"rankwatch run {tier} -- python -c 'print(6 * 7); print(input() * 2)'\n")
     terminal.expect("42")
     terminal.type("\x1a")
     assert "Stopped" in terminal.expect_prompt()

@@ -3,64 +3,109 @@
 import contextlib
 import fcntl
 import os
+import select
 import signal
 import socket
 import stat
 import subprocess
 import sys
 import termios
+import time
 from collections.abc import Iterator, Sequence
 
 from rankwatch import linux
 from rankwatch.cli.output import complain, describe_error
+from rankwatch.cli.run.signals import start_thread
 from rankwatch.model.errors import RankwatchError
 from rankwatch.model.process import SHELLS
 from rankwatch.sources.streams import copier
 
 _STDOUT, _STDERR = 1, 2
 _START_DEADLINE = _CATCH_UP_DEADLINE = 10.0
-# Whatever ends the copier, the job must find its output still open. The shell's command line does
-# not say rankwatch, so that a kill by that pattern spares it.
-_SCRIPT = 'trap "" HUP INT QUIT TERM USR1 USR2 TTOU; "$PYTHON" -IS "$COPIER" "$@" || exec cat'
+# A killed copier is started again, and `cat` stands in for one that fails. Status 0 says that the
+# copying is over. The shell's command line says neither rankwatch nor python, so that a kill by
+# those patterns, which also ends `run`, spares it.
+_SCRIPT = """
+trap "" HUP INT QUIT TERM USR1 USR2 ALRM TSTP TTIN TTOU
+until "$PROGRAM" -IS "$COPIER" "$@"; do
+    [ $? = 137 ] || { cat; [ $? = 137 ] || exit 0; }
+done
+"""
 
 
 class Copying:
-    """A running copier. The command's descriptors `streams` are to be replaced with `entrance`."""
+    """A running copier. The command's descriptors `streams` are to be replaced with `entrance`.
+
+    The copier, its shell and `run` each hold the other end, so the job finds its output open while
+    one of them lives. The shell restarts the copier, and `run` restarts both.
+    """
 
     def __init__(self, job: int = 0, stream: int = _STDERR) -> None:
-        self._job, self._stream = job, stream
+        self._job, self._stream, self._is_abandoned = job, stream, False
         sink = os.fstat(stream)
         # Through one copier, so that the two keep their order.
         self.streams = [each for each in (_STDOUT, _STDERR) if _leads_to(each, sink)]
-        source, self.entrance = _terminal_like(stream) if os.isatty(stream) else os.pipe()
+        self._source, self.entrance = _terminal_like(stream) if os.isatty(stream) else os.pipe()
         self._terminal = os.ttyname(self.entrance) if os.isatty(stream) else None
-        try:
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as held:
+            undo.callback(os.close, self.entrance)
+            held.callback(os.close, self._source)
             found = os.fstat(self.entrance)
             name = copier.RING_NAME.format(found.st_dev, found.st_ino, sink.st_dev, sink.st_ino)
             self.ring = linux.memfd_create(name)
             os.ftruncate(self.ring, copier.RING_SIZE)
-            self._requests, theirs = socket.socketpair()
-            with theirs:
-                passed = [self.ring, theirs.fileno()]
-                self._shell = subprocess.Popen(
-                    ["/bin/sh", "-c", _SCRIPT, "sh", *map(str, passed), str(job)],
-                    stdin=source,
-                    stdout=stream,
-                    stderr=subprocess.DEVNULL,
-                    pass_fds=passed,
-                    cwd="/",
-                    env=_loader_settings() | {"PYTHON": sys.executable, "COPIER": copier.__file__},
-                    start_new_session=True,
-                )
-            # A pipe that nothing reads would end the job at its first word.
+            self._requests, self._answers = socket.socketpair()
+            held.enter_context(self._answers)
+            alive = self._start_shell()
+            undo.callback(self.abandon)
+            ends = held.pop_all()
+            if not start_thread(lambda: self._keep_running(alive, ends)):
+                ends.close()
+            # A pipe that nothing reads would block the job.
             if not self._ask(_START_DEADLINE):
-                self.abandon()
                 raise RankwatchError("the copier did not start")
-        except Exception:
-            os.close(self.entrance)
-            raise
-        finally:
-            os.close(source)
+            undo.pop_all()
+
+    def _start_shell(self) -> socket.socket:
+        """Returns a socket that becomes readable once the shell and its copier are both gone."""
+        ours, theirs = socket.socketpair()
+        passed = [self.ring, self._answers.fileno()]
+        with theirs:
+            self._shell = subprocess.Popen(
+                ["/bin/sh", "-c", _SCRIPT, "sh", *map(str, passed), str(self._job)],
+                stdin=self._source,
+                stdout=self._stream,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[*passed, theirs.fileno()],
+                cwd="/",
+                env=_loader_settings() | {"PROGRAM": sys.executable, "COPIER": copier.__file__},
+                start_new_session=True,
+            )
+        return ours
+
+    def _keep_running(self, alive: socket.socket, ends: contextlib.ExitStack) -> None:
+        """Continues and restarts the shell and the copier, and closes `ends` when they are done."""
+        with ends:
+            while True:
+                with alive:
+                    gone = select.poll()
+                    gone.register(alive, select.POLLIN)
+                    # A stopped grandchild is not announced. Unreaped, the shell keeps its group.
+                    while not gone.poll(copier.LONGEST_STOP * 1000):
+                        os.killpg(self._shell.pid, signal.SIGCONT)
+                status = self._shell.wait()
+                if status == 0 or self._is_abandoned:
+                    return
+                if status > 0:  # it could not fork
+                    time.sleep(copier.LONGEST_STOP)
+                alive = self._restart_shell()
+
+    def _restart_shell(self) -> socket.socket:
+        """Tries until there is the memory and a process to spare."""
+        while True:
+            with contextlib.suppress(OSError):
+                return self._start_shell()
+            time.sleep(copier.LONGEST_STOP)
 
     @classmethod
     def start(cls, command: list[str], job: int = 0) -> "Copying | None":
@@ -83,7 +128,9 @@ class Copying:
 
     def abandon(self) -> None:
         """Ends a copier that the job has not written to."""
-        os.killpg(self._shell.pid, signal.SIGKILL)
+        self._is_abandoned = True
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._shell.pid, signal.SIGKILL)
         self._shell.wait()
 
     def catch_up(self, deadline: float | None = _CATCH_UP_DEADLINE) -> bool:

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 
 from rankwatch.cli.run.terminal import Terminal
+from rankwatch.sources import proc
 
 # systemd and Slurm signal a job's processes one after the other.
 _TIME_TO_REACH_THE_WITNESS = 0.02
@@ -21,6 +22,8 @@ _UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
 _STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SI_KERNEL = 0x80
+# A user's groups come before the signals, and can be thousands.
+_MAX_STATUS = 1 << 20
 
 
 class Witness:
@@ -35,22 +38,26 @@ class Witness:
 
     def got(self, number: int) -> bool | None:
         """Whether the signal reached the witness too. None where there is no witness."""
-        if number not in self._unclaimed and number not in self._pending(self._process):
+        reached = self.got_which({number})
+        return None if reached is None else bool(reached)
+
+    def got_which(self, numbers: set[int]) -> set[int] | None:
+        """Returns those of the signals that reached the witness too, after one wait for all."""
+        if numbers - self._unclaimed - self._pending(self._process):
             time.sleep(_TIME_TO_REACH_THE_WITNESS)
         if self._pending(self._process):
             # A pending signal cannot be cleared from outside, so a fresh witness takes over.
             old, self._process = self._process, self._start()
             missed = signal.sigpending() - self._pending(self._process)
-            self._unclaimed |= self._pending(old) & ({number} | missed)
+            self._unclaimed |= self._pending(old) & (numbers | missed)
             self._end(old)
-        if number in self._unclaimed:
-            if number not in signal.sigpending():
-                self._unclaimed.discard(number)
-            return True
+        if reached := numbers & self._unclaimed:
+            self._unclaimed -= reached - signal.sigpending()
+            return reached
         if self._process and self._process.poll() is not None:
             self._process = self._start()
             return None
-        return False if self._process else None
+        return set() if self._process else None
 
     def dismiss(self) -> None:
         self._end(self._process)
@@ -71,15 +78,7 @@ class Witness:
 
     @staticmethod
     def _pending(process: "subprocess.Popen[bytes] | None") -> set[int]:
-        with (
-            contextlib.suppress(OSError),
-            open(f"/proc/{process and process.pid}/status") as status,
-        ):
-            for line in status:
-                if line.startswith("ShdPnd:"):
-                    mask = int(line.split()[1], 16)
-                    return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
-        return set()
+        return _signals_in_status(process.pid, b"ShdPnd") if process else set()
 
 
 class Relay:
@@ -111,25 +110,45 @@ class Relay:
                 if pause
                 else signal.sigwaitinfo(self._awaited)
             )
-            if received and received.si_signo != signal.SIGCHLD and received.si_pid != os.getpid():
-                self._handle(received)
-                if received.si_signo in _STOPS or received.si_signo == signal.SIGCONT:
-                    stop_request = received.si_signo if received.si_signo in _STOPS else None
+            arrived = self._take_all(received)
+            for each in arrived:
+                self._tell(each)
+                if each.si_signo in _STOPS or each.si_signo == signal.SIGCONT:
+                    stop_request = each.si_signo if each.si_signo in _STOPS else None
+            if arrived:
+                reached = self._witness.got_which({each.si_signo for each in arrived})
+                for each in arrived:
+                    self._pass_on(each, reached)
 
         self._terminal.take_back()
-        while received_too := signal.sigtimedwait(self._awaited - {signal.SIGCHLD}, 0):
-            self._on_signal(received_too)
+        for each in self._take_all(None):
+            self._tell(each)
         self._witness.dismiss()
         return state.si_status << 8 if state.si_code == os.CLD_EXITED else state.si_status
 
     def abandon(self) -> None:
         self._witness.dismiss()
 
-    def _handle(self, received: signal.struct_siginfo) -> None:
-        self._on_signal(received)
+    def _take_all(self, first: signal.struct_siginfo | None) -> list[signal.struct_siginfo]:
+        """Takes one of each pending signal: the kernel hands out the lowest, however often sent."""
+        others = signal.sigpending() - {first.si_signo if first else 0}
+        taken = [first, *(signal.sigtimedwait([number], 0) for number in sorted(others))]
+        return [
+            each
+            for each in taken
+            if each and each.si_signo != signal.SIGCHLD and each.si_pid != os.getpid()
+        ]
+
+    def _tell(self, received: signal.struct_siginfo) -> None:
+        """Leaves out a signal that the job ignores, which so cannot be taken for its cause."""
+        if received.si_signo == signal.SIGWINCH or not _is_ignored(received.si_signo, self._child):
+            self._on_signal(received)
+
+    def _pass_on(self, received: signal.struct_siginfo, reached: set[int] | None) -> None:
         number = received.si_signo
-        reached_group = self._witness.got(number)
-        if reached_group is None:
+        if reached is not None:
+            reached_group = number in reached
+        else:
             # Of the terminal's signals only a hangup goes to the session's leader alone.
             alone = number == signal.SIGHUP and os.getsid(0) == os.getpid()
             reached_group = received.si_code == _SI_KERNEL and not alone
@@ -144,17 +163,37 @@ class Relay:
                 os.killpg(self._child, number)
 
 
-def start_thread(work: Callable[[], object]) -> None:
-    """Starts optional work in a thread that takes no signals. A failure of it is not told."""
+def _is_ignored(number: int, top: int) -> bool:
+    """By the process and its descendants: under nohup, torchrun still heeds SIGHUP."""
+    pids = [top]
+    for pid in pids:
+        if number not in _signals_in_status(pid, b"SigIgn") and (pid == top or proc.stat(pid)):
+            return False
+        pids += map(int, (proc.read_file(f"/proc/{pid}/task/{pid}/children") or b"").split())
+    return True
+
+
+def _signals_in_status(pid: int, name: bytes) -> set[int]:
+    status = proc.read_file(f"/proc/{pid}/status", _MAX_STATUS) or b""
+    mask = int(next(iter(proc.field(status, name)), b"0"), 16)
+    return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
+
+
+def start_thread(work: Callable[[], object]) -> bool:
+    """Starts optional work in a thread that takes no signals, and returns whether that worked."""
 
     def quietly() -> None:
         with contextlib.suppress(Exception):
             work()
 
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    with contextlib.suppress(Exception):
+    try:
         threading.Thread(target=quietly, daemon=True).start()
-    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    except Exception:
+        return False
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    return True
 
 
 def unless_interrupted(wait: Callable[[], object]) -> None:
