@@ -6,6 +6,7 @@ from rankwatch.diagnosis import timeline
 from rankwatch.diagnosis.case import Case, IndexedJob, sender_key
 from rankwatch.diagnosis.no_ebpf.oom_victim import find_counted_kills
 from rankwatch.diagnosis.no_ebpf.order import order_without_probes
+from rankwatch.diagnosis.no_ebpf.survival import was_survived
 from rankwatch.diagnosis.raised import blames_a_child, fatal_traceback, thread_behind
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.process import SECOND, ProcessKey, Signal
@@ -137,6 +138,7 @@ def _shutdown_requests(case: Case, before: int, window: int) -> list[Signal]:
         if each.number in SHUTDOWN_SIGNALS
         and 0 <= before - each.time <= window
         and not case.sent_by_itself(each)
+        and not was_survived(case.job, each)
     ]
 
 

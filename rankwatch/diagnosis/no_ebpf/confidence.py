@@ -7,10 +7,13 @@ from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.memory.kills import explain_shortage_of_memory
 from rankwatch.diagnosis.memory.oom_limit import Shortage
 from rankwatch.diagnosis.no_ebpf.order import signal_behind_status, signal_told_by
+from rankwatch.diagnosis.no_ebpf.survival import made_steps_after, was_survived
 from rankwatch.diagnosis.raised import got_no_answer, is_lost_connection
+from rankwatch.diagnosis.symptoms import PROMPTLY, SHUTDOWN_SIGNALS
 from rankwatch.model.memory import CgroupReading
 from rankwatch.model.process import SECOND
 from rankwatch.model.text import (
+    duration,
     headline,
     name_cgroup,
     printable,
@@ -65,6 +68,20 @@ def doubt_root(root: Case, cases: list[Case]) -> None:
         root.verdict.basis.append(
             f"{sentence(root.overtaken_by.short_name)} failed sooner, but as if it had lost a peer."
         )
+    _show_survived_signal(root, root.verdict)
+
+
+def _show_survived_signal(root: Case, verdict: Verdict) -> None:
+    """With no step since, the failure can also have been part of a slow shutdown."""
+    job, end = root.job, root.time or 0
+    for sent in (each for member in job.members.values() for each in reversed(member.signals)):
+        is_near = sent.number in SHUTDOWN_SIGNALS and 0 <= end - sent.time <= PROMPTLY
+        if is_near and was_survived(job, sent) and not made_steps_after(job, sent):
+            delay = duration((end - sent.time) / SECOND)
+            verdict.basis.append(f"The job had outlived a {signal_name(sent.number)} by {delay}.")
+            if verdict.confidence == "observed":
+                verdict.confidence = "inferred"
+            return
 
 
 def _either(root: Case, earlier: Case) -> Verdict:
