@@ -41,19 +41,25 @@
 #define LOOP_OF_CALLS BRANCHING_LOOP
 #endif
 
-// By number, since each release of bcc declares other helpers and redefines some.
-#define HELPER(number, result, ...) ((result(*)(__VA_ARGS__))number)
+// By number, since each release of bcc declares other helpers and redefines some. Before 0.26 it
+// aborts at a call through a cast, so each is a constant.
+#define HELPER(number, result, name, ...) static result (*const name)(__VA_ARGS__) = (void *)number
 #undef bpf_probe_read_kernel
 #undef bpf_probe_read_kernel_str
 #undef bpf_probe_read_user
 #undef bpf_probe_read_user_str
-#define READER(number) HELPER(number, long, void *, u32, const void *)
+#define READER(number, name) HELPER(number, long, name, void *, u32, const void *)
 #ifdef KERNEL_HAS_SEPARATE_READS
-#define bpf_probe_read_user READER(112)
-#define bpf_probe_read_kernel READER(113)
-#define bpf_probe_read_user_str READER(114)
-#define bpf_probe_read_kernel_str READER(115)
+READER(112, call_read_user);
+READER(113, call_read_kernel);
+READER(114, call_read_user_string);
+READER(115, call_read_kernel_string);
+#define bpf_probe_read_user call_read_user
+#define bpf_probe_read_user_str call_read_user_string
 #else
+READER(4, call_read_kernel);
+READER(45, call_read_kernel_string);
+
 // The older helpers read anything, and a job must not be able to point them at the kernel.
 // arm64 tells the two halves apart by bit 55.
 INLINE const void *only_if_user(const void *pointer)
@@ -63,12 +69,19 @@ INLINE const void *only_if_user(const void *pointer)
 	asm volatile("" : "+r"(refused)); // or the compiler makes a branch of it
 	return (void *)(address & ~refused);
 }
-#define bpf_probe_read_user(to, size, from) READER(4)(to, size, only_if_user(from))
-#define bpf_probe_read_kernel READER(4)
-#define bpf_probe_read_user_str(to, size, from) READER(45)(to, size, only_if_user(from))
-#define bpf_probe_read_kernel_str READER(45)
+#define bpf_probe_read_user(to, size, from) call_read_kernel(to, size, only_if_user(from))
+#define bpf_probe_read_user_str(to, size, from) call_read_kernel_string(to, size, only_if_user(from))
 #endif
-#define bpf_get_stack HELPER(67, long, void *, void *, u32, u64)
+#define bpf_probe_read_kernel call_read_kernel
+#define bpf_probe_read_kernel_str call_read_kernel_string
+#define bpf_get_stack call_get_stack
+HELPER(1, void *, call_lookup, void *, const void *);
+HELPER(2, int, call_store, void *, const void *, const void *, u64);
+HELPER(3, int, call_delete, void *, const void *);
+HELPER(25, int, call_perf_output, void *, void *, u64, void *, u64);
+HELPER(67, long, call_get_stack, void *, void *, u32, u64);
+HELPER(130, long, call_ring_output, void *, void *, u64, u64);
+HELPER(134, u64, call_ring_query, void *, u64);
 
 #define MAP(name, kind, flags, key_size, value_size, entries) \
 	enum { number_of_##name = NEW_NUMBER };               \
@@ -82,11 +95,10 @@ INLINE const void *only_if_user(const void *pointer)
 #define PER_CPU_LANES(name, value) MAP(name, 6, 0, sizeof(u32), sizeof(value), 2)
 
 #define MAP_OF(map) ((void *)bpf_pseudo_fd(1, number_of_##map))
-#define LOOKUP(map, key) HELPER(1, void *, void *, const void *)(MAP_OF(map), key)
-#define STORE HELPER(2, int, void *, const void *, const void *, u64)
-#define UPDATE(map, key, value) STORE(MAP_OF(map), key, value, 0)
-#define INSERT(map, key, value) STORE(MAP_OF(map), key, value, 1)
-#define DELETE(map, key) HELPER(3, int, void *, const void *)(MAP_OF(map), key)
+#define LOOKUP(map, key) call_lookup(MAP_OF(map), key)
+#define UPDATE(map, key, value) call_store(MAP_OF(map), key, value, 0)
+#define INSERT(map, key, value) call_store(MAP_OF(map), key, value, 1)
+#define DELETE(map, key) call_delete(MAP_OF(map), key)
 #define LANE(map, lane) LOOKUP(map, &(u32){ lane })
 #define SLOT(map) LANE(map, 0)
 
@@ -94,8 +106,8 @@ INLINE const void *only_if_user(const void *pointer)
 // OUTPUT is nonzero when the event did not fit. A perf buffer does not tell its backlog.
 #ifdef KERNEL_HAS_RING_BUFFER
 MAP(events, 27, 0, 0, 0, BUFFER_SIZE);
-#define BACKLOG HELPER(134, u64, void *, u64)(MAP_OF(events), 0)
-#define OUTPUT(ctx, event, bytes) HELPER(130, long, void *, void *, u64, u64)(MAP_OF(events), event, bytes, 0)
+#define BACKLOG call_ring_query(MAP_OF(events), 0)
+#define OUTPUT(ctx, event, bytes) call_ring_output(MAP_OF(events), event, bytes, 0)
 #else
 MAP(events, 4, 0, sizeof(u32), sizeof(u32), POSSIBLE_CPUS);
 #define BACKLOG 0
@@ -104,7 +116,7 @@ MAP(events, 4, 0, sizeof(u32), sizeof(u32), POSSIBLE_CPUS);
 	({                                                                                 \
 		u64 size_ = bytes;                                                         \
 		((struct header *)(event))->size = size_;                                  \
-		HELPER(25, int, void *, void *, u64, void *, u64)(ctx, MAP_OF(events), THIS_CPU, event, size_); \
+		call_perf_output(ctx, MAP_OF(events), THIS_CPU, event, size_);             \
 	})
 #endif
 

@@ -132,11 +132,20 @@ INLINE void notice_victim(void *ctx, struct task_struct *victim)
 	EMIT(ctx, &event);
 }
 
+// On cgroup v1 everything is in the root of v2, but systemd gives each unit a cgroup for its pids.
+INLINE struct cgroup *unit_cgroup_of(struct task_struct *task)
+{
+	struct css_set *set = READ(task, cgroups);
+	struct cgroup *unified = READ(set, dfl_cgrp);
+	struct cgroup_subsys_state *pids = (void *)pids_cgroup_of(task);
+
+	return kernfs_parent_of(READ(unified, kn)) || !pids ? unified : READ(pids, cgroup);
+}
+
 SUBPROGRAM(int, describe_sender, void)
 {
 	struct signal_event *event = SLOT(signal_scratch);
 	struct task_struct *sender = current_task();
-	struct css_set *cgroups = READ(sender, cgroups);
 	struct mm_struct *mm = READ(sender, mm);
 
 	if (!event)
@@ -148,7 +157,7 @@ SUBPROGRAM(int, describe_sender, void)
 	if (event->arguments_end > BRIEF_ARGUMENTS && BACKLOG > BUFFER_SIZE / 16)
 		event->text.used = event->arguments_end = BRIEF_ARGUMENTS;
 	event->exe_end = append_path(&event->text, READ(mm, exe_file));
-	event->cgroup_end = append_cgroup(&event->text, READ(cgroups, dfl_cgrp));
+	event->cgroup_end = append_cgroup(&event->text, unit_cgroup_of(sender));
 	return 0;
 }
 
