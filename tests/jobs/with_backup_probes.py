@@ -9,6 +9,7 @@ from rankwatch.sources.bpf.libbpf import BpfObject
 
 SKIPPABLE = ("sched_process_fork", "sched_process_exec", "sched_process_exit", "sys_exit")
 skipped = [f"on_{each}" for each in (*SKIPPABLE, "inet_sock_set_state") if "SKIPPED" in os.environ]
+os.environ["RANKWATCH_CALL_PROBES"] = "tracepoint"
 attach, detach = BpfObject.attach, BpfObject.detach
 
 backup_probes.probes_can_be_preempted = lambda: True
