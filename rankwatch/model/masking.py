@@ -1,97 +1,84 @@
 """Masks secrets in commands and output. Sources apply it before anything is kept."""
 
-import re
+from collections.abc import Iterable
 from functools import lru_cache
+
+from rankwatch.model.secrets import formats, named, randomness
+from rankwatch.model.secrets.patterns import compiled, lowered
 
 MASK = "***"
 
-# The last word decides, so --tokenizer and --max-tokens stay readable.
-_NOT_A_TOKENIZERS = "".join(
-    f"(?<!{each}[-_])" for each in ("pad", "eos", "bos", "unk", "sep", "cls", "mask")
-)
-_SECRET_NAME = (
-    rf"(?:{_NOT_A_TOKENIZERS}token|password|passwd|passphrase|pass|pwd|credentials?|auth"
-    r"|(?:key|secret)(?:[-_]id)?)"
-)
-# A repr spells a line break as a letter, a URL a separator as digits, and a colour ends in m.
-_AFTER_AN_ESCAPE = r"(?<=\\[nrt])|(?<=%[0-9A-Fa-f]{2})|(?<=[\d\[]m)"
-_WORD_START = (
-    rf"(?:(?<![a-z])|{_AFTER_AN_ESCAPE}|(?-i:(?<=[a-z])(?=[A-Z]))"
-    r"|(?<=api)|(?<=access)|(?<=auth)|(?<=secret)|(?<=pg)|(?<=hf))"
-)
-_BARE = r"""[^\s"',;&]"""
-_VALUE = (
-    r"""(?:[bru]?"[^"]*"?|[bru]?'[^']*'?|\\"[^"]*"?"""
-    rf"|\w{{0,32}}[(\[][^)\]\n]{{0,256}}[)\]]?{_BARE}*|{_BARE}+)"
-)
-# As in a shell, JSON, a subscript, an annotated default and Megatron's table of arguments.
-_ASSIGNED = r"""(?:\\?["']\]?)?[ \t]*(?:=|:(?: \w+ =)?|(?<= )\.{3,})\s?[ \t]*"""
-_OPTION_START = rf"--?(?:[\w.-]{{0,64}}?{_WORD_START})?"
-_SECRET_OPTION = re.compile(rf"{_OPTION_START}{_SECRET_NAME}(=|$)|(?:--re)?login$", re.I)
-_SECRET_SETTING = re.compile(rf"([\w.+-]{{0,128}}?{_WORD_START}{_SECRET_NAME}=)\S+$", re.I)
-_AFTER_PREFIX = [
-    re.compile(pattern, re.I)
-    for pattern in (
-        r"""(\b(?:bearer|authorization["']?:\s*["']?(?:basic|token))\s+)[^\s"']+""",
-        rf"({_WORD_START}{_SECRET_NAME}{_ASSIGNED}){_VALUE}",
-        rf"""(["']{_OPTION_START}{_SECRET_NAME}["'],\s*)(?!["']-){_VALUE}""",
-        rf"((?<!\S){_OPTION_START}{_SECRET_NAME}\s+)(?!-){_VALUE}",
-        rf"(\bwandb\s+login\s+(?:--\S+\s+)*)(?!-){_VALUE}",
-        r"(://[^/\s:@]{0,256}:)[^/\s]+(?=@)",
-        r"(\bhttps?://)[^/\s:@]+(?=@)",
-        r"(hooks\.slack\.com/|/api/webhooks/)\S+",
-        r"(\bsshpass\s+-p\s*|\bcurl\b.{0,256}?\s(?:-u|--user)\s+[^\s:]*:)\S+",
-        r"([?&](?:sig|signature|x-amz-signature|x-goog-signature)=)[^&\s]+",
-    )
-]
-# Spares most lines the patterns above.
-_MAY_HOLD_A_SECRET = re.compile(
-    r"token|secret|pass|pwd|cred|auth|key|bearer|login|://|hooks|curl|sig"
-)
-_PLAIN_WORD_BEFORE_PROSE = re.compile(
-    r"(?<=[a-z] )(?<!api )(?<!ret )(?<!ess )(?<!auth )((?:key|token|pass): )"
-    r"(?=['\"]?(?:[A-Za-z_.<>|/-]{1,19}|\d{1,6})(?![\w+=]))"
-)
-_SECRET_FLAGS = {"curl": ("-u", "--user"), "sshpass": ("-p",)}
-_WELL_KNOWN = re.compile(
-    rf"(?=[hsgxAwe])(?:\b|{_AFTER_AN_ESCAPE})"
-    r"(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
-    r"|glpat-[\w-]{16,}|xox[abprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}"
-    r"|wandb_v1_\w{20,}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]*)"
-)
+_LONG_WORD = r"[\w.~:=+/-]{15,}"
+_UNLIKE_A_NAME = r"[A-Z][A-Za-z]?[A-Z0-9]|\d[a-z]{0,8}\d[a-z]|\d{10}|[a-z]{16}|[a-z]\d[a-z]"
+
+# A word in a command, and the flags whose value is then a secret.
+_SECRET_FLAGS = {
+    "curl": ("-u", "--user"),
+    "sshpass": ("-p",),
+    "redis-cli": ("-a",),
+    "login": ("-p", "--relogin"),
+    "wandb": ("login",),
+}
 
 
 def mask_command(arguments: list[str]) -> list[str]:
     masked = []
-    value_is_secret = False
-    flags = _SECRET_FLAGS.get(arguments[0].rpartition("/")[2] if arguments else "", ())
+    flags: set[str] = set()
+    needs = None  # of this argument, if it is the value of the one before
+    is_list = False
     for argument in arguments:
-        option = _SECRET_OPTION.match(argument)
-        if value_is_secret and not argument.startswith("--"):
+        option = named.option_in(argument)
+        name, equals, value = argument.partition("=")
+        if needs is not None and not argument.startswith("--") and named.is_secret(argument, needs):
             masked.append(MASK)
-        elif option and option[1]:
-            masked.append(option[0] + MASK)
-        elif setting := _SECRET_SETTING.match(argument):
-            masked.append(setting[1] + MASK)
+            needs = named.LONG_RUN if is_list else None
+            continue
+        if option and equals and named.is_secret(value, option.needs):
+            masked.append(f"{mask_text(name)}={MASK}")
         else:
             masked.append(mask_text(argument))
-        value_is_secret = bool(option and not option[1]) or argument in flags
+        needs, is_list = named.ANY_VALUE if argument in flags else None, False
+        if option and not equals:
+            needs, is_list = option.needs if option.is_flag else named.LONG_RUN, option.is_plural
+        flags.update(_SECRET_FLAGS.get(argument.rpartition("/")[2], ()))
     return masked
 
 
-def mask_output(text: str) -> str:
-    """Prose says "missing key: lr" too, so there a value after a plain word must look secret."""
-    pieces = _PLAIN_WORD_BEFORE_PROSE.split(text)
-    return "".join(each if index % 2 else mask_text(each) for index, each in enumerate(pieces))
-
-
 def mask_text(text: str) -> str:
-    if not _MAY_HOLD_A_SECRET.search(text.lower()):
-        return _WELL_KNOWN.sub(MASK, text)
-    for pattern in _AFTER_PREFIX:
-        text = pattern.sub(rf"\1{MASK}", text)
-    return _WELL_KNOWN.sub(MASK, text)
+    lower = lowered(text)
+    spans = [*named.find_named_values(text, lower), *formats.find_by_surroundings(lower)]
+    if "PRIVATE KEY" in text or any(map(_may_be_a_token, compiled(_LONG_WORD).findall(text))):
+        spans += formats.find_tokens(text)
+        spans += randomness.find_random_words(text)
+        spans += randomness.find_private_keys(text)
+    if "\n" in text:
+        spans += named.find_values_below_their_names(text, lower)
+    return _without(text, spans) if spans else text
 
 
+def _may_be_a_token(word: str) -> bool:
+    """Spares most paths and names the search for formats."""
+    return bool(compiled(_UNLIKE_A_NAME).search(word))
+
+
+def mask_across_lines(lines: list[str]) -> list[str]:
+    """Mask what only the lines around it show to be a secret. Each still needs `mask_text`."""
+    text = "\n".join(lines)
+    below = named.find_values_below_their_names(text, lowered(text))
+    spans = [*below, *randomness.find_private_keys(text)]
+    return _without(text, spans).split("\n") if spans else lines
+
+
+def _without(text: str, spans: Iterable[tuple[int, int]]) -> str:
+    kept: list[str] = []
+    done = 0
+    for start, end in sorted(spans):
+        if start > done or not kept:
+            kept.append(text[done:start])
+        done = max(done, end)
+    return MASK.join([*kept, text[done:]])
+
+
+mask_output = mask_text
 # The same few paths make up most stacks.
 mask_path = lru_cache(1024)(mask_text)

@@ -15,7 +15,7 @@ from rankwatch.model.last_moments import (
     Traceback,
     first_and_latest,
 )
-from rankwatch.model.masking import mask_output
+from rankwatch.model.masking import mask_across_lines, mask_output
 from rankwatch.model.process import SECOND
 from rankwatch.model.text import decode
 from rankwatch.sources.python.tracebacks import Line, Printed, find_all_tracebacks
@@ -187,7 +187,13 @@ def _latest_step(tail: Tail) -> Progress | None:
 
 
 def lines_of(tail: Tail, most: int = _MAX_LINES_READ) -> Iterator[Line]:
-    """Yields the lines as a terminal would be left showing them."""
+    """Yields the lines as a terminal would be left showing them, less secrets that span lines."""
+    lines = list(_shown_lines(tail, most))
+    for line, text in zip(lines, mask_across_lines([line.text for line in lines]), strict=True):
+        yield line if text == line.text else line._replace(text=text)
+
+
+def _shown_lines(tail: Tail, most: int) -> Iterator[Line]:
     for line in list(_LINE.finditer(tail.data))[-most:]:
         # What follows a cut could be the rest of a secret, without the name that marks it.
         kept, gap, _ = line[0].partition(b"\0")
