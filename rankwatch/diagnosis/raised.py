@@ -51,6 +51,8 @@ def fatal_traceback(case: Case) -> Traceback | None:
     end = case.member.exit
     if not end or not end.time:
         return None
+    if not printed.frames and not _ended_without_frames(case, printed):
+        return None
     if printed.script in ("running", "other_thread") or (
         printed.script == "unknown" and printed.from_the_top is False
     ):
@@ -67,6 +69,15 @@ def fatal_traceback(case: Case) -> Traceback | None:
     may_linger = end.code == 1 and is_slow
     follows = stopped or (end.code and _gave_up_on(case, printed, patient=bool(may_linger)))
     return printed if follows else None
+
+
+def _ended_without_frames(case: Case, printed: Traceback) -> bool:
+    """Whether a line that only names an exception is Python's own, and not one that was logged."""
+    if printed.script == "over":
+        return case.exit_code in (1, None)
+    errors = case.member.output.error_lines[-1:] if case.member.output else []
+    is_last = all(printed.type in line for line in errors)
+    return case.exit_code == 1 and is_last and _gave_up_on(case, printed)
 
 
 def _was_seen_exiting(case: Case, printed: Traceback) -> bool:
@@ -108,7 +119,7 @@ def other_tracebacks(case: Case) -> list[Traceback]:
     output = case.member.output
     printed = [*output.other_tracebacks, output.traceback] if output else []
     recorded = {each.text for each in case.member.recorded}
-    rest = [each for each in printed if each and each.text not in recorded]
+    rest = [each for each in printed if each and each.frames and each.text not in recorded]
     return sorted([*case.member.recorded, *rest], key=lambda each: each.time)
 
 

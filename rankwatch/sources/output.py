@@ -107,9 +107,10 @@ def describe_output(stdout: Tail | None, stderr: Tail | None) -> Output:
     progress = find_progress(stdout, stderr)
     alarming = [line for lines in (others, errors) for line in error_lines(lines, progress)]
     marks = [mark for tail in (stdout, stderr) if tail for mark in tail.marks]
-    printed, on_stdout = find_all_tracebacks(errors), find_all_tracebacks(others)
+    printed = find_all_tracebacks(errors)
+    on_stdout = [each for each in find_all_tracebacks(others) if each.traceback.frames]
     fatal = _fatal_traceback(printed, marks, progress) or _traceback_ending(others, on_stdout)
-    rest = [each.traceback for each in (*printed, *on_stdout)]
+    rest = [each.traceback for each in (*printed, *on_stdout) if each.traceback.frames]
     rest = [each for each in rest if not fatal or each.replace(script=fatal.script) != fatal]
     return Output(
         _as_kept(shown, MAX_LINES),
@@ -223,6 +224,8 @@ def _fatal_traceback(
     open_ended = [
         block.traceback for block in printed if not block.traceback.thread and not survived(block)
     ]
+    # A line that only names an exception counts where there is nothing better.
+    open_ended = [traceback for traceback in open_ended if traceback.frames] or open_ended[-1:]
     # What follows an uncaught exception comes from cleaning up.
     uncaught = (
         traceback

@@ -121,13 +121,18 @@ def assign_output(job: JobEvidence, transcripts: list[Transcript], writers: list
     printed: dict[ProcessKey, list[Printout]] = defaultdict(list)
     stray = []
     for transcript in transcripts:
+        # A line that only names an exception may be a logged one, and says nothing of the others.
+        whole = [printout for printout in transcript.printouts if printout.traceback.frames]
         for printout in _of_this_attempt(job, transcript):
             if author := author_by_script(job, printout.traceback, [*others, *ranks]):
                 authors = [author]
             elif is_of_another_script(printout.traceback, [*job.current_ranks, launcher]):
                 authors = []
             else:
-                authors = likely_authors(job, printout, transcript, ranks, known)
+                among = (
+                    transcript.replace(printouts=whole) if printout.traceback.frames else transcript
+                )
+                authors = likely_authors(job, printout, among, ranks, known)
                 if not authors and printout.rank is None and printout.traceback.from_the_top:
                     stray.append(printout.traceback)
             for author in authors:
@@ -196,7 +201,7 @@ def _record_other_tracebacks(
                 running, named = programs_in(job, traceback)
                 named = named or running
                 author = named[-1].key if named and (len(ranks) == 1 or len(named) == 1) else None
-            if traceback.text not in fatal:
+            if traceback.frames and traceback.text not in fatal:
                 others[author if author in outputs else None].append(traceback)
     for key, tracebacks in others.items():
         kept = first_and_latest(sorted(tracebacks, key=lambda traceback: traceback.time))
@@ -306,7 +311,10 @@ def _fatal(printouts: list[Printout], member: Member) -> Traceback | None:
     if not end.time:
         return None
     makes_steps = member.progress and len(member.progress.times) > 1
-    for printout in sorted(printouts, key=lambda printout: printout.traceback.time, reverse=True):
+    # One without frames counts where there is nothing better.
+    for printout in sorted(
+        printouts, key=lambda each: (bool(each.traceback.frames), each.traceback.time), reverse=True
+    ):
         traceback = printout.traceback
         went_on = printout.went_on_at is not None and printout.went_on_at <= end.time + USUAL_LAG
         # A shell goes on after a step that was too short to be seen.

@@ -188,3 +188,51 @@ def test_cpp_exception_keeps_its_message_under_any_number_of_footers():
 def test_frames_and_our_own_notices_are_no_errors_of_the_job():
     text = "rankwatch: cannot read stacks\nframe #0: c10::Error::Error()\nfatal: no data\n"
     assert describe_output(None, tail(text)).error_lines == ["fatal: no data"]
+
+
+INNER = '  File "/work/train.py", line 12, in main\n    step = 3\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "from_the_top"),
+    [
+        (f"{HEADER}{INNER}ValueError: x\n", False),
+        (f"{HEADER}{INNER * 2}ValueError: x\n", None),
+        (
+            f"{HEADER}{INNER.replace('12', '9')}{INNER * 3}"
+            "  [Previous line repeated 996 more times]\nValueError: x\n",
+            None,
+        ),
+        ("".join(f"[rank1]: {x}\n" for x in f"{HEADER}{INNER}ValueError: x".split("\n")), None),
+        ("ValueError: x\n", None),
+    ],
+    ids=["caught", "inside a recursion", "1000 frames", "labelled", "no frames"],
+)
+def test_start_of_a_traceback_that_python_cut_is_unknown(text, from_the_top):
+    assert raised(text).from_the_top is from_the_top
+
+
+def test_chain_without_frames():
+    found = raised(
+        "KeyError: 'a'\n\nDuring handling of the above exception, another exception occurred:\n\n"
+        "queue.Empty\n"
+    )
+    assert (found.type, found.earlier) == ("queue.Empty", ["KeyError: 'a'"])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        ("ValueError: logged\n", 1, "running"),
+        "Error: no such option\n",
+        "Exception ignored in: <function X.__del__>\nValueError: x\n",
+        f"Exception ignored in: <function X.__del__>\n{PLAIN}OSError: its second line\n",
+    ],
+)
+def test_name_of_an_exception_that_ended_nothing(write):
+    output = describe_output(None, tail(write))
+    assert (output.traceback, output.other_tracebacks) == (None, [])
+
+
+def test_line_without_frames_does_not_replace_a_traceback():
+    assert raised((PLAIN, 1, "unknown"), ("OSError: late\n", 2, "unknown")).type == "ValueError"

@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 from rankwatch.model.last_moments import ScriptState, Traceback
 from rankwatch.model.masking import mask_output, mask_path
+from rankwatch.model.process import SECOND
 from rankwatch.model.report import Frame
 
 MAX_MESSAGE = 2000
 _MAX_MESSAGE_LINES = 12
 _MAX_NAME = 400
 _MAX_FIRST_FRAMES = 32
+_MAX_WITHOUT_FRAMES = 16
+_USUAL_LINES = 200
+_BEGINNING = SECOND // 20
 _TOPS = ("<module>", "_run_module_as_main")
 _PROMPT = ("<python-input", "<console>")
 # PyTorch puts the rank before each line, and an exception group a margin.
@@ -20,6 +24,13 @@ _HEADER = re.compile(r"Traceback \(most recent call last\)(:$|: \(RANK \d+\)$| �
 _FRAME = re.compile(r'  File "(.+)", line (\d+)(?:, in (.+))?$|│ (\S+):(\d+) in (\S+) +│$')
 _RAISED = re.compile(r"([A-Za-z_][\w.<>]*(?:\(\w+\))?)(?:: ?(.*))?$")
 _SURELY_A_TYPE = re.compile(r"(Error|Exception|Interrupt|\.\w*error)$")
+# All that is printed of an exception under `sys.tracebacklimit = 0`.
+_WITHOUT_FRAMES = re.compile(
+    r"(?:(?:\w+\.)*(?:[A-Z]\w*Error|(?:[A-Z]\w*)?Exception|StopIteration)"
+    r"|(?:[a-z_]\w*\.)+[A-Z][a-z]\w*)(?:: |$)"
+)
+_REPEATED = re.compile(r"  \[Previous line repeated (\d{1,9}) more time")
+_MOST_FRAMES_PRINTED = 1000
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
 # Python prints these and carries on.
 _IGNORED = re.compile(
@@ -59,15 +70,17 @@ def find_all_tracebacks(lines: list[Line]) -> list[Printed]:
     """Returns those that ended only a thread too."""
     texts = [_PREFIX.sub("", line.text, 1) for line in lines]
     found: list[Printed] = []
+    messages: set[int] = set()
     index, skipping = 0, False
     while index < len(texts):
         if not (_HEADER.search(texts[index]) or _FRAME.match(texts[index])):
             index += 1
             continue
-        start, before = index, next(filter(None, texts[max(index - 3, 0) : index][::-1]), "")
+        start, before = index, _line_before(texts, index)
         frames, raised, index = _read_block(lines, texts, start)
         if not raised:
             continue
+        messages.add(index - 1)
         printed = _describe(lines, texts, start, index - 1, frames, raised)
         traceback, chained = printed.traceback, before.startswith(_CHAINED)
         is_quoted = _QUOTES_ANOTHER.search(texts[start]) or _QUOTES_ANOTHER.search(before)
@@ -86,8 +99,7 @@ def find_all_tracebacks(lines: list[Line]) -> list[Printed]:
                 '"""'
             ):  # from a pool's worker
                 traceback.frames = first.frames + traceback.frames
-            chain = [*first.earlier, f"{first.type}: {first.message}"]
-            traceback.earlier = chain[:1] + chain[1:][-3:]
+            traceback.earlier = _chain(first)
         outermost = frames[0] if frames else Frame("", None, "")
         if thread := _IN_A_THREAD.search(before):
             traceback.thread = mask_output(thread[1])
@@ -97,11 +109,57 @@ def find_all_tracebacks(lines: list[Line]) -> list[Printed]:
             traceback.from_the_top = outermost.function in _TOPS and not outermost.file.startswith(
                 _PROMPT
             )
+            if not traceback.from_the_top and _was_cut(lines[start], texts[start:index], frames):
+                traceback.from_the_top = None
         traceback.ends_the_process |= bool(_ABOUT_TO_EXIT.search(before)) or (
             outermost.function in ("_wrap", "_bootstrap") and "multiprocessing/" in outermost.file
         )
         found.append(printed)
+    return sorted([*found, *_without_frames(lines, texts, messages)], key=lambda each: each.end)
+
+
+def _line_before(texts: list[str], index: int) -> str:
+    return next(filter(None, texts[max(index - 3, 0) : index][::-1]), "")
+
+
+def _without_frames(lines: list[Line], texts: list[str], messages: set[int]) -> list[Printed]:
+    """Finds the lines that only name an exception. Those of tracebacks begin at `messages`."""
+    named: list[tuple[int, re.Match[str]]] = []
+    message_time = None
+    for index, (line, text) in enumerate(zip(lines, texts, strict=True)):
+        if index in messages:
+            message_time = line.time
+        if line.time == message_time or line.script not in ("over", "unknown"):
+            continue
+        if _WITHOUT_FRAMES.match(text[:_MAX_NAME]) and (raised := _RAISED.match(text)):
+            named.append((index, raised))
+    found: list[Printed] = []
+    for index, raised in named[-_MAX_WITHOUT_FRAMES:]:
+        before = _line_before(texts, index)
+        if before.startswith('  File "') or _IGNORED.search(before) or _IN_A_THREAD.search(before):
+            continue
+        printed = _describe(lines, texts, index, index, [], raised)
+        if found and before.startswith(_CHAINED):
+            printed.traceback.earlier = _chain(found.pop().traceback)
+        found.append(printed)
     return found
+
+
+def _chain(first: Traceback) -> list[str]:
+    chain = [*first.earlier, f"{first.type}: {first.message}"]
+    return chain[:1] + chain[1:][-3:]
+
+
+def _was_cut(header: Line, texts: list[str], frames: list[Frame]) -> bool:
+    """Whether Python left out the outer frames, so that the first is not where it was caught."""
+    repeats = sum(int(each[1]) for each in map(_REPEATED.match, texts) if each)
+    return (
+        len(frames) + repeats >= _MOST_FRAMES_PRINTED
+        # Had that line been in a `try`, the inner call of it would have caught the exception.
+        or any(frame == frames[0] for frame in frames[1:])
+        # PyTorch labels only an exception that nothing has caught.
+        or header.text.startswith("[rank")
+    )
 
 
 def _read_block(
@@ -156,7 +214,11 @@ def _describe(
     text = mask_output("\n".join(message).strip()[: 2 * MAX_MESSAGE])[:MAX_MESSAGE]
     kind = mask_path(raised[1][:_MAX_NAME])
     traceback = Traceback(lines[start].time, kind, text, frames[::-1], lines[last].script)
-    size = sum(len(line.text.encode(errors="replace")) + 1 for line in lines[start : last + 1])
+    # A long one takes a while to print, and its author is sought by who wrote as it began.
+    soon = lines[start].time + _BEGINNING
+    own = lines[start : last + 1]
+    counted = own[:_USUAL_LINES] + [line for line in own[_USUAL_LINES:] if line.time <= soon]
+    size = sum(len(line.text.encode(errors="replace")) + 1 for line in counted)
     return Printed(traceback, lines[last].time, size)
 
 
