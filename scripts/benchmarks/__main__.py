@@ -14,6 +14,7 @@ from benchmarks import (
     jobs,
     latency,
     logs,
+    masking,
     merge,
     scale,
 )
@@ -29,6 +30,7 @@ BENCHMARKS = {
     "findings": scale.many_findings,
     "endurance": scale.many_jobs,
     "logs": logs.long_logs,
+    "masking": masking.masking,
     "merge": merge.many_nodes,
     "hook": hook.hook_start_up,
     "slowdown": calls.on_the_host,

@@ -57,7 +57,9 @@ def test_all_collectors_share_one_quota_for_each_user(monkeypatch):
     monkeypatch.setattr(hangs, "look_at", hanging.read)
     monkeypatch.setattr(processes, "files_made", hanging.read)
     monkeypatch.setattr(stacks, "_sample", hanging.read)
-    inspector = SimpleNamespace(probe_groups=hanging.read, probe_collectives=hanging.read)
+    inspector = SimpleNamespace(
+        probe_groups=hanging.read, probe_collectives=hanging.read, call_probe_kind="fexit"
+    )
 
     async def play():
         background = Background()
