@@ -15,7 +15,7 @@ from rankwatch.client.locate import engine_address, peer_of
 from rankwatch.daemon.api.server import Server
 from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.runtime import run_and_exit
-from rankwatch.daemon.store_writer import StoreWriter
+from rankwatch.daemon.store_writer import JOB_WAIT, StoreWriter
 from rankwatch.model.errors import BadRequest, Unreachable
 from rankwatch.model.lookup import Caller
 from rankwatch.model.settings import Settings
@@ -23,9 +23,10 @@ from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.config import read_settings
 from rankwatch.sources.python.memory_access import open_through
-from rankwatch.store import Store
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+# `run` does not wait for it. Copying a large damaged store takes that long.
+_CLOSE_DEADLINE = 120.0
 
 
 def main(
@@ -48,16 +49,10 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
     except BadRequest as error:
         settings, limits = Settings(), None  # the file may allow more than the defaults
         warnings.append(f"{error}; using the default settings")
+    writer = StoreWriter.for_folder(state_folder, limits)
+    await writer.open(JOB_WAIT)
     try:
-        store = Store(state_folder, create=True, limits=limits)
-        warnings += [store.trouble] if store.trouble else []
-    except Unreachable as error:
-        store = None
-        warnings.append(f"{error}; this job's report will not be kept (see RANKWATCH_STATE_DIR)")
-    try:
-        engine = Engine(
-            StoreWriter(store), settings, whole_node=False, top=None, tier=tier, is_embedded=True
-        )
+        engine = Engine(writer, settings, whole_node=False, top=None, tier=tier, is_embedded=True)
     except TierUnavailable as error:
         channel.recv(protocol.MAX_REQUEST)
         channel.sendall(
@@ -79,6 +74,7 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
     if clients:
         clients.close()
     await engine.stop()
+    await writer.close(_CLOSE_DEADLINE)
 
 
 async def _serve_clients(engine: Engine, run_pid: int) -> asyncio.Server | None:

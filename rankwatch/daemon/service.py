@@ -4,16 +4,14 @@ import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import Callable
-from functools import partial
-from typing import TypeVar
+import time
 
 from rankwatch.client.protocol import socket_path
 from rankwatch.daemon.api.server import Listener, Server
 from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.metrics import publish_metrics
 from rankwatch.daemon.on_event import check_author, pass_events_on
-from rankwatch.daemon.store_writer import StoreWriter
+from rankwatch.daemon.store_writer import FIRST_RETRY_DELAY, StoreWriter
 from rankwatch.model.errors import BadRequest, NotFound, Unreachable
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.process import ProcessKey
@@ -22,14 +20,17 @@ from rankwatch.query.safe_diagnosis import report_on
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.config import read_settings_in_child, settings_path
-from rankwatch.store import Replaced, Store, state_folder
+from rankwatch.store import Locked, NoRoom, Replaced, Store, state_folder
 from rankwatch.system import manager
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _LAST_EVENTS_DEADLINE = 5.0
 _MAY_BE_UNANNOUNCED = 16
+# No job waits for these, but none is watched meanwhile.
+_LOCK_DEADLINE = 2.0
+_STORE_DEADLINE = 30.0
+_CLOSE_DEADLINE = 1.0
 _WITHOUT_PROBES = "signal senders cannot be seen without eBPF"
 
 
@@ -40,15 +41,14 @@ async def serve(under: int | None, tier: str | None) -> None:
         check_author(settings_path())
     top = _existing(under) if under else None
     listener = Listener(socket_path())
-    store = Store(state_folder(), create=True, limits=settings, await_room=True)
-    if store.trouble:
-        log.warning("%s", store.trouble)
-    abandoned = _abandoned_jobs(store)
+    writer = StoreWriter.for_folder(state_folder(), settings)
+    await _open_store(writer)
+    abandoned = None if writer.problem else await _abandoned_jobs(writer)
     stopped = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     try:
-        engine = Engine(StoreWriter(store), settings, whole_node=not top, top=top, tier=tier)
+        engine = Engine(writer, settings, whole_node=not top, top=top, tier=tier)
     except TierUnavailable as error:
         raise BadRequest(f"the {tier} tier is unavailable: {error}") from None
 
@@ -56,10 +56,11 @@ async def serve(under: int | None, tier: str | None) -> None:
     if settings.metrics_file or settings.metrics_port:
         publish_metrics(conversations, settings)
     hook = pass_events_on(engine, settings.on_event) if settings.on_event else None
-    for job in abandoned:
+    if abandoned is None:
+        engine.background.spawn(_close_abandoned_later(engine))
+    for job in abandoned or []:
         if job.ended:
-            engine.writer.save(job)
-            engine.apply(engine.announcer.verdict(job, report_on(job)))
+            _close(engine, job)
         elif not top or _lies_under(job, top):
             engine.carry_out(engine.tracker.restore(job))
     await engine.adopt()
@@ -89,6 +90,7 @@ async def serve(under: int | None, tier: str | None) -> None:
     server.close()
     listener.remove()
     await engine.stop()
+    await writer.close(_CLOSE_DEADLINE)
     if hook:
         hook.finish(_LAST_EVENTS_DEADLINE)
 
@@ -100,20 +102,60 @@ def _existing(pid: int) -> ProcessKey:
     return found.key
 
 
-def _abandoned_jobs(store: Store) -> list[JobEvidence]:
-    """Return the unfinished jobs, and those whose end may not have been announced."""
-    ids = _despite_damage(lambda: [stored.report.job.id for stored in store.unfinished(None)]) or []
-    ended = _despite_damage(partial(store.last_ended_failures, _MAY_BE_UNANNOUNCED)) or []
-    jobs = (_despite_damage(partial(abandoned_job, store, job_id)) for job_id in ids + ended)
-    return [job for job in jobs if job and not (job.id in ended and job.announced)]
+async def _open_store(writer: StoreWriter) -> None:
+    """Raise if the store is not one to use. With trouble that can pass, the daemon starts."""
+    end = time.monotonic() + _LOCK_DEADLINE
+    while isinstance(error := await writer.open(_STORE_DEADLINE), Locked):
+        if time.monotonic() > end:
+            return
+    if error and not isinstance(error, NoRoom):
+        raise error
 
 
-def _despite_damage(read: Callable[[], T]) -> T | None:
+async def _abandoned_jobs(writer: StoreWriter) -> list[JobEvidence] | None:
+    """Return the unfinished jobs, and those whose end may not have been announced.
+
+    None if the store cannot be read now.
+    """
+
+    def read(store: Store | None) -> list[JobEvidence]:
+        assert store
+        ids = [stored.report.job.id for stored in store.unfinished(None)]
+        ended = store.last_ended_failures(_MAY_BE_UNANNOUNCED)
+        jobs = (_unless_unreadable(store, job_id) for job_id in ids + ended)
+        return [job for job in jobs if job and not (job.id in ended and job.announced)]
+
     try:
-        return read()
+        return await writer.ask_store(read, _STORE_DEADLINE)
+    except Unreachable:
+        return None
+
+
+def _unless_unreadable(store: Store, job_id: str) -> JobEvidence | None:
+    try:
+        return abandoned_job(store, job_id)
+    except (Locked, Replaced):
+        raise
     except Unreachable as error:
         log.warning("%s", error)
-        return _despite_damage(read) if isinstance(error, Replaced) else None
+        return None
+
+
+async def _close_abandoned_later(engine: Engine) -> None:
+    """Close the jobs that have ended, once the store can be read. The others are watched anew."""
+    jobs = None
+    while jobs is None:
+        await asyncio.sleep(FIRST_RETRY_DELAY)
+        in_memory = {*engine.tracker.jobs, *engine.writer.unsaved}
+        jobs = await _abandoned_jobs(engine.writer)
+    for job in jobs:
+        if job.ended and job.id not in in_memory:
+            _close(engine, job)
+
+
+def _close(engine: Engine, job: JobEvidence) -> None:
+    engine.writer.save(job)
+    engine.apply(engine.announcer.verdict(job, report_on(job)))
 
 
 def _lies_under(job: JobEvidence, top: ProcessKey) -> bool:

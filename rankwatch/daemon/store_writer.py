@@ -1,6 +1,7 @@
 """Saves jobs and events from one thread, and holds them in memory while the store fails."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import time
@@ -13,14 +14,16 @@ from typing import TypeVar
 from rankwatch.daemon.feed import Feed
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.feed import Position
 from rankwatch.model.job_events import Apply, EarlierDeathsFound, Saved
 from rankwatch.model.listings import EventRow
 from rankwatch.model.process import SECOND
+from rankwatch.model.settings import Settings
 from rankwatch.model.signature import command_signature
 from rankwatch.query import safe_diagnosis
 from rankwatch.query.reports import Snapshot
 from rankwatch.query.snapshot import snapshot
-from rankwatch.store import Replaced, Store, WholeJob
+from rankwatch.store import Locked, Note, Replaced, Store, WholeJob, note_on
 
 T = TypeVar("T")
 
@@ -34,7 +37,15 @@ log = logging.getLogger(__name__)
 
 # One death brings a burst of events; they are saved together.
 SAVE_DELAY = 0.2
+# A write that failed is tried again after the first; if tries are costly, after up to the second.
+FIRST_RETRY_DELAY = 1.0
 RETRY_DELAY = 10.0
+PAUSE_PER_SECOND_FAILED = 50
+# The store's share of a job's start, and again of `run`'s exit. A lock is known as one sooner.
+JOB_WAIT = 0.35
+LOCK_WAIT = 0.15
+NOTE_WAIT = 0.2
+_POLL_INTERVAL = 0.02
 # A large job takes long to diagnose, and changes all the time while it starts or ends.
 PAUSE_PER_SECOND_SPENT = 4
 JOBS_IN_A_TRANSACTION = 32
@@ -52,6 +63,7 @@ class StoreThread:
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, "store")
         self._busy_since: float | None = None
+        self._seconds_done = 0.0
 
     @property
     def seconds_held(self) -> float:
@@ -59,13 +71,19 @@ class StoreThread:
         since = self._busy_since
         return time.monotonic() - since if since else 0.0
 
+    @property
+    def seconds_busy(self) -> float:
+        """How long all calls so far have taken."""
+        return self._seconds_done + self.seconds_held
+
     def submit(self, call: Callable[..., T], *arguments: object) -> Future[T]:
         def timed() -> T:
             self._busy_since = time.monotonic()
             try:
                 return call(*arguments)
             finally:
-                self._busy_since = None
+                held, self._busy_since = self.seconds_held, None
+                self._seconds_done += held
 
         return self._executor.submit(timed)
 
@@ -89,27 +107,56 @@ def is_due(job: JobEvidence, may_die_with_job: bool, is_short_of_memory: bool) -
 
 
 class StoreWriter:
-    """Writes changed jobs and new events to the store in batches."""
+    """Writes changed jobs and new events to the store in batches.
 
-    def __init__(self, store: Store | None) -> None:
+    With `open_later` it does not touch the store until `open` is called.
+    """
+
+    def __init__(self, store: Store | None, open_later: bool = False) -> None:
         self.unsaved: dict[str, JobEvidence] = {}
         self.dropped_jobs = 0
-        self.feed = Feed(store)
+        self.recoveries = 0
+        self.replacements: list[str] = []  # what was said of each damaged store
+        self.kept_in_notes: set[str] = set()
+        self.feed = _feed_from_now() if open_later else Feed(store)
         self.apply: Apply = lambda events: None  # the engine puts its own here
         self._store = store
         self._failure: str | None = None
         self._events_written: Future[None] | None = None
         self._thread = StoreThread()
+        self._note_thread = StoreThread()  # which a store that hangs does not hold up
         self._changed: dict[str, None] = {}  # a set that keeps its order
+        self._to_note: set[str] = set()  # unsaved, and changed since their notes were left
+        self._notes: dict[str, Note] = {}
         self._last_write: dict[str, asyncio.Future[None]] = {}  # by job, while it is under way
         self._awaiting_deaths: dict[str, JobEvidence] = {}
         self._writing = asyncio.Lock()
         self._timer: asyncio.Task[None] | None = None
         self._seconds_spent = 0.0
 
+    @classmethod
+    def for_folder(cls, folder: str, limits: Settings | None) -> "StoreWriter":
+        """Return the writer of a watcher. Its store is still to be opened."""
+        store = Store(folder, create=True, limits=limits, open_later=True, lock_wait=LOCK_WAIT)
+        return cls(store, open_later=True)
+
+    async def open(self, deadline: float) -> BaseException | None:
+        """Open the store, and return what kept it from that. Every later use tries again."""
+        opening = self._thread.start(self._open)
+        opening.add_done_callback(self._after_open)
+        await asyncio.wait([opening], timeout=deadline)
+        if not opening.done():
+            return None
+        if error := opening.exception():
+            return error
+        self.feed = opening.result()
+        return None
+
     @property
     def folder(self) -> str | None:
-        return os.path.dirname(self._store.path) if self._store else None
+        """None while it has not answered, since a use of it could block."""
+        is_known = self._store and self._store.was_reached
+        return os.path.dirname(self._store.path) if self._store and is_known else None
 
     @property
     def set_aside(self) -> list[str]:
@@ -130,6 +177,7 @@ class StoreWriter:
             return
         self.unsaved[job.id] = job
         self._changed[job.id] = None
+        self._to_note.add(job.id)
         if len(self.unsaved) > (MAX_UNSAVED if self.problem else MAX_UNSAVED_IN_A_BURST):
             self._drop_one()
         self._write_soon()
@@ -146,8 +194,32 @@ class StoreWriter:
         if writes:
             await asyncio.wait(writes, timeout=deadline)
 
+    async def save_or_note(self, store_seconds: float, deadline: float) -> float | None:
+        """Save all, and leave notes on what the store does not take within `store_seconds`.
+
+        Return what is left of those, or None if it has not taken all. The time for diagnosis
+        counts only towards `deadline`.
+        """
+        used_up, end = self._thread.seconds_busy + store_seconds, time.monotonic() + deadline
+        flushing = asyncio.ensure_future(self.flush())
+        while not flushing.done() and self._thread.seconds_busy < used_up:
+            await asyncio.wait([flushing], timeout=_POLL_INTERVAL)
+            if time.monotonic() > end:
+                break
+        if flushing.done() and not self._failure:
+            return used_up - self._thread.seconds_busy
+        await asyncio.wait([self._leave_notes()], timeout=NOTE_WAIT)
+        return None
+
+    async def close(self, deadline: float) -> None:
+        """Leave notes on what is not saved, and wait for the work under way, such as a salvage."""
+        self._leave_notes()
+        await asyncio.wait([self._thread.start(bool)], timeout=deadline)
+        await asyncio.wait([self._note_thread.start(bool)], timeout=NOTE_WAIT)
+
     def discard(self, job: JobEvidence) -> None:
         self._forget(job.id)
+        self._remove_notes([job.id])
         if self._store and job.saved_at:
             self._thread.submit(self._store.delete, job.id)
 
@@ -177,29 +249,87 @@ class StoreWriter:
             if self._awaiting_deaths:
                 await self._find_earlier_deaths()
                 await self._write_all_changed()
+            if self._failure:
+                self._leave_notes()
 
     async def ask_store(self, question: Callable[[Store | None], T], deadline: float) -> T:
         """Run a question in the store's thread. Raise Unreachable if it is not answered in time."""
+        end = time.monotonic() + deadline
         try:
             # Questions must not pile up behind a call that may never return.
-            if (left := deadline - self._thread.seconds_held) <= 0:
-                raise asyncio.TimeoutError
-            return await asyncio.wait_for(self._thread.start(question, self._store), left)
+            while (left := end - time.monotonic() - self._thread.seconds_held) > 0:
+                try:
+                    return await asyncio.wait_for(self._thread.start(question, self._store), left)
+                except Replaced as error:
+                    self._note(error)
+                    end = time.monotonic() + deadline
+                except Locked:
+                    if self._failure:  # it is no passing lock
+                        raise
+                    await asyncio.sleep(_POLL_INTERVAL)
         except asyncio.TimeoutError:
-            late = f"the store did not answer within {deadline:g} s"
-            raise Unreachable(self.problem or late) from None
-        except Replaced as error:
-            log.warning("%s", error)
-            return await self.ask_store(question, deadline)
+            pass
+        raise Unreachable(self.problem or f"the store did not answer within {deadline:g} s")
 
     async def prune_forever(self) -> None:
         """Prune now and then, for a quiet node and for lowered limits. Writing prunes too."""
         while self._store:
             if not await self._attempt(self._store.prune):
+                await self._attempt(self._store.catch_up, False)
                 await asyncio.sleep(RETRY_DELAY if self._failure else PRUNE_INTERVAL)
 
     def with_unsaved(self, live: Iterable[JobEvidence]) -> Iterable[JobEvidence]:
         return {**self.unsaved, **{job.id: job for job in live}}.values()
+
+    def _open(self) -> Feed:
+        """In the store's thread."""
+        assert self._store
+        try:
+            self._store.open()
+        except Replaced as error:
+            self._note_replacement(error)
+            self._store.open()
+        return Feed(self._store)
+
+    def _after_open(self, opening: asyncio.Future[Feed]) -> None:
+        self._note(opening.exception())
+        if not self._failure:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        def quietly(store: Store) -> None:
+            with contextlib.suppress(Unreachable):  # the next write meets the same trouble
+                try:
+                    store.catch_up()
+                except Replaced as error:
+                    self._note_replacement(error)
+
+        if self._store:
+            self._thread.submit(quietly, self._store)
+
+    def _leave_notes(self) -> asyncio.Future[None]:
+        """Note the unsaved jobs that have ended or failed."""
+        whole = []
+        for job in [self.unsaved[each] for each in self._to_note if each in self.unsaved]:
+            with contextlib.suppress(Exception):  # saving it logs that
+                current = snapshot(job)
+                if job.ended or current.report.root_cause:
+                    whole.append(_whole(job, current))
+                    self._notes[job.id] = note_on(current)
+        self._to_note.clear()
+
+        def leave() -> None:
+            if self._store and whole:
+                self.kept_in_notes -= {each.job.report.job.id for each in whole}
+                self.kept_in_notes |= self._store.leave_notes(whole)
+
+        return self._note_thread.start(leave)
+
+    def _remove_notes(self, ids: list[str]) -> None:
+        notes = [note for job_id in ids if (note := self._notes.pop(job_id, None))]
+        if self._store and notes:
+            self._note_thread.submit(self._store.notes.remove, notes)
+            self._note_thread.submit(lambda: self.kept_in_notes.difference_update(ids))
 
     def _write_soon(self) -> None:
         self._timer = self._timer or asyncio.create_task(self._write_until_all_is_saved())
@@ -207,9 +337,14 @@ class StoreWriter:
     async def _write_until_all_is_saved(self) -> None:
         try:
             while self._changed or self._awaiting_deaths or self.feed.unsaved():
-                rest = min(PAUSE_PER_SECOND_SPENT * self._seconds_spent, RETRY_DELAY)
+                least, factor = (
+                    (FIRST_RETRY_DELAY, PAUSE_PER_SECOND_FAILED)
+                    if self._failure
+                    else (SAVE_DELAY, PAUSE_PER_SECOND_SPENT)
+                )
+                rest = min(factor * self._seconds_spent, RETRY_DELAY)
                 self._seconds_spent = 0.0
-                await asyncio.sleep(RETRY_DELAY if self._failure else max(SAVE_DELAY, rest))
+                await asyncio.sleep(max(least, rest))
                 await self.flush()
         finally:
             self._timer = None
@@ -255,9 +390,7 @@ class StoreWriter:
         for job, current in jobs:
             del self._changed[job.id]
             self.apply([Saved(job, time.time_ns())])
-            whole.append(
-                WholeJob(current, job.to_dict(), current.processes, command_signature(job))
-            )
+            whole.append(_whole(job, current))
         written = self._thread.start(self._write_jobs, whole)
         written.add_done_callback(partial(self._after_write, [job.id for job, _ in jobs]))
         self._last_write.update({job.id: written for job, _ in jobs})
@@ -266,6 +399,7 @@ class StoreWriter:
     def _after_write(self, ids: list[str], written: asyncio.Future[None]) -> None:
         error = None if written.cancelled() else written.exception()
         self._note(error)
+        saved = []
         for job_id in ids:
             if self._last_write.get(job_id) is not written:
                 continue
@@ -275,12 +409,18 @@ class StoreWriter:
                 self._write_soon()
             elif job_id not in self._changed:
                 self.unsaved.pop(job_id, None)
+                self._to_note.discard(job_id)
+                saved.append(job_id)
+        self._remove_notes(saved)
 
     def _write_jobs(self, jobs: list[WholeJob]) -> None:
         """Write the jobs together, or one by one if that fails. In the store's thread."""
         assert self._store
         try:
             self._store.save_all(jobs)
+        except Replaced as error:
+            self._note_replacement(error)
+            self._write_jobs(jobs)
         except Unreachable:
             raise
         except Exception:
@@ -323,19 +463,28 @@ class StoreWriter:
 
     def _note(self, error: BaseException | None) -> None:
         if isinstance(error, Replaced):
-            log.warning("%s", error)
+            self._note_replacement(error)
             error = None
         elif error and str(error) != self._failure:
             log.warning("%s; answering from memory until that changes", error)
         elif self._failure and not error:
             log.info("the store can be written again")
+            self.recoveries += 1
+            self._catch_up()
         self._failure = str(error) if error else None
+
+    def _note_replacement(self, error: Replaced) -> None:
+        """In either thread."""
+        log.warning("%s", error)
+        self.replacements.append(str(error))
 
     def _drop_one(self) -> None:
         """Drop the oldest job of the user who has the most, so nobody can push out another's."""
         ((uid, _),) = Counter(job.uid for job in self.unsaved.values()).most_common(1)
         oldest = next(job for job in self.unsaved.values() if job.uid == uid)
         self._forget(oldest.id)
+        self._notes.pop(oldest.id, None)  # the file stays
+        self._note_thread.submit(lambda: self.kept_in_notes.discard(oldest.id))
         if not self.dropped_jobs:
             log.warning("too many jobs wait for the store; dropping the oldest of uid %d", uid)
         self.dropped_jobs += 1
@@ -343,4 +492,17 @@ class StoreWriter:
     def _forget(self, job_id: str) -> None:
         self.unsaved.pop(job_id, None)
         self._changed.pop(job_id, None)
+        self._to_note.discard(job_id)
         self._awaiting_deaths.pop(job_id, None)
+
+
+def _whole(job: JobEvidence, current: Snapshot) -> WholeJob:
+    return WholeJob(current, job.to_dict(), current.processes, command_signature(job))
+
+
+def _feed_from_now() -> Feed:
+    """Return a feed that leaves all earlier events to the store."""
+    now = Position(time.time_ns(), 0)
+    feed = Feed(None)
+    feed.floor = now
+    return feed

@@ -23,6 +23,8 @@ def abandoned_job(
         job = JobEvidence.from_dict(store.evidence(job_id))
     except Malformed as error:
         raise Unreachable(f"job {job_id} in {store.path} cannot be read: {error}") from None
+    if any(note.job == job_id for note in store.notes.all()):
+        job = job.replace(watcher_left=True)  # its watcher saw more, and could not save that
     here = this_node(None)
     same_boot = job.node.boot_id == here.boot_id
     same_pids = same_boot and job.node.pid_namespace == here.pid_namespace

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Iterable
 
-from rankwatch.model.errors import BadRequest, NotFound
+from rankwatch.model.errors import BadRequest, NotFound, Unreachable
 from rankwatch.model.feed import FeedEntry
 from rankwatch.model.listings import EventRow, JobRow, RankRow, job_row, rank_rows
 from rankwatch.model.lookup import CLOCK_SLACK, MAX_PID, Caller, PidEntry
 from rankwatch.model.report import Finding, OtherMatch, Report, Sender
 from rankwatch.model.requests import ListEvents, ListJobs, ListRanks, Why
 from rankwatch.model.text import printable, timestamp
-from rankwatch.store import Store, StoredJob
+from rankwatch.store import Note, Store, StoredJob
 
 MAX_ROWS = 1000
 MAX_OTHER_MATCHES = 5
@@ -41,7 +41,8 @@ class Snapshot(StoredJob):
 class Queries:
     """`recent` holds the caller's jobs that are newer in memory than in the store.
 
-    `events` are the latest, which the store may not have taken.
+    `events` are the latest, which the store may not have taken. Jobs that wait in notes beside
+    the store count as recent.
     """
 
     def __init__(
@@ -60,6 +61,13 @@ class Queries:
         self._uid = None if caller.uid == 0 else caller.uid
         self._recent = {job.report.job.id: job for job in recent if caller.may_see(job.uid)}
         self._store = store
+        self._missing: list[Note] = []  # on jobs that are neither in memory nor kept whole
+        for note in store.notes.all() if store else []:
+            if store and caller.may_see(note.uid) and note.job not in self._recent:
+                if whole := store.noted_job(note):
+                    self._recent[note.job] = Snapshot(note.uid, whole.job.report, whole.processes)
+                else:
+                    self._missing.append(note)
 
     def answer(self, query: Query) -> object:
         if isinstance(query, Why):
@@ -140,6 +148,9 @@ class Queries:
             raise BadRequest(f"several job ids begin with {prefix}; give more of the id")
         report = self._report(ids.pop()) if ids else None
         if not report:
+            for note in self._missing:
+                if note.job == prefix and note.job and note.failed:
+                    raise Unreachable(_not_stored(note, None))
             shown = printable(prefix[:64])
             raise NotFound(f"no record of job '{shown}'; `rankwatch jobs` lists what was watched")
         return report
@@ -154,14 +165,39 @@ class Queries:
         # One that lies ahead is from before the clock was set back.
         ahead = timestamp(time.time_ns() + CLOCK_SLACK)
         known = self._with_recent(stored)
+        # What the store has of these is older than their end, and would be taken for a failure.
+        missing = [note for note in self._missing if note.job not in self._recent]
+        outdated = {job.report.job.id for job in stored if not job.report.final}
+        outdated &= {note.job for note in missing}
+        outdated |= {note.job for note in missing if not note.failed}
+
+        def order(owner: int, when: str) -> tuple[bool, bool, str]:
+            return owner == uid, when < ahead, when
+
         failures = [
-            (job.uid == uid, (when := _went_wrong(job.report)) < ahead, when, job.report)
+            (order(job.uid, _went_wrong(job.report)), job.report)
             for job in known
             if job.report.root_cause or job.report.job.stall
+            if job.report.job.id not in outdated
         ]
-        if not failures:
+        place, report = max(failures, key=lambda failure: failure[0], default=(None, None))
+        shown = report.job.id if report else None
+        later = [
+            (order(note.uid, note.failed), note)
+            for note in missing
+            if note.failed and note.job != shown
+            if not place or order(note.uid, note.failed) > place
+        ]
+        if later:
+            raise Unreachable(_not_stored(max(later, key=lambda each: each[0])[1], shown))
+        if not report:
             raise NotFound("no failed job is on record; `rankwatch jobs` lists what was watched")
-        report = max(failures, key=lambda failure: failure[:3])[3]
+        # A job that has ended stays in memory only while it is not saved. Others can be old.
+        if not self._store and not report.final:
+            raise Unreachable(
+                "the store cannot be read, so the latest failure is not known; "
+                f"for the latest in memory: rankwatch why --job {shown}"
+            )
         running = [
             job.report
             for job in known
@@ -195,6 +231,17 @@ class Queries:
 
         evidence = abandoned_job(self._store, job.report.job.id)
         return StoredJob(job.uid, report_on(evidence)) if evidence else job
+
+
+def _not_stored(note: Note, earlier: str | None) -> str:
+    when = f"{printable(note.failed or '')[:19].replace('T', ' ')} UTC"
+    if note.job:
+        text = (
+            f"job {printable(note.job)} failed at {when}, and the store could not take its report"
+        )
+    else:
+        text = f"the store was damaged, and may have lost a failure as late as {when}"
+    return f"{text}; for the failure before it: rankwatch why --job {earlier}" if earlier else text
 
 
 def _beginning(report: Report) -> tuple[str, str]:

@@ -1,6 +1,17 @@
 """SQLite: reports, with the evidence that they were made from."""
 
-from rankwatch.store.database import Store, StoredJob, WholeJob, state_folder
-from rankwatch.store.file import Replaced
+from rankwatch.store.database import Store, StoredJob, WholeJob, note_on, state_folder
+from rankwatch.store.file import Locked, NoRoom, Replaced
+from rankwatch.store.unsaved import Note
 
-__all__ = ["Replaced", "Store", "StoredJob", "WholeJob", "state_folder"]
+__all__ = [
+    "Locked",
+    "NoRoom",
+    "Note",
+    "Replaced",
+    "Store",
+    "StoredJob",
+    "WholeJob",
+    "note_on",
+    "state_folder",
+]

@@ -12,16 +12,23 @@ import msgpack
 from rankwatch.model.feed import FeedEntry, Position
 from rankwatch.model.listings import EventRow
 from rankwatch.model.lookup import CLOCK_SLACK, PastDeath, PidEntry
+from rankwatch.model.process import SECOND
 from rankwatch.model.record import Record
 from rankwatch.model.report import Report
 from rankwatch.model.settings import Settings
 from rankwatch.model.text import seconds_between, timestamp
 from rankwatch.store import retention
-from rankwatch.store.file import NoRoom, Replaced, StoreFile
+from rankwatch.store.file import LOCK_WAIT_SECONDS, NoRoom, Replaced, StoreFile
+from rankwatch.store.unsaved import Note, Notes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 FILE_NAME = "rankwatch.db"
 _MAX_PID_MATCHES = 50
 _MAX_DEATHS = 99
+_DAY = 86400 * SECOND
 
 
 class StoredJob(Record):
@@ -52,22 +59,39 @@ class Store:
 
     With `limits`, writing removes what they no longer allow. With `await_room`, a full disk does
     not keep it from being made. `trouble` says what went wrong at the start without stopping it.
+    With `open_later`, making it touches no file.
     """
 
     def __init__(
-        self, folder: str, *, create: bool, limits: Settings | None = None, await_room: bool = False
+        self,
+        folder: str,
+        *,
+        create: bool,
+        limits: Settings | None = None,
+        await_room: bool = False,
+        open_later: bool = False,
+        lock_wait: float = LOCK_WAIT_SECONDS,
     ) -> None:
         self.path = os.path.join(folder, FILE_NAME)
         self.trouble: str | None = None
-        self._file = StoreFile(self.path, is_writer=create)
+        self.notes = Notes(folder)
+        self._file = StoreFile(self.path, create, lock_wait)
         self._limits = limits
         try:
-            with self._file.using("open"):
-                pass
+            if not open_later:
+                self.open()
         except (Replaced, NoRoom) as error:
             if isinstance(error, NoRoom) and not await_room:
                 raise
             self.trouble = str(error)
+
+    def open(self) -> None:
+        with self._file.using("open"):
+            pass
+
+    @property
+    def was_reached(self) -> bool:
+        return self._file.was_reached
 
     @property
     def set_aside(self) -> list[str]:
@@ -100,6 +124,36 @@ class Store:
                     " :ns_pid, :own_namespace, :started)",
                     map(vars, job.processes),
                 )
+
+    def leave_notes(self, jobs: list[WholeJob]) -> set[str]:
+        """Note jobs that could not be saved, and return the ids of those that are kept whole.
+
+        It does not use the database, so it may be called while another thread is stuck in that.
+        """
+        return self.notes.leave([(note_on(each.job), _packed_if_final(each)) for each in jobs])
+
+    def noted_job(self, note: Note) -> WholeJob | None:
+        """Return the job that the note holds, if it holds one."""
+        try:
+            plain = _unpack(self.notes.content(note))
+            return WholeJob.from_dict({**plain, "evidence": None}).replace(
+                evidence=plain["evidence"]
+            )
+        except (zlib.error, ValueError, KeyError):
+            return None
+
+    def catch_up(self) -> None:
+        """Save what earlier trouble has left beside the store, and remove outdated notes."""
+        self._file.finish_salvage()
+        days = self._limits.keep_days if self._limits else None
+        expired = timestamp(time.time_ns() - int(days * _DAY)) if days else ""
+        for note in self.notes.all():
+            whole = self.noted_job(note)
+            stored = self.job(note.job, None)
+            if whole and not (stored and stored.report.final):
+                self.save_all([whole])
+            if whole or (note.failed < expired if note.failed else not stored):
+                self.notes.remove([note])
 
     def add_events(self, entries: list[FeedEntry]) -> None:
         rows = (
@@ -171,6 +225,9 @@ class Store:
 
     def evidence(self, job: str) -> object:
         """As plain data; None when the job is not stored."""
+        for note in self.notes.all():
+            if note.job == job and (whole := self.noted_job(note)):
+                return whole.evidence
         with self._file.using("read") as database:
             row = database.execute("SELECT evidence FROM jobs WHERE id = ?", (job,)).fetchone()
             return _unpack(row[0]) if row else None
@@ -218,10 +275,24 @@ class Store:
                 retention.prune(database, self._limits)
 
 
+def note_on(job: StoredJob) -> Note:
+    report, root = job.report, job.report.root_cause
+    return Note(job.uid, report.job.id, (root.time or report.job.started) if root else None)
+
+
+def _packed_if_final(whole: WholeJob) -> bytes:
+    if not whole.job.report.final:
+        return b""
+    try:
+        return _pack({**whole.replace(evidence=None).to_dict(), "evidence": whole.evidence})
+    except (OverflowError, TypeError, ValueError):
+        return b""
+
+
 def _row(whole: WholeJob) -> tuple[object, ...]:
     report = whole.job.report
     job, root = report.job, report.root_cause
-    failed = (root.time or job.started) if root else None
+    failed = note_on(whole.job).failed
     death = (
         (root.cause, seconds_between(job.started, root.time), root.step and root.step.number)
         if root and root.time and job.started
@@ -247,5 +318,7 @@ def _pack(data: object) -> bytes:
     return zlib.compress(msgpack.packb(data), 1)
 
 
-def _unpack(blob: bytes) -> object:
+def _unpack(blob: object) -> "Any":
+    if not isinstance(blob, bytes):
+        raise zlib.error("a record is not compressed data")
     return msgpack.unpackb(zlib.decompress(blob))

@@ -1,5 +1,6 @@
 """The store's file: the caller's alone, opened again if it is replaced, set aside if damaged."""
 
+import contextlib
 import errno
 import os
 import sqlite3
@@ -13,7 +14,9 @@ from functools import cache
 from rankwatch.model.errors import Unreachable
 from rankwatch.store import schema
 
-_LOCK_WAIT_SECONDS = 10
+LOCK_WAIT_SECONDS = 10.0
+# An empty file of this ending lies beside a damaged one until its records have been copied.
+UNCOPIED = ".uncopied"
 _CACHE_KIB = 256
 # A disk that damages each new file must not be filled with them.
 _SECONDS_BETWEEN_REPLACEMENTS = 3600
@@ -24,42 +27,76 @@ class Replaced(Unreachable):
 
 
 class NoRoom(Unreachable):
-    """The disk is full, or fails in a way that SQLite cannot tell from that."""
+    """The disk is full or read-only, or fails in a way that SQLite cannot tell from that."""
+
+
+class Locked(Unreachable):
+    """Another process holds the store's lock."""
 
 
 class StoreFile:
-    """Only a writer creates or replaces it."""
+    """Only a writer creates or replaces it. A reader that finds damage leaves word of that."""
 
-    def __init__(self, path: str, is_writer: bool) -> None:
+    def __init__(self, path: str, is_writer: bool, lock_wait: float = LOCK_WAIT_SECONDS) -> None:
         self.path = path
         self.set_aside: list[str] = []
         self._is_writer = is_writer
+        self._lock_wait = lock_wait
+        self._suspect = f"{path}.suspect"
         self._database: sqlite3.Connection | None = None
         self._identity: tuple[int, int] | None = None
         self._replaced_at: float | None = None
+        self._not_damage: str | None = None
+
+    @property
+    def was_reached(self) -> bool:
+        """Whether the file system has ever given access to the file."""
+        return self._identity is not None
 
     @contextmanager
     def using(self, action: str) -> Iterator[sqlite3.Connection]:
         try:
-            yield self._for_reading() if action == "read" else self._connection()
+            database = self._for_reading() if action == "read" else self._connection()
+            if self._is_writer and os.path.lexists(self._suspect) and self._may_replace():
+                raise sqlite3.DatabaseError("a reader found it damaged")
+            yield database
         except (OSError, sqlite3.Error, zlib.error, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
-            problem = f"cannot {action} the store {self.path}: {reason}"
-            if _is_lack_of_room(error):
-                raise NoRoom(problem) from None
-            if not _is_damage(error):
-                raise Unreachable(problem) from None
-            if not self._is_writer:
-                remedy = (
-                    "the daemon or the next `rankwatch run` sets it aside, and saves what it can"
-                )
-                raise Unreachable(f"{problem}; {remedy}") from None
-            raise self._replace(problem) from None
+            raise self._failure(error, f"cannot {action} the store {self.path}: {reason}") from None
+
+    def finish_salvage(self) -> None:
+        """Copy from the damaged files whose copying was cut short."""
+        for name in _names_beside(self.path):
+            if name.endswith(UNCOPIED):
+                from rankwatch.store.salvage import salvage
+
+                with self.using("write") as database, contextlib.suppress(OSError, sqlite3.Error):
+                    salvage(name.removesuffix(UNCOPIED), database)
 
     def close(self) -> None:
         if self._database:
             self._database.close()
         self._database = None
+
+    def _failure(self, error: Exception, problem: str) -> Unreachable:
+        from rankwatch.store.damage import is_damage
+
+        if _is_lack_of_room(error):
+            return NoRoom(problem)
+        if isinstance(error, sqlite3.OperationalError) and str(error).endswith("is locked"):
+            return Locked(problem)
+        self.close()
+        # Checking reads the whole file, and a write is tried again and again.
+        if problem == self._not_damage or not is_damage(error, self.path):
+            self._not_damage = problem
+            return Unreachable(problem)
+        if self._is_writer:
+            return self._replace(problem)
+        # A writer might never read the damaged part.
+        with contextlib.suppress(OSError):
+            os.mknod(self._suspect, 0o600)
+        remedy = "the daemon or the next `rankwatch run` sets it aside, and saves what it can"
+        return Unreachable(f"{problem}; {remedy}")
 
     def _for_reading(self) -> sqlite3.Connection:
         """A store that a full disk has kept from being made is known to hold nothing."""
@@ -79,7 +116,7 @@ class StoreFile:
             os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
         self._identity = _claim(self.path, self._is_writer)
         database = sqlite3.connect(
-            self.path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
+            self.path, timeout=self._lock_wait, isolation_level=None, check_same_thread=False
         )
         try:
             # The service may write to no temporary folder, and a job's text belongs in none.
@@ -102,43 +139,48 @@ class StoreFile:
             return False
         return (status.st_dev, status.st_ino) == self._identity
 
+    def _may_replace(self) -> bool:
+        last = self._replaced_at
+        return last is None or time.monotonic() - last >= _SECONDS_BETWEEN_REPLACEMENTS
+
     def _replace(self, problem: str) -> Unreachable:
         from rankwatch.store.salvage import move_aside, salvage
 
-        now, last = time.monotonic(), self._replaced_at
-        if last is not None and now - last < _SECONDS_BETWEEN_REPLACEMENTS:
+        if not self._may_replace():
             return Unreachable(problem)
-        self.close()
         try:
             if not self._is_still_there():
                 return Replaced(f"{problem}; another watcher has replaced it")
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._suspect)
             aside = move_aside(self.path)
         except OSError as error:
             return Unreachable(f"{problem}, and it cannot be set aside: {error.strerror}")
-        self._replaced_at = now
+        self._replaced_at = time.monotonic()
         self.set_aside.append(aside)
         try:
             outcome = f"{salvage(aside, self._connection())} of its jobs were copied to a new one"
         except (OSError, sqlite3.Error) as error:
-            outcome = f"nothing could be copied from it: {error}"
+            outcome = f"its jobs will be copied later: {error}"
         return Replaced(f"{problem}; it is kept as {aside}, and {outcome}")
 
 
 @cache
 def _empty_store() -> sqlite3.Connection:
-    database = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-    schema.upgrade(database)
-    return database
+    return schema.in_memory(schema.VERSION)
 
 
-def _is_damage(error: Exception) -> bool:
-    # Python has a subclass for each other kind of SQLite's errors.
-    return type(error) in (sqlite3.DatabaseError, zlib.error)
+def _names_beside(path: str) -> list[str]:
+    folder = os.path.dirname(path)
+    try:
+        return [os.path.join(folder, name) for name in sorted(os.listdir(folder))]
+    except OSError:
+        return []
 
 
 def _is_lack_of_room(error: Exception) -> bool:
     if isinstance(error, OSError):
-        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
     signs = ("disk is full", "disk I/O error", "unable to open database file")
     return isinstance(error, sqlite3.OperationalError) and str(error).endswith(signs)
 

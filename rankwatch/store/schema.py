@@ -113,6 +113,19 @@ def upgrade(database: sqlite3.Connection) -> None:
         database.execute(f"PRAGMA user_version = {VERSION}")
 
 
+def in_memory(version: int) -> sqlite3.Connection:
+    """Return an empty store of that version."""
+    database = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+    migrate_new(database, version)
+    return database
+
+
+def migrate_new(database: sqlite3.Connection, version: int) -> None:
+    for statements in MIGRATIONS[: max(version, 0)]:
+        for statement in statements:
+            database.execute(statement)
+
+
 def _checked_version(database: sqlite3.Connection) -> int:
     version, application, tables = database.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master)"

@@ -1,13 +1,19 @@
-"""The real daemon with a store that is full, damaged, locked or over its limits."""
+"""The real daemon and `run` with a store that is full, damaged, locked or over its limits."""
 
 import contextlib
+import json
 import os
+import select
 import sqlite3
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import rankwatch
+from support import sick_stores
+from support.sick_stores import fill
+from support.users import ALICE, as_caller, let_users_in
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("ebpf")
@@ -28,23 +34,18 @@ def assert_all_known(host, pids):
     assert [host.client.why(pid).root_cause.pid for pid in pids] == pids
 
 
-def fill(folder):
-    with contextlib.suppress(OSError), open(folder / "filler", "wb", buffering=0) as file:
-        while True:
-            file.write(bytes(4096))
+def small_disk(host):
+    """Returns its folder, and what to put before a command that has it as the state folder."""
+    host.state.mkdir()
+    holder = host.start(*sick_stores.holding_a_disk(host.state))
+    holder.read_line()
+    return sick_stores.disk_of(holder.pid, host.state)
 
 
 @pytest.mark.parametrize("from_the_start", [False, True])
 @pytest.mark.full
 def test_full_disk_is_answered_from_memory_and_saved_later(host, from_the_start):
-    host.state.mkdir()
-    mount = f"mount -t tmpfs -o size=1m,mode=700 none {host.state}; echo; exec sleep 600"
-    holder = host.start("unshare", "--mount", "sh", "-ec", mount)
-    holder.read_line()
-    disk, inside = (
-        Path(f"/proc/{holder.pid}/root{host.state}"),
-        ["nsenter", "--mount", "--target", holder.pid],
-    )
+    disk, inside = small_disk(host)
     if from_the_start:
         fill(disk)
     daemon = host.start_daemon(inside=inside)
@@ -155,3 +156,135 @@ def test_store_needs_no_temporary_folder(host):
     assert len(host.client.why(ranks[0].pid).findings) >= len(ranks)
     stop(daemon)
     assert temporary.stat().st_mtime == 0
+
+
+def failing(host, status, before=(), tier="procfs"):
+    """Starts a job that exits with `status` at the end of its input."""
+    options = ["--tier", tier] if tier else []
+    command = ["rankwatch", "run", *options, "--", "sh", "-c", f"echo; read line; exit {status}"]
+    job = host.start(*before, *command, stdin=subprocess.PIPE)
+    job.read_line()
+    return job
+
+
+def end(job):
+    """Returns what `run` said of the store, once its engine has gone too."""
+    children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+    exits = [os.pidfd_open(int(pid)) for pid in children]
+    job.process.stdin.close()
+    job.wait()
+    for each in exits:
+        select.select([each], [], [])
+        os.close(each)
+    return "\n".join(line for line in job.stderr.splitlines() if "the store" in line)
+
+
+def latest_status(host, before=()):
+    done = host.run(*before, "rankwatch", "why", "--json", check=False)
+    return done.stderr or json.loads(done.stdout)["root_cause"]["exit"]["code"]
+
+
+def stored(host):
+    with contextlib.closing(sqlite3.connect(host.state / "rankwatch.db")) as database:
+        return database.execute("SELECT count(*), total(final) FROM jobs").fetchone()
+
+
+def test_run_tries_a_store_again_that_was_locked_at_the_start(host):
+    end(failing(host, 11))
+    with sick_stores.locked(host.state):
+        job = failing(host, 12)
+    wait_until(lambda: stored(host) == (2, 1), "the running job to be saved")
+    assert "is locked; if that lasts" in end(job)
+    assert (stored(host), latest_status(host)) == ((2, 2), 12)
+
+
+@pytest.mark.parametrize(
+    ("tier", "uid"),
+    [
+        ("procfs", 0),
+        pytest.param("libbpf", 0, marks=pytest.mark.full),
+        pytest.param(None, ALICE, marks=pytest.mark.full),
+    ],
+)
+def test_report_waits_beside_a_store_that_is_locked_at_the_end(host, tier, uid):
+    user = as_caller(uid) if uid else []
+    if uid:
+        host.state = let_users_in(host) / "state"
+        host.environment["RANKWATCH_STATE_DIR"] = str(host.state)
+    job = failing(host, 12, user, tier)
+    wait_until(lambda: stored(host) == (1, 0), "the running job to be saved")
+    with sick_stores.locked(host.state):
+        assert "is locked; this job's report waits beside it" in end(job)
+    assert (stored(host), latest_status(host, user)) == ((1, 0), 12)
+    assert not end(failing(host, 0, user, tier))
+    assert (stored(host), latest_status(host, user)) == ((2, 2), 12)
+    assert not list(host.state.glob("unsaved*"))
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    ["full", *(pytest.param(each, marks=pytest.mark.full) for each in ["no inodes", "read-only"])],
+)
+def test_why_says_that_a_later_failure_could_not_be_stored(host, trouble):
+    disk, inside = small_disk(host)
+    end(failing(host, 11, inside))
+    with sick_stores.OF_A_DISK[trouble](disk, inside):
+        assert "the store" in end(failing(host, 12, inside))
+    said = latest_status(host, inside)
+    assert "the store could not take its report" in said
+    earlier = host.run(*inside, *said.rpartition(": ")[2].split()).stdout
+    assert "11" in earlier
+    end(failing(host, 13, inside))
+    assert latest_status(host, inside) == 13
+
+
+@pytest.mark.full
+def test_success_whose_end_was_not_stored_is_not_taken_for_a_failure(host):
+    disk, inside = small_disk(host)
+    end(failing(host, 11, inside))
+    job = failing(host, 0, inside)
+
+    def listed():
+        return len(json.loads(host.run(*inside, "rankwatch", "jobs", "--json").stdout))
+
+    wait_until(lambda: listed() == 2, "the running job to be saved")
+    fill(disk)
+    assert "is not kept" in end(job)
+    assert latest_status(host, inside) == 11
+
+
+@pytest.mark.full
+def test_run_does_not_wait_for_a_store_that_hangs(host):
+    end(failing(host, 11))
+    with sick_stores.hanging(host.state):
+        job = failing(host, 12)
+        job.process.stdin.close()
+        assert job.wait() == 12
+        assert list(host.state.glob("unsaved*"))
+    assert latest_status(host) == 12
+    wait_until(lambda: stored(host) == (2, 2), "the engine to save the job after all")
+
+
+@pytest.mark.full
+def test_run_tells_of_damage_and_of_a_newer_store(host):
+    end(failing(host, 11))
+    with sick_stores.damaged(host.state):
+        assert "1 of its jobs were copied" in end(failing(host, 12))
+    with sick_stores.newer(host.state):
+        assert "upgrade rankwatch" in end(failing(host, 13))
+        assert "upgrade rankwatch" in latest_status(host)
+    assert (stored(host), latest_status(host)) == ((2, 2), 13)
+
+
+def test_daemon_starts_on_a_locked_store_and_its_crash_loses_no_failure(host):
+    end(failing(host, 11))
+    with sick_stores.locked(host.state):
+        daemon = host.start_daemon()
+        assert "is locked" in end(failing(host, 12, tier=None))
+        assert latest_status(host) == 12
+        wait_until(lambda: list(host.state.glob("unsaved*")), "a note on the job")
+        daemon.process.kill()
+        daemon.wait()
+    host.start_daemon()
+    assert latest_status(host) == 12
+    assert stored(host) == (2, 2)

@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 
 from rankwatch.model.errors import Unreachable
-from rankwatch.model.lookup import PidEntry
+from rankwatch.model.lookup import Caller, PidEntry
+from rankwatch.model.requests import Why
 from rankwatch.model.settings import Settings
-from rankwatch.store import Replaced, Store, StoredJob, WholeJob, schema
+from rankwatch.query.reports import Queries
+from rankwatch.store import Note, Replaced, Store, StoredJob, WholeJob, salvage, schema, unsaved
 from support.imagined import imagined_report
 
 DAY = 86400
@@ -30,14 +32,24 @@ def opened(folder, **limits):
     return contextlib.closing(Store(str(folder), create=True, limits=Settings(**limits)))
 
 
+def whole_job(number, uid=0):
+    """One that failed the later, the higher its number."""
+    failed = f"2025-01-01T00:00:00.{number:06}+00:00"
+    report = REPORT.replace(
+        job=REPORT.job.replace(id=f"{number:012x}"),
+        root_cause=REPORT.root_cause.replace(time=failed),
+        final=True,
+    )
+    process = PidEntry(report.job.id, "finding", number, 1, number, 1, 1)
+    return WholeJob(StoredJob(uid, report), random.Random(number).randbytes(6000), [process], None)
+
+
 def save(store, numbers, uid=0):
-    jobs = []
-    for number in numbers:
-        report = REPORT.replace(job=REPORT.job.replace(id=f"{number:012x}"))
-        process = PidEntry(report.job.id, "finding", number, 1, number, 1, 1)
-        evidence = random.Random(number).randbytes(6000)
-        jobs.append(WholeJob(StoredJob(uid, report), evidence, [process], None))
-    store.save_all(jobs)
+    store.save_all([whole_job(number, uid) for number in numbers])
+
+
+def latest(store, uid=0):
+    return int(Queries(Caller(uid, 1, 1), [], store).why(Why()).job.id, 16)
 
 
 def kept(store, uid=None):
@@ -131,3 +143,94 @@ def test_newer_format_is_refused_and_left_alone(tmp_path):
     with pytest.raises(Unreachable, match="upgrade rankwatch"):
         opened(tmp_path)
     assert Path(store.path).read_bytes() == content
+
+
+def overwrite(path, old, new):
+    content = Path(path).read_bytes()
+    at = old if isinstance(old, int) else content.index(old)
+    Path(path).write_bytes(content[:at] + new + content[at + len(new) :])
+
+
+def root_page(path, name):
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        query = "SELECT rootpage FROM sqlite_master WHERE name = ?"
+        return 4096 * (database.execute(query, [name]).fetchone()[0] - 1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        pytest.param(0, b"garbage", id="magic"),
+        pytest.param(0, bytes(4096), id="first page"),
+        pytest.param(16, b"\x03", id="page size"),
+        pytest.param(18, b"\x09", id="write version"),
+        pytest.param(47, b"\x09", id="schema format"),
+        pytest.param(63, b"\x01", id="lower version"),
+        pytest.param(b"CREATE TABLE jobs", b"CREATE T\x82BLE", id="no UTF-8"),
+        pytest.param(b"report BLOB", b"rapport", id="column"),
+        pytest.param(b"INTO usage", b"INTO usagi", id="trigger"),
+        pytest.param("failures_by_user", bytes(4096), id="index"),
+    ],
+)
+def test_damage_outside_the_records_costs_none_of_them(tmp_path, old, new):
+    with opened(tmp_path) as store:
+        save(store, range(20))
+    overwrite(store.path, root_page(store.path, old) if isinstance(old, str) else old, new)
+    with opened(tmp_path) as store:
+        with contextlib.suppress(Replaced):
+            save(store, [0])
+            latest(store)
+        assert (len(store.set_aside), latest(store)) == (1, 19)
+        save(store, [20])
+        assert kept(store) == list(range(21))
+        assert [len(store.processes(each, None)) for each in range(1, 21)] == [1] * 20
+
+
+def test_damage_that_only_a_reader_meets_is_mended_and_the_lost_failure_told(tmp_path):
+    with opened(tmp_path) as store:
+        save(store, [1, 2])
+    with contextlib.closing(sqlite3.connect(store.path)) as database, database:
+        database.execute("UPDATE jobs SET report = 7 WHERE rowid = 2")
+    reader = contextlib.closing(Store(str(tmp_path), create=False))
+    with reader as store, pytest.raises(Unreachable, match="sets it aside"):
+        latest(store)
+    with opened(tmp_path) as store:
+        assert kept(store) == [1]
+        with pytest.raises(Unreachable, match=r"may have lost a failure .* --job 0+1$"):
+            latest(store)
+        save(store, [3])
+        assert latest(store) == 3
+
+
+def test_salvage_that_was_cut_short_is_finished_by_the_next_writer(tmp_path):
+    with opened(tmp_path) as store:
+        save(store, range(5))
+    salvage.move_aside(store.path)
+    with opened(tmp_path) as store:
+        save(store, [4, 5])
+        store.catch_up()
+        assert (kept(store), len(store.processes(4, None))) == (list(range(6)), 1)
+    assert not list(tmp_path.glob("*.uncopied"))
+
+
+def test_job_in_a_note_is_answered_and_then_saved(tmp_path):
+    waiting = whole_job(2)
+    with opened(tmp_path) as store:
+        save(store, [1])
+        store.leave_notes([waiting])
+        for _ in range(2):
+            assert (latest(store), store.evidence(f"{2:012x}")) == (2, waiting.evidence)
+            store.catch_up()
+        assert (kept(store), store.notes.all()) == ([1, 2], [])
+
+
+def test_empty_notes_concern_their_user_alone_and_are_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(unsaved, "MAX_NOTES", 3)
+    with opened(tmp_path) as store:
+        save(store, [1], uid=1)
+        save(store, [2], uid=2)
+        store.notes.leave([(Note(1, "abcd", "2025-01-02T03:04:05.000000+00:00"), b"")])
+        store.notes.leave([(Note(1, f"{number}", None), b"") for number in range(9)])
+        assert (len(store.notes.all()), latest(store, 2)) == (4, 2)
+        with pytest.raises(Unreachable, match="job abcd failed at 2025-01-02 03:04:05 UTC"):
+            latest(store, 1)

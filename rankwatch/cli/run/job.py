@@ -82,6 +82,8 @@ class WatchedJob:
             # The job would have waited for a slow reader too, and a container may end with `run`.
             if behind:
                 unless_interrupted(lambda: [copying.catch_up(None) for copying in behind])
+        for warning in self._watcher.store_warnings:
+            complain(warning)
         # Whatever the status, since `| tee` hides a rank's.
         if (report.root_cause or report.job.past_failures) and self._has_executed:
             tell(_verdict(report))

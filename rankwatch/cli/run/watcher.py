@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 from rankwatch.cli.output import complain, complaints, describe_error
@@ -15,6 +16,7 @@ from rankwatch.client.connection import Connection
 from rankwatch.client.locate import engine_address
 from rankwatch.client.protocol import socket_path
 from rankwatch.model.errors import RankwatchError, Unreachable
+from rankwatch.model.finished import Finished
 from rankwatch.model.report import Report
 from rankwatch.model.requests import (
     FinishCommand,
@@ -34,6 +36,7 @@ COMPILING_DEADLINE = 600.0
 REPORT_DEADLINE = 15.0
 SIGNAL_DEADLINE = 0.1
 EXIT_DEADLINE = 2.0
+STORE_DEADLINE = 0.8
 MAX_COMMAND = 4095
 _REPORTED_SIGNALS = signal.valid_signals() - {
     signal.SIGCHLD, signal.SIGCONT, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU,
@@ -52,6 +55,8 @@ class Watcher:
         self._connection: Connection | None = None
         self._first_job: str | None = None
         self._problem: str | None = None
+        self._is_saved = True
+        self.store_warnings: list[str] = []  # known once the command has finished
         self.sees_output = True
         self.hook_folder: str | None = None
         with contextlib.suppress(RankwatchError):
@@ -106,27 +111,46 @@ class Watcher:
         if self._connection:
             try:
                 self._connection.set_timeout(REPORT_DEADLINE)
-                return self._connection.ask(FinishCommand("\n".join(complaints)), Report)
+                finished = self._connection.ask(FinishCommand("\n".join(complaints)), Finished)
+                self._is_saved, self.store_warnings = finished.is_saved, finished.warnings
+                return finished.report()
             except RankwatchError as error:
                 if not self._engine and (report := self._ask_restarted_daemon()):
                     return report
                 self._problem = str(error).replace("the daemon", "its engine")
                 complain(f"lost sight of this job: {self._problem}")
 
-        from rankwatch.cli.run.unwatched import note_end_in_store, report_from_status
+        from rankwatch.cli.run.unwatched import report_from_status
 
         if self._engine and self._connection:
-            note_end_in_store(self._engine.pid, self._pid, status, ended)
+            self._note_end(self._engine.pid, status, ended)
         return report_from_status(self._pid, self._command, status, ended, self._problem)
 
     def close(self, report: Report) -> None:
         if self._connection:
             self._connection.close()
-        if self._engine and report.final:
+        # An engine that still waits for the store goes on without `run`.
+        if self._engine and report.final and self._is_saved:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._engine.wait(EXIT_DEADLINE)
         if self._engine and self._engine.poll():
             self._remove_hook_folder()
+
+    def _note_end(self, engine: int, status: int, ended: int) -> None:
+        """Stores the end of a command whose engine has died, unless the store takes too long."""
+        from rankwatch.cli.run.unwatched import note_end_in_store
+
+        done = threading.Event()
+
+        def note() -> None:
+            try:
+                note_end_in_store(engine, self._pid, status, ended)
+            finally:
+                done.set()
+
+        start_thread(note)
+        if not done.wait(STORE_DEADLINE):
+            self.store_warnings = ["the store does not answer; this job's end is not recorded"]
 
     def _remove_hook_folder(self) -> None:
         """Does it for an engine that was killed."""

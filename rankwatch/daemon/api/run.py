@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from rankwatch.daemon.engine import Engine
+from rankwatch.daemon.store_writer import JOB_WAIT
 from rankwatch.model.errors import BadRequest, NotFound
 from rankwatch.model.events import Signalled
 from rankwatch.model.evidence import Node
+from rankwatch.model.finished import Finished
 from rankwatch.model.lookup import Caller
 from rankwatch.model.process import Process, ProcessKey, Signal, SignalSender
 from rankwatch.model.report import Report
@@ -42,6 +44,10 @@ class WatchedCommand:
         self._caller = caller
         self._root = root
         self._wants_hook = False
+        self._told_after: int | None = None  # the store's recoveries, if it failed at the start
+        # Only the engine of one `run` has nobody else to tell, and ends with its command.
+        self._is_own_engine = os.getppid() == caller.pid and not engine.top
+        self._replacements_told = 0 if self._is_own_engine else len(engine.writer.replacements)
         self.first_job = engine.tracker.jobs_of_command(root)[0].id
 
     @classmethod
@@ -68,6 +74,13 @@ class WatchedCommand:
     async def watching(self, warnings: list[str]) -> Watching:
         node, output, hook = self._engine.node, self._engine.output, self._engine.hook
         folder = None
+        warnings = [*warnings, *self._new_replacements()]
+        if problem := self._engine.writer.problem:
+            self._told_after = self._engine.writer.recoveries
+            warnings.append(
+                f"{problem}; if that lasts, this job's report will not be kept in it"
+                " (see RANKWATCH_STATE_DIR)"
+            )
         try:
             folder = await hook.start() if hook and self._wants_hook else None
         except OSError as error:
@@ -124,7 +137,7 @@ class WatchedCommand:
                 )
         self._engine.apply([Signalled(self._root, sent)])
 
-    async def finish(self, printed: str | None = None) -> Report:
+    async def finish(self, printed: str | None = None) -> Finished:
         """Return the report on the command. `printed` are the lines that `run` itself wrote."""
         engine = self._engine
         self._ignore_lines(printed.split("\n") if printed else [])
@@ -138,16 +151,45 @@ class WatchedCommand:
             await asyncio.wait_for(engine.until(all_ended), STRAGGLER_WAIT)
         await self._read_output()
         await engine.background.finish_lookups(LOOKUP_WAIT)
-        await asyncio.wait([engine.background.spawn(engine.writer.flush())], timeout=SAVE_WAIT)
+        left = await engine.writer.save_or_note(JOB_WAIT, SAVE_WAIT)
         await engine.settle()
         engine.announce_verdicts(only=engine.tracker.jobs_of_command(self._root))
+        if self._is_own_engine and left is not None:  # whose exit `run` waits for, if all is saved
+            await engine.writer.save_or_note(left, SAVE_WAIT)
         # Through sudo, the command can have started another user's job.
         jobs = engine.tracker.jobs_of_command(self._root)
         sees_all = self._caller.uid == os.geteuid()  # its own engine knows no more than it may
         reports = [report_on(job) for job in jobs if sees_all or self._caller.may_see(job.uid)]
         if not reports:
             raise NotFound("nothing was recorded of the command")
-        return as_seen_by(self._caller, outcome_of(reports))
+        report = as_seen_by(self._caller, outcome_of(reports))
+        is_saved = not any(job.id in engine.writer.unsaved for job in jobs)
+        warnings = self._new_replacements()
+        is_behind = left is None and report.job.id in engine.writer.unsaved
+        if is_behind and self._told_after != engine.writer.recoveries:
+            warnings += self._where_the_report_is(report)
+        return Finished(**vars(report), warnings=warnings, is_saved=is_saved)
+
+    def _new_replacements(self) -> list[str]:
+        new = self._engine.writer.replacements[self._replacements_told :]
+        self._replacements_told += len(new)
+        return new
+
+    def _where_the_report_is(self, report: Report) -> list[str]:
+        """Say nothing of a store that is merely slow, if `why` will find the report."""
+        writer = self._engine.writer
+        problem, is_kept = writer.problem, report.job.id in writer.kept_in_notes
+        if not problem and (is_kept or not report.final or not self._is_own_engine):
+            return []
+        if not self._is_own_engine:
+            return [f"{problem}; the daemon holds this job's report, and tries again"]
+        if not report.final:
+            return [f"{problem}; it is tried again until the job's last process has ended"]
+        if is_kept:
+            return [f"{problem}; this job's report waits beside it, for the next `rankwatch run`"]
+        if problem:
+            return [f"{problem}; this job's report is not kept (see RANKWATCH_STATE_DIR)"]
+        return ["the store does not answer; this job's report may not be kept"]
 
     def close(self) -> None:
         if self._engine.output:
