@@ -13,7 +13,7 @@ from rankwatch.model.feed import FeedEntry, Position
 from rankwatch.model.listings import EventRow
 from rankwatch.model.lookup import CLOCK_SLACK, PastDeath, PidEntry
 from rankwatch.model.process import SECOND
-from rankwatch.model.record import Record
+from rankwatch.model.record import Record, from_plain, to_plain
 from rankwatch.model.report import Report
 from rankwatch.model.settings import Settings
 from rankwatch.model.text import seconds_between, timestamp
@@ -135,11 +135,10 @@ class Store:
     def noted_job(self, note: Note) -> WholeJob | None:
         """Return the job that the note holds, if it holds one."""
         try:
-            plain = _unpack(self.notes.content(note))
-            return WholeJob.from_dict({**plain, "evidence": None}).replace(
-                evidence=plain["evidence"]
-            )
-        except (zlib.error, ValueError, KeyError):
+            job, evidence, processes, signature = _unpack(self.notes.content(note))
+            entries = from_plain(list[PidEntry], processes)
+            return WholeJob(StoredJob.from_dict(job), evidence, entries, signature)
+        except (zlib.error, ValueError, TypeError):
             return None
 
     def catch_up(self) -> None:
@@ -284,7 +283,8 @@ def _packed_if_final(whole: WholeJob) -> bytes:
     if not whole.job.report.final:
         return b""
     try:
-        return _pack({**whole.replace(evidence=None).to_dict(), "evidence": whole.evidence})
+        job = StoredJob(whole.job.uid, whole.job.report).to_dict()
+        return _pack([job, whole.evidence, to_plain(whole.processes), whole.signature])
     except (OverflowError, TypeError, ValueError):
         return b""
 

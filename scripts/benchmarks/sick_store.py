@@ -1,8 +1,10 @@
 """How much later a job starts, and its `run` exits, when the store cannot be used."""
 
+import importlib
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +13,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Result, daemon
-from support import sick_stores
+
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
+sick_stores = importlib.import_module("support.sick_stores")
 
 ROUNDS = 3
 Trouble = Callable[[], AbstractContextManager[object]]

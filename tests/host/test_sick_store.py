@@ -189,6 +189,7 @@ def stored(host):
         return database.execute("SELECT count(*), total(final) FROM jobs").fetchone()
 
 
+@pytest.mark.full
 def test_run_tries_a_store_again_that_was_locked_at_the_start(host):
     end(failing(host, 11))
     with sick_stores.locked(host.state):
@@ -276,6 +277,7 @@ def test_run_tells_of_damage_and_of_a_newer_store(host):
     assert (stored(host), latest_status(host)) == ((2, 2), 13)
 
 
+@pytest.mark.full
 def test_daemon_starts_on_a_locked_store_and_its_crash_loses_no_failure(host):
     end(failing(host, 11))
     with sick_stores.locked(host.state):
