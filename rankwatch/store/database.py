@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 FILE_NAME = "rankwatch.db"
 _MAX_PID_MATCHES = 50
 _MAX_DEATHS = 99
+_WRITTEN_LAST = 16
 _DAY = 86400 * SECOND
 
 
@@ -207,7 +208,14 @@ class Store:
             return [job for (job,) in database.execute(query, {"id": prefix, "uid": uid})]
 
     def latest_failure(self, uid: int | None) -> list[StoredJob]:
-        return self._jobs("failed IS NOT NULL", uid, order="failed DESC LIMIT 1")
+        """It also looks at the rows written last, since damage to an index can go unnoticed."""
+        indexed = f"failed IS NOT NULL AND {_of(uid)} ORDER BY failed DESC LIMIT 1"
+        candidates = (
+            f"SELECT * FROM (SELECT rowid FROM jobs WHERE {indexed}) UNION ALL"
+            f" SELECT * FROM (SELECT rowid FROM jobs ORDER BY rowid DESC LIMIT {_WRITTEN_LAST})"
+        )
+        condition = f"rowid IN ({candidates}) AND failed IS NOT NULL"
+        return self._jobs(condition, uid, order="failed DESC LIMIT 1", table="jobs NOT INDEXED")
 
     def last_ended_failures(self, among: int) -> list[str]:
         """The ids of those among the jobs written last, oldest first."""
@@ -245,9 +253,14 @@ class Store:
         self._file.close()
 
     def _jobs(
-        self, condition: str, uid: int | None, order: str = "started", **values: object
+        self,
+        condition: str,
+        uid: int | None,
+        order: str = "started",
+        table: str = "jobs",
+        **values: object,
     ) -> list[StoredJob]:
-        query = f"SELECT uid, report FROM jobs WHERE {condition} AND {_of(uid)} ORDER BY {order}"
+        query = f"SELECT uid, report FROM {table} WHERE {condition} AND {_of(uid)} ORDER BY {order}"
         with self._file.using("read") as database:
             rows = database.execute(query, {"uid": uid, **values}).fetchall()
             return [StoredJob(owner, Report.from_dict(_unpack(report))) for owner, report in rows]

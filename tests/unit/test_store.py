@@ -202,6 +202,17 @@ def test_damage_that_only_a_reader_meets_is_mended_and_the_lost_failure_told(tmp
         assert latest(store) == 3
 
 
+def test_changed_key_in_an_index_does_not_hide_the_latest_failure(tmp_path):
+    with opened(tmp_path) as store:
+        save(store, [1, 2])
+    page = root_page(store.path, "failures_by_user")
+    key = Path(store.path).read_bytes().index(b"2025-01-01T00:00:00.000001", page)
+    overwrite(store.path, key, b"2029")
+    with opened(tmp_path) as store:
+        save(store, [3])
+        assert latest(store) == 3
+
+
 def test_salvage_that_was_cut_short_is_finished_by_the_next_writer(tmp_path):
     with opened(tmp_path) as store:
         save(store, range(5))
