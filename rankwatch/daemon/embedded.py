@@ -15,7 +15,7 @@ from rankwatch.client.locate import engine_address, peer_of
 from rankwatch.daemon.api.server import Server
 from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.runtime import run_and_exit
-from rankwatch.daemon.store_writer import JOB_WAIT, StoreWriter
+from rankwatch.daemon.store_writer import JOB_WAIT, LOCK_WAIT, StoreWriter
 from rankwatch.model.errors import BadRequest, Unreachable
 from rankwatch.model.lookup import Caller
 from rankwatch.model.settings import Settings
@@ -50,7 +50,7 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
         settings, limits = Settings(), None  # the file may allow more than the defaults
         warnings.append(f"{error}; using the default settings")
     writer = StoreWriter.for_folder(state_folder, limits)
-    await writer.open(JOB_WAIT)
+    await writer.open(JOB_WAIT + LOCK_WAIT, JOB_WAIT)
     try:
         engine = Engine(writer, settings, whole_node=False, top=None, tier=tier, is_embedded=True)
     except TierUnavailable as error:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import signal
-import time
 
 from rankwatch.client.protocol import socket_path
 from rankwatch.daemon.api.server import Listener, Server
@@ -42,7 +41,9 @@ async def serve(under: int | None, tier: str | None) -> None:
     top = _existing(under) if under else None
     listener = Listener(socket_path())
     writer = StoreWriter.for_folder(state_folder(), settings)
-    await _open_store(writer)
+    error = await writer.open(_STORE_DEADLINE, _LOCK_DEADLINE)
+    if error and not isinstance(error, Locked | NoRoom):  # which can pass
+        raise error
     abandoned = None if writer.problem else await _abandoned_jobs(writer)
     stopped = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -100,16 +101,6 @@ def _existing(pid: int) -> ProcessKey:
     if not found or found.exited:
         raise NotFound(f"there is no process {pid} to watch under")
     return found.key
-
-
-async def _open_store(writer: StoreWriter) -> None:
-    """Raise if the store is not one to use. With trouble that can pass, the daemon starts."""
-    end = time.monotonic() + _LOCK_DEADLINE
-    while isinstance(error := await writer.open(_STORE_DEADLINE), Locked):
-        if time.monotonic() > end:
-            return
-    if error and not isinstance(error, NoRoom):
-        raise error
 
 
 async def _abandoned_jobs(writer: StoreWriter) -> list[JobEvidence] | None:

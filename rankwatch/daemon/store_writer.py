@@ -42,8 +42,9 @@ FIRST_RETRY_DELAY = 1.0
 RETRY_DELAY = 10.0
 PAUSE_PER_SECOND_FAILED = 50
 # The store's share of a job's start, and again of `run`'s exit. A lock is known as one sooner.
-JOB_WAIT = 0.35
-LOCK_WAIT = 0.15
+JOB_WAIT = 0.4
+LOCK_WAIT = 0.12
+LAST_LOCK_WAIT = 3.0
 NOTE_WAIT = 0.2
 _POLL_INTERVAL = 0.02
 # A large job takes long to diagnose, and changes all the time while it starts or ends.
@@ -122,6 +123,7 @@ class StoreWriter:
         self.apply: Apply = lambda events: None  # the engine puts its own here
         self._store = store
         self._failure: str | None = None
+        self._is_locked = False
         self._events_written: Future[None] | None = None
         self._thread = StoreThread()
         self._note_thread = StoreThread()  # which a store that hangs does not hold up
@@ -140,9 +142,9 @@ class StoreWriter:
         store = Store(folder, create=True, limits=limits, open_later=True, lock_wait=LOCK_WAIT)
         return cls(store, open_later=True)
 
-    async def open(self, deadline: float) -> BaseException | None:
+    async def open(self, deadline: float, lock_deadline: float) -> BaseException | None:
         """Open the store, and return what kept it from that. Every later use tries again."""
-        opening = self._thread.start(self._open)
+        opening = self._thread.start(self._open, time.monotonic() + lock_deadline)
         opening.add_done_callback(self._after_open)
         await asyncio.wait([opening], timeout=deadline)
         if not opening.done():
@@ -201,7 +203,7 @@ class StoreWriter:
         counts only towards `deadline`.
         """
         used_up, end = self._thread.seconds_busy + store_seconds, time.monotonic() + deadline
-        flushing = asyncio.ensure_future(self.flush())
+        flushing = asyncio.ensure_future(self._flush_despite_a_lock(store_seconds))
         while not flushing.done() and self._thread.seconds_busy < used_up:
             await asyncio.wait([flushing], timeout=_POLL_INTERVAL)
             if time.monotonic() > end:
@@ -214,7 +216,12 @@ class StoreWriter:
     async def close(self, deadline: float) -> None:
         """Leave notes on what is not saved, and wait for the work under way, such as a salvage."""
         self._leave_notes()
-        await asyncio.wait([self._thread.start(bool)], timeout=deadline)
+
+        async def finish() -> None:
+            await self._flush_despite_a_lock(LAST_LOCK_WAIT)
+            await self._thread.start(bool)
+
+        await asyncio.wait([asyncio.ensure_future(finish())], timeout=deadline)
         await asyncio.wait([self._note_thread.start(bool)], timeout=NOTE_WAIT)
 
     def discard(self, job: JobEvidence) -> None:
@@ -281,15 +288,26 @@ class StoreWriter:
     def with_unsaved(self, live: Iterable[JobEvidence]) -> Iterable[JobEvidence]:
         return {**self.unsaved, **{job.id: job for job in live}}.values()
 
-    def _open(self) -> Feed:
+    def _open(self, last_try: float) -> Feed:
         """In the store's thread."""
         assert self._store
-        try:
-            self._store.open()
-        except Replaced as error:
-            self._note_replacement(error)
-            self._store.open()
-        return Feed(self._store)
+        while True:
+            try:
+                self._store.open()
+                return Feed(self._store)
+            except Replaced as error:
+                self._note_replacement(error)
+            except Locked:
+                if time.monotonic() + LOCK_WAIT > last_try:
+                    raise
+
+    async def _flush_despite_a_lock(self, seconds: float) -> None:
+        """Watchers that share a store hold its lock in turn."""
+        end = time.monotonic() + seconds
+        await self.flush()
+        while self._is_locked and (self._changed or self.feed.unsaved()) and time.monotonic() < end:
+            await asyncio.sleep(_POLL_INTERVAL)
+            await self.flush()
 
     def _after_open(self, opening: asyncio.Future[Feed]) -> None:
         self._note(opening.exception())
@@ -472,6 +490,7 @@ class StoreWriter:
             self.recoveries += 1
             self._catch_up()
         self._failure = str(error) if error else None
+        self._is_locked = isinstance(error, Locked)
 
     def _note_replacement(self, error: Replaced) -> None:
         """In either thread."""

@@ -255,6 +255,16 @@ def test_success_whose_end_was_not_stored_is_not_taken_for_a_failure(host):
 
 
 @pytest.mark.full
+def test_runs_that_share_a_store_and_end_at_once_lose_nothing(host):
+    jobs = [failing(host, status) for status in range(10, 18)]
+    for job in jobs:
+        job.process.stdin.close()
+    assert [job.wait() for job in jobs] == list(range(10, 18))
+    assert len(host.ask("jobs")) == 8
+    wait_until(lambda: stored(host) == (8, 8), "every job to be saved")
+
+
+@pytest.mark.full
 def test_run_does_not_wait_for_a_store_that_hangs(host):
     end(failing(host, 11))
     with sick_stores.hanging(host.state):
