@@ -44,6 +44,8 @@ async def serve(under: int | None, tier: str | None) -> None:
     error = await writer.open(_STORE_DEADLINE, _LOCK_DEADLINE)
     if error and not isinstance(error, Locked | NoRoom):  # which can pass
         raise error
+    if error:
+        log.warning("%s; answering from memory until that changes", error)
     abandoned = None if writer.problem else await _abandoned_jobs(writer)
     stopped = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

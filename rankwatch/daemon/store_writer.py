@@ -310,8 +310,9 @@ class StoreWriter:
             await self.flush()
 
     def _after_open(self, opening: asyncio.Future[Feed]) -> None:
-        self._note(opening.exception())
-        if not self._failure:
+        if error := opening.exception():  # the caller of `open` tells of it
+            self._failure = str(error)
+        else:
             self._catch_up()
 
     def _catch_up(self) -> None:
