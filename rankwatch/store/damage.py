@@ -6,6 +6,8 @@ import zlib
 
 from rankwatch.store import schema
 
+# An empty file of this ending lies beside a damaged one until its records have been copied.
+UNCOPIED = ".uncopied"
 # The header's bytes for the file format's write and read versions, which are 1 or 2.
 _FORMAT_VERSIONS = slice(18, 20)
 # Python 3.10 gives no error codes.

@@ -13,10 +13,9 @@ from functools import cache
 
 from rankwatch.model.errors import Unreachable
 from rankwatch.store import schema
+from rankwatch.store.damage import UNCOPIED, is_damage
 
 LOCK_WAIT_SECONDS = 10.0
-# An empty file of this ending lies beside a damaged one until its records have been copied.
-UNCOPIED = ".uncopied"
 _CACHE_KIB = 256
 # A disk that damages each new file must not be filled with them.
 _SECONDS_BETWEEN_REPLACEMENTS = 3600
@@ -79,8 +78,6 @@ class StoreFile:
         self._database = None
 
     def _failure(self, error: Exception, problem: str) -> Unreachable:
-        from rankwatch.store.damage import is_damage
-
         if _is_lack_of_room(error):
             return NoRoom(problem)
         if isinstance(error, sqlite3.OperationalError) and str(error).endswith("is locked"):

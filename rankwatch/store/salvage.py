@@ -14,8 +14,7 @@ from urllib.parse import quote
 
 from rankwatch.model.text import timestamp
 from rankwatch.store import schema
-from rankwatch.store.damage import has_own_schema
-from rankwatch.store.file import UNCOPIED
+from rankwatch.store.damage import UNCOPIED, has_own_schema
 from rankwatch.store.unsaved import Note, Notes
 
 _COMPRESSED = ("report", "evidence", "event")
