@@ -79,6 +79,7 @@ def _state_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ.update(RANKWATCH_STATE_DIR=folder, RANKWATCH_CONFIG=os.devnull)
         yield Path(folder)
+        sick_stores.remove_notes(folder)
 
 
 @contextmanager

@@ -19,6 +19,12 @@ from support.waiting import wait_until
 pytestmark = pytest.mark.usefixtures("ebpf")
 
 
+@pytest.fixture(autouse=True)
+def remove_notes(host):
+    yield
+    sick_stores.remove_notes(host.state)
+
+
 def stop(daemon):
     daemon.process.terminate()
     assert daemon.wait() == 0

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 from rankwatch.store import schema
+from rankwatch.store.unsaved import Notes
 
 
 @contextlib.contextmanager
@@ -41,6 +42,12 @@ def newer(folder):
         database.execute(f"PRAGMA user_version = {schema.VERSION + 1}")
         yield
         database.execute(f"PRAGMA user_version = {schema.VERSION}")
+
+
+def remove_notes(folder):
+    """Some lie outside the folder."""
+    notes = Notes(str(folder))
+    notes.remove(notes.all())
 
 
 def holding_a_disk(folder):
