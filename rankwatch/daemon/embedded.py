@@ -75,6 +75,7 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
         clients.close()
     await engine.stop()
     await writer.close(_CLOSE_DEADLINE)
+    os.close(1)  # for which `run` waits
 
 
 async def _serve_clients(engine: Engine, run_pid: int) -> asyncio.Server | None:

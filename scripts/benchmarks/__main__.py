@@ -17,6 +17,7 @@ from benchmarks import (
     masking,
     merge,
     scale,
+    sick_store,
 )
 
 BENCHMARKS = {
@@ -29,6 +30,7 @@ BENCHMARKS = {
     "ranks": scale.many_ranks,
     "findings": scale.many_findings,
     "endurance": scale.many_jobs,
+    "sick-store": sick_store.delay_of_a_job,
     "logs": logs.long_logs,
     "masking": masking.masking,
     "merge": merge.many_nodes,

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -37,6 +38,7 @@ REPORT_DEADLINE = 15.0
 SIGNAL_DEADLINE = 0.1
 EXIT_DEADLINE = 2.0
 STORE_DEADLINE = 0.8
+_REAPING_DEADLINE = 0.2
 MAX_COMMAND = 4095
 _REPORTED_SIGNALS = signal.valid_signals() - {
     signal.SIGCHLD, signal.SIGCONT, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU,
@@ -131,8 +133,10 @@ class Watcher:
             self._connection.close()
         # An engine that still waits for the store goes on without `run`.
         if self._engine and report.final and self._is_saved:
+            # It closes its stdout when it is done. The kernel can take seconds more over its probes.
+            select.select([self._engine.stdout], [], [], EXIT_DEADLINE)
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._engine.wait(EXIT_DEADLINE)
+                self._engine.wait(_REAPING_DEADLINE)
         if self._engine and self._engine.poll():
             self._remove_hook_folder()
 
@@ -195,7 +199,7 @@ class Watcher:
             self._engine = subprocess.Popen(
                 [sys.executable, "-c", program],
                 stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
                 stderr=None if debugging else subprocess.DEVNULL,
                 pass_fds=[asking.fileno()],
                 cwd="/",
