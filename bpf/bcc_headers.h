@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
-// The running kernel's own headers, and what they leave out. HAS_* come from bcc/headers.py.
+// The running kernel's own headers, and what they leave out. HAS_* come from bcc/compiling.py.
 #pragma once
 
-// Renamed fields get one name, before any header declares them.
-#define real_start_time start_boottime
+// Its name before Linux 4.20.
 #ifndef HAS_KERNEL_SIGINFO
 #define kernel_siginfo siginfo
 #endif
 
 #include <linux/sched.h>
 #include <linux/sched/signal.h>
+#include <linux/sched/user.h>
 #include <linux/cgroup.h>
 #include <linux/fdtable.h>
 #include <linux/fs_struct.h>

@@ -6,6 +6,15 @@
 #define FIELD_OFFSET(type, field) __builtin_offsetof(type, field)
 #define ELEMENT(array, type, index) ((type *)(array) + (index))
 
+INLINE u64 start_time_of(struct task_struct *task)
+{
+#ifdef HAS_REAL_START_TIME
+	return READ(task, real_start_time);
+#else
+	return READ(task, start_boottime);
+#endif
+}
+
 INLINE s64 rss_counter(struct mm_struct *mm, const int index)
 {
 #ifdef HAS_ATOMIC_RSS
@@ -52,15 +61,21 @@ INLINE s64 task_limit_of(struct pids_cgroup *group)
 	return READ(group, limit.counter);
 }
 
-// What RLIMIT_NPROC counts; 0 where the kernel keeps it elsewhere.
+// What RLIMIT_NPROC counts.
 INLINE u64 tasks_of_user(const struct cred *credentials)
 {
-#ifdef HAS_UCOUNT_RLIMITS
+#if defined(HAS_USER_PROCESSES)
+	struct user_struct *user = READ(credentials, user);
+
+	return READ(user, processes.counter);
+#elif defined(HAS_UCOUNT_RLIMITS)
 	struct ucounts *counts = READ(credentials, ucounts);
 
-	return READ(counts, rlimit[0].counter);
+	return READ(counts, rlimit[UCOUNT_RLIMIT_NPROC].counter);
 #else
-	return 0;
+	struct ucounts *counts = READ(credentials, ucounts);
+
+	return READ(counts, ucount[UCOUNT_RLIMIT_NPROC].counter);
 #endif
 }
 

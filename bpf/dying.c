@@ -7,6 +7,16 @@
 #define DUMPING_SIGNALS \
 	(FAULT_SIGNALS | SIGNAL_BIT(3) | SIGNAL_BIT(6) | SIGNAL_BIT(24) | SIGNAL_BIT(25) | SIGNAL_BIT(31))
 #define MAX_STACKS 256
+#define GROUP_IS_DUMPING 0x8
+
+// Before Linux 5.17 a crash sets a flag of its own while it ends the other threads. That bit has
+// since been free for other uses, so it counts only beside a status.
+INLINE bool is_ending(struct signal_struct *group)
+{
+	u32 flags = READ(group, flags);
+
+	return flags & GROUP_IS_EXITING || (flags & GROUP_IS_DUMPING && READ(group, group_exit_code));
+}
 
 INLINE void report_death(void *ctx, struct watch *watch, struct process_key *key, bool failed)
 {
@@ -45,7 +55,7 @@ RAW_TRACEPOINT(signal_deliver)
 	bool killed = number == SIGNAL_KILL;
 
 	// exec ends the other threads the same way, and the process lives on.
-	if (killed && !(READ(group, flags) & GROUP_IS_EXITING))
+	if (killed && !is_ending(group))
 		return 0;
 	if (!killed && (signal_handler_of(task, number) || !(DUMPING_SIGNALS & SIGNAL_BIT(number)))) {
 		u64 now = bpf_ktime_get_ns();

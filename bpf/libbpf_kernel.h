@@ -15,8 +15,9 @@ struct ns_common { unsigned int inum; };
 struct pid_namespace { struct ns_common ns; };
 struct upid { int nr; struct pid_namespace *ns; };
 struct pid { unsigned int level; struct upid numbers[1]; };
-struct ucounts { atomic64_t rlimit[1]; };
-struct cred { kuid_t uid, euid; kgid_t gid, egid; struct ucounts *ucounts; };
+struct user_struct { atomic_t processes; };
+struct ucounts { atomic64_t ucount[1], rlimit[1]; };
+struct cred { kuid_t uid, euid; kgid_t gid, egid; struct user_struct *user; struct ucounts *ucounts; };
 
 struct qstr { u32 len; const unsigned char *name; };
 struct dentry { struct dentry *d_parent; struct qstr d_name; };
@@ -105,6 +106,7 @@ struct task_struct {
 };
 
 struct task_struct___int_cpu { int on_cpu; };
+struct task_struct___real_start { u64 real_start_time; };
 
 struct sock_common { u32 skc_daddr, skc_rcv_saddr; u16 skc_dport; };
 struct sock { struct sock_common __sk_common; int sk_err; };
@@ -113,11 +115,23 @@ struct inet_sock { u16 inet_sport; };
 #pragma clang attribute pop
 
 enum cgroup_subsys_id { memory_cgrp_id, pids_cgrp_id };
+enum ucount_type { UCOUNT_RLIMIT_NPROC };
 
 #define FIELD_OFFSET(type, field) __builtin_preserve_field_info(((type *)0)->field, 0)
 #define FIELD_EXISTS(type, field) __builtin_preserve_field_info(((type *)0)->field, 2)
 #define TYPE_SIZE(type) __builtin_preserve_type_info(*(type *)0, 1)
+#define ENUMERATOR_EXISTS(type, name) __builtin_preserve_enum_value(*(type *)name, 0)
+#define ENUMERATOR(type, name) ((u32)__builtin_preserve_enum_value(*(type *)name, 1))
 #define ELEMENT(array, type, index) ((type *)((char *)(array) + (index) * TYPE_SIZE(type)))
+
+// In nanoseconds since the boot.
+INLINE u64 start_time_of(struct task_struct *task)
+{
+	// Linux 5.5 renamed it, and RHEL 8 has not.
+	if (FIELD_EXISTS(struct task_struct___real_start, real_start_time))
+		return READ((struct task_struct___real_start *)task, real_start_time);
+	return READ(task, start_boottime);
+}
 
 INLINE s64 rss_counter(struct mm_struct *mm, const int index)
 {
@@ -142,8 +156,8 @@ INLINE struct kernfs_node *kernfs_parent_of(struct kernfs_node *node)
 	({                                                                                     \
 		struct css_set *set_ = READ(task, cgroups);                                    \
 		void *group_ = NULL;                                                           \
-		if (__builtin_preserve_enum_value(*(enum cgroup_subsys_id *)name, 0)) {        \
-			u32 id_ = __builtin_preserve_enum_value(*(enum cgroup_subsys_id *)name, 1); \
+		if (ENUMERATOR_EXISTS(enum cgroup_subsys_id, name)) {                          \
+			u32 id_ = ENUMERATOR(enum cgroup_subsys_id, name);                     \
 			bpf_probe_read_kernel(&group_, sizeof(group_), (void **)&set_->subsys + id_); \
 		}                                                                              \
 		group_;                                                                        \
@@ -169,15 +183,26 @@ INLINE s64 task_limit_of(struct pids_cgroup *group)
 	return FIELD_EXISTS(struct pids_cgroup, limit.counter) ? READ(group, limit.counter) : 0;
 }
 
-// What RLIMIT_NPROC counts; 0 where the kernel keeps it elsewhere, as before Linux 6.1.
+// What RLIMIT_NPROC counts, which Linux 5.14 and 6.1 each moved; 0 if it is in none of these places.
 INLINE u64 tasks_of_user(struct cred *credentials)
 {
-	if (!FIELD_EXISTS(struct ucounts, rlimit))
-		return 0;
+	if (FIELD_EXISTS(struct user_struct, processes)) {
+		struct user_struct *user = READ(credentials, user);
 
-	struct ucounts *counts = READ(credentials, ucounts);
+		return READ(user, processes.counter);
+	}
+	if (ENUMERATOR_EXISTS(enum ucount_type, UCOUNT_RLIMIT_NPROC)) {
+		struct ucounts *counts = READ(credentials, ucounts);
+		u32 index = ENUMERATOR(enum ucount_type, UCOUNT_RLIMIT_NPROC);
 
-	return READ(counts, rlimit[0].counter);
+		return READ(ELEMENT(&counts->ucount, atomic64_t, index), counter);
+	}
+	if (FIELD_EXISTS(struct ucounts, rlimit)) {
+		struct ucounts *counts = READ(credentials, ucounts);
+
+		return READ(counts, rlimit[0].counter);
+	}
+	return 0;
 }
 
 INLINE bool is_on_a_cpu(struct task_struct *task)

@@ -17,7 +17,7 @@
 
 // Before Linux 4.20 the OOM killer used the third, which means the same here as the second.
 enum { INFO_NONE, INFO_PRIVILEGED, INFO_FORCED };
-enum { CODE_USER = 0, CODE_QUEUE = -1, CODE_TKILL = -6 };
+enum { CODE_USER = 0, CODE_QUEUE = -1, CODE_TKILL = -6, CODE_KERNEL = 0x80 };
 enum { RESULT_DELIVERED = 0, RESULT_INFO_LOST = 4 };
 
 PER_CPU_SLOT(signal_scratch, struct signal_event);
@@ -54,10 +54,15 @@ INLINE enum signal_origin origin_without_info(u32 number, struct task_struct *ta
 	return number == SIGNAL_KILL ? FROM_CGROUP_KILL : FROM_KERNEL;
 }
 
-// A namespace's init kills the rest of it as it exits.
-INLINE enum signal_origin privileged_origin(u32 number)
+INLINE enum signal_origin privileged_origin(u32 number, struct task_struct *target)
 {
 	struct task_struct *task = current_task();
+
+	// On RHEL 8 a fault without an address, such as a general protection fault, has no siginfo.
+	if (FAULT_SIGNALS & SIGNAL_BIT(number) && target == task)
+		return FROM_FAULT;
+
+	// A namespace's init kills the rest of it as it exits.
 	bool init_exits = READ(task, flags) & TASK_IS_EXITING && own_id(READ(task, group_leader)) == 1;
 
 	return number == SIGNAL_KILL && init_exits ? FROM_NAMESPACE_END : FROM_KERNEL;
@@ -176,7 +181,7 @@ RAW_TRACEPOINT(signal_generate)
 		return 0;
 
 	bool may_be_oom = number == SIGNAL_KILL && info == INFO_PRIVILEGED &&
-			  privileged_origin(number) == FROM_KERNEL;
+			  privileged_origin(number, target) == FROM_KERNEL;
 
 	if (may_be_oom)
 		notice_victim(ctx, target);
@@ -198,12 +203,14 @@ RAW_TRACEPOINT(signal_generate)
 	event->thread = READ(target, pid);
 	event->code = READ((struct kernel_siginfo *)info, si_code);
 	event->address = (u64)READ((struct kernel_siginfo *)info, _sifields._sigfault._addr);
-	if (info == INFO_PRIVILEGED)
-		event->origin = privileged_origin(number);
-	else if (info == INFO_NONE)
+	if (info == INFO_PRIVILEGED) {
+		event->code = CODE_KERNEL;
+		event->origin = privileged_origin(number, target);
+	} else if (info == INFO_NONE) {
 		event->origin = origin_without_info(number, target, (u32)ARGUMENT(3));
-	else
+	} else {
 		event->origin = origin_with_info(number, event->code);
+	}
 	event->text.used = 0;
 	describe_memory(&event->memory, target);
 	bpf_probe_read_kernel_str(event->thread_name, NAME_SIZE, &target->comm);

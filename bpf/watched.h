@@ -29,9 +29,7 @@ INLINE struct task_struct *current_task(void)
 
 INLINE u64 start_of(struct task_struct *task)
 {
-	struct task_struct *leader = READ(task, group_leader);
-
-	return READ(leader, start_boottime) / CLOCK_TICK;
+	return start_time_of(READ(task, group_leader)) / CLOCK_TICK;
 }
 
 // The pid as rankwatch sees it; 0 for a process outside its namespace.

@@ -1,6 +1,7 @@
 """Has the distribution's bcc compile the probes against the kernel's headers, and links them.
 
-C cannot ask that. A wrong answer here fails the compile, or leaves a figure unknown.
+C cannot ask whether a field exists, so the headers are searched for those that have come and gone.
+A wrong answer here fails the compile, or leaves a figure unknown.
 """
 
 import os
@@ -25,11 +26,13 @@ from rankwatch.sources.bpf.bcc.programs import (
 from rankwatch.sources.bpf.map_sizes import possible_cpus
 
 _SIGNS = {
+    "HAS_REAL_START_TIME": ("sched.h", r"u64\s+real_start_time;"),
     "HAS_ATOMIC_RSS": ("mm_types.h", r"struct mm_rss_stat\s+rss_stat;"),
     "HAS_RED_BLACK_MAPPINGS": ("mm_types.h", r"struct rb_root\s+mm_rb;"),
     "HAS_KERNFS_PARENT_UNDER_RCU": ("kernfs.h", r"\*__parent;"),
     "HAS_KERNEL_SIGINFO": ("signal_types.h", r"struct kernel_siginfo\b"),
     "HAS_OOM_CONSTRAINT": ("oom.h", r"enum oom_constraint\s+constraint;"),
+    "HAS_USER_PROCESSES": ("sched/user.h", r"atomic_t\s+processes;"),
     "HAS_UCOUNT_RLIMITS": ("user_namespace.h", r"atomic_long_t\s+rlimit\["),
 }
 
