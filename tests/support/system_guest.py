@@ -28,6 +28,7 @@ class SystemGuest(Guest):
 
     def install(self):
         self.put(CHECKOUT / "tests/jobs", self._deb, into="/opt")
+        self.run("useradd", "bob")
         self.run("apt", "install", f"/opt/{self._deb.name}")
         self.run("systemctl", "enable", "--now", "rankwatch")
 

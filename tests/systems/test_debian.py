@@ -8,6 +8,7 @@ import tempfile
 
 import pytest
 
+from support.catalogue import CATALOGUE
 from support.packages import package
 from support.reports import functions, one_screen, root_cause
 from support.requirements import unavailable
@@ -95,15 +96,31 @@ def check_senders_unit(node):
     assert root["sender"]["unit"] == "reaper.service"
 
 
+def check_crash_and_limit(node):
+    """What older kernels keep elsewhere: that a group is crashing, and a user's count of tasks."""
+    for scenario in CATALOGUE:
+        if scenario.options in ("abort", "start_too_many_processes"):
+            _, _, culprit = scenario.play(node, node.toy_job)
+            assert root_cause(node.ask("why", culprit), scenario.cause, culprit)["stack"]
+            assert scenario.says in one_screen(node, culprit)
+
+
 @pytest.mark.parametrize(("system", "loader"), CASES)
 def test_service_explains_failures(booted, system, loader):
     node = booted(system)
     tier = load_with(node, loader)
     doctor = node.ask("doctor")
-    assert (doctor["tier"], doctor["call_probes"]) == (tier, "kprobes" if tier == "bcc" else "fexit")
+    assert (doctor["tier"], doctor["call_probes"]) == (
+        tier,
+        "kprobes" if tier == "bcc" else "fexit",
+    )
     selftest = json.loads(node.run("rankwatch", "selftest", "--json", user="alice").stdout)
-    assert (selftest["tier"], {each["result"] for each in selftest["checks"]}) == (tier, {"passed"})
+    assert (selftest["tier"], {each["outcome"] for each in selftest["checks"]}) == (
+        tier,
+        {"passed"},
+    )
     check_oom_kill(node, tier, is_v1=system == "Debian 11")
     check_senders_unit(node)
+    check_crash_and_limit(node)
     log = node.new_service_log()
     assert not re.search("Traceback|cannot|refuses|goes without|Failed with|Watchdog", log), log

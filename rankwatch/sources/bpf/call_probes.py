@@ -33,10 +33,10 @@ _WITH_BACKUP = {
 }
 
 # The kernel function of each program.
-FEXIT_TARGETS = {f"after_{call}": function for call, function in _FUNCTIONS.items()}
-FEXIT_TARGETS["backup_write"] = FEXIT_TARGETS["after_write"]
+_TARGETS = {f"after_{call}": function for call, function in _FUNCTIONS.items()}
+_TARGETS["backup_write"] = _TARGETS["after_write"]
 PROGRAMS: dict[CallProbeKind, tuple[str, ...]] = {
-    "fexit": tuple(FEXIT_TARGETS),
+    "fexit": tuple(_TARGETS),
     "kprobes": (_BEFORE_WRITE, _AFTER_CALL),
     "tracepoint": _WITH_BACKUP["tracepoint"],
 }
@@ -44,19 +44,22 @@ PROGRAMS: dict[CallProbeKind, tuple[str, ...]] = {
 _Attach = Callable[[], Link]
 
 
-def kinds_to_try(btf: str | None) -> list[CallProbeKind]:
-    """Returns the ways that may work here, the cheapest first. `btf` is the kernel's file of it."""
+def kinds_to_try(has_fexit: bool) -> list[CallProbeKind]:
+    """Returns the ways that may work here, the cheapest first."""
     kinds: list[CallProbeKind] = ["kprobes" if _has_kprobes() else "tracepoint"]
-    if btf and _fexit_is_safe(btf):
-        kinds.insert(0, "fexit")
-    forced = os.environ.get("RANKWATCH_CALL_PROBES")
-    return [kind for kind in PROGRAMS if kind == forced] or kinds
+    forced = [kind for kind in PROGRAMS if kind == os.environ.get("RANKWATCH_CALL_PROBES")]
+    return forced or (["fexit", *kinds] if has_fexit else kinds)
 
 
-def _fexit_is_safe(btf: str) -> bool:
-    """Before this struct (Linux 5.12 and 5.10.28), detaching crashed tasks asleep in the call."""
-    with open(btf, "rb") as types:
-        return b"\0bpf_tramp_image\0" in types.read()
+def fexit_targets(btf_file: str) -> dict[str, str]:
+    """Returns the kernel function of each fexit program; none where fexit is not safe."""
+    with open(btf_file, "rb") as file:
+        btf = file.read()
+    # Before this struct (Linux 5.12 and 5.10.28), detaching crashed tasks asleep in the call.
+    if b"\0bpf_tramp_image\0" not in btf:
+        return {}
+    # RHEL 8 lacks that function. The wrapper misses only vfork.
+    return _TARGETS | ({} if b"\0kernel_clone\0" in btf else {"after_clone": _PREFIX + "clone"})
 
 
 def _has_kprobes() -> bool:

@@ -145,7 +145,8 @@ def _load_with_libbpf() -> Probes:
     if not prerequisites.has_btf():
         raise TierUnavailable(f"this kernel has no BTF ({prerequisites.BTF})")
     prerequisites.lift_memory_lock_limit()
-    *cheaper, last = call_probes.kinds_to_try(prerequisites.BTF)
+    targets = call_probes.fexit_targets(prerequisites.BTF)
+    *cheaper, last = call_probes.kinds_to_try(has_fexit=bool(targets))
     # What to try, in this order: the way to see system calls, and the probes to leave out.
     attempts: list[tuple[CallProbeKind, tuple[str, ...]]] = [
         *((kind, ()) for kind in (*cheaper, last)),
@@ -159,7 +160,7 @@ def _load_with_libbpf() -> Probes:
     failure = OSError()
     for kind, without in attempts:
         try:
-            return _load(kind, without)
+            return _load(kind, without, targets if kind == "fexit" else {})
         except OSError as error:
             failure = error
     if failure.errno == errno.EPERM:
@@ -167,13 +168,12 @@ def _load_with_libbpf() -> Probes:
     raise TierUnavailable(f"{failure.strerror} (RANKWATCH_DEBUG=1 shows why)")
 
 
-def _load(kind: CallProbeKind, without: tuple[str, ...]) -> Probes:
+def _load(kind: CallProbeKind, without: tuple[str, ...], targets: dict[str, str]) -> Probes:
     unused = [
         name for each, names in call_probes.PROGRAMS.items() if each != kind for name in names
     ]
     if not backup_probes.probes_can_be_preempted():
         unused.append(backup_probes.backup_of(SYSTEM_CALL_PROBE))
-    targets = call_probes.FEXIT_TARGETS if kind == "fexit" else None
     probes = BpfObject(PROBES, (*without, *unused), COLLECTIVE_PROBES[1:], targets)
     probes.call_kind = kind
     refusal = None

@@ -80,7 +80,7 @@ class BccProbes(Probes):
                 raise OSError(
                     error.errno, f"cannot make the map {name}: {error.strerror}"
                 ) from None
-        self.call_kind = call_probes.kinds_to_try(btf=None)[-1]
+        self.call_kind = call_probes.kinds_to_try(has_fexit=False)[-1]
         for_calls = filter(self._bytecode.has, call_probes.PROGRAMS[self.call_kind])
         for name in (*_ESSENTIAL, *for_calls, POLLING_PROBE, *_OPTIONAL):
             try:
