@@ -362,14 +362,18 @@ class Engine:
         if (lost := self._source.lost()) <= self._lost:
             return
         self._lost = lost
-        self.tracker.note_losses(time.monotonic_ns())
+        self.carry_out(self.tracker.note_losses(time.monotonic_ns()))
         if not self._repairing or self._repairing.done():
             self._repairing = self.background.spawn(self._repair_losses())
 
     async def _repair_losses(self) -> None:
-        while self._repaired < self._lost:
-            log.warning("%d events were lost; reading /proc again", self._lost - self._repaired)
+        is_behind = False
+        while self._repaired < self._lost or is_behind:
+            if unrepaired := self._lost - self._repaired:
+                log.warning("%d events were lost; reading /proc again", unrepaired)
             self._repaired, start = self._lost, time.monotonic()
+            # A fork that is still unread can be of a process whose exit was lost.
+            is_behind = self._source.has_backlog
             for job in list(self.tracker.jobs.values()):
                 for member in [member for member in job.members.values() if member.alive]:
                     self._source.watch(member.key, self.tracker.follows(member.key))

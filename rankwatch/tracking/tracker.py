@@ -158,10 +158,13 @@ class Tracker:
         warning = self._settings.memory_warnings and warn(job, limits, horizon)
         return [AnnounceWarning(job, warning)] if warning else []
 
-    def note_losses(self, now: int) -> None:
+    def note_losses(self, now: int) -> list[Request]:
+        """Record that events were lost. A job that is ending cannot wait for their repair."""
         for job in self.jobs.values():
             if not job.ranks_are_dead:
                 job.events_lost_since, job.events_lost_at = job.events_lost_since or now, now
+            self._check_leftovers(job)
+        return self._take_requests()
 
     def begin_command(self, root: Process, relay: ProcessKey, command: list[str]) -> list[Request]:
         self._relays.received[relay] = {}
@@ -295,6 +298,8 @@ class Tracker:
                 not _has_fatal_signal(job) and (member.heartbeat or "torch" in job.frameworks)
             ):
                 self._registry.requests.append(ReadLastHeartbeats(job))
+        if member.role == "rank" and job.events_lost_at:
+            self._check_leftovers(job, member)
         if member.role == "worker" and member.is_step:
             self._roles.hand_over(job, wrappers.after_kill(job, member))
         elif member.role != "worker":
@@ -318,6 +323,19 @@ class Tracker:
         nobody_left = not launcher.alive if launcher else job.launcher is None
         if nobody_left and not job.ended and job.ranks_are_dead:
             self._end(job)
+
+    def _check_leftovers(self, job: JobEvidence, *ranks: Member) -> None:
+        """Watch again the workers that seem to outlive their rank: their exits may be lost."""
+        ended = {
+            rank.seat.first
+            for rank in ranks or job.with_role("rank")
+            if rank.seat and not rank.alive
+        }
+        self._registry.requests += [
+            Watch(worker.key, descendants=True)
+            for worker in job.with_role("worker")
+            if worker.alive and worker.seat and worker.seat.first in ended
+        ]
 
     def _end(self, job: JobEvidence) -> None:
         job.ended = True

@@ -1,0 +1,54 @@
+"""After an overflow of the probes' buffer, the daemon's picture of a job is put right."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support.waiting import wait_until
+
+pytestmark = pytest.mark.usefixtures("ebpf")
+
+# Its workers fill the buffer while they all live, so that only their exits are lost.
+FORKS_ON_REQUEST = """
+import os, signal, subprocess, sys
+print(flush=True)
+sys.stdin.readline()
+def fork(work):
+    return os.fork() or work() or os._exit(0)
+for _ in range(500):
+    os.waitpid(fork(int), 0)
+workers = [fork(signal.pause) for _ in range(7)]
+subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.DEVNULL, env={}, check=True)
+for pid in workers:
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+print(flush=True)
+sys.stdin.readline()
+raise ValueError("its own")
+"""
+
+
+@pytest.mark.parametrize("fails", ["before the repair", "after the repair"])
+def test_workers_whose_exits_were_lost_are_not_left_running(host, fails):
+    daemon = host.start_daemon()
+    command = [sys.executable, "-Sc", FORKS_ON_REQUEST, host.jobs / "storm.py", "2500"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    rank, _ = host.idle_ranks(2, command, bufsize=0, **pipes)
+    rank.stdout.readline()
+    host.client.why(rank.pid)
+    daemon.process.send_signal(signal.SIGSTOP)
+    rank.stdin.write(b"\n")
+    rank.stdout.readline()
+    if fails == "after the repair":
+        daemon.process.send_signal(signal.SIGCONT)
+        daemon.await_line("events were lost")
+        wait_until(lambda: not any(row.workers for row in host.client.ranks()), "the repair")
+    rank.stdin.write(b"\n")
+    rank.wait()
+    daemon.process.send_signal(signal.SIGCONT)
+
+    report = host.client.why(rank.pid)
+    assert (report.root_cause.pid, report.job.leftovers) == (rank.pid, None)
+    assert "too many came at once" in " ".join(report.root_cause.missing)
