@@ -5,6 +5,7 @@ Whether the kernel has them is a separate matter: if not, they raise OSError as 
 
 import errno
 import os
+import time
 
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "riscv64": 279, "ppc64le": 360}
 _PIDFD_OPEN = 434  # on all of those
@@ -23,6 +24,19 @@ def pidfd_open(pid: int) -> int:
     if hasattr(os, "pidfd_open"):
         return os.pidfd_open(pid)
     return _call(_PIDFD_OPEN, pid, 0)
+
+
+def cpu_time(pid: int) -> int | None:
+    """Returns the nanoseconds that its threads have run, or None if that cannot be told.
+
+    It tells cheaply whether a process can have changed. Unlike a read of /proc/PID/stat, it does
+    not hold the process's memory, which would keep that of an OOM victim from being freed.
+    """
+    try:
+        # The clock that clock_getcpuclockid(3) gives. Some sandboxes leave it at zero.
+        return time.clock_gettime_ns(~pid << 3 | 2) or None
+    except OSError:
+        return None
 
 
 def _call(number: int | None, *arguments: int | bytes) -> int:

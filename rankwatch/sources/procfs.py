@@ -26,6 +26,9 @@ YOUNG_SECONDS = 2.0
 BUSY_INTERVAL = 0.01
 QUIET_INTERVAL = 0.05
 FULL_ROUND_INTERVAL = 1.0
+# A process that has not run has not executed. But it can have been moved to another cgroup, and a
+# sandbox may count CPU time only in ticks.
+_LONGEST_UNEXAMINED = 30.0
 
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 1 << 3
@@ -41,7 +44,11 @@ class _Watched(Record):
 class _Seen(Record):
     key: ProcessKey
     since: float
+    parent: int
     layout: bytes | None = None
+    # When that layout was last read, and its CPU time just before.
+    examined: float = 0.0
+    cpu_time: int | None = None
 
 
 class ProcfsSource:
@@ -54,7 +61,9 @@ class ProcfsSource:
         self._lock = threading.RLock()
         self._watched: dict[ProcessKey, _Watched] = {}
         self._by_pidfd: dict[int, ProcessKey] = {}
+        self._without_pidfd: set[ProcessKey] = set()
         self._seen: dict[int, _Seen] = {}
+        self._young: deque[_Seen] = deque()
         self._events: deque[Event] = deque()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._ready = select.epoll()
@@ -98,7 +107,9 @@ class ProcfsSource:
             self._counters.follow(key)
             self._busy_until = time.monotonic() + YOUNG_SECONDS
             self._nudge.set()
-            if pidfd is not None:
+            if pidfd is None:
+                self._without_pidfd.add(key)
+            else:
                 self._by_pidfd[pidfd] = key
                 self._ready.register(pidfd, select.EPOLLIN)
 
@@ -119,6 +130,7 @@ class ProcfsSource:
 
     def _forget(self, key: ProcessKey) -> None:
         self._counters.forget(key)
+        self._without_pidfd.discard(key)
         pidfd = self._watched.pop(key).pidfd
         if pidfd is not None:
             del self._by_pidfd[pidfd]
@@ -162,17 +174,21 @@ class ProcfsSource:
                 last_full_round = now
             with self._lock:
                 self._counters.read(full)
-                for key in self._watched if full else ():
-                    self._counters.follow(key)
             self._discover(now, full)
-            due = [
-                seen.key.pid
-                for seen in self._seen.values()
-                if now - seen.since < YOUNG_SECONDS or (full and seen.key in self._watched)
-            ]
-            for pid in due:
-                self._examine(pid, now)
+            while self._young and now - self._young[0].since >= YOUNG_SECONDS:
+                self._young.popleft()
+            for seen in list(self._seen.values() if full else self._young):
+                is_due = now - seen.since < YOUNG_SECONDS or seen.key in self._watched
+                if is_due and self._may_have_changed(seen, now):
+                    self._examine(seen.key.pid, now)
+                    if full:
+                        self._follow_cgroup(seen.key)
             self._poll_for_exits()
+
+    def _follow_cgroup(self, key: ProcessKey) -> None:
+        with self._lock:
+            if key in self._watched:
+                self._counters.follow(key)
 
     def _interval(self) -> float:
         return BUSY_INTERVAL if time.monotonic() < self._busy_until else QUIET_INTERVAL
@@ -194,15 +210,29 @@ class ProcfsSource:
     def _notice(self, found: proc.Stat, now: float) -> _Seen:
         seen = self._seen.get(found.key.pid)
         if not seen or seen.key != found.key:
-            seen = self._seen[found.key.pid] = _Seen(found.key, now)
+            seen = self._seen[found.key.pid] = _Seen(found.key, now, found.parent)
+            self._young.append(seen)
+        seen.parent = found.parent
         return seen
 
+    def _may_have_changed(self, seen: _Seen, now: float) -> bool:
+        """Whether to read its /proc/PID/stat. Finding that out does not touch its memory."""
+        if self._seen.get(seen.key.pid) is not seen:
+            return False
+        # Without its parent it has got a new one, which may be followed.
+        parent = None if self._filter.whole_node else self._seen.get(seen.parent)
+        if parent and not self._follows(seen.key) and not self._follows(parent.key):
+            return False
+        is_recent = now - seen.examined < _LONGEST_UNEXAMINED
+        return not (is_recent and seen.cpu_time and seen.cpu_time == linux.cpu_time(seen.key.pid))
+
     def _examine(self, pid: int, now: float) -> None:
-        found = proc.stat(pid)
+        cpu_time, found = linux.cpu_time(pid), proc.stat(pid)
         if not found or found.exited:
             return
         seen = self._notice(found, now)
         if found.layout == seen.layout:
+            seen.examined, seen.cpu_time = now, cpu_time
             return
         parent = self._seen.get(found.parent)
         followed = self._follows(found.key) or bool(parent and self._follows(parent.key))
@@ -217,7 +247,7 @@ class ProcfsSource:
         # In the middle of an exec the layout is zero or changing; the next round gets it whole.
         if not after or after.layout != found.layout or found.layout.endswith(b" 0"):
             return
-        seen.layout = found.layout
+        seen.layout, seen.examined, seen.cpu_time = found.layout, now, cpu_time
         if event:
             with self._lock:
                 if not followed or found.key in self._watched:
@@ -232,7 +262,7 @@ class ProcfsSource:
 
     def _poll_for_exits(self) -> None:
         with self._lock:
-            for key in [key for key, watched in self._watched.items() if watched.pidfd is None]:
+            for key in list(self._without_pidfd):
                 if not proc.is_alive(key):
                     self._on_exit(key)
 
