@@ -207,8 +207,12 @@ class Engine:
     async def until(self, condition: Callable[[], bool]) -> None:
         """Wait for a condition, which is checked whenever a job changes and at each tick."""
         while not condition():
-            self._progress.clear()
-            await self._progress.wait()
+            await self.progress()
+
+    async def progress(self) -> None:
+        """Wait until a job changes, or for the next tick."""
+        self._progress.clear()
+        await self._progress.wait()
 
     async def adopt(self) -> None:
         """Find the processes that were running before they could be seen to start."""

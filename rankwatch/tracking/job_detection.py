@@ -214,15 +214,14 @@ def only_hosted_others(job: JobEvidence, inner: list[JobEvidence]) -> bool:
     exits = [member.exit for member in members if member.exit and member.exit.status]
     if any(end.signal for end in exits):
         return False
-    inner_failed = any(
-        member.exit and member.exit.status
-        for other in inner
-        for member in other.with_role("rank", "launcher")
-    )
     script_failed = any(
         member.exit and member.exit.status for member in members if member.role != "worker"
     )
-    return not script_failed or inner_failed
+    return not script_failed or any(map(has_failed, inner))
+
+
+def has_failed(job: JobEvidence) -> bool:
+    return any(member.exit and member.exit.status for member in job.with_role("rank", "launcher"))
 
 
 def _fatal_signal(rank: Member, launcher: Member | None) -> int | None:

@@ -14,6 +14,8 @@ class Command(Record):
     relay: ProcessKey  # the `run` process
     process: Process
     jobs: list[JobEvidence] = []
+    # Of those that were taken out of `jobs`, one of each kind for the script that started them.
+    hosted: list[JobEvidence] = []
 
     def add(self, job: JobEvidence) -> None:
         self.jobs.append(job)

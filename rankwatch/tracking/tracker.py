@@ -14,7 +14,7 @@ from rankwatch.model.settings import Settings
 from rankwatch.tracking import wrappers
 from rankwatch.tracking.gpus import Gpus
 from rankwatch.tracking.helpers import Helpers
-from rankwatch.tracking.job_detection import only_hosted_others
+from rankwatch.tracking.job_detection import has_failed, only_hosted_others
 from rankwatch.tracking.job_facts import record_job_event
 from rankwatch.tracking.memory import record_memory
 from rankwatch.tracking.memory_warning import MemoryLimit, warn
@@ -56,6 +56,7 @@ LINGER = 2 * SECOND
 ONE_SHUTDOWN = 2 * SECOND
 MAX_PEERS = 64
 MAX_TENTATIVE = 64
+KEPT_OF_A_COMMAND = 4
 _FATAL = (signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL)
 
 
@@ -200,6 +201,17 @@ class Tracker:
         jobs = self._registry.commands[root].jobs
         return [job for job in jobs if not job.tentative] or jobs
 
+    def take_old_jobs(self, root: ProcessKey) -> list[JobEvidence]:
+        """Take out of a command the jobs that can no longer change, except for the last few."""
+        command = self._registry.commands[root]
+        old = [job for job in command.jobs if job.id not in self.jobs][:-KEPT_OF_A_COMMAND]
+        if old:
+            taken = {job.id for job in old}
+            command.jobs = [job for job in command.jobs if job.id not in taken]
+            kinds = {(job.within, job.uid, has_failed(job)): job for job in command.hosted + old}
+            command.hosted = [job for job in kinds.values() if job.within in self.jobs]
+        return old
+
     def finish_command(self, root: ProcessKey) -> list[Request]:
         """The command has exited, so no further rank is waited for."""
         for job in list(self._registry.commands[root].jobs):
@@ -340,7 +352,7 @@ class Tracker:
     def _end(self, job: JobEvidence) -> None:
         job.ended = True
         command = self._registry.command_of(job)
-        known = [*self.jobs.values(), *(command.jobs if command else [])]
+        known = [*self.jobs.values(), *(command.jobs + command.hosted if command else [])]
         inner = [other for other in known if other.within == job.id and not other.tentative]
         if job.tentative or only_hosted_others(job, inner):
             self._registry.discard(job)

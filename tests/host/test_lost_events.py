@@ -10,17 +10,17 @@ from support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("ebpf")
 
-# Its workers fill the buffer while they all live, so that only their exits are lost.
+# The seven workers start after more events than one read takes, and end when the buffer is full.
 FORKS_ON_REQUEST = """
 import os, signal, subprocess, sys
 print(flush=True)
 sys.stdin.readline()
 def fork(work):
     return os.fork() or work() or os._exit(0)
-for _ in range(500):
+for _ in range(2500):
     os.waitpid(fork(int), 0)
-workers = [fork(signal.pause) for _ in range(7)]
-subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.DEVNULL, env={}, check=True)
+workers = [fork(lambda: signal.alarm(300) or signal.pause()) for _ in range(7)]
+subprocess.run([sys.executable, *sys.argv[1:]], capture_output=True, env={}, check=True)
 for pid in workers:
     os.kill(pid, signal.SIGKILL)
     os.waitpid(pid, 0)
@@ -30,7 +30,9 @@ raise ValueError("its own")
 """
 
 
-@pytest.mark.parametrize("fails", ["before the repair", "after the repair"])
+@pytest.mark.parametrize(
+    "fails", ["before the repair", pytest.param("after the repair", marks=pytest.mark.full)]
+)
 def test_workers_whose_exits_were_lost_are_not_left_running(host, fails):
     daemon = host.start_daemon()
     command = [sys.executable, "-Sc", FORKS_ON_REQUEST, host.jobs / "storm.py", "2500"]
