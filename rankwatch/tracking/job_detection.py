@@ -41,8 +41,9 @@ class Grouping:
         ]
         for candidate in candidates:
             for job in jobs:
-                has_room = supervises(values.launcher) or completes(job, values)
-                if has_room and candidate.key in job.launcher_candidates:
+                if candidate.key in job.launcher_candidates and (
+                    supervises(values.launcher) or completes(job, values)
+                ):
                     self.set_launcher(job, candidate)
                     return job
         if not candidates:

@@ -32,7 +32,7 @@ class Result:
 
 
 @contextmanager
-def daemon(state: str | None = None) -> Iterator["subprocess.Popen[str]"]:
+def daemon(state: str | None = None, tier: str = "libbpf") -> Iterator["subprocess.Popen[str]"]:
     """One that watches this process's tree, and that clients started from here will find."""
     with tempfile.TemporaryDirectory() as folder:
         settings = Path(folder, "config.toml")
@@ -42,11 +42,14 @@ def daemon(state: str | None = None) -> Iterator["subprocess.Popen[str]"]:
             RANKWATCH_STATE_DIR=state or folder,
             RANKWATCH_CONFIG=str(settings),
         )
-        command = ["rankwatch", "daemon", "--under", str(os.getpid()), "--tier", "libbpf"]
+        command = ["rankwatch", "daemon", "--under", str(os.getpid()), "--tier", tier]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             assert process.stderr
-            if "listening" not in (line := process.stderr.readline()):
-                raise SystemExit(line)
+            greeting = ""
+            while "listening" not in greeting:
+                if not (line := process.stderr.readline()):
+                    raise SystemExit(greeting)
+                greeting += line
             try:
                 yield process
             finally:
