@@ -1,22 +1,13 @@
 """Prometheus metrics, in a file or on a loopback port. See docs/metrics.md."""
 
-import logging
-from importlib.util import find_spec
-
 from rankwatch.daemon.api.server import Server
+from rankwatch.daemon.metrics.collector import Collector
 from rankwatch.daemon.metrics.outlets import serve_on_port, write_forever
 from rankwatch.model.settings import Settings
-
-log = logging.getLogger(__name__)
 
 
 def publish_metrics(server: Server, settings: Settings) -> None:
     """Start to publish the metrics. Trouble is logged, and never keeps the daemon from watching."""
-    if not find_spec("prometheus_client"):
-        log.warning("no metrics: install prometheus-client, or rankwatch with its metrics extra")
-        return
-    from rankwatch.daemon.metrics.collector import Collector
-
     collector, background = Collector(server), server.engine.background
     if settings.metrics_file:
         background.spawn(write_forever(settings.metrics_file, collector, background))

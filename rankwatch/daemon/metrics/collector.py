@@ -1,12 +1,12 @@
-"""The metrics. No label comes from a job or a user, so the series are a fixed set."""
+"""The metrics. No label comes from a job or a user, so the series are a fixed set.
+
+That also leaves nothing to escape. prometheus-client would add 3.5 MB to the daemon to print them.
+"""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator
-
-from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from collections.abc import Iterator, Mapping
 
 from rankwatch.daemon.api.server import Server
 from rankwatch.model.causes import CAUSES, is_failure
@@ -18,21 +18,19 @@ _HANGS = [cause for cause in _CAUSES if CAUSES[cause].family == "hang" or cause 
 
 
 class Collector:
-    """Gives prometheus-client the daemon's current values."""
+    """Gives the daemon's current values in Prometheus's text format."""
 
     def __init__(self, server: Server) -> None:
         self.changed = asyncio.Event()
         self._server = server
         self._events: Counter[tuple[str, str | None]] = Counter()
         self._node_faults = 0
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
         server.engine.announcer.subscribe(self._count)
 
     def text(self) -> bytes:
-        return generate_latest(self._registry)
+        return "".join(self.collect()).encode()
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator[str]:
         yield from self._of_events()
         yield from self._of_jobs()
         yield from self._of_the_daemon()
@@ -42,21 +40,19 @@ class Collector:
         self._node_faults += bool(event.avoid_node)
         self.changed.set()
 
-    def _of_events(self) -> Iterator[Metric]:
+    def _of_events(self) -> Iterator[str]:
         for name, kind, causes, meaning in (
             ("failures", "death", _CAUSES, "Root causes found for failed jobs."),
             ("stalls", "stall", _HANGS, "Stalls found in running jobs."),
         ):
-            family = CounterMetricFamily(f"rankwatch_{name}", meaning, labels=["cause"])
             # Also at zero, since increase() misses a series' first value.
-            for cause in causes:
-                family.add_metric([cause], self._events[kind, cause])
-            yield family
+            counts = {f'{{cause="{cause}"}}': self._events[kind, cause] for cause in causes}
+            yield _family(f"{name}_total", "counter", meaning, counts)
         warnings = self._events["memory_warning", None]
         yield _counter("memory_warnings", "Warnings that a job nears a memory limit.", warnings)
         yield _counter("node_faults", "Events that say to avoid this node.", self._node_faults)
 
-    def _of_jobs(self) -> Iterator[Metric]:
+    def _of_jobs(self) -> Iterator[str]:
         jobs = self._server.engine.tracker.jobs.values()
         running = [job for job in jobs if job.is_listed and not job.ended]
         ranks = sum(rank.alive for job in running for rank in job.with_role("rank"))
@@ -67,11 +63,10 @@ class Collector:
         yield _gauge("ranks", "Living ranks.", ranks)
         yield _gauge("memory_limit_ratio", "Use of the fullest limit.", max(used, default=0))
 
-    def _of_the_daemon(self) -> Iterator[Metric]:
+    def _of_the_daemon(self) -> Iterator[str]:
         status = self._server.status()
-        info = GaugeMetricFamily("rankwatch_info", "The daemon.", labels=["version", "tier"])
-        info.add_metric([status.version, status.tier], 1)
-        yield info
+        labels = f'{{tier="{status.tier}",version="{status.version}"}}'
+        yield _family("info", "gauge", "The daemon.", {labels: 1})
         yield _gauge("updated_timestamp_seconds", "When these were taken.", time.time())
         yield _gauge("store_writable", "0 while it answers from memory.", not status.store_problem)
         yield _counter("damaged_stores", "Stores set aside.", len(status.damaged_stores))
@@ -81,9 +76,15 @@ class Collector:
         yield _counter("refused_requests", "Requests over a limit.", status.refused_requests)
 
 
-def _gauge(name: str, meaning: str, value: float) -> Metric:
-    return GaugeMetricFamily(f"rankwatch_{name}", meaning, value)
+def _gauge(name: str, meaning: str, value: float) -> str:
+    return _family(name, "gauge", meaning, {"": value})
 
 
-def _counter(name: str, meaning: str, value: float) -> Metric:
-    return CounterMetricFamily(f"rankwatch_{name}", meaning, value)
+def _counter(name: str, meaning: str, value: float) -> str:
+    return _family(f"{name}_total", "counter", meaning, {"": value})
+
+
+def _family(name: str, kind: str, meaning: str, by_labels: Mapping[str, float]) -> str:
+    name = f"rankwatch_{name}"
+    series = (f"{name}{labels} {float(value)}\n" for labels, value in by_labels.items())
+    return "".join([f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n", *series])

@@ -1,20 +1,15 @@
 """Where the metrics go: a file for node_exporter, or HTTP on the loopback interface."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import errno
 import logging
 import os
 import socket
-from typing import TYPE_CHECKING
 
+from rankwatch.daemon.metrics.collector import Collector
 from rankwatch.daemon.threads import Background
 from rankwatch.system import manager
-
-if TYPE_CHECKING:
-    from rankwatch.daemon.metrics.collector import Collector
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +61,7 @@ def serve_on_port(port: int, collector: Collector, background: Background) -> No
 
 
 class _Endpoint:
-    """Serves /metrics. prometheus-client's own server starts a thread for every connection."""
+    """Serves /metrics on the event loop, with a bound on its connections."""
 
     def __init__(self, collector: Collector) -> None:
         self._collector = collector
