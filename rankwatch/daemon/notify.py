@@ -26,6 +26,9 @@ _ERROR, _WARNING, _NOTICE = 3, 4, 5
 
 # Until a job has ended, a verdict waits this long for evidence that could change it.
 VERDICT_DELAY = 3.0
+# One tick can end many jobs. Their diagnoses are spread out, or an answer would wait for them all.
+_BETWEEN_VERDICTS = 0.02
+_LONGEST_SPREAD = 0.5
 
 
 class Announcer:
@@ -182,6 +185,7 @@ class Verdicts:
         self._apply = apply
         self._announcer = announcer
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._next_turn = 0.0
 
     def on_change(self, job: JobEvidence) -> None:
         if job.id in self._timers and not job.ended:
@@ -190,8 +194,12 @@ class Verdicts:
             return
         if waiting := self._timers.get(job.id):
             waiting.cancel()
-        delay = LOOKUP_DEADLINE if job.ended else VERDICT_DELAY
-        self._timers[job.id] = asyncio.get_running_loop().call_later(delay, self._announce, job)
+        loop = asyncio.get_running_loop()
+        due = loop.time() + (LOOKUP_DEADLINE if job.ended else VERDICT_DELAY)
+        if job.ended:
+            due = min(max(due, self._next_turn), due + _LONGEST_SPREAD)
+            self._next_turn = due + _BETWEEN_VERDICTS
+        self._timers[job.id] = loop.call_at(due, self._announce, job)
 
     def announce_now(self, jobs: Iterable[JobEvidence]) -> None:
         for job in jobs:
