@@ -100,7 +100,11 @@ class Engine:
         self._links = LinkCollector(self.background, self.apply, self._devices.files_of)
         self._gpus = GpuMonitor(settings, self._apply_readings, self._devices.gpus_in_use)
         self.announcer = Announcer(writer, self.owns_node and settings.journal)
-        self._verdicts = Verdicts(self.announcer, self.apply)
+        self._verdicts = Verdicts(
+            self.announcer,
+            self.apply,
+            lambda job: bool(self.output and self.output.is_reading(job)),
+        )
         self._user_names = UserNames(self.background, self.apply)
         self._progress = asyncio.Event()
         self._lost = self._repaired = 0

@@ -181,7 +181,13 @@ def _launcher_pid(job: JobEvidence) -> int | None:
 class Verdicts:
     """Decides when a failed job's verdict is announced."""
 
-    def __init__(self, announcer: Announcer, apply: Apply) -> None:
+    def __init__(
+        self,
+        announcer: Announcer,
+        apply: Apply,
+        awaits_evidence: Callable[[JobEvidence], bool] = lambda job: False,
+    ) -> None:
+        self._awaits_evidence = awaits_evidence
         self._apply = apply
         self._announcer = announcer
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -199,12 +205,18 @@ class Verdicts:
         if job.ended:
             due = min(max(due, self._next_turn), due + _LONGEST_SPREAD)
             self._next_turn = due + _BETWEEN_VERDICTS
-        self._timers[job.id] = loop.call_at(due, self._announce, job)
+        self._timers[job.id] = loop.call_at(due, self._announce_unless_early, job)
 
     def announce_now(self, jobs: Iterable[JobEvidence]) -> None:
         for job in jobs:
             if job.id in self._timers:
                 self._announce(job)
+
+    def _announce_unless_early(self, job: JobEvidence) -> None:
+        if job.ended and self._awaits_evidence(job):
+            self.on_change(job)
+        else:
+            self._announce(job)
 
     def _announce(self, job: JobEvidence) -> None:
         self._timers.pop(job.id).cancel()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterable
 from itertools import islice
 
-from rankwatch.daemon.threads import READ_DEADLINE, Background
+from rankwatch.daemon.threads import READ_DEADLINE, SLOW_READ_DEADLINE, Background
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.job_events import Apply, OutputFollowed, OutputRead, SharedMemorySeen
 from rankwatch.model.masking import mask_output
@@ -19,7 +19,7 @@ from rankwatch.sources.streams.follower import Follower
 from rankwatch.sources.streams.tails import Beginning, Copy, Identity, output_sizes
 
 _JUST_STARTED = 5 * SECOND
-_MAX_JOBS = 256
+_MAX_JOBS = 1024
 _MAX_NEIGHBOURS = 8
 _MAX_OWN_LINES = 32
 _MAX_PROGRAMS = 16
@@ -44,6 +44,7 @@ class OutputCollector:
         self._followers: dict[str, Follower] = {}
         self._own_lines: dict[str, list[str]] = {}  # by job, since ranks can outlive their `run`
         self._read_after: dict[str, object] = {}
+        self._readings: dict[str, tuple[asyncio.Task[None], float]] = {}  # the latest, and since
 
     async def expect_command(self, command: ProcessKey, uid: int) -> None:
         """Note the sizes of its files before it executes. What they hold is an earlier step's."""
@@ -85,7 +86,11 @@ class OutputCollector:
             follower.expect_redirection()
 
     def on_tick(self, jobs: Collection[JobEvidence]) -> None:
-        for job_id in self._followers.keys() - {job.id for job in jobs}:
+        # When many jobs fail at once, the tracker can let go of one before its output is read.
+        self._readings = {
+            job_id: reading for job_id, reading in self._readings.items() if not reading[0].done()
+        }
+        for job_id in self._followers.keys() - {job.id for job in jobs} - self._readings.keys():
             self._followers.pop(job_id).close()
             self._own_lines.pop(job_id, None)
             self._read_after.pop(job_id, None)
@@ -112,10 +117,22 @@ class OutputCollector:
             self._read_after[job.id] = state
             self._background.spawn(self.read(job), lookup=True)
 
+    def is_reading(self, job: JobEvidence) -> bool:
+        """Whether a reading of the job's output is under way, and not yet overdue."""
+        task, since = self._readings.get(job.id, (None, 0.0))
+        return bool(task and not task.done()) and time.monotonic() - since < READ_DEADLINE
+
     async def read(self, job: JobEvidence) -> None:
-        """Read the ends of the job's streams, and whether its /dev/shm is full."""
-        if not (follower := self.follow(job)):
-            return
+        """Read the ends of the job's streams, and whether its /dev/shm is full.
+
+        What comes after the deadline is not waited for, but still recorded.
+        """
+        if follower := self.follow(job):
+            task = self._background.spawn(self._read(job, follower))
+            self._readings[job.id] = task, time.monotonic()
+            await asyncio.wait([task], timeout=READ_DEADLINE)
+
+    async def _read(self, job: JobEvidence, follower: Follower) -> None:
         own_lines = self._own_lines.get(job.id, [])
         unknown = any(rank.exit and rank.exit.status is None for rank in job.with_role("rank"))
         reading = asyncio.wrap_future(follower.read(with_statuses=unknown))
@@ -125,7 +142,7 @@ class OutputCollector:
             ]
             if await self._background.read(job.uid, is_full, device, living):
                 self._apply([SharedMemorySeen(job, device, is_full=True)])
-        if (await asyncio.wait([reading], timeout=READ_DEADLINE))[0]:
+        if (await asyncio.wait([reading], timeout=SLOW_READ_DEADLINE))[0]:
             transcripts, writers = reading.result()
             transcripts = [_without(own_lines, transcript) for transcript in transcripts]
             self._apply([OutputRead(job, transcripts, writers)])
