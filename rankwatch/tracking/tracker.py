@@ -6,7 +6,7 @@ import time
 from rankwatch.model import events
 from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member, Node
-from rankwatch.model.job_events import JobEvent, SilenceEvent
+from rankwatch.model.job_events import EarlierDeathsFound, JobEvent, SilenceEvent
 from rankwatch.model.oom_daemons import memory_watchdog
 from rankwatch.model.process import SECOND, OomLogEntry, Process, ProcessKey
 from rankwatch.model.requests import RegisterRank
@@ -47,6 +47,7 @@ from rankwatch.tracking.requests import (
     Watch,
 )
 from rankwatch.tracking.roles import Roles
+from rankwatch.tracking.sharing import SharedRecords
 from rankwatch.tracking.silence import Silences
 
 # How long a job whose ranks are dead waits for further ranks, or for its launcher's end.
@@ -72,6 +73,7 @@ class Tracker:
         self._relays = Relays(self._registry)
         self._helpers = Helpers(self._registry)
         self._gpus = Gpus()
+        self._shared = SharedRecords()
         self._silences = Silences(int(self._settings.stall_seconds * SECOND))
 
     @property
@@ -83,6 +85,8 @@ class Tracker:
         match event:
             case JobEvent() if isinstance(event, SilenceEvent):
                 return self._silences.record(event)
+            case EarlierDeathsFound():
+                return record_job_event(event.replace(deaths=self._shared.deaths(event.deaths)))
             case JobEvent():
                 return record_job_event(event)
             case events.ClockStepped():
@@ -116,6 +120,7 @@ class Tracker:
                 self._attach_log_entry(event.entry)
             case _:
                 if isinstance(event, events.Signalled):
+                    event.signal.sender = self._shared.sender(event.signal.sender)
                     event = self._relays.credit_original_sender(event)
                 elif isinstance(event, events.Wrote):
                     record_slurm_message(self.jobs.values(), event)
