@@ -30,9 +30,8 @@ raise ValueError("its own")
 """
 
 
-@pytest.mark.parametrize(
-    "fails", ["before the repair", pytest.param("after the repair", marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("fails", ["before the repair", "after the repair"])
 def test_workers_whose_exits_were_lost_are_not_left_running(host, fails):
     daemon = host.start_daemon()
     command = [sys.executable, "-Sc", FORKS_ON_REQUEST, host.jobs / "storm.py", "2500"]

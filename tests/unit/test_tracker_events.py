@@ -336,3 +336,15 @@ def test_ranks_that_run_again_are_not_examined_as_part_of_the_old_silence():
     assert not request.silence.views
     tick(134, cpu=2)
     assert not watched.job.silences
+
+
+@pytest.mark.parametrize("loss_comes_first", [True, False])
+def test_worker_that_seems_to_outlive_its_rank_is_checked_after_a_loss(loss_comes_first):
+    watched, worker = Watched(), process(30)
+    watched.apply(events.Forked(parent=FIRST, process=worker))
+    asked = watched.tracker.note_losses(SECOND) if loss_comes_first else []
+    assert not asked
+    asked = watched.apply(events.Exited(FIRST, ProcessExit(2 * SECOND, 1 << 8)))
+    if not loss_comes_first:
+        asked = watched.tracker.note_losses(3 * SECOND)
+    assert requests.Watch(worker.key, descendants=True) in asked
