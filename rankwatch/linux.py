@@ -39,16 +39,31 @@ def cpu_time(pid: int) -> int | None:
         return None
 
 
+def inotify_init() -> int:
+    """Returns the descriptor of a new inotify instance. It is closed on exec."""
+    return _from_libc("inotify_init1", os.O_CLOEXEC)
+
+
+def inotify_add_watch(inotify: int, path: str, mask: int) -> int:
+    return _from_libc("inotify_add_watch", inotify, os.fsencode(path), mask)
+
+
+def inotify_remove_watch(inotify: int, watch: int) -> None:
+    _from_libc("inotify_rm_watch", inotify, watch)
+
+
 def _call(number: int | None, *arguments: int | bytes) -> int:
     """By number, since the C library beside such a Python can be too old for a wrapper."""
-    import ctypes
-
     if number is None:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-    words = [
-        ctypes.c_long(word) if isinstance(word, int) else word for word in (number, *arguments)
-    ]
-    result: int = ctypes.CDLL(None, use_errno=True).syscall(*words)
+    return _from_libc("syscall", number, *arguments)
+
+
+def _from_libc(name: str, *arguments: int | bytes) -> int:
+    import ctypes
+
+    words = [ctypes.c_long(word) if isinstance(word, int) else word for word in arguments]
+    result: int = ctypes.CDLL(None, use_errno=True)[name](*words)
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

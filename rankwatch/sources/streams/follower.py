@@ -7,6 +7,7 @@ import time
 from collections import deque
 from concurrent.futures import Future
 
+from rankwatch import linux
 from rankwatch.model.last_moments import Progress
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.model.streams import Transcript, Writer
@@ -24,12 +25,17 @@ from rankwatch.sources.streams.tails import (
     own_log,
 )
 from rankwatch.sources.streams.transcribing import statuses_told, transcribe
+from rankwatch.sources.streams.turns import turns_of
+from rankwatch.sources.streams.waker import shared_waker
 
 _PEEK_SIZE = 4096
 _READINGS = 128
 _POLL_INTERVAL = 0.05
 _ROUND = SECOND
 _POLLS_AFTER_AN_EXEC = 20
+_QUIET_AFTER = 2 * _ROUND
+# inotify misses what another node writes, and a sandbox may count CPU time only in ticks.
+_LONGEST_SLEEP = 30.0
 _MAX_STREAMS = 256
 
 Reading = tuple[list[Transcript], list[Writer]]
@@ -75,6 +81,10 @@ class Follower:
         self._streams: dict[Identity, Stream] = {}
         self._copied: dict[Identity | None, Identity] = {}  # into the copier, and out of it
         self._opened: set[Copy] = set()
+        self._cpu_times: dict[int, int | None] = {}  # by pid, before its streams were last found
+        self._waker = shared_waker()
+        self._followed: tuple[frozenset[ProcessKey], list[Copy]] | None = None
+        self._last_round = self._peeked_at = 0
         threading.Thread(target=self._run, name="output", daemon=True).start()
 
     def follow(self, keys: frozenset[ProcessKey], *copies: Copy | None) -> None:
@@ -95,31 +105,56 @@ class Follower:
 
     def close(self) -> None:
         self._closed = True
+        self._wake.set()
 
     def _run(self) -> None:
-        followed, last_round, peeked_at = None, 0, 0
         while not self._closed:
-            is_busy = self._streams or self._extra_polls
-            self._wake.wait(_POLL_INTERVAL if is_busy else _ROUND / SECOND)
+            self._wake.wait(self._prepare_to_wait())
             self._wake.clear()
-            requests = [self._requests.popleft() for _ in range(len(self._requests))]
-            now, wanted = time.monotonic_ns(), self._wanted
-            # A process can redirect its output at any time.
-            if in_full := wanted != followed or now - last_round > _ROUND:
-                followed, last_round = wanted, now
-            if in_full or self._extra_polls:
-                self._extra_polls = max(self._extra_polls - 1, 0)
-                self._find_streams(*wanted)
-            self._poll(always_count=in_full or bool(requests))
-            if in_full and (self.written_at or 0) > peeked_at:
-                peeked_at, self.writers = now, self._writers()
-                self.progress = find_progress(*self._tails(_PEEK_SIZE).values()) or self.progress
-            if requests:
-                reading = self._read(any(with_statuses for _, with_statuses in requests))
-                for future, _ in requests:
-                    future.set_result(reading)
+            # At once: text is dated when it is seen, and a rank that has raised is soon reaped.
+            self._poll()
+            if self._waker:
+                self._waker.disarm(self._wake)
+            is_due = time.monotonic_ns() - self._last_round > _ROUND
+            if is_due or self._requests or self._extra_polls or self._wanted != self._followed:
+                with turns_of(self._uid).take(self._poll, _POLL_INTERVAL):
+                    self._work()
         self._copied = {}
         self._find_streams(frozenset(), [])
+
+    def _work(self) -> None:
+        requests = [self._requests.popleft() for _ in range(len(self._requests))]
+        now, wanted = time.monotonic_ns(), self._wanted
+        # A process can redirect its output at any time.
+        if in_full := wanted != self._followed or now - self._last_round > _ROUND:
+            self._followed, self._last_round = wanted, now
+        if in_full or self._extra_polls:
+            cpu_times = {key.pid: linux.cpu_time(key.pid) for key in wanted[0]}
+            self._extra_polls = max(self._extra_polls - 1, 0)
+            if in_full or cpu_times != self._cpu_times or not all(cpu_times.values()):
+                self._find_streams(*wanted)
+            self._cpu_times = cpu_times
+        self._poll(always_count=in_full or bool(requests))
+        if in_full and (self.written_at or 0) > self._peeked_at:
+            self._peeked_at, self.writers = now, self._writers()
+            self.progress = find_progress(*self._tails(_PEEK_SIZE).values()) or self.progress
+        if requests:
+            reading = self._read(any(with_statuses for _, with_statuses in requests))
+            for future, _ in requests:
+                future.set_result(reading)
+
+    def _prepare_to_wait(self) -> float:
+        """Return the pause. A quiet job is not polled: the waker tells when it writes or runs."""
+        written_at = self.written_at
+        is_quiet = time.monotonic_ns() - (written_at or 0) > _QUIET_AFTER
+        # A write to the copier's ring gives no event.
+        if self._waker and is_quiet and not self._extra_polls and not self._copied:
+            files = [stream.descriptor for stream in self._streams.values()]
+            is_armed = self._waker.arm(self._wake, files, self._cpu_times)
+            self._poll()  # for what was written just before
+            if is_armed and self.written_at == written_at:
+                return _LONGEST_SLEEP if all(self._cpu_times.values()) else _ROUND / SECOND
+        return _POLL_INTERVAL if self._streams or self._extra_polls else _ROUND / SECOND
 
     def _find_streams(self, keys: frozenset[ProcessKey], copies: list[Copy]) -> None:
         # A `run` can write anything to its copy, and its command can start another user's job.
@@ -160,7 +195,7 @@ class Follower:
         for identity in self._streams.keys() - used - set(self._copied.values()):
             os.close(self._streams.pop(identity).descriptor)
 
-    def _poll(self, always_count: bool) -> None:
+    def _poll(self, always_count: bool = False) -> None:
         has_grown = False
         for stream in self._streams.values():
             with contextlib.suppress(OSError):
