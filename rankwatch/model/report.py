@@ -278,6 +278,7 @@ class PastFailure(Record):
     cause: Cause
     summary: str
     retried: bool = True
+    left_out: int = 0  # failures between this one and the next, which a long list only counts
 
 
 class MemoryWarning(Record):

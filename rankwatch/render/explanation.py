@@ -69,7 +69,8 @@ def _past_failures(report: Report) -> list[str]:
         return []
     lines = [f"First: {past[0].summary}"]
     if len(past) > 1:
-        which = "Next" if len(past) == 2 else f"Last of {len(past) - 1} more"
+        more = len(past) - 1 + sum(failure.left_out for failure in past)
+        which = "Next" if more == 1 else f"Last of {more:,} more"
         lines.append(f"{which}: {past[-1].summary}")
     if not past[-1].retried:
         return [*lines, "The script went on:"]

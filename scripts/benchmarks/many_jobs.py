@@ -81,7 +81,7 @@ def restarts(count: int = RESTARTS) -> Iterator[Result]:
             ending = time.monotonic() - start
         told = rankwatch.Report.from_dict(json.loads(report.read_text()))
     root, past = told.root_cause, told.job.past_failures
-    counted = 1 + sum(1 + vars(failure).get("left_out", 0) for failure in past)
+    counted = 1 + sum(1 + failure.left_out for failure in past)
     is_right = root and (root.rank, root.cause, counted) == (3, "killed_by_process", count)
     yield Result(f"RSS of the engine after {count:,} restarts", late, "MB")
     yield Result(f"  its growth since restart {FIRST_RESTARTS}", late - early, "MB", 5)

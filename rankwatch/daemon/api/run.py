@@ -6,20 +6,21 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from typing import TypeVar
 
 from rankwatch.daemon.engine import Engine
 from rankwatch.daemon.store_writer import JOB_WAIT
 from rankwatch.model.errors import BadRequest, NotFound
 from rankwatch.model.events import Signalled
-from rankwatch.model.evidence import Node
+from rankwatch.model.evidence import JobEvidence, Node
 from rankwatch.model.finished import Finished
 from rankwatch.model.lookup import Caller
 from rankwatch.model.process import Process, ProcessKey, Signal, SignalSender
 from rankwatch.model.report import Report
 from rankwatch.model.requests import OutputCopied, SignalReceived, WatchCommand, Watching
 from rankwatch.model.text import printable
-from rankwatch.query.commands import outcome_of
+from rankwatch.query.commands import Outcome
 from rankwatch.query.reports import as_seen_by
 from rankwatch.query.safe_diagnosis import report_on
 from rankwatch.sources import proc
@@ -49,6 +50,8 @@ class WatchedCommand:
         self._is_own_engine = os.getppid() == caller.pid and not engine.top
         self._replacements_told = 0 if self._is_own_engine else len(engine.writer.replacements)
         self.first_job = engine.tracker.jobs_of_command(root)[0].id
+        self._outcome = Outcome()
+        self._folding = engine.background.spawn(self._fold_old_jobs())
 
     @classmethod
     async def begin(cls, engine: Engine, caller: Caller, request: WatchCommand) -> "WatchedCommand":
@@ -156,13 +159,12 @@ class WatchedCommand:
         engine.announce_verdicts(only=engine.tracker.jobs_of_command(self._root))
         if self._is_own_engine and left is not None:  # whose exit `run` waits for, if all is saved
             await engine.writer.save_or_note(left, SAVE_WAIT)
-        # Through sudo, the command can have started another user's job.
         jobs = engine.tracker.jobs_of_command(self._root)
-        sees_all = self._caller.uid == os.geteuid()  # its own engine knows no more than it may
-        reports = [report_on(job) for job in jobs if sees_all or self._caller.may_see(job.uid)]
-        if not reports:
+        outcome = deepcopy(self._outcome)  # since these can still change
+        self._add_to(outcome, jobs)
+        if not (chosen := outcome.report()):
             raise NotFound("nothing was recorded of the command")
-        report = as_seen_by(self._caller, outcome_of(reports))
+        report = as_seen_by(self._caller, chosen)
         is_saved = not any(job.id in engine.writer.unsaved for job in jobs)
         warnings = self._new_replacements()
         is_behind = left is None and report.job.id in engine.writer.unsaved
@@ -191,7 +193,21 @@ class WatchedCommand:
             return [f"{problem}; this job's report is not kept (see RANKWATCH_STATE_DIR)"]
         return ["the store does not answer; this job's report may not be kept"]
 
+    async def _fold_old_jobs(self) -> None:
+        """Keep only what the outcome needs of them, since a script can restart a job for ever."""
+        while True:
+            await self._engine.progress()
+            self._add_to(self._outcome, self._engine.tracker.take_old_jobs(self._root))
+
+    def _add_to(self, outcome: Outcome, jobs: list[JobEvidence]) -> None:
+        # Through sudo, the command can have started another user's job.
+        sees_all = self._caller.uid == os.geteuid()  # its own engine knows no more than it may
+        for job in sorted(jobs, key=lambda job: job.started):
+            if sees_all or self._caller.may_see(job.uid):
+                outcome.add(report_on(job))
+
     def close(self) -> None:
+        self._folding.cancel()
         if self._engine.output:
             self._engine.output.forget_command(self._root)
         self._engine.carry_out(self._engine.tracker.forget_command(self._root))
