@@ -132,8 +132,8 @@ class Watcher:
         if self._connection:
             self._connection.close()
         # An engine that still waits for the store goes on without `run`.
-        if self._engine and report.final and self._is_saved:
-            # It closes its stdout when it is done. The kernel can take seconds more over its probes.
+        if self._engine and self._engine.stdout and report.final and self._is_saved:
+            # It closes its stdout when it is done. Removing its probes can take seconds more.
             select.select([self._engine.stdout], [], [], EXIT_DEADLINE)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._engine.wait(_REAPING_DEADLINE)
