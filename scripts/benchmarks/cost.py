@@ -1,10 +1,12 @@
 """What the daemon costs while it watches, and while it has nothing to watch."""
 
 import os
+import re
 import signal
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import rankwatch
 from benchmarks.harness import Result, cpu_percent, daemon, rss_megabytes, start_rank
@@ -23,6 +25,13 @@ signal.pause()
 """
 
 
+def map_megabytes(pid: int) -> float:
+    """By the kernel's own count."""
+    told = (file.read_text() for file in Path(f"/proc/{pid}/fdinfo").iterdir())
+    found = (re.search(r"(?s)map_type:.*memlock:\s*(\d+).*map_id:\s*(\d+)", each) for each in told)
+    return sum({each[2]: int(each[1]) for each in found if each}.values()) / 1e6
+
+
 def daemon_cost() -> Iterator[Result]:
     with daemon() as process:
         time.sleep(2)  # the rest of its start
@@ -38,6 +47,7 @@ def daemon_cost() -> Iterator[Result]:
                 f"CPU with {RANKS} ranks of {WORKERS} workers, of one core", share, "%", 0.5
             )
             yield Result("RSS then", rss_megabytes(process.pid), "MB", 48)
+            yield Result("  the probes' maps", map_megabytes(process.pid), "MB", 16)
         finally:
             for rank in ranks:
                 os.killpg(rank.pid, signal.SIGKILL)
