@@ -19,7 +19,7 @@ from rankwatch.model.causes import cause_info
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.identity import finding_id
 from rankwatch.model.last_moments import Traceback
-from rankwatch.model.lookup import REGISTERED
+from rankwatch.model.lookup import MAX_PAST_DEATHS, REGISTERED
 from rankwatch.model.process import SECOND, SignalSender
 from rankwatch.model.redaction import without_secrets_of_members
 from rankwatch.model.report import (
@@ -159,7 +159,8 @@ def find_recurrence(
         when = f"each about {duration(typical)} in"
     else:
         when = f"from {duration(min(times))} to {duration(max(times))} in"
-    summary = f"This command has died this way {len(times)} times, {when}."
+    at_least = "at least " * (len(job.earlier_deaths) >= MAX_PAST_DEATHS)
+    summary = f"This command has died this way {at_least}{len(times)} times, {when}."
     return Recurrence(len(times), times, summary, steps)
 
 

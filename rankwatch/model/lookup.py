@@ -35,6 +35,9 @@ class PidEntry(Record):
         return (pid, namespace) in views
 
 
+MAX_PAST_DEATHS = 99  # that are looked up for a command
+
+
 class PastDeath(Record):
     cause: Cause
     seconds: float  # into the run

@@ -11,7 +11,7 @@ import msgpack
 
 from rankwatch.model.feed import FeedEntry, Position
 from rankwatch.model.listings import EventRow
-from rankwatch.model.lookup import CLOCK_SLACK, PastDeath, PidEntry
+from rankwatch.model.lookup import CLOCK_SLACK, MAX_PAST_DEATHS, PastDeath, PidEntry
 from rankwatch.model.process import SECOND
 from rankwatch.model.record import Record, from_plain, to_plain
 from rankwatch.model.report import Report
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 FILE_NAME = "rankwatch.db"
 _MAX_PID_MATCHES = 50
-_MAX_DEATHS = 99
 _WRITTEN_LAST = 16
 _DAY = 86400 * SECOND
 
@@ -189,7 +188,7 @@ class Store:
         query = (
             "SELECT cause, seconds_to_failure, step FROM jobs WHERE signature = ? AND id != ?"
             f" AND failed IS NOT NULL AND cause IS NOT NULL"
-            f" ORDER BY failed DESC LIMIT {_MAX_DEATHS}"
+            f" ORDER BY failed DESC LIMIT {MAX_PAST_DEATHS}"
         )
         with self._file.using("read") as database:
             rows = database.execute(query, (signature, other_than)).fetchall()
