@@ -78,8 +78,18 @@ INLINE void note_library(void *ctx, u32 descriptor)
 
 // The first way: fexit, with a program for each call. Their names say which.
 #ifdef CALL_EXIT
-#define REGISTERS ARGUMENT(0)
+// Not ARGUMENT(0), which Linux 5.10 refuses where its BTF only declares the argument's type.
+#define REGISTERS first_word(ctx)
 #define RESULT ((s64)ARGUMENT(1))
+
+INLINE u64 first_word(u64 *ctx)
+{
+	u64 word;
+
+	bpf_probe_read_kernel(&word, sizeof(word), ctx);
+	return word;
+}
+
 #define MAY_RUN_OUT(name, kinds)                                                   \
 	CALL_EXIT(after_##name)                                                    \
 	{                                                                          \
@@ -90,10 +100,12 @@ INLINE void note_library(void *ctx, u32 descriptor)
 
 INLINE int handle_write(u64 *ctx, const enum lane lane)
 {
+	u64 registers = REGISTERS;
+
 	if (RESULT <= 0)
-		note_failure(ctx, REGISTERS, -RESULT, OF_SPACE, 1, lane);
+		note_failure(ctx, registers, -RESULT, OF_SPACE, 1, lane);
 	else if (has_turn(lane, AT_CALL))
-		note_write(ctx, SYSCALL_ARGUMENT_1(REGISTERS), ARGUMENT_2(REGISTERS), RESULT);
+		note_write(ctx, SYSCALL_ARGUMENT_1(registers), ARGUMENT_2(registers), RESULT);
 	return 0;
 }
 
