@@ -2,18 +2,17 @@ import os
 import re
 import shutil
 import tempfile
-import time
 
 import pytest
 
 from support.gpus import build_fake_nvml, nccl_library
-from support.guest import EmulatorFault, Guest, SecondOomKill
+from support.guest import EmulatorFault, Guest
 from support.guest_image import base_image, checkout_disk, torch_disk
 from support.requirements import unavailable
 from support.suites import KERNELS, kernel_of, suite_of
 
 TOOLS = ["qemu-system-x86_64", "mmdebstrap", "mke2fs", "ssh", "setpriv"]
-WORTH_REPEATING = [EmulatorFault.__name__, SecondOomKill.__name__]
+WORTH_REPEATING = [EmulatorFault.__name__]
 
 
 def pytest_collection_modifyitems(items):
@@ -27,16 +26,13 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Only these two get a test repeated."""
-    start = time.monotonic()
+    """Only a fault of the emulator gets a test repeated."""
     try:
         return (yield)
     except (Exception, pytest.fail.Exception) as error:
         guest = item.funcargs.get("guest")
         if guest and guest.met_emulator_fault():
             raise EmulatorFault from error
-        if guest and guest.responds() and guest.met_second_oom_kill(time.monotonic() - start):
-            raise SecondOomKill from error
         raise
 
 

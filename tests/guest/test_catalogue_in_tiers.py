@@ -7,14 +7,6 @@ from support.catalogue import CATALOGUE, FURTHER, check_in_tier
 from support.managers import stop_slurm
 
 pytestmark = pytest.mark.slow
-DROP_IN = "/etc/systemd/system/rankwatch.service.d"
-
-
-def restart_in(guest, tier):
-    command = f"/opt/rankwatch/bin/python -I -m rankwatch daemon --tier {tier}"
-    lines = rf"[Service]\nExecStart=\nExecStart={command}\n" if tier else ""
-    guest.shell(f"mkdir -p {DROP_IN}; printf '{lines}' > {DROP_IN}/tier.conf")
-    guest.shell("systemctl daemon-reload; systemctl restart rankwatch")
 
 
 def kernel_for(scenario):
@@ -25,7 +17,7 @@ def kernel_for(scenario):
 @pytest.fixture(scope="module", autouse=True)
 def back_to_the_default(guest):
     yield
-    restart_in(guest, None)
+    guest.restart_service()
 
 
 @pytest.mark.parametrize(
@@ -45,7 +37,7 @@ def back_to_the_default(guest):
 )
 def test_cause(guest, tier, scenario):
     if guest.ask("doctor")["tier"] != tier:
-        restart_in(guest, tier)
+        guest.restart_service(tier)
     # Without probes the daemon reads output only from a file.
     to_a_file = ["sh", "-c", 'exec "$@" 2>/var/tmp/job.log', "sh"]
     _, _, culprit = scenario.play(guest, guest.toy_job, to_a_file)

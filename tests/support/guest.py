@@ -1,7 +1,6 @@
 """The QEMU guest, where tests may use the whole node: systemd, cgroups, OOM kills, other users."""
 
 import contextlib
-import itertools
 import json
 import re
 import shlex
@@ -20,13 +19,12 @@ NUMA_NODES = 2
 PROCESSORS = {"6.1": "Nehalem", "6.12": "Nehalem,+la57", "newest": "Nehalem"}
 # How long a kernel that has begun to crash gets to say why.
 LAST_WORDS = 3
-# Seconds in which a victim's memory is given back.
-FREEING = 0.5
 KERNEL_OPTIONS = (
     "root=/dev/vda rw console=ttyS0 quiet mitigations=off no_timer_check"
     " tsc=reliable clocksource=tsc"  # the HPET is slow to emulate
     " norandmaps"  # QEMU reuses its translation of a library only at the same address
 )
+DROP_IN = "/etc/systemd/system/rankwatch.service.d"
 CRASH = r"Oops: |int3: |Kernel panic"
 
 
@@ -34,12 +32,6 @@ class EmulatorFault(Exception):
     """With two threads, QEMU 7.2 and 10.0 now and then run a stale translation of kernel code that
     is being patched, and the guest dies of "Oops: int3". Turning any tracepoint on and off in a
     loop shows it within minutes, without rankwatch. One thread would double the tests' time.
-    """
-
-
-class SecondOomKill(Exception):
-    """The kernel has killed again before its first victim's memory was free; see docs/memory.md.
-    Emulation makes the moment in which that can happen many times longer.
     """
 
 
@@ -68,14 +60,6 @@ class Guest(Machine):
     def met_emulator_fault(self):
         crashes = [line for line in self.console if re.search(CRASH, line)]
         return bool(crashes) and "int3" in crashes[0]
-
-    def met_second_oom_kill(self, seconds):
-        """Within the last so many."""
-        log = self.shell("cat /proc/uptime; dmesg")
-        since = float(log.split()[0]) - seconds
-        found = map(float, re.findall(r"^\[ *([\d.]+)\] .* invoked oom-killer", log, re.M))
-        times = [each for each in found if each > since]
-        return any(later - earlier < FREEING for earlier, later in itertools.pairwise(times))
 
     def _boot_files(self):
         if self.kernel == "newest":
@@ -142,6 +126,13 @@ class Guest(Machine):
         self.run("systemctl", "mask", "--now", "systemd-oomd.socket", "systemd-oomd")
         self.run("rankwatch", "install")
         self.run("systemctl", "enable", "--now", "rankwatch")
+
+    def restart_service(self, tier=None):
+        """Restarts it in that tier, or in the best one."""
+        command = f"/opt/rankwatch/bin/python -I -m rankwatch daemon --tier {tier}"
+        lines = rf"[Service]\nExecStart=\nExecStart={command}\n" if tier else ""
+        self.shell(f"mkdir -p {DROP_IN}; printf '{lines}' > {DROP_IN}/tier.conf")
+        self.shell("systemctl daemon-reload; systemctl reset-failed; systemctl restart rankwatch")
 
     def limited_slice(self, name, *properties):
         """What to put before a command to run it in a scope below a slice with limits."""
@@ -230,13 +221,13 @@ class Guest(Machine):
 
 
 @contextlib.contextmanager
-def guest_with_checkout(folder, files=()):
+def guest_with_checkout(folder, files=(), kernel="6.12"):
     """For the benchmarks, which have no fixtures."""
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder]
     subprocess.run([*build, CHECKOUT], check=True, capture_output=True)
     (sockets := folder / "ssh").mkdir()
     disk = checkout_disk(next(folder.glob("*.whl")), folder, files)
-    guest = Guest(base_image(), [disk, torch_disk()], "6.12", sockets)
+    guest = Guest(base_image(), [disk, torch_disk()], kernel, sockets)
     try:
         guest.start_afresh()
         yield guest

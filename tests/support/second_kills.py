@@ -1,0 +1,74 @@
+"""Counts second OOM kills in the guest, with rankwatch in each tier and without it.
+
+python -m support.second_kills [--kills N] [--kernel NAME] [--alone] [WATCHER...]
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from support.guest import guest_with_checkout
+
+WATCHERS = ["libbpf", "netlink", "procfs", "run"]
+# `run` has its own processes inside the limit.
+LIMITS = {"run": "MemoryMax=112M"}
+LIMIT = "MemoryMax=64M"
+PRIVATE = {"RANKWATCH_SOCKET": "/none", "RANKWATCH_STATE_DIR": "/tmp/second-kills"}
+ASK = (
+    "import rankwatch, sys\n"
+    "def cause(pid):\n"
+    "    try: report = rankwatch.Client().why(int(pid))\n"
+    "    except rankwatch.RankwatchError: return None\n"
+    "    return report.finding(report.subject).cause\n"
+    "print(sum(cause(pid) == 'oom_cgroup' for pid in sys.argv[1:]))"
+)
+
+
+def count_kills(guest, watcher, kills, *options):
+    """Returns the second kills, and how many of the first ones the watcher has explained.
+
+    `watcher` is `run`, a tier of the service, `reader` or `none`. The service must be in that
+    tier, or else stopped.
+    """
+    job = [*guest.job("repeated_oom"), kills, watcher, *options]
+    alone = {"user": "alice", "env": PRIVATE} if watcher == "run" else {}
+    if alone:
+        settings = [f"{name}={value}" for name, value in PRIVATE.items()]
+        unprivileged = ["setpriv", "--reuid=alice", "--regid=alice", "--clear-groups"]
+        job = [*unprivileged, "env", *settings, "rankwatch", "run", "--", *job]
+    limited = guest.limited_slice("kills", LIMITS.get(watcher, LIMIT))
+    counted = json.loads(guest.run(*limited, *job).stdout.splitlines()[-1])
+    if watcher not in WATCHERS:
+        return counted["second_kills"], 0
+    if alone:
+        causes = [each["cause"] for each in guest.ask("jobs", "--limit", 1000, **alone)]
+        guest.run("rm", "-r", PRIVATE["RANKWATCH_STATE_DIR"])
+        return counted["second_kills"], causes.count("oom_cgroup")
+    return counted["second_kills"], int(guest.run("python", "-c", ASK, *counted["victims"]).stdout)
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--kills", type=int, default=50, help="for each watcher")
+    parser.add_argument("--kernel", default="6.12")
+    parser.add_argument("--alone", action="store_true", help="the neighbour does not allocate")
+    parser.add_argument("watchers", nargs="*")
+    options = parser.parse_args()
+    in_turns = [each for watcher in WATCHERS for each in ("none", watcher)]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        guest_with_checkout(Path(folder), kernel=options.kernel) as guest,
+    ):
+        for watcher in options.watchers or [*in_turns, "reader"]:
+            if watcher in ("none", "reader", "run"):
+                guest.run("systemctl", "stop", "rankwatch")
+            else:
+                guest.restart_service(watcher)
+            kills = options.kills // 5 if watcher == "reader" else options.kills
+            counts = count_kills(guest, watcher, kills, *["alone"] * options.alone)
+            print("KILLS", watcher, kills, *counts, flush=True)
+
+
+if __name__ == "__main__":
+    main()
