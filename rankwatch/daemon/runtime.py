@@ -10,7 +10,9 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
+from rankwatch.daemon.pausing import pause_at_oom_kills
 from rankwatch.model.text import printable
+from rankwatch.system import manager
 
 _M_ARENA_MAX = -8
 
@@ -40,6 +42,10 @@ def run_and_exit(main: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
     # and a turn of another thread.
     gc.freeze()
     sys.setswitchinterval(0.001)
+
+    # The service is under no limit of a job's.
+    if not manager.is_supervised():
+        pause_at_oom_kills()
 
     uvloop.new_event_loop().run_until_complete(main())
     sys.stderr.flush()

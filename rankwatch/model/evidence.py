@@ -129,6 +129,11 @@ class Member(Record):
         return self.exit is None
 
     @property
+    def is_unread(self) -> bool:
+        """Whether it was too close to an OOM kill to be read, at its last sample."""
+        return bool(self.surroundings and self.surroundings.unread_since)
+
+    @property
     def exit_time(self) -> int:
         """Far in the future if it has not exited, or not at a known time."""
         return (self.exit and self.exit.time) or 1 << 63

@@ -152,6 +152,7 @@ class RankState(Record):
     all_io: int  # by all its threads
     rss: int
     wait: Wait | None = None  # None while it runs
+    near_limit: bool = False  # so close to an OOM kill that its stack may not be read
 
 
 class RankView(Record):
@@ -176,6 +177,10 @@ class RankView(Record):
     @property
     def wait(self) -> Wait | None:
         return self.look.wait if self.look else None
+
+    @property
+    def is_near_limit(self) -> bool:
+        return bool(self.look and self.look.near_limit)
 
     @property
     def is_obstructed(self) -> bool:

@@ -52,6 +52,7 @@ class Surroundings(Record):
     limits: list[CgroupReading]  # the cgroup and those of its ancestors that have a limit
     unit: str | None = None
     dies_together: str | None = None  # the cgroup with memory.oom.group set
+    unread_since: int | None = None  # it has been too close to an OOM kill to be read
 
     @property
     def tightest(self) -> CgroupReading | None:

@@ -14,8 +14,11 @@ def as_executed(found: proc.Stat, variables: dict[str, str]) -> Executed | None:
         return None
     event = Executed(process, proc.ancestors(found), proc.command(found.key.pid), variables)
     event.only_forked = found.only_forked
-    # All of it was read by pid, which may meanwhile have passed to another process.
-    return event if proc.is_alive(found.key) else None
+    # All of it was read by pid, which may meanwhile have passed to another process. And what the
+    # guard declined would pass for an empty command or environment.
+    after = proc.stat(found.key.pid)
+    is_whole = after and after.key == found.key and after.is_current and found.is_current
+    return event if after and is_whole and not after.exited else None
 
 
 def running_trees(watch_filter: WatchFilter, roots: set[ProcessKey]) -> list[Executed]:

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from rankwatch.sources import proc
+from rankwatch.sources.memory.guard import GUARD
 
 NO_GROUP = 65534
 # The C library's own setgroups would change every thread.
@@ -42,7 +43,8 @@ class Rights(NamedTuple):
 def rights_of(pid: int) -> Rights | None:
     """Returns a process's rights. None if it is setuid or non-dumpable, and so closed to its user.
 
-    An exec can change that, so ask after opening or reading what it is to vouch for.
+    An exec can change that, so ask after opening or reading what it is to vouch for. None too
+    while the guard declines: earlier rights cannot vouch for anything.
     """
     status = proc.read_file(f"/proc/{pid}/status", _MAX_STATUS) or b""
     uids, gids, groups = (
@@ -111,8 +113,7 @@ class MappedObject(NamedTuple):
 def mapped_objects(pid: int, name: re.Pattern[bytes]) -> list[MappedObject]:
     """The files with such a name whose start the process has mapped."""
     try:
-        with open(f"/proc/{pid}/maps", "rb") as maps:
-            found = _FIRST_PAGE.findall(maps.read(_MAX_MAPS))
+        found = _FIRST_PAGE.findall(proc.read_whole(f"/proc/{pid}/maps", _MAX_MAPS))
     except OSError:
         return []
     return [
@@ -141,7 +142,8 @@ def open_regular(link: str, inode: int | None = None, rights: Rights | None = No
 
 
 def open_mapped(pid: int, mapped: MappedObject) -> int | None:
-    if not (rights := rights_of(pid)):
+    """Opens a library to put probes on it, which holds the process's memory for long."""
+    if not GUARD.allows(pid, for_long=True) or not (rights := rights_of(pid)):
         return None
     file = open_file(pid, mapped.path, rights, mapped.inode)
     # This still leads to a library that has been replaced, but needs CAP_SYS_ADMIN.

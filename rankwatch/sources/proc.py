@@ -1,25 +1,52 @@
-"""Reads /proc. A process can vanish at any moment, so readers return None when it has."""
+"""Reads /proc. A process can vanish at any moment, so readers return None when it has.
 
+Every read that holds a process's memory is here, and asks the guard first. While that declines,
+a process keeps its identity and an estimated size, and the rest reads as if it were denied.
+"""
+
+import contextlib
+import errno
 import os
 import pwd
 import re
+import select
 import time
-from typing import NamedTuple
+from typing import BinaryIO, Generic, NamedTuple, TypeVar
 
+from rankwatch import linux
 from rankwatch.model.masking import mask_command, mask_text
-from rankwatch.model.memory import HostReading
-from rankwatch.model.process import Process, ProcessKey, ProcessMemory, SignalSender
+from rankwatch.model.process import CLOCK_TICK, Process, ProcessKey, ProcessMemory, SignalSender
 from rankwatch.model.text import decode
+from rankwatch.sources import kernel_files
+from rankwatch.sources.kernel_files import MAX_MOUNT_TABLE as MAX_MOUNT_TABLE
+from rankwatch.sources.kernel_files import Mount as Mount
+from rankwatch.sources.kernel_files import as_text as as_text
+from rankwatch.sources.kernel_files import field as field
+from rankwatch.sources.kernel_files import host_memory as host_memory
+from rankwatch.sources.kernel_files import kibibytes as kibibytes
+from rankwatch.sources.kernel_files import mounts as mounts
+from rankwatch.sources.kernel_files import pids as pids
+from rankwatch.sources.memory import oom_scores
+from rankwatch.sources.memory.guard import GUARD
+
+T = TypeVar("T")
 
 MAX_COMMAND = 4095
 _MAX_THREADS = 1024
 MAX_ENVIRONMENT = 4 << 20
 MAX_ANCESTORS = 10
 MAX_VARIABLE = 127
-MAX_MOUNT_TABLE = 4 << 20
 CAP_NET_ADMIN = 12
 PAGE = os.sysconf("SC_PAGE_SIZE")
 _FORKED_WITHOUT_EXEC = 0x40
+# The files for which the kernel takes a reference to the address space.
+HOLDS_MEMORY = re.compile(
+    r"/proc/(?:\d+/task/)?(\d+)/"
+    r"(stat|statm|status|cmdline|environ|auxv|mem|maps|numa_maps|smaps|smaps_rollup|pagemap)$"
+)
+# It ends as a layout does in the middle of an exec, after which a process is looked at again.
+_UNREAD_LAYOUT = b"unread 0"
+_FEWEST_TO_PRUNE = 256
 
 
 class Stat(NamedTuple):
@@ -31,18 +58,79 @@ class Stat(NamedTuple):
     layout: bytes  # where its arguments and environment lie; exec changes that
     start_stack: int
     flags: int
+    state: bytes = b""  # of its main thread
+    cpu: int = 0
+    children_cpu: int = 0  # of those that it has waited for
+    rss: int = 0
+
+    @property
+    def is_current(self) -> bool:
+        """False if the guard declined, and this is an earlier reading."""
+        return self.layout != _UNREAD_LAYOUT
 
     @property
     def only_forked(self) -> bool:
         return bool(self.flags & _FORKED_WITHOUT_EXEC)
 
 
-class Mount(NamedTuple):
-    device: int
-    root: str
-    point: str
-    filesystem: str
-    options: list[str]
+class _LastRead(Generic[T]):
+    """What was last read of each pid that still exists."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, T] = {}
+        self._prune_at = _FEWEST_TO_PRUNE
+
+    def get(self, pid: int) -> T | None:
+        return self._values.get(pid)
+
+    def note(self, pid: int, value: T) -> T:
+        self._values[pid] = value
+        if len(self._values) > self._prune_at:
+            for gone in set(self._values).difference(pids()):
+                self._values.pop(gone, None)
+            self._prune_at = max(2 * len(self._values), _FEWEST_TO_PRUNE)
+        return value
+
+
+_stats: _LastRead[Stat] = _LastRead()
+_memories: _LastRead[ProcessMemory] = _LastRead()
+
+
+def _check(path: str) -> None:
+    if (held := HOLDS_MEMORY.match(path)) and not GUARD.allows(int(held[1])):
+        raise OSError(errno.EAGAIN, "the process is too close to an OOM kill", path)
+
+
+def read_file(path: str, limit: int = 1 << 14) -> bytes | None:
+    """Returns what one read gives. None if that fails, or if the guard declines."""
+    try:
+        _check(path)
+    except OSError:
+        return None
+    return kernel_files.read_file(path, limit)
+
+
+def read_whole(path: str, limit: int) -> bytes:
+    """Returns a long file, asking the guard for each piece. Raises OSError. Can block."""
+    content = bytearray()
+    with open_file(path) as file:
+        while len(content) < limit and (piece := file.read(min(limit - len(content), 1 << 16))):
+            content += piece
+            _check(path)
+    return bytes(content)
+
+
+def open_file(path: str) -> BinaryIO:
+    """Opens a file for `read_at`. Raises OSError, also if the guard declines."""
+    _check(path)
+    return open(path, "rb", buffering=0)
+
+
+def read_at(pid: int, descriptor: int, size: int, offset: int) -> bytes:
+    """Reads from the process's open `mem` or `pagemap`. Raises OSError. Can block."""
+    if not GUARD.allows(pid):
+        raise OSError(errno.EAGAIN, "the process is too close to an OOM kill")
+    return os.pread(descriptor, size, offset)
 
 
 def threads(pid: int) -> list[int]:
@@ -53,29 +141,16 @@ def threads(pid: int) -> list[int]:
         return []
 
 
-def read_file(path: str, limit: int = 1 << 14) -> bytes | None:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
-        return None
-    try:
-        return os.read(descriptor, limit)
-    except OSError:
-        return None
-    finally:
-        os.close(descriptor)
-
-
-def pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
-
-
 def stat(pid: int) -> Stat | None:
-    head, _, tail = (read_file(f"/proc/{pid}/stat") or b"").rpartition(b") ")
+    """While the guard declines, returns the last reading, or None if there was none."""
+    if not GUARD.allows(pid):
+        last = _stats.get(pid)
+        return last._replace(layout=_UNREAD_LAYOUT, exited=False) if last else None
+    head, _, tail = (kernel_files.read_file(f"/proc/{pid}/stat") or b"").rpartition(b") ")
     fields = tail.split()
     if len(fields) < 50:
         return None
-    return Stat(
+    found = Stat(
         key=ProcessKey(pid, int(fields[19])),
         parent=int(fields[1]),
         comm=decode(head.partition(b"(")[2]),
@@ -85,29 +160,72 @@ def stat(pid: int) -> Stat | None:
         layout=b" ".join(fields[45:49]),
         start_stack=int(fields[25]),
         flags=int(fields[6]),
+        state=fields[0],
+        cpu=(int(fields[11]) + int(fields[12])) * CLOCK_TICK,
+        children_cpu=(int(fields[13]) + int(fields[14])) * CLOCK_TICK,
+        rss=int(fields[21]) * PAGE,
     )
+    return _stats.note(pid, found)
 
 
-def is_alive(key: ProcessKey) -> bool:
+def is_alive(key: ProcessKey, or_zombie: bool = False) -> bool:
     found = stat(key.pid)
-    return found is not None and found.key == key and not found.exited
+    if found and found.is_current:
+        return found.key == key and (or_zombie or not found.exited)
+    # Only `stat` has the start time, so the pid is taken to be its own unless a later one had it.
+    if found and found.key.start > key.start:
+        return False
+    try:
+        with _pidfd(key.pid) as pidfd:
+            exits = select.poll()
+            exits.register(pidfd, select.POLLIN)
+            return or_zombie or not exits.poll(0)
+    except OSError as error:  # before Linux 5.3, or forbidden
+        return error.errno in (errno.ENOSYS, errno.EPERM, errno.EMFILE) and _exists(key.pid)
+
+
+def _exists(pid: int) -> bool:
+    return os.path.exists(f"/proc/{pid}")
+
+
+def _pidfd(pid: int) -> BinaryIO:
+    return open(linux.pidfd_open(pid), "rb", buffering=0)
 
 
 def process(found: Stat) -> Process | None:
-    pid = found.key.pid
-    status = read_file(f"/proc/{pid}/status")
+    return describe(found.key, found.comm)
+
+
+def describe(key: ProcessKey, comm: str | None = None) -> Process | None:
+    pid = key.pid
+    if comm is None:
+        comm = decode(read_file(f"/proc/{pid}/comm") or b"").removesuffix("\n")
+    status = read_file(f"/proc/{pid}/status") or _status_from_outside(pid)
     if not status:
         return None
     namespace_pids = field(status, b"NSpid")
     return Process(
-        key=found.key,
+        key=key,
         uid=int(field(status, b"Uid")[0]),
-        comm=found.comm,
-        program=os.path.basename(executable(pid) or "") or found.comm,
+        comm=comm,
+        program=os.path.basename(executable(pid) or "") or comm,
         ns_pid=int(namespace_pids[-1]) if namespace_pids else pid,
         pid_namespace=pid_namespace(pid),
         is_setid=any(len({*field(status, name)[:2]}) > 1 for name in (b"Uid", b"Gid")),
     )
+
+
+def _status_from_outside(pid: int) -> bytes | None:
+    """Returns the lines Uid and NSpid of a status that may not be read."""
+    try:
+        # The folder is its effective user's. The files in it are root's if it is setuid.
+        owners = tuple(os.stat(f"/proc/{pid}/{name}").st_uid for name in ("", "status"))
+    except OSError:
+        return None
+    lines = b"\nUid: %d %d\n" % owners
+    with contextlib.suppress(OSError), _pidfd(pid) as pidfd:
+        lines += read_file(f"/proc/self/fdinfo/{pidfd.fileno()}") or b""
+    return lines
 
 
 def ancestors(found: Stat) -> list[Process]:
@@ -166,8 +284,7 @@ def parse_command(raw: bytes) -> list[str]:
 def variables(pid: int, names: frozenset[str]) -> dict[str, str]:
     """Returns those environment variables. Can block while the process holds its memory lock."""
     try:
-        with open(f"/proc/{pid}/environ", "rb") as environment:
-            return parse_variables(environment.read(MAX_ENVIRONMENT), names)
+        return parse_variables(read_whole(f"/proc/{pid}/environ", MAX_ENVIRONMENT), names)
     except OSError:
         return {}
 
@@ -182,58 +299,22 @@ def parse_variables(raw: bytes, names: frozenset[str]) -> dict[str, str]:
 
 
 def memory(pid: int) -> ProcessMemory | None:
-    status = read_file(f"/proc/{pid}/status")
+    """While the guard declines, returns the last reading, corrected by the OOM score."""
+    if not GUARD.allows(pid):
+        return oom_scores.estimate(pid, _memories.get(pid))
+    status = kernel_files.read_file(f"/proc/{pid}/status")
     if not status or b"\nRssAnon:" not in status:
         return None
     names = (b"RssAnon", b"RssFile", b"RssShmem", b"VmSwap", b"VmHWM")
     anon, file, shmem, swap, peak = (kibibytes(status, name) for name in names)
     pinned = max(kibibytes(status, b"VmLck"), kibibytes(status, b"VmPin"))
-    return ProcessMemory(time.monotonic_ns(), anon, file, shmem, swap, peak, pinned)
+    found = ProcessMemory(time.monotonic_ns(), anon, file, shmem, swap, peak, pinned)
+    return _memories.note(pid, found)
 
 
 def anon_size(pid: int) -> int:
-    pages = (read_file(f"/proc/{pid}/statm", 128) or b"0 0 0").split()
-    return max(int(pages[1]) - int(pages[2]), 0) * PAGE
-
-
-def mounts(pid: int) -> list[Mount]:
-    try:
-        with open(f"/proc/{pid}/mountinfo", "rb") as file:
-            lines = file.read(MAX_MOUNT_TABLE).split(b"\n")[:-1]
-    except OSError:
-        return []
-    table = []
-    for line in lines:
-        where, _, what = line.partition(b" - ")
-        device, root, point = where.split(b" ")[2:5]
-        filesystem, _, options = os.fsdecode(what).split(" ")[:3]
-        number = os.makedev(*map(int, device.split(b":")))
-        table.append(
-            Mount(number, _unescape(root), _unescape(point), filesystem, options.split(","))
-        )
-    return table
-
-
-def _unescape(path: bytes) -> str:
-    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), path))
-
-
-def as_text(path: str) -> str:
-    """A path from the file system, as it may be stored and shown."""
-    return decode(os.fsencode(path))
-
-
-def host_memory() -> HostReading:
-    info = b"\n" + (read_file("/proc/meminfo") or b"")
-    return HostReading(
-        total=kibibytes(info, b"MemTotal"),
-        available=kibibytes(info, b"MemAvailable"),
-        page_cache=kibibytes(info, b"Active(file)") + kibibytes(info, b"Inactive(file)"),
-        swap_used=kibibytes(info, b"SwapTotal") - kibibytes(info, b"SwapFree"),
-        swap_total=kibibytes(info, b"SwapTotal"),
-        shmem=kibibytes(info, b"Shmem"),
-        anon=kibibytes(info, b"AnonPages"),
-    )
+    found = memory(pid)
+    return found.anon if found else 0
 
 
 def node_oom_kills() -> int | None:
@@ -249,7 +330,7 @@ def has_capability(number: int) -> bool:
 def may_read_memory(pid: int) -> bool:
     """Whether this process may read that one's memory, which takes the same right as ptrace."""
     try:
-        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+        open_file(f"/proc/{pid}/mem").close()
     except OSError:
         return False
     return True
@@ -284,16 +365,3 @@ def user_name(uid: int) -> str:
         return as_text(pwd.getpwuid(uid).pw_name)
     except KeyError:
         return str(uid)
-
-
-def field(content: bytes, name: bytes, separator: bytes = b":") -> list[bytes]:
-    """The values on the line that starts with `name`; the first line is never found."""
-    start = content.find(b"\n" + name + separator)
-    if start < 0:
-        return []
-    return content[start + len(name) + 2 : content.find(b"\n", start + 1)].split()
-
-
-def kibibytes(content: bytes, name: bytes) -> int:
-    values = field(content, name)
-    return int(values[0]) << 10 if values else 0

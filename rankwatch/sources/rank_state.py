@@ -44,6 +44,8 @@ _SLEEPS_IN: dict[str, WaitKind] = {
     "nanosleep": "sleep",
     "do_wait": "child",
 }
+# For a process whose `stat` may not be read.
+_STATES_BY_FUNCTION = {"": b"R", "do_signal_stop": b"T", "get_signal": b"T", "ptrace_stop": b"t"}
 _PLAIN: dict[str | None, WaitKind] = {
     "lock": "lock", "sleep": "sleep", "input": "input", "socket": "socket", "child": "child"
 }  # fmt: skip
@@ -82,35 +84,39 @@ def _pid(match: re.Match[bytes] | None) -> int | None:
 
 
 def look_at(key: ProcessKey, workers: list[ProcessKey]) -> RankState | None:
-    main = f"/proc/{key.pid}/task/{key.pid}"
-    whole, thread = _status(f"/proc/{key.pid}"), _status(main)
-    if not whole or not thread or int(whole[19]) != key.start:
+    if not proc.is_alive(key, or_zombie=True):
         return None
+    main, found = f"/proc/{key.pid}/task/{key.pid}", proc.stat(key.pid)
+    state = found.state if found and found.is_current else None
+    own_cpu, children_cpu = _cpu(key.pid, found)
     others = [f"/proc/{worker.pid}" for worker in workers]
     return RankState(
         time=time.monotonic_ns(),
         main_cpu=main_cpu(key.pid),
-        cpu=_cpu(whole[11:13]),
-        workers_cpu=_cpu(whole[13:15]) + sum(_cpu(_status(other)[11:15]) for other in others),
+        cpu=own_cpu,
+        workers_cpu=children_cpu + sum(_family_cpu(worker.pid) for worker in workers),
         io=sum(map(_bytes_moved, [main, *others])),
         all_io=_bytes_moved(f"/proc/{key.pid}"),
-        rss=int(whole[21]) * proc.PAGE,
-        wait=_wait(key.pid, main, thread[0]),
+        rss=found.rss if found else 0,
+        wait=_wait(key.pid, main, state),
+        near_limit=not state,
     )
 
 
 def main_cpu(pid: int) -> int:
     """The CPU time of its main thread. Where the kernel has schedstat, this never blocks."""
     main = f"/proc/{pid}/task/{pid}"
-    scheduled = (proc.read_file(f"{main}/schedstat") or b"0").split()[0]
-    return int(scheduled) or _cpu(_status(main)[11:13])
+    if scheduled := int((proc.read_file(f"{main}/schedstat") or b"0").split()[0]):
+        return scheduled
+    ticks = (proc.read_file(f"{main}/stat") or b"").rpartition(b") ")[2].split()[11:13]
+    return sum(map(int, ticks)) * CLOCK_TICK if ticks else _cpu_clock(pid)
 
 
 def those_at_work(pids: set[int]) -> set[int]:
     """Returns the processes that compute, read or write within a second."""
 
     def counters(pid: int) -> tuple[int, int]:
-        return _cpu(_status(f"/proc/{pid}")[11:15]), _bytes_moved(f"/proc/{pid}")
+        return _family_cpu(pid), _bytes_moved(f"/proc/{pid}")
 
     before = {pid: counters(pid) for pid in pids}
     time.sleep(bool(pids))
@@ -137,22 +143,33 @@ def path_in(pid: int, path: bytes) -> str:
     return mask_path(os.path.join(_link(f"/proc/{pid}/cwd"), decode(path)))
 
 
-def _status(folder: str) -> list[bytes]:
-    return (proc.read_file(f"{folder}/stat") or b"").rpartition(b") ")[2].split()
+def _cpu(pid: int, found: proc.Stat | None) -> tuple[int, int]:
+    """Returns its own CPU time, and that of the children that it has waited for."""
+    own = found.cpu if found and found.is_current else _cpu_clock(pid)
+    return own, found.children_cpu if found else 0
 
 
-def _cpu(ticks: list[bytes]) -> int:
-    return sum(map(int, ticks)) * CLOCK_TICK
+def _family_cpu(pid: int) -> int:
+    return sum(_cpu(pid, proc.stat(pid)))
+
+
+def _cpu_clock(pid: int) -> int:
+    """Returns the CPU time of all its threads, without holding its memory as `stat` does."""
+    try:
+        return time.clock_gettime_ns(~pid << 3 | 2)  # what clock_getcpuclockid(3) gives
+    except OSError:
+        return 0
 
 
 def _bytes_moved(folder: str) -> int:
     return sum(map(int, (proc.read_file(f"{folder}/io") or b"").split()[1:4:2]))
 
 
-def _wait(pid: int, main: str, state: bytes) -> Wait | None:
+def _wait(pid: int, main: str, state: bytes | None) -> Wait | None:
+    function = decode(proc.read_file(f"{main}/wchan") or b"").strip("0")
+    state = state or _STATES_BY_FUNCTION.get(function, b"S")
     if state == b"R":
         return None
-    function = decode(proc.read_file(f"{main}/wchan") or b"").strip("0")
     if state in b"Tt" or re.search("freezer|refrigerator", function):
         return Wait("stopped", "a debugger" if state == b"t" else None)
     call = (proc.read_file(f"{main}/syscall") or b"").split()
@@ -210,10 +227,11 @@ def _link(path: str) -> str:
 
 def _path_at(pid: int, address: int) -> str | None:
     try:
-        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        with proc.open_file(f"/proc/{pid}/mem") as memory:
             # It chose the address, and may have executed a setuid program since.
             if not rights_of(pid):
                 return None
-            return path_in(pid, os.pread(memory.fileno(), _MAX_PATH, address).partition(b"\0")[0])
+            path = proc.read_at(pid, memory.fileno(), _MAX_PATH, address)
+            return path_in(pid, path.partition(b"\0")[0])
     except (OSError, OverflowError):
         return None

@@ -144,9 +144,10 @@ def _is_in(pid: int, cgroup: str) -> bool:
 
 
 def _may_be_moving_itself(pid: int) -> bool:
-    head, _, tail = _about(pid, "stat").rpartition(b") ")
-    if head.partition(b"(")[2] not in _SELF_MOVERS:
+    # The name first: reading `stat` holds a process's memory, and a rank can be an OOM victim.
+    if _about(pid, "comm").removesuffix(b"\n") not in _SELF_MOVERS:
         return False
+    tail = _about(pid, "stat").rpartition(b") ")[2]
     started = int(tail.split()[19]) / os.sysconf("SC_CLK_TCK")
     return time.clock_gettime(time.CLOCK_BOOTTIME) - started < _SELF_MOVING_SECONDS
 

@@ -59,6 +59,8 @@ def _record_sample(
             memory.pinned = previous.pinned
         member.memory = memory
     if around := event.surroundings:
+        if around.unread_since and member.surroundings and member.surroundings.unread_since:
+            around.unread_since = member.surroundings.unread_since
         member.surroundings = around
         _record_surroundings(job, around)
         if record:

@@ -41,7 +41,8 @@ class DumpCollector:
                 attempt = _Attempt(job.attempt)
             self._attempts[job.id] = attempt
             for rank in job.living_ranks:
-                if rank.key not in attempt.locations and len(attempt.locations) < _MAX_RANKS:
+                is_new = rank.key not in attempt.locations and not rank.is_unread
+                if is_new and len(attempt.locations) < _MAX_RANKS:
                     attempt.locations[rank.key] = None
                     self._background.spawn(self._locate(job, rank, attempt))
 

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Coroutine, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias, TypeVar
 
 from rankwatch.daemon.threads import SLOW_READ_DEADLINE, Background
@@ -103,11 +103,11 @@ class MemoryCollector:
         read_events: Callable[[], object],
         inspector: ProcessInspector | None = None,
     ) -> None:
-        self._inspector = inspector
+        self._list_memory = inspector.memory if inspector else None
         self._background = background
         self._apply = apply
         self._read_events = read_events
-        self._sampler = Sampler()
+        self._sampler = Sampler(self._list_memory)
         self._newcomers: set[ProcessKey] = set()
         self._workers, self._mappings, self._holders = _CpuBudget(0), _CpuBudget(0), _CpuBudget(2)
         self._workers_read: dict[ProcessKey, float] = {}
@@ -190,6 +190,7 @@ class MemoryCollector:
             rank.key: self._workers_read.get(rank.key, 0) for _, rank in ranks
         }
         reads: list[_Read] = []
+        list_memory = self._list_memory and cache(self._list_memory)  # once for the round
         living = defaultdict(list)
         for job in {job.id: job for job, _ in ranks}.values():
             for worker in job.with_role("worker"):
@@ -201,7 +202,8 @@ class MemoryCollector:
             exactly = bool(workers) and not (record.placement and record.placement.placed)
             read[rank.key] = time.monotonic()
             if workers or (record.workers and record.workers.count):
-                reads.append((job.uid, partial(measure_workers, rank.key, workers, exactly)))
+                measure = partial(measure_workers, rank.key, workers, exactly, list_memory)
+                reads.append((job.uid, measure))
             if exactly or len(reads) >= 8:
                 break
         self._start_reads(self._workers, reads)
@@ -209,8 +211,11 @@ class MemoryCollector:
     def _read_mappings(self, ranks: list[Member]) -> None:
         known = {rank.key: self._size_when_mapped.get(rank.key, 0) for rank in ranks}
         sizes = {rank.key: rank.memory.rss for rank in ranks if rank.memory}
+        unread = {rank.key for rank in ranks if rank.is_unread}
         changed = [
-            key for key, size in sizes.items() if abs(size - known[key]) > NOTABLE_CHANGE * size
+            key
+            for key, size in sizes.items()
+            if abs(size - known[key]) > NOTABLE_CHANGE * size and key not in unread
         ]
         changed = sorted(changed, key=lambda key: known[key] - sizes[key])[:4]
         self._size_when_mapped = known | {key: sizes[key] for key in changed}
@@ -228,7 +233,8 @@ class MemoryCollector:
         )
 
         def find() -> MemoryHolders:
-            return find_holders(living, job.uid, limited, self._sampler.cgroups)
+            listed = self._list_memory() if self._list_memory else None
+            return find_holders(living, job.uid, limited, self._sampler.cgroups, listed)
 
         return find
 

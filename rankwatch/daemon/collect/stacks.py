@@ -22,6 +22,7 @@ from rankwatch.model.requests import TakeStacks
 from rankwatch.model.text import printable, program_name, timestamp
 from rankwatch.sources import proc
 from rankwatch.sources.base import ProcessInspector
+from rankwatch.sources.memory.guard import GUARD, margin
 from rankwatch.sources.python import py_spy
 from rankwatch.sources.python.frames import read_stacks
 from rankwatch.tracking.memory_warning import MemoryLimit
@@ -30,6 +31,7 @@ from rankwatch.tracking.memory_warning import MemoryLimit
 RELAXED_SHARE = 0.003
 LOW_MEMORY_SHARE = 0.03
 _LONGEST_PAUSE_ON_LOW_MEMORY = 5.0
+_LAST_SECONDS = 1.5
 _STARTED = SECOND // 2
 # A sample fails now and then on a stack that changes under it, and always where it is denied.
 _MAX_FAILURES = 4
@@ -61,6 +63,7 @@ class StackCollector:
         self._busy = False
         self._finished = self._cost = 0.0
         self._failures: dict[ProcessKey, int] = {}
+        self._last_taken: set[ProcessKey] = set()  # since their limit began to close
 
     def on_tick(self, jobs: list[tuple[JobEvidence, list[MemoryLimit]]]) -> None:
         """Sample the rank that needs it most, if the CPU share allows one now."""
@@ -73,19 +76,25 @@ class StackCollector:
             for short in [any(limit.is_low or limit.is_approaching for limit in limits)]
             for rank in job.with_role("rank")
             if rank.alive and rank.process.is_interpreter and self._needs_samples(rank, short)
-            if not _is_held(job, rank.key)
+            if not rank.is_unread and not _is_held(job, rank.key)
         ]
         self._failures = {rank.key: self._failures.get(rank.key, 0) for _, rank in wanting}
         wanting = [pair for pair in wanting if self._failures[pair[1].key] < _MAX_FAILURES]
         if not wanting:
             return
-        short, rank = max(wanting, key=lambda pair: (pair[0], _urgency(*pair)))
+        closing = {
+            key for job, limits in jobs if any(map(_is_closing, limits)) for key in job.members
+        }
+        self._last_taken &= closing
+        last = closing - self._last_taken
+        short, rank = max(wanting, key=lambda pair: (pair[1].key in last, pair[0], _urgency(*pair)))
         # A young job changes quickly, and is the likeliest to fail.
         youngest = (time.time_ns() - max(job.started for job, _ in jobs)) / SECOND
         pause = min(self._cost / RELAXED_SHARE, max(youngest / 4, self._cost / LOW_MEMORY_SHARE))
         if short or not rank.sampled_stacks:
             pause = min(self._cost / LOW_MEMORY_SHARE, _LONGEST_PAUSE_ON_LOW_MEMORY)
-        if time.monotonic() - self._finished >= pause:
+        if rank.key in last or time.monotonic() - self._finished >= pause:
+            self._last_taken |= last & {rank.key}
             self._busy = True
             self._background.spawn(self._sample(rank.process.uid, rank.key))
 
@@ -105,10 +114,16 @@ class StackCollector:
 
         try:
             sampled = await self._background.read_slowly(uid, timed)
-            self._failures[key] = 0 if sampled else self._failures.get(key, 0) + 1
+            if sampled or GUARD.allows(key.pid, for_long=True):
+                self._failures[key] = 0 if sampled else self._failures.get(key, 0) + 1
             self._apply([sampled] if sampled else [])
         finally:
             self._busy, self._finished = False, time.monotonic()
+
+
+def _is_closing(limit: MemoryLimit) -> bool:
+    """Whether the guard will soon decline to read the ranks under this limit."""
+    return limit.room < 3 * margin(limit.limit) or limit.seconds_left < _LAST_SECONDS
 
 
 def _is_held(job: JobEvidence, key: ProcessKey) -> bool:

@@ -166,7 +166,7 @@ def _excuse(position: Position, waiting: list[Position], silence: Silence) -> st
     reduces = any(
         each.lacks_ebpf and (each.in_backward or each.op == "all_reduce") for each in waiting
     )
-    if position.lacks_ebpf and not position.stack and progressing:
+    if (position.lacks_ebpf or view.is_near_limit) and not position.stack and progressing:
         # It may well be saving or evaluating.
         return "unread" if silence.lasted < LONG_WAIT_THRESHOLDS * silence.patience else None
     if silence.starting and progressing and not reduces:

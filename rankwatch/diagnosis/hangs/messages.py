@@ -44,6 +44,14 @@ _NO_STACKS = "Its Python stack: `rankwatch doctor` says what it takes to read th
 _ASK_ELSEWHERE = "Ask all of the job's nodes with `rankwatch why --hosts`."
 
 
+def _why_no_stack(position: Position) -> list[str]:
+    if position.stack:
+        return []
+    if position.view.is_near_limit:
+        return ["Its Python stack: that is not read so close to a memory limit."]
+    return [_NO_STACKS] * position.lacks_ebpf
+
+
 def describe_blockage(position: Position) -> tuple[str, str]:
     """Return what follows 'is', and the advice."""
     wait = position.wait or Wait("other")
@@ -148,8 +156,7 @@ class Wording:
         verdict = explain()
         if hang.kind in ("blocked", "straggler", "unseen"):
             verdict.basis = self._basis()
-            if self._culprits[0].lacks_ebpf and not self._culprits[0].stack:
-                verdict.missing.append(_NO_STACKS)
+            verdict.missing += _why_no_stack(self._culprits[0])
         if any(each.has_dump for each in self._waiting):
             verdict.basis.append("The calls are from the dumps of PyTorch's Flight Recorder.")
         return verdict
@@ -161,8 +168,8 @@ class Wording:
                 f"{waiting} {self._are(self._waiting)} waiting{self._where()} for {late}, which "
                 f"{self._are(self._culprits)} {doing}."
             )
-            unread = self._hang.excuse == "unread"
-            return Verdict("running", "inferred", summary, missing=[_NO_STACKS] * unread)
+            missing = _why_no_stack(self._culprits[0]) if self._hang.excuse == "unread" else []
+            return Verdict("running", "inferred", summary, missing=missing)
         advice = f"If that may take so long, {_LONGER_TIMEOUT}. Otherwise share it among the ranks."
         cause: Cause = "hang_blocked" if self._hang.excuse == "idle" else "hang_straggler"
         summary = f"{self._subject()} {doing}{self._meanwhile()}"

@@ -26,8 +26,7 @@ class Location(NamedTuple):
 def locate(key: ProcessKey, rank: int, started: int) -> Location | None:
     """Return where the process would write, by the variables that it was started with."""
     try:
-        with open(f"/proc/{key.pid}/environ", "rb") as file:
-            entries = file.read(proc.MAX_ENVIRONMENT).split(b"\0")
+        entries = proc.read_whole(f"/proc/{key.pid}/environ", proc.MAX_ENVIRONMENT).split(b"\0")
         folder = os.readlink(f"/proc/{key.pid}/cwd")
     except OSError:
         return None

@@ -1,140 +1,23 @@
-"""Reads memory figures from cgroup v1 and v2, and ties counted OOM kills to dying processes.
+"""Ties a cgroup's counted OOM kills to dying processes.
 
 The kernel counts a kill just before it sends the signal, and names no victim. A large process then
 takes seconds to exit, so the time of its exit would be no guide.
 """
 
-import os
-import re
 import time
-from collections.abc import Iterator
 from signal import SIGKILL
-from typing import NamedTuple
 
-from rankwatch.model.memory import NO_LIMIT, CgroupReading
 from rankwatch.model.process import SECOND, CountedKill, ProcessKey
 from rankwatch.sources import proc
-
-_PRESSURE = re.compile(rb"some avg10=([\d.]+)")
+from rankwatch.sources.memory.hierarchy import MemoryHierarchy as MemoryHierarchy
 
 # From the count to the signal, on a busy machine.
 _TO_THE_SIGNAL = SECOND // 4
+# A victim may not be read until it has let go of its memory, or the kernel has taken that.
+_TO_THE_FREEING = 3 * SECOND
 # From hitting a limit to the count. The kernel prints a long report in between.
 _TO_THE_COUNT = 10 * SECOND
 _EXITING = 0x4
-
-
-class _Names(NamedTuple):
-    usage: str
-    peak: str
-    prefix: bytes  # of the statistics that include descendants
-    anon: bytes
-    dirty: bytes
-
-
-_UNIFIED = _Names("memory.current", "memory.peak", b"", b"anon", b"file_dirty")
-_LEGACY = _Names("memory.usage_in_bytes", "memory.max_usage_in_bytes", b"total_", b"rss", b"dirty")
-
-
-class MemoryHierarchy:
-    """The mounted cgroup tree that has the memory controller. Paths are as in /proc/PID/cgroup."""
-
-    def __init__(self, mount_point: str, mount_root: str, unified: bool) -> None:
-        self._mount_point = mount_point
-        # In a container the mount shows only part of the tree.
-        self._mount_root = mount_root.rstrip("/")
-        self.unified = unified
-
-    @classmethod
-    def find(cls) -> "MemoryHierarchy | None":
-        mounts = proc.mounts(os.getpid())
-        legacy = [
-            mount for mount in mounts if mount.filesystem == "cgroup" and "memory" in mount.options
-        ]
-        found = legacy or [mount for mount in mounts if mount.filesystem == "cgroup2"]
-        return cls(found[0].point, found[0].root, unified=not legacy) if found else None
-
-    def path_in(self, membership: bytes) -> str | None:
-        """Returns the memory cgroup that `membership`, the content of /proc/PID/cgroup, names."""
-        for line in os.fsdecode(membership).split("\n")[:-1]:
-            _, controllers, path = line.split(":", 2)
-            if not controllers if self.unified else "memory" in controllers.split(","):
-                return path
-        return None
-
-    def lineage(self, path: str) -> Iterator[str]:
-        """The cgroup and its visible ancestors, innermost first."""
-        while self._folder(path):
-            yield path
-            if path == "/":
-                return
-            path = os.path.dirname(path)
-
-    def limit(self, path: str) -> int | None:
-        limit = self._number(path, "memory.max" if self.unified else "memory.limit_in_bytes")
-        return limit if limit is not None and limit < NO_LIMIT else None
-
-    def dies_together(self, path: str) -> bool:
-        return self._number(path, "memory.oom.group") == 1
-
-    def oom_kills(self, path: str) -> int | None:
-        """Returns the number of OOM kills since the cgroup was made."""
-        file = "memory.events" if self.unified else "memory.oom_control"
-        return self._count(path, file, b"oom_kill")
-
-    def limit_hits(self, path: str) -> int | None:
-        """How often its own limit set off the OOM killer. v1 counts mere reclaim as well."""
-        if self.unified:
-            own = self._count(path, "memory.events.local", b"oom")
-            return self._count(path, "memory.events", b"oom") if own is None else own
-        counts = [self._number(path, f"memory.{name}") for name in ("failcnt", "memsw.failcnt")]
-        return None if counts[0] is None else sum(filter(None, counts))
-
-    def read(self, path: str) -> CgroupReading:
-        statistics = b"\n" + (self._read(path, "memory.stat") or b"")
-        names = _UNIFIED if self.unified else _LEGACY
-
-        def count(name: bytes) -> int | None:
-            values = proc.field(statistics, names.prefix + name, b" ")
-            return int(values[0]) if values else None
-
-        active, inactive = count(b"active_file"), count(b"inactive_file")
-        pressure = _PRESSURE.match(self._read(path, "memory.pressure") or b"")
-        return CgroupReading(
-            path=proc.as_text(path),
-            usage=self._number(path, names.usage),
-            limit=self.limit(path),
-            anon=count(names.anon),
-            page_cache=None if active is None else active + (inactive or 0),
-            shmem=count(b"shmem"),
-            kernel_cache=count(b"slab_reclaimable") or 0,
-            dirty=count(names.dirty),
-            pressure=float(pressure[1]) if pressure else None,
-            peak=self._number(path, names.peak),
-        )
-
-    def inode(self, path: str) -> int | None:
-        try:
-            return os.stat(self._folder(path) or "").st_ino
-        except OSError:
-            return None
-
-    def _folder(self, path: str) -> str | None:
-        if not f"{path}/".startswith(f"{self._mount_root}/") or "/../" in f"{path}/":
-            return None
-        return self._mount_point + path.removeprefix(self._mount_root)
-
-    def _read(self, path: str, name: str) -> bytes | None:
-        folder = self._folder(path)
-        return proc.read_file(f"{folder}/{name}") if folder else None
-
-    def _count(self, path: str, file: str, name: bytes) -> int | None:
-        count = proc.field(b"\n" + (self._read(path, file) or b""), name, b" ")
-        return int(count[0]) if count else None
-
-    def _number(self, path: str, name: str) -> int | None:
-        content = (self._read(path, name) or b"").strip()
-        return int(content) if content.isdigit() else None
 
 
 class _Counter:
@@ -143,6 +26,7 @@ class _Counter:
         self.kills: int | None = kills
         self.latest: CountedKill | None = None
         self.rose_at = 0
+        self.undecided: list[ProcessKey] = []  # those that could not be read since then
         self._hits: dict[str, tuple[int, int]] = {}  # by cgroup: the count, and when it last rose
         self.read_limits()
 
@@ -220,10 +104,17 @@ class OomCounters:
         # Taken first, so that every rise gets a look, however long the watcher is held up.
         now = time.monotonic_ns()
         counter.read()
-        if counter.latest and now - counter.rose_at < _TO_THE_SIGNAL:
-            for key, (its_counter, _) in self._followed.items():
-                if its_counter is counter and key not in self._suspects and _is_dying(key):
+        keys, counter.undecided = counter.undecided, []
+        if not counter.latest or now - counter.rose_at >= _TO_THE_FREEING:
+            return
+        if now - counter.rose_at < _TO_THE_SIGNAL:
+            keys = [key for key, (its, _) in self._followed.items() if its is counter]
+        for key in keys:
+            if key in self._followed and key not in self._suspects:
+                if is_dying := _is_dying(key):
                     self._suspects[key] = counter.latest
+                elif is_dying is None:
+                    counter.undecided.append(key)
 
     def _counter_of(self, pid: int) -> _Counter | None:
         cgroups = self._cgroups
@@ -239,10 +130,15 @@ class OomCounters:
         return None
 
 
-def _is_dying(key: ProcessKey) -> bool:
-    """Whether it is dying or dead. At the reading before it was alive, as it is still followed."""
+def _is_dying(key: ProcessKey) -> bool | None:
+    """Whether it is dying or dead. At the reading before it was alive, as it is still followed.
+
+    None while it may not be read.
+    """
     found = proc.stat(key.pid)
-    if not found or found.key != key or found.flags & _EXITING:
+    if not proc.is_alive(key) or (found and found.flags & _EXITING):
         return True
     pending = proc.field(proc.read_file(f"/proc/{key.pid}/status") or b"", b"ShdPnd")
-    return not pending or bool(int(pending[0], 16) >> (SIGKILL - 1) & 1)
+    if not pending:
+        return None if proc.is_alive(key) else True
+    return bool(int(pending[0], 16) >> (SIGKILL - 1) & 1)

@@ -9,10 +9,11 @@ from itertools import islice
 
 from rankwatch.model.masking import mask_text
 from rankwatch.model.memory import MemoryHolders, Neighbour, Tmpfs, is_within
+from rankwatch.model.process import ProcessKey, ProcessMemory
 from rankwatch.model.report import LeftFile
 from rankwatch.sources import proc
 from rankwatch.sources.job_files import open_folder, own_rights, rights_of, rights_of_user
-from rankwatch.sources.memory.cgroups import MemoryHierarchy
+from rankwatch.sources.memory.hierarchy import MemoryHierarchy
 
 WORTH_NAMING = 4 << 20
 MAX_NEIGHBOURS = 16
@@ -27,27 +28,42 @@ _BLOCK = 512
 
 
 def find_holders(
-    own_pids: list[int], uid: int, limits: list[str], cgroups: MemoryHierarchy | None
+    own_pids: list[int],
+    uid: int,
+    limits: list[str],
+    cgroups: MemoryHierarchy | None,
+    listed: dict[ProcessKey, ProcessMemory] | None = None,
 ) -> MemoryHolders:
-    """Keeps the largest neighbours on the host, and within each cgroup in `limits`."""
+    """Keeps the largest neighbours on the host, and within each cgroup in `limits`.
+
+    `listed` has the memory of every large process, if the probes can list that.
+    """
     now = time.monotonic_ns()
-    others = set(proc.pids()).difference(own_pids)
-    sizes = sorted(((proc.anon_size(pid), pid) for pid in others), reverse=True)
+    keys, own = {key.pid: key for key in listed or ()}, set(own_pids)
+    if listed is None:
+        sizes = [(proc.anon_size(pid), pid) for pid in proc.pids() if pid not in own]
+    else:
+        sizes = [(memory.anon, key.pid) for key, memory in listed.items() if key.pid not in own]
     places = dict.fromkeys(["/", *limits], MAX_NEIGHBOURS)
     neighbours = []
-    for size, pid in sizes:
+    for size, pid in sorted(sizes, reverse=True):
         if size < WORTH_NAMING or not any(places.values()):
             break
         path = cgroups and cgroups.path_in(proc.read_file(f"/proc/{pid}/cgroup") or b"")
         cgroup = proc.as_text(path) if path else None
         within = [group for group, free in places.items() if free and is_within(cgroup, group)]
-        found = proc.stat(pid) if within else None
-        if found and (process := proc.process(found)):
+        if within and (process := proc.describe(keys.get(pid) or _key_of(pid))):
             neighbours.append(Neighbour(process, size, cgroup))
             places.update({group: places[group] - 1 for group in within})
     # Seen through the job's own mounts while any of it lives.
     views = (list(_tmpfs_mounts(pid, uid)) for pid in [*own_pids[:4], os.getpid()])
     return MemoryHolders(now, neighbours, next(filter(None, views), []))
+
+
+def _key_of(pid: int) -> ProcessKey:
+    """Without a start time if it has been too close to an OOM kill whenever it was met."""
+    found = proc.stat(pid)
+    return found.key if found else ProcessKey(pid, 0)
 
 
 def _tmpfs_mounts(pid: int, uid: int) -> Iterator[Tmpfs]:

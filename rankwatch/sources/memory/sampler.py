@@ -1,22 +1,27 @@
-"""Samples the memory and mappings of live processes; little can be read once they are dead.
+"""Samples the memory and mappings of live processes; little can be read once they are dead."""
 
-It takes no lock of a process, so it neither blocks on one nor holds one up.
-"""
-
+import contextlib
 import re
 import time
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
+from typing import TypeAlias
 
 from rankwatch.model.events import FilesMapped, Measured, WorkersMeasured
 from rankwatch.model.masking import mask_text
 from rankwatch.model.memory import LARGE_FILE, Surroundings, WorkersReading
-from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.model.process import SECOND, ProcessKey, ProcessMemory
 from rankwatch.model.report import FileUse
 from rankwatch.model.text import decode, unit_of
 from rankwatch.sources import proc
 from rankwatch.sources.job_files import rights_of
-from rankwatch.sources.memory.cgroups import MemoryHierarchy
+from rankwatch.sources.memory.guard import GUARD
+from rankwatch.sources.memory.hierarchy import MemoryHierarchy
+from rankwatch.sources.memory.private_pages import private_share
+
+# Lists the memory of processes without holding it, where the kernel can.
+MemoryLister: TypeAlias = Callable[[], dict[ProcessKey, ProcessMemory] | None]
 
 # Limits are seldom added or removed, so which cgroups have one is not looked up every time.
 _LINEAGE_LIFETIME = 10 * SECOND
@@ -29,7 +34,10 @@ _NOT_DATA = re.compile(rb"/dev/(?!shm/)|/SYSV|/memfd:|/usr/lib/locale/")
 
 
 class Sampler:
-    def __init__(self) -> None:
+    """Takes no lock of a process, so it neither blocks on one nor holds one up."""
+
+    def __init__(self, list_memory: MemoryLister | None = None) -> None:
+        self._list_memory = list_memory
         self.cgroups = MemoryHierarchy.find()
         self._lineages: dict[str, tuple[list[str], str | None]] = {}
         self._lineages_since = 0
@@ -57,10 +65,14 @@ class Sampler:
                 )
             return Surroundings(now, host, read(path), limits, unit, dies_together)
 
+        # The list visits every thread of the node, which is too much for each new process.
+        listed = keys and not newcomers and self._list_memory and self._list_memory()
         events = []
         for key in keys:
             around = surroundings(proc.read_file(f"/proc/{key.pid}/cgroup") or b"")
-            if memory := proc.memory(key.pid):
+            if not GUARD.allows(key.pid):
+                around = around.replace(unread_since=now)
+            if memory := (listed or {}).get(key) or proc.memory(key.pid):
                 events.append(Measured(key, memory, around))
         return events
 
@@ -77,8 +89,7 @@ class Sampler:
 
 def mapped_files(key: ProcessKey) -> FilesMapped | None:
     try:
-        with open(f"/proc/{key.pid}/maps", "rb") as maps:
-            mappings = _FILE_MAPPING.findall(maps.read(_MAX_MAPS))
+        mappings = _FILE_MAPPING.findall(proc.read_whole(f"/proc/{key.pid}/maps", _MAX_MAPS))
     except OSError:
         return None
     code = {path for _, _, executable, path in mappings if executable == b"x"}
@@ -97,21 +108,29 @@ def mapped_files(key: ProcessKey) -> FilesMapped | None:
     return FilesMapped(key, time.monotonic_ns(), files, sorted(packages))
 
 
-def measure_workers(rank: ProcessKey, workers: list[ProcessKey], exactly: bool) -> WorkersMeasured:
-    """Measures the workers.
+def measure_workers(
+    rank: ProcessKey,
+    workers: list[ProcessKey],
+    exactly: bool,
+    list_memory: MemoryLister | None = None,
+) -> WorkersMeasured:
+    """Measures the workers. `exactly` also finds what they add to their rank, and can block."""
+    listed = (list_memory and list_memory()) or {}
 
-    `exactly` walks page tables, the only way to count shared pages once.
-    """
-    sizes = [size for worker in workers if (size := proc.anon_size(worker.pid))]
-    reading = WorkersReading(len(sizes), max(sizes, default=0))
+    def anon(key: ProcessKey) -> int:
+        return listed[key].anon if key in listed else proc.anon_size(key.pid)
+
+    sizes = {worker: size for worker in workers if (size := anon(worker))}
+    reading = WorkersReading(len(sizes), max(sizes.values(), default=0))
     if exactly:
-        resident, share = _anon_and_share(rank.pid)
-        family = share + sum(_anon_and_share(worker.pid)[1] for worker in workers)
-        reading.own = max(family - resident, 0) if resident else None
+        with contextlib.suppress(OSError):
+            reading.own = _added_by(sizes, rank, anon(rank))
     return WorkersMeasured(rank, reading)
 
 
-def _anon_and_share(pid: int) -> tuple[int, int]:
-    """The second figure divides each page among the processes that map it."""
-    rollup = proc.read_file(f"/proc/{pid}/smaps_rollup") or b""
-    return proc.kibibytes(rollup, b"Anonymous"), proc.kibibytes(rollup, b"Pss_Anon")
+def _added_by(workers: dict[ProcessKey, int], rank: ProcessKey, rank_size: int) -> int:
+    """Returns the workers' private pages, and once those that they share without their rank."""
+    private = {key: size * private_share(key.pid) for key, size in workers.items()}
+    shared = max((size - private[key] for key, size in workers.items()), default=0)
+    shared_by_rank = rank_size * (1 - private_share(rank.pid))
+    return int(sum(private.values()) + max(shared - shared_by_rank, 0))

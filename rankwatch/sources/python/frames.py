@@ -4,7 +4,6 @@ The process is not paused, and its memory is not trusted: types are checked and 
 """
 
 import contextlib
-import os
 import struct
 import time
 from typing import NamedTuple
@@ -51,13 +50,13 @@ def read_stacks(key: ProcessKey) -> StacksSampled | None:
         if python := interpreter_in(key, memory.fileno()):
             status = proc.read_file(f"/proc/{key.pid}/status") or b""
             own_pid = [key.pid, *map(int, proc.field(status, b"NSpid"))][-1]
-            stacks = _Reader(memory.fileno(), python).stacks(own_pid)
+            stacks = _Reader(key.pid, memory.fileno(), python).stacks(own_pid)
     return StacksSampled(key, stacks) if stacks else None
 
 
 class _Reader:
-    def __init__(self, memory: int, python: Interpreter) -> None:
-        self._memory, self._python, self._at = memory, python, python.layout
+    def __init__(self, pid: int, memory: int, python: Interpreter) -> None:
+        self._pid, self._memory, self._python, self._at = pid, memory, python, python.layout
         self._time = time.monotonic_ns()
         self._frames: dict[tuple[int, int], Frame] = {}
 
@@ -174,7 +173,7 @@ class _Reader:
     def _read(self, address: int, size: int) -> bytes:
         if time.monotonic_ns() - self._time > _DEADLINE:
             raise TimeoutError
-        if len(data := os.pread(self._memory, size, address)) < size:
+        if len(data := proc.read_at(self._pid, self._memory, size, address)) < size:
             raise ValueError("beyond its memory")
         return data
 

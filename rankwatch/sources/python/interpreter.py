@@ -33,7 +33,7 @@ class Interpreter(NamedTuple):
 
 def find_interpreter(key: ProcessKey) -> Interpreter | None:
     """Finds the process's CPython. None too for a build of unknown layout. Can block."""
-    with contextlib.suppress(OSError), open(f"/proc/{key.pid}/mem", "rb", buffering=0) as memory:
+    with contextlib.suppress(OSError), proc.open_file(f"/proc/{key.pid}/mem") as memory:
         return interpreter_in(key, memory.fileno())
     return None
 
@@ -45,7 +45,7 @@ def interpreter_in(key: ProcessKey, memory: int) -> Interpreter | None:
         return None
     program = re.escape(os.fsencode(os.path.basename(proc.executable(key.pid) or "/")))
     objects = mapped_objects(key.pid, re.compile(rb"libpython3|%b( \(deleted\))?$" % program))
-    read = partial(os.pread, memory)
+    read = partial(proc.read_at, key.pid, memory)
     for mapping in objects[:8] if rights_of(key.pid) else ():
         with contextlib.suppress(BadElf, OSError, OverflowError):
             if interpreter := _describe(Elf(read, mapping.address), read, found.start_stack):

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from rankwatch.model.process import ProcessKey
 from rankwatch.sources import proc
+from rankwatch.sources.memory.guard import GUARD
 
 _KEY = struct.Struct("QQ")
 _DEADLINE = 2.0
@@ -20,7 +21,7 @@ _ancestor: socket.socket | None = None
 def open_memory(key: ProcessKey) -> BinaryIO | None:
     """Returns the process's memory, or None if it is denied or gone. Can block."""
     descriptor = _open(key)
-    if descriptor is None and _ancestor:
+    if descriptor is None and _ancestor and GUARD.allows(key.pid):
         descriptor = _ask(_ancestor, key)
     return None if descriptor is None else open(descriptor, "rb", buffering=0)
 
@@ -60,7 +61,8 @@ def _answer(reply: socket.socket, key: ProcessKey, command: ProcessKey) -> None:
 
 def _open(key: ProcessKey) -> int | None:
     try:
-        descriptor = os.open(f"/proc/{key.pid}/mem", os.O_RDONLY)
+        with proc.open_file(f"/proc/{key.pid}/mem") as memory:
+            descriptor = os.dup(memory.fileno())
     except OSError:
         return None
     if proc.is_alive(key):  # or the pid is another's by now

@@ -19,6 +19,7 @@ from rankwatch.model.report import Frame
 from rankwatch.sources import proc
 from rankwatch.sources.helper import bounded_output
 from rankwatch.sources.job_files import Rights, rights_of
+from rankwatch.sources.memory.guard import GUARD
 
 DEADLINE = 10.0
 _MAX_DUMP = 8 << 20
@@ -33,7 +34,7 @@ _SYSCONFIG = threading.Lock()
 def sample_stacks(key: ProcessKey) -> StacksSampled | None:
     program, status = find_py_spy(), proc.read_file(f"/proc/{key.pid}/status")
     rights = rights_of(key.pid)
-    if not program or not status or not rights:
+    if not program or not status or not rights or not GUARD.allows(key.pid, for_long=True):
         return None
     started = time.monotonic_ns()
     command = [program, "dump", "--nonblocking", "--json", "--pid", str(key.pid)]
