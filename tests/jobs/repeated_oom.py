@@ -13,14 +13,15 @@ import signal
 import sys
 import time
 
-MIB = 1 << 20
+PIECE = 512 << 10  # more than a CPU has charged in advance
 RANK = """
 import time
 open("/proc/self/oom_score_adj", "w").write("1000")
-held = [b"x" * (16 << 20)]
+held = [b"x" * (8 << 20)]
 time.sleep(0.3)
+print(flush=True)
 while True:
-    held.append(b"x" * (2 << 20))
+    held.append(b"x" * (1 << 20))
     time.sleep(0.005)
 """
 
@@ -45,8 +46,8 @@ def allocate():
     if "alone" in sys.argv:
         signal.pause()
     while True:
-        with mmap.mmap(-1, MIB, mmap.MAP_PRIVATE) as memory:
-            memory[:: mmap.PAGESIZE] = bytes(MIB // mmap.PAGESIZE)
+        with mmap.mmap(-1, PIECE, mmap.MAP_PRIVATE) as memory:
+            memory[:: mmap.PAGESIZE] = bytes(PIECE // mmap.PAGESIZE)
         time.sleep(0.002)
 
 
@@ -58,9 +59,14 @@ def read(pid):
 
 def one_kill(number):
     """Returns the rank's pid, and whether more than one process was killed."""
-    before, neighbour = kills(), fork(allocate)
+    before, (growing, output) = kills(), os.pipe()
     variables = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": str(20000 + number)}
-    rank = os.posix_spawn(sys.executable, [sys.executable, "-S", "-c", RANK], variables)
+    command, to_us = [sys.executable, "-S", "-c", RANK], [(os.POSIX_SPAWN_DUP2, output, 1)]
+    rank = os.posix_spawn(sys.executable, command, variables, file_actions=to_us)
+    os.close(output)
+    os.read(growing, 1)
+    os.close(growing)
+    neighbour = fork(allocate)
     reader = fork(lambda: read(rank)) if "reader" in sys.argv else None
     assert os.waitstatus_to_exitcode(os.waitpid(rank, 0)[1]) == -signal.SIGKILL
     if reader:

@@ -12,8 +12,8 @@ from support.guest import guest_with_checkout
 
 WATCHERS = ["libbpf", "netlink", "procfs", "run"]
 # `run` has its own processes inside the limit.
-LIMITS = {"run": "MemoryMax=112M"}
-LIMIT = "MemoryMax=64M"
+LIMITS = {"run": "MemoryMax=96M"}
+LIMIT = "MemoryMax=40M"
 PRIVATE = {"RANKWATCH_SOCKET": "/none", "RANKWATCH_STATE_DIR": "/tmp/second-kills"}
 ASK = (
     "import rankwatch, sys\n"
