@@ -5,6 +5,7 @@ import pytest
 from support.reports import MIB, assert_follows_root, functions, one_screen, rank
 
 CONTAINER = "docker-" + "3f2a9c01" * 8
+MODEL = "/var/tmp/model"
 
 
 def run_story(guest, wrapper, *options, ranks=2, **settings):
@@ -108,17 +109,19 @@ def test_load_with_the_real_trainer(guest):
     assert "from_pretrained(device_map" in advice
 
 
-@pytest.mark.parametrize("sharded", [True, False])
-def test_load(guest, sharded):
+def make_model(guest):
     guest.shell(
-        "mkdir -p /var/tmp/model; cd /var/tmp/model;"
+        f"mkdir -p {MODEL}; cd {MODEL};"
         "for n in 1 2 3 4; do truncate -s 64M model-0000$n-of-00004.safetensors; done"
     )
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_load(guest, sharded):
+    make_model(guest)
     wrapper = guest.limited_slice("loading", "MemoryMax=500M")
     launcher = {"CROSS_RANK": 0} if sharded else {}  # as deepspeed sets
-    _, root, advice = run_story(
-        guest, wrapper, "load", "--model", "/var/tmp/model", ranks=3, env=launcher
-    )
+    _, root, advice = run_story(guest, wrapper, "load", "--model", MODEL, ranks=3, env=launcher)
     assert (root["cause"], root["memory"]["pattern"]) == ("oom_cgroup", "replicas")
     assert "Each of the 3 ranks was loading its own copy" in advice
     assert "model-00003-of-00004.safetensors" in advice
@@ -195,3 +198,35 @@ def test_no_warning_for_a_ramp_that_levels_off_or_for_page_cache(guest):
     assert max(each["usage"] for each in history) > 190 * MIB
     assert max(each["page_cache"] for each in history) > 50 * MIB
     assert (report["job"]["state"], report["job"]["warnings"]) == ("completed", [])
+
+
+@pytest.fixture
+def without_probes(guest):
+    guest.restart_service("procfs")
+    yield
+    guest.restart_service()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_probes")
+@pytest.mark.parametrize(
+    ("story", "ranks", "limit", "pattern", "advised"),
+    [
+        (["save", "--hold", 80], 2, 400, "spike", "while saving"),
+        (["evaluate", "--hold", 40, "--do_eval"], 4, 500, "spike", "while evaluating"),
+        (["load", "--model", MODEL], 3, 500, "replicas", "was loading its own copy"),
+        (["copy_on_write"], 2, 250, "copy_on_write", "numpy array"),
+    ],
+    ids=["save", "eval", "load", "copy_on_write"],
+)
+def test_story_without_probes(guest, story, ranks, limit, pattern, advised):
+    """test_unprivileged.py has the leak."""
+    make_model(guest)
+    wrapper = guest.scope("unprobed", f"MemoryMax={limit}M")
+    job = guest.start(*wrapper, *guest.toy_job(*story, ranks=ranks, program="hungry"))
+    pid = job.ready(ranks)[0]
+    job.wait()
+    guest.shell("systemctl kill -s KILL unprobed.scope || true")
+    report, root, advice = answer(guest, pid)
+    assert (report["tier"], root["cause"]) == ("procfs", "oom_cgroup")
+    assert root["memory"]["pattern"] == pattern and advised in advice

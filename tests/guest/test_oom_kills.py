@@ -6,6 +6,7 @@ import pytest
 
 from support.guest import MEMORY_MIB
 from support.reports import MIB, assert_follows_root, functions, rank, root_cause
+from support.second_kills import count_kills
 
 
 def overflow(guest, *wrapper, **options):
@@ -93,3 +94,11 @@ def test_any_victim_can_be_asked_about(guest):
     root = root_cause(guest.ask("why", victim), "oom_cgroup", victim)
     assert (root["command"], root["memory"]["limit"]) == ("tail /dev/zero", 60 * MIB)
     assert_rss_matches_kernel_log(guest, root)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("watcher", ["libbpf", "run"])
+def test_one_kill_stays_one(guest, watcher):
+    # On the newest kernel, a neighbour that allocates brings second kills by itself.
+    options = ["alone"] if guest.kernel == "newest" else []
+    assert count_kills(guest, watcher, 8, *options) == (0, 8)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import grimp
 
+from rankwatch.sources.proc import HOLDS_MEMORY
+
 CHECKOUT = Path(__file__).resolve().parents[2]
 
 
@@ -36,3 +38,12 @@ def test_links_in_the_manual_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert not broken
+
+
+def test_only_the_guard_opens_what_holds_a_processes_memory():
+    """Those that do so themselves read their own children, or cannot import the guard."""
+    names = HOLDS_MEMORY.pattern.rpartition("/")[2].rstrip("$")
+    opening = re.compile(rf'\bopen\(\s*f"/proc/{{[^"]*/{names}"')
+    modules = (CHECKOUT / "rankwatch").rglob("*.py")
+    openers = {file.name for file in modules if opening.search(file.read_text())}
+    assert openers <= {"signals.py", "copier.py", "locate.py"}

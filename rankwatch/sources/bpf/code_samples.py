@@ -71,8 +71,7 @@ def threads_of(pid: int, caller: int) -> list[int]:
 def _code_of(pid: int) -> list[tuple[int, int, str]]:
     try:
         program = os.readlink(b"/proc/%d/exe" % pid)
-        with open(f"/proc/{pid}/maps", "rb") as maps:
-            regions = _CODE.findall(maps.read(_MAX_MAPS))
+        regions = _CODE.findall(proc.read_whole(f"/proc/{pid}/maps", _MAX_MAPS))
     except OSError:
         return []
     return [
