@@ -36,9 +36,14 @@ def count_kills(guest, watcher, kills, *options):
     if alone:
         settings = [f"{name}={value}" for name, value in PRIVATE.items()]
         unprivileged = ["setpriv", "--reuid=alice", "--regid=alice", "--clear-groups"]
-        job = [*unprivileged, "env", *settings, "rankwatch", "run", "--", *job]
+        # The tier that it would get anyway, without the slow attempts at the others.
+        job = [*unprivileged, "env", *settings, "rankwatch", "run", "--tier=procfs", "--", *job]
     limited = guest.limited_slice("kills", LIMITS.get(watcher, LIMIT))
-    counted = json.loads(guest.run(*limited, *job).stdout.splitlines()[-1])
+    # Code that is first read under the limit is read again and again as that nears, which is slow.
+    guest.run(*job[: job.index(kills)], 0)
+    ran = guest.run(*limited, *job)
+    assert "cannot watch" not in ran.stderr, ran.stderr
+    counted = json.loads(ran.stdout.splitlines()[-1])
     if watcher not in WATCHERS:
         return counted["second_kills"], 0
     if alone:
