@@ -32,6 +32,8 @@ RELAXED_SHARE = 0.003
 LOW_MEMORY_SHARE = 0.03
 _LONGEST_PAUSE_ON_LOW_MEMORY = 5.0
 _LAST_SECONDS = 1.5
+_ROOM_TO_PREFER_PY_SPY = 1 << 30
+_ROOM_FOR_PY_SPY = 64 << 20
 _STARTED = SECOND // 2
 # A sample fails now and then on a stack that changes under it, and always where it is denied.
 _MAX_FAILURES = 4
@@ -44,8 +46,12 @@ _ENGINE_DEADLINE = 30.0
 
 def sample_stacks(key: ProcessKey) -> StacksSampled | None:
     """Sample a process with py-spy, which knows more builds, or else with our reader. Can block."""
-    sampled = py_spy.sample_stacks(key) if proc.may_read_memory(key.pid) else None
-    return sampled or read_stacks(key)
+    # Under `run`, py-spy takes its own memory from what the job has left.
+    room = GUARD.shared_room(key.pid)
+    if room < _ROOM_TO_PREFER_PY_SPY and (sampled := read_stacks(key)):
+        return sampled
+    may_start = room >= _ROOM_FOR_PY_SPY and proc.may_read_memory(key.pid)
+    return (py_spy.sample_stacks(key) if may_start else None) or read_stacks(key)
 
 
 class StackCollector:

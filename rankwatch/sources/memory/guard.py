@@ -65,6 +65,12 @@ class Guard:
         """Returns the room under each of its cgroups' limits."""
         return [room for room in self._cgroup_rooms(pid) if room.limit]
 
+    def shared_room(self, pid: int) -> float:
+        """Returns the least room under the cgroup limits that this process shares with it."""
+        own = {room.cgroup for room in self.limits_of(os.getpid())}
+        shared = (room.free for room in (self.limits_of(pid) if own else ()) if room.cgroup in own)
+        return min(shared, default=math.inf)
+
     def _judge(self, pid: int, for_long: bool) -> tuple[bool, float]:
         """Returns the answer, and until when it holds."""
         if pid == os.getpid():
