@@ -30,6 +30,8 @@ _WITHOUT_A_LIMIT = 10.0
 _AHEAD = 0.2
 _AHEAD_WITHIN_THE_MARGIN = 2.0
 _LONGEST_PAUSE = 3.0
+_LOOKS_TO_STOP = 10
+_LAG_KEPT = 0.9  # from one look to the next
 _MAX_AWAITED = 1024
 _POLLED = struct.Struct("ihh")
 _libc = ctypes.PyDLL(None)
@@ -45,24 +47,30 @@ def pause_at_oom_kills() -> None:
 def _watch_limits() -> None:
     earlier: dict[str | None, Room] = {}
     shortest, longest = _BETWEEN_LOOKS
+    due, lag = time.monotonic(), 0.0
     while True:
         rooms = GUARD.limits_of(os.getpid())
-        closing = (room for room in rooms if is_about_to_fill(earlier.get(room.cgroup, room), room))
+        lag = max(time.monotonic() - due, _LAG_KEPT * lag)
+        closing = (now for now in rooms if is_about_to_fill(earlier.get(now.cgroup, now), now, lag))
         full, earlier = next(closing, None), {room.cgroup: room for room in rooms}
         if full and full.cgroup and GUARD.cgroups:
             if stop_until_an_exit(GUARD.cgroups.processes(full.cgroup), _LONGEST_PAUSE):
                 earlier = {}  # the engine has that exit to look at
+            due = time.monotonic()
             continue
         waits = (min(max(room.free / _FAST_GROWTH, shortest), longest) for room in rooms)
-        time.sleep(min(waits, default=_WITHOUT_A_LIMIT))
+        wait = min(waits, default=_WITHOUT_A_LIMIT)
+        due = time.monotonic() + wait
+        time.sleep(wait)
 
 
-def is_about_to_fill(before: Room, now: Room) -> bool:
+def is_about_to_fill(before: Room, now: Room, lag: float) -> bool:
+    """`lag` is how late a look can be. Stopping takes several times as long."""
     grown = before.free - now.free
     left = now.free * (now.time - before.time) / grown if grown > 0 else math.inf
-    if now.free < margin(now.limit, for_long=True):
-        return left < _AHEAD_WITHIN_THE_MARGIN
-    return left < _AHEAD and now.free < now.limit // 4
+    is_within = now.free < margin(now.limit, for_long=True)
+    ahead = (_AHEAD_WITHIN_THE_MARGIN if is_within else _AHEAD) + _LOOKS_TO_STOP * lag
+    return left < ahead and now.free < now.limit // 3
 
 
 def stop_until_an_exit(pids: list[int], seconds: float) -> bool:

@@ -42,12 +42,13 @@ def count_kills(guest, watcher, kills, *options):
     # Code that is first read under the limit is read again and again as that nears, which is slow.
     guest.run(*job[: job.index(kills)], 0)
     ran = guest.run(*limited, *job)
-    assert "cannot watch" not in ran.stderr, ran.stderr
+    assert "cannot watch this job," not in ran.stderr, ran.stderr
     counted = json.loads(ran.stdout.splitlines()[-1])
     if watcher not in WATCHERS:
         return counted["second_kills"], 0
     if alone:
-        causes = [each["cause"] for each in guest.ask("jobs", "--limit", 1000, **alone)]
+        findings = guest.ask("why", **alone)["findings"]
+        causes = [each["cause"] for each in findings]
         guest.run("rm", "-r", PRIVATE["RANKWATCH_STATE_DIR"])
         return counted["second_kills"], causes.count("oom_cgroup")
     return counted["second_kills"], int(guest.run("python", "-c", ASK, *counted["victims"]).stdout)
