@@ -109,8 +109,10 @@ class MemoryCollector:
         self._read_events = read_events
         self._sampler = Sampler(self._list_memory)
         self._newcomers: set[ProcessKey] = set()
-        self._workers, self._mappings, self._holders = _CpuBudget(0), _CpuBudget(0), _CpuBudget(2)
-        self._workers_read: dict[ProcessKey, float] = {}
+        self._mappings, self._holders = _CpuBudget(0), _CpuBudget(2)
+        # By whether shared pages are counted, which is slow and must not hold up the sizes.
+        self._workers = {False: _CpuBudget(0), True: _CpuBudget(0)}
+        self._workers_read: dict[bool, dict[ProcessKey, float]] = {False: {}, True: {}}
         self._size_when_mapped: dict[ProcessKey, int] = {}
         self._explaining: set[str] = set()
 
@@ -162,8 +164,9 @@ class MemoryCollector:
             for rank in job.with_role("rank")
             if rank.alive and rank.memory
         ]
-        if ranks and self._workers.is_due(bool(hurried)):
-            self._measure_workers(ranks)
+        for exactly, budget in self._workers.items():
+            if ranks and budget.is_due(bool(hurried)):
+                self._measure_workers(ranks, exactly)
         if self._mappings.is_due(bool(hurried)):
             large = [
                 member
@@ -184,10 +187,11 @@ class MemoryCollector:
         keys, self._newcomers = list(self._newcomers), set()
         self._apply_readings(await self._background.sample(self._sampler.sample, keys, True) or [])
 
-    def _measure_workers(self, ranks: list[tuple[JobEvidence, Member]]) -> None:
-        """Measure the workers of the ranks whose last reading is the oldest."""
-        read = self._workers_read = {
-            rank.key: self._workers_read.get(rank.key, 0) for _, rank in ranks
+    def _measure_workers(self, ranks: list[tuple[JobEvidence, Member]], exactly: bool) -> None:
+        """Measure the workers of the ranks whose last such reading is the oldest."""
+        earlier = self._workers_read[exactly]
+        read = self._workers_read[exactly] = {
+            rank.key: earlier.get(rank.key, 0) for _, rank in ranks
         }
         reads: list[_Read] = []
         list_memory = self._list_memory and cache(self._list_memory)  # once for the round
@@ -199,14 +203,17 @@ class MemoryCollector:
         for job, rank in sorted(ranks, key=lambda pair: read[pair[1].key]):
             record = job.record_of(rank)
             workers = living[rank.seat.first] if rank.seat else []
-            exactly = bool(workers) and not (record.placement and record.placement.placed)
             read[rank.key] = time.monotonic()
-            if workers or (record.workers and record.workers.count):
+            if exactly:
+                is_wanted = bool(workers) and not (record.placement and record.placement.placed)
+            else:
+                is_wanted = bool(workers or (record.workers and record.workers.count))
+            if is_wanted:
                 measure = partial(measure_workers, rank.key, workers, exactly, list_memory)
                 reads.append((job.uid, measure))
-            if exactly or len(reads) >= 8:
+            if len(reads) >= (1 if exactly else 8):
                 break
-        self._start_reads(self._workers, reads)
+        self._start_reads(self._workers[exactly], reads)
 
     def _read_mappings(self, ranks: list[Member]) -> None:
         known = {rank.key: self._size_when_mapped.get(rank.key, 0) for rank in ranks}

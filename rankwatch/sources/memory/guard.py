@@ -20,6 +20,7 @@ _FASTEST_GROWTH = 16 << 30
 # Seconds. A limit can be lowered, and a process moved.
 _LONGEST_TRUST = 0.25
 _BETWEEN_SEARCHES = 1.0
+_SHARE_FOR_JUDGING = 0.05
 _SHARE_FOR_SEARCHES = 0.01
 _MAX_REMEMBERED = 1024
 
@@ -58,7 +59,11 @@ class Guard:
         if time.monotonic() >= until:
             if len(self._answers) > _MAX_REMEMBERED:
                 self._answers, self._rooms, self._largest = {}, {}, {}
-            allowed, _ = self._answers[pid, for_long] = self._judge(pid, for_long)
+            start = time.thread_time()
+            allowed, until = self._judge(pid, for_long)
+            # A machine on which judging is slow fills memory slowly too.
+            least = min((time.thread_time() - start) / _SHARE_FOR_JUDGING, _LONGEST_TRUST)
+            self._answers[pid, for_long] = allowed, max(until, time.monotonic() + least)
         return allowed or _has_no_memory(pid)
 
     def limits_of(self, pid: int) -> list[Room]:

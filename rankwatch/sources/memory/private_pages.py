@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from rankwatch.sources import proc
 
-_PLACES = 1024
-_PAGES_AT_A_PLACE = 16
+_PLACES = 256
+_PAGES_AT_A_PLACE = 64
 _MAX_MAPS = 4 << 20
 _PRIVATE_AND_WRITABLE = re.compile(rb"^(\w+)-(\w+) rw.p ", re.M)
 # An entry of pagemap has 8 bytes. These are flags in the most significant one.
