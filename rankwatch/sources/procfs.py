@@ -97,8 +97,7 @@ class ProcfsSource:
                 pidfd = linux.pidfd_open(key.pid)
             except OSError:  # gone; or before Linux 5.3, where polling has to do
                 pidfd = None
-            found = proc.stat(key.pid)
-            if not found or found.key != key:
+            if not proc.is_alive(key, or_zombie=True):
                 if pidfd is not None:
                     os.close(pidfd)
                 self._emit(Exited(key, ProcessExit(time.monotonic_ns(), None)))

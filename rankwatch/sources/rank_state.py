@@ -4,6 +4,7 @@ import os
 import re
 import time
 
+from rankwatch import linux
 from rankwatch.model.heartbeats import RankState, Wait, WaitKind
 from rankwatch.model.masking import mask_path
 from rankwatch.model.process import CLOCK_TICK, ProcessKey
@@ -109,7 +110,7 @@ def main_cpu(pid: int) -> int:
     if scheduled := int((proc.read_file(f"{main}/schedstat") or b"0").split()[0]):
         return scheduled
     ticks = (proc.read_file(f"{main}/stat") or b"").rpartition(b") ")[2].split()[11:13]
-    return sum(map(int, ticks)) * CLOCK_TICK if ticks else _cpu_clock(pid)
+    return sum(map(int, ticks)) * CLOCK_TICK if ticks else linux.cpu_time(pid) or 0
 
 
 def those_at_work(pids: set[int]) -> set[int]:
@@ -145,20 +146,12 @@ def path_in(pid: int, path: bytes) -> str:
 
 def _cpu(pid: int, found: proc.Stat | None) -> tuple[int, int]:
     """Returns its own CPU time, and that of the children that it has waited for."""
-    own = found.cpu if found and found.is_current else _cpu_clock(pid)
+    own = found.cpu if found and found.is_current else linux.cpu_time(pid) or 0
     return own, found.children_cpu if found else 0
 
 
 def _family_cpu(pid: int) -> int:
     return sum(_cpu(pid, proc.stat(pid)))
-
-
-def _cpu_clock(pid: int) -> int:
-    """Returns the CPU time of all its threads, without holding its memory as `stat` does."""
-    try:
-        return time.clock_gettime_ns(~pid << 3 | 2)  # what clock_getcpuclockid(3) gives
-    except OSError:
-        return 0
 
 
 def _bytes_moved(folder: str) -> int:
