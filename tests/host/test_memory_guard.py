@@ -14,7 +14,7 @@ import pytest
 
 from rankwatch.daemon import pausing
 from rankwatch.sources import proc, rank_state
-from rankwatch.sources.memory import cgroups, guard
+from rankwatch.sources.memory import cgroups, guard, private_pages
 from rankwatch.sources.memory.guard import GUARD
 from rankwatch.sources.memory.oom_scores import score_of
 from rankwatch.sources.memory.sampler import measure_workers
@@ -141,7 +141,9 @@ def test_unread_survivor_of_an_oom_kill_is_no_suspect(limit, holder, monkeypatch
     assert [bool(counters.at_exit(key)[0]) for key in keys] == [True, False]
 
 
-def test_pages_that_workers_have_copied(host):
+@pytest.mark.parametrize("walked", [0, 1 << 40], ids=["sampled", "walked"])
+def test_pages_that_workers_have_copied(host, monkeypatch, walked):
+    monkeypatch.setattr(private_pages, "LARGEST_TO_WALK", walked)
     family = host.start("python", "-c", FAMILY, stdin=subprocess.PIPE)
     keys = {pid: proc.stat(pid).key for pid in [int(family.read_line()) for _ in range(3)]}
     reading = measure_workers(keys.pop(family.pid), list(keys.values()), exactly=True).workers

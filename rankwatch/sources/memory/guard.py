@@ -7,7 +7,7 @@ done the kernel sees no victim and no room, and kills a second process.
 import math
 import os
 import time
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from rankwatch.sources import kernel_files
@@ -20,7 +20,7 @@ _FASTEST_GROWTH = 16 << 30
 # Seconds. A limit can be lowered, and a process moved.
 _LONGEST_TRUST = 0.25
 _BETWEEN_SEARCHES = 1.0
-_SHARE_FOR_JUDGING = 0.05
+_SHARE_FOR_READINGS = 0.02
 _SHARE_FOR_SEARCHES = 0.01
 _MAX_REMEMBERED = 1024
 
@@ -59,11 +59,7 @@ class Guard:
         if time.monotonic() >= until:
             if len(self._answers) > _MAX_REMEMBERED:
                 self._answers, self._rooms, self._largest = {}, {}, {}
-            start = time.thread_time()
-            allowed, until = self._judge(pid, for_long)
-            # A machine on which judging is slow fills memory slowly too.
-            least = min((time.thread_time() - start) / _SHARE_FOR_JUDGING, _LONGEST_TRUST)
-            self._answers[pid, for_long] = allowed, max(until, time.monotonic() + least)
+            allowed, _ = self._answers[pid, for_long] = self._judge(pid, for_long)
         return allowed or _has_no_memory(pid)
 
     def limits_of(self, pid: int) -> list[Room]:
@@ -88,18 +84,19 @@ class Guard:
         return True, min(room.holds_until for room in rooms)
 
     def _cgroup_rooms(self, pid: int) -> list[Room]:
-        if not self.cgroups:
-            return []
-        path = self.cgroups.path_in(kernel_files.read_file(f"/proc/{pid}/cgroup") or b"")
-        return [self._room(each) for each in self.cgroups.lineage(path)] if path else []
+        membership = kernel_files.read_file(f"/proc/{pid}/cgroup") or b""
+        return [self._room(path) for path in _lineage(self.cgroups, membership)]
 
     def _room(self, cgroup: str | None) -> Room:
         now, known = time.monotonic(), self._rooms.get(cgroup)
         if known and now < known.holds_until:
             return known
+        start = time.thread_time()
         limit, free = self._read_room(cgroup)
         # Within the margin, the rest of it is what a process may still grow by.
         seconds = max(free - margin(limit), margin(limit)) / _FASTEST_GROWTH if limit else math.inf
+        # A machine on which this reading is slow fills memory slowly too.
+        seconds = max(seconds, (time.thread_time() - start) / _SHARE_FOR_READINGS)
         until = now + min(seconds, _LONGEST_TRUST)
         room = self._rooms[cgroup] = Room(cgroup, limit, free, now, until)
         return room
@@ -131,6 +128,12 @@ class Guard:
             self._largest[room.cgroup] = largest, start + pause
         most = own.most + own.bias(room.limit) + margin(room.limit, for_long=True)
         return most >= _least_badness(largest, room.limit)
+
+
+@lru_cache(_MAX_REMEMBERED)
+def _lineage(cgroups: MemoryHierarchy | None, membership: bytes) -> list[str]:
+    path = cgroups and cgroups.path_in(membership)
+    return list(cgroups.lineage(path)) if cgroups and path else []
 
 
 def _least_badness(pid: int, limit: int) -> float:

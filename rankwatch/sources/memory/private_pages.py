@@ -1,7 +1,7 @@
 """Estimates how much of a process's anonymous memory it shares with no other. Can block.
 
-smaps_rollup has the exact figure, but locks the address space for 11 ms a GiB. A sample of the
-page table locks it for microseconds at a time, whatever the process's size.
+smaps_rollup has the figure, but locks the address space for 11 ms a GiB. So a large process's
+page table is sampled instead, which locks it for microseconds at a time.
 """
 
 import re
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from rankwatch.sources import proc
 
+LARGEST_TO_WALK = 128 << 20
 _PLACES = 256
 _PAGES_AT_A_PLACE = 64
 _MAX_MAPS = 4 << 20
@@ -24,6 +25,15 @@ _GOLDEN_RATIO = 0.6180339887
 
 def private_share(pid: int) -> float:
     """Returns the share, from 0 to 1. Raises OSError."""
+    memory = proc.memory(pid)
+    if not memory or memory.rss + memory.swap > LARGEST_TO_WALK:
+        return _sampled_share(pid)
+    rollup = proc.read_whole(f"/proc/{pid}/smaps_rollup", _MAX_MAPS)
+    private, anonymous = (proc.kibibytes(rollup, name) for name in (b"Private_Dirty", b"Anonymous"))
+    return min(private / max(anonymous, 1), 1)
+
+
+def _sampled_share(pid: int) -> float:
     maps = proc.read_whole(f"/proc/{pid}/maps", _MAX_MAPS)
     ranges = [
         range(int(start, 16) // proc.PAGE, int(end, 16) // proc.PAGE)
