@@ -149,8 +149,8 @@ class ProcessCollector:
             await asyncio.sleep(pause)
             if not member.alive or member.process is not process:
                 return
-            found = await self._background.read(process.uid, inspector.prepare_stacks, member.key)
-            if found is not False:
+            # A read that ran out of time may never have got a thread.
+            if await self._background.read(process.uid, inspector.prepare_stacks, member.key):
                 return
 
     async def _find_shared_memory(self, job: JobEvidence, key: ProcessKey) -> None:
