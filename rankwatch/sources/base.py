@@ -38,11 +38,8 @@ class ProcessInspector(Protocol):
         It holds no address space. None if the kernel has no iterator for it.
         """
 
-    def reserve_output(self, key: ProcessKey) -> None:
-        """Keeps room for its output until it exits, so that other writers cannot crowd it out."""
-
     def give_priority(self, key: ProcessKey) -> None:
-        """Keeps a storm of other processes from crowding out its events."""
+        """Keeps a storm of other processes from crowding out its events and its output."""
 
     def output(self, key: ProcessKey) -> Wrote | None:
         """Returns a living process's output. That of a dead one comes with its exit."""

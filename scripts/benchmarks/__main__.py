@@ -12,12 +12,14 @@ from benchmarks import (
     heartbeats,
     hook,
     jobs,
+    large_mapping,
     latency,
     logs,
     many_jobs,
     masking,
     merge,
     scale,
+    second_kills,
     sick_store,
 )
 
@@ -33,6 +35,7 @@ BENCHMARKS = {
     "endurance": scale.many_jobs,
     "restarts": many_jobs.restarts,
     "idle-jobs": many_jobs.idle_jobs,
+    "large-mapping": large_mapping.longest_wait,
     "sick-store": sick_store.delay_of_a_job,
     "logs": logs.long_logs,
     "masking": masking.masking,
@@ -45,6 +48,7 @@ BENCHMARKS = {
     "compositions": compositions.accuracy,
     "guest-slowdown": calls.in_the_guest,
     "guest-cpus": calls.many_cpus,
+    "guest-second-kills": second_kills.in_the_guest,
     "guest-tools": jobs.guest_tools,
     "guest-catalogue": jobs.guest_catalogue,
 }

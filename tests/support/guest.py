@@ -37,6 +37,7 @@ class EmulatorFault(Exception):
 
 class Guest(Machine):
     jobs = "/opt/rankwatch/jobs"
+    cpus = NUMA_NODES
 
     def __init__(self, base, disks, kernel, folder):
         self.kernel = kernel
@@ -73,12 +74,13 @@ class Guest(Machine):
         self._booted = threading.Semaphore(0)
         self.console = []
         self._port = free_port()
+        cores = self.cpus // NUMA_NODES
         numa = [
             option
             for node in range(NUMA_NODES)
             for option in (
                 "-object", f"memory-backend-ram,id=m{node},size={MEMORY_MIB // NUMA_NODES}M",
-                "-numa", f"node,cpus={node},memdev=m{node}",
+                "-numa", f"node,cpus={node * cores}-{(node + 1) * cores - 1},memdev=m{node}",
             )
         ]  # fmt: skip
         disks = [
@@ -91,7 +93,7 @@ class Guest(Machine):
             [
                 "setpriv", "--pdeathsig", "KILL",
                 "qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", PROCESSORS[kernel],
-                "-smp", f"{NUMA_NODES},sockets={NUMA_NODES}", "-m", str(MEMORY_MIB), *numa,
+                "-smp", f"{self.cpus},sockets={NUMA_NODES}", "-m", str(MEMORY_MIB), *numa,
                 "-nodefaults", "-display", "none", "-serial", "stdio",
                 "-kernel", image, "-initrd", initrd,
                 "-append", f"{KERNEL_OPTIONS} {self.kernel_options}",
@@ -221,13 +223,14 @@ class Guest(Machine):
 
 
 @contextlib.contextmanager
-def guest_with_checkout(folder, files=(), kernel="6.12"):
+def guest_with_checkout(folder, files=(), kernel="6.12", cpus=NUMA_NODES):
     """For the benchmarks, which have no fixtures."""
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder]
     subprocess.run([*build, CHECKOUT], check=True, capture_output=True)
     (sockets := folder / "ssh").mkdir()
     disk = checkout_disk(next(folder.glob("*.whl")), folder, files)
     guest = Guest(base_image(), [disk, torch_disk()], kernel, sockets)
+    guest.cpus = cpus
     try:
         guest.start_afresh()
         yield guest

@@ -60,11 +60,11 @@ class ProcessCollector:
         if not self._inspector or not member.alive:
             return
         self._inspector.follow_system_calls(self._system_calls)
-        if is_rank:  # also of a tentative job, which may prove itself only by being killed
+        runs_python = member.process.is_interpreter or embeds_python
+        # Also in a tentative job, which may prove itself only by being killed.
+        if is_rank or (runs_python and member.is_step):
             self._inspector.give_priority(member.key)
-        if member.process.is_interpreter or embeds_python:
-            if is_rank or member.is_step:
-                self._inspector.reserve_output(member.key)
+        if runs_python:
             self._background.spawn(self._find_interpreter(self._inspector, member, _SOON_AND_AGAIN))
         elif is_rank and not member.process.is_wrapper:
             self._background.spawn(self._find_interpreter(self._inspector, member, _ONCE))

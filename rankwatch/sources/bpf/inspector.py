@@ -117,9 +117,6 @@ class BpfInspector:
     def memory(self) -> dict[ProcessKey, ProcessMemory] | None:
         return read_samples(self._memory_iterator) if self._memory_iterator else None
 
-    def reserve_output(self, key: ProcessKey) -> None:
-        self.give_priority(key)
-
     def give_priority(self, key: ProcessKey) -> None:
         self._priority.update(layout.ProcessKey(key.start, key.pid), c_uint32(1))
 
