@@ -115,24 +115,25 @@ def _drain(source: str, destination: str, then: Callable[[], object]) -> None:
 
 def _move(pid: int, source: str, destination: str) -> None:
     """The kernel takes a bare pid, so the last step checks that it is still in `source`."""
-    with contextlib.suppress(ProcessLookupError):
-        pidfd = _open_pidfd(pid)
-        try:
-            with open(f"{CGROUP_ROOT}{destination}/cgroup.procs", "wb", buffering=0) as processes:
-                while _may_be_moving_itself(pid) and _is_in(pid, source):
-                    time.sleep(0.02)
-                exited = select.poll()
-                exited.register(pidfd, select.POLLIN)
-                if _is_in(pid, source) and not exited.poll(0):
-                    processes.write(b"%d" % pid)
-        finally:
-            os.close(pidfd)
+    with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as opened:
+        exited = select.poll()
+        if (pidfd := _open_pidfd(pid)) is not None:
+            opened.callback(os.close, pidfd)
+            exited.register(pidfd, select.POLLIN)
+        with open(f"{CGROUP_ROOT}{destination}/cgroup.procs", "wb", buffering=0) as processes:
+            while _may_be_moving_itself(pid) and _is_in(pid, source):
+                time.sleep(0.02)
+            if _is_in(pid, source) and not exited.poll(0):
+                processes.write(b"%d" % pid)
 
 
-def _open_pidfd(pid: int) -> int:
+def _open_pidfd(pid: int) -> int | None:
+    """Returns None on a kernel without them, such as RHEL 8's."""
     try:
         return linux.pidfd_open(pid)
     except OSError as error:
+        if error.errno == errno.ENOSYS:
+            return None
         # A pid that is being reaped, like a thread's, is refused as leading no process.
         if error.errno in (errno.EINVAL, errno.ENOENT):
             raise ProcessLookupError from None
