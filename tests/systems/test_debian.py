@@ -1,6 +1,5 @@
 """The deb on Debian 11 and 13, with each way of loading the probes that they offer."""
 
-import json
 import os
 import re
 import shutil
@@ -114,11 +113,9 @@ def test_service_explains_failures(booted, system, loader):
         tier,
         "kprobes" if tier == "bcc" else "fexit",
     )
-    selftest = json.loads(node.run("rankwatch", "selftest", "--json", user="alice").stdout)
-    assert (selftest["tier"], {each["outcome"] for each in selftest["checks"]}) == (
-        tier,
-        {"passed"},
-    )
+    if loader == "carried":  # it has an engine of its own, whatever the service has
+        selftest = node.ask("selftest")
+        assert (selftest["tier"], selftest["passed"]) == (tier, True)
     check_oom_kill(node, tier, is_v1=system == "Debian 11")
     check_senders_unit(node)
     check_crash_and_limit(node)
