@@ -8,10 +8,11 @@ from importlib.util import find_spec
 
 from rankwatch.model.checkup import Piece
 from rankwatch.model.evidence import INITIAL_PID_NAMESPACE
+from rankwatch.model.installation import IS_PACKAGED
 from rankwatch.model.tiers import WITH_PROBES
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable, WatchFilter
-from rankwatch.sources.bpf import prerequisites
+from rankwatch.sources.bpf import old_libbpf, prerequisites
 from rankwatch.sources.kernel_log import can_read_kernel_log
 from rankwatch.sources.memory.cgroups import MemoryHierarchy
 from rankwatch.sources.python.py_spy import find_py_spy
@@ -26,6 +27,8 @@ _PACKAGES = {
     "suse": ("zypper install", "libbpf1", "python3-bcc kernel-default-devel"),
 }
 _OLD_LIBBPF = {"jammy", "focal", "bullseye"}
+# Where bcc is too old for the probes, this package has a kernel that needs none.
+_NEWER_KERNEL = {"focal": "linux-generic-hwe-20.04"}
 
 
 def check_evidence() -> tuple[str, list[Piece]]:
@@ -81,18 +84,23 @@ def _check_probes(contained: bool) -> tuple[str, list[Piece]]:
         *([] if prerequisites.find_bcc_python() else ["bcc"]),
         *([] if prerequisites.find_kernel_headers() else ["the kernel's headers"]),
     ]
-    libbpf, bcc = _install_commands()
+    libbpf, bcc, kernel = _install_commands()
     obstacle = f"it needs {' and '.join(lacks)}" if lacks else _obstacle("bcc")
     quick = Piece("libbpf", False, _BY_PROBES if obstacle else "a start without compiling", problem)
-    if prerequisites.has_btf() and not prerequisites.has_libbpf():
+    if not prerequisites.has_ring_buffer():
+        quick.command = kernel
+    elif old_libbpf.CURE in problem:
+        quick.command = "install rankwatch's deb or rpm, or a wheel of a release"
+    elif not prerequisites.has_libbpf():
         quick.command = libbpf
     if not obstacle:
         return "bcc", [Piece("bcc", True, _BY_PROBES), quick]
-    slow = Piece("bcc", False, _BY_PROBES, obstacle, bcc if lacks else None)
+    slow = Piece("bcc", False, _BY_PROBES, obstacle, bcc if lacks and not kernel else None)
     return "", [quick] if quick.command else [quick, slow]
 
 
-def _install_commands() -> tuple[str, str]:
+def _install_commands() -> tuple[str, str, str | None]:
+    """Returns those for libbpf, for bcc, and for a newer kernel where bcc would not help."""
     try:
         release = platform.freedesktop_os_release()
     except OSError:
@@ -102,9 +110,18 @@ def _install_commands() -> tuple[str, str]:
         (_PACKAGES[name] for name in names if name in _PACKAGES),
         ("install, with your package manager:", "libbpf", "bcc's Python module and kernel headers"),
     )
-    if release.get("VERSION_CODENAME") in _OLD_LIBBPF:
+    codename = release.get("VERSION_CODENAME", "")
+    if codename in _OLD_LIBBPF:
         libbpf = "libbpf0"
-    return f"{installer} {libbpf}", f"{installer} {bcc}"
+    newer = _NEWER_KERNEL.get(codename)
+    kernel = newer and f"{installer} {newer} (it takes effect at the next boot)"
+    return f"{installer} {libbpf}", f"{installer} {bcc}", kernel
+
+
+def _command_to_add(distribution: str) -> str:
+    if IS_PACKAGED:
+        return "apt reinstall rankwatch, or dnf reinstall rankwatch: the package carries it"
+    return f"{sys.executable} -m pip install {distribution}"
 
 
 def _check_ptrace(contained: bool) -> Piece:
@@ -139,7 +156,7 @@ def _check_py_spy() -> Piece:
     piece = Piece("py-spy", bool(find_py_spy()), "stack samples of further builds of Python")
     if not piece.present:
         piece.problem = "it is not installed beside rankwatch"
-        piece.command = f"{sys.executable} -m pip install py-spy"
+        piece.command = _command_to_add("py-spy")
     return piece
 
 
@@ -175,5 +192,5 @@ def check_cluster_shell() -> Piece:
     piece = Piece("ClusterShell", bool(find_spec("ClusterShell")), "`why --hosts`, for many nodes")
     if not piece.present:
         piece.problem = "it is not installed"
-        piece.command = f"{sys.executable} -m pip install ClusterShell"
+        piece.command = _command_to_add("ClusterShell")
     return piece

@@ -1,17 +1,21 @@
-"""The system's libbpf through ctypes, using only calls that 0.5 and 1.x share."""
+"""libbpf through ctypes: the one that a package carries, or the system's from 0.3 on."""
 
+import contextlib
 import ctypes
+import errno
 import os
 from collections.abc import Callable, Mapping
 from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_uint32, c_void_p
 from functools import cache
 
 from rankwatch.sources.base import TierUnavailable
-from rankwatch.sources.bpf import backup_probes, syscalls
+from rankwatch.sources.bpf import backup_probes, old_libbpf, syscalls
 from rankwatch.sources.bpf.loader import MAX_RECORDS_AT_ONCE, Link, Probes
 from rankwatch.sources.bpf.map_sizes import entries_for
+from rankwatch.sources.bpf.old_libbpf import CURE
 from rankwatch.sources.bpf.syscalls import Map
 
+CARRIED = os.path.join(os.path.dirname(__file__), "lib", "libbpf.so.1")
 _RecordCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 _SIGNATURES = {
     "libbpf_set_print": (c_void_p, c_void_p),
@@ -37,29 +41,56 @@ _SIGNATURES = {
     "ring_buffer__consume": (c_int, c_void_p),
     "ring_buffer__free": (None, c_void_p),
 }
+# What libbpf and the kernel mean by these, which is not what strerror says.
+_MEANINGS = {
+    errno.ESRCH: "libbpf does not find a type or a function in this kernel's BTF",
+    errno.ENOENT: "this kernel lacks a function or a tracepoint that is needed",
+    errno.EINVAL: "this kernel or libbpf lacks a feature that is needed",
+    errno.EACCES: "the kernel's verifier or a security module refuses",
+    errno.E2BIG: "a probe is too large for this kernel's verifier",
+    errno.EOPNOTSUPP: "this kernel or libbpf lacks a feature that is needed",
+    524: "this kernel lacks a feature that is needed",  # its own ENOTSUPP
+}
 
 
 @cache
 def library() -> ctypes.CDLL:
-    for name in ("libbpf.so.1", "libbpf.so.0"):
+    for name in (CARRIED, "libbpf.so.1", "libbpf.so.0"):
         try:
-            found = ctypes.CDLL(name, use_errno=True)
-            for function, (result, *arguments) in _SIGNATURES.items():
-                getattr(found, function).restype = result
-                getattr(found, function).argtypes = arguments
+            found = _prepare(ctypes.CDLL(name, use_errno=True))
         except (OSError, AttributeError):
             continue
-        if not os.environ.get("RANKWATCH_DEBUG"):
-            found.libbpf_set_print(None)
-        return found
-    raise TierUnavailable("libbpf 0.5 or later is not installed (package libbpf1 or libbpf)")
+        if not old_libbpf.rejects_kernel_btf(found):
+            return found
+        try:
+            return _prepare(old_libbpf.RedirectedLibrary(found))
+        except OSError:
+            raise TierUnavailable(f"{name} is too old for this kernel; {CURE}") from None
+    raise TierUnavailable("libbpf 0.3 or later is not installed (package libbpf1 or libbpf)")
+
+
+def _prepare(found: ctypes.CDLL) -> ctypes.CDLL:
+    for function, (result, *arguments) in _SIGNATURES.items():
+        getattr(found, function).restype = result
+        getattr(found, function).argtypes = arguments
+    if not os.environ.get("RANKWATCH_DEBUG"):
+        found.libbpf_set_print(None)
+    return found
+
+
+def _failure(action: str, number: int) -> OSError:
+    # libbpf's own numbers begin at 4000.
+    meaning = _MEANINGS.get(number) or ("libbpf gives up" if number >= 4000 else None)
+    if meaning and old_libbpf.is_old(library()):
+        meaning += f". This system's libbpf is older than 1.0; {CURE}"
+    return OSError(number, f"cannot {action}: {meaning or os.strerror(number)}")
 
 
 def _pointer(result: int | None, action: str) -> int:
     """Checks a returned pointer. libbpf 0.x returns errors inside it, and 1.x in errno."""
     error = library().libbpf_get_error(result)
     if error or not result:
-        raise OSError(-error, f"cannot {action}: {os.strerror(-error)}")
+        raise _failure(action, -error)
     return result
 
 
@@ -110,24 +141,23 @@ class BpfObject(Probes):
     ) -> None:
         """`targets` are programs' kernel functions. One that the kernel lacks is left out."""
         super().__init__()
+        if not os.access(path, os.R_OK):
+            raise OSError(errno.ENOENT, f"cannot read {path}; install rankwatch again")
         self._object = _pointer(
             library().bpf_object__open_file(os.fsencode(path), None), f"open {path}"
         )
         self.has_backup_probes = backup_probes.probes_can_be_preempted()
         for name in without if self.has_backup_probes else (*without, *backup_probes.BACKUP_PROBES):
             library().bpf_program__set_autoload(self._program(name), False)
-        for name, function in (targets or {}).items():
-            if library().bpf_program__set_attach_target(self._program(name), 0, function.encode()):
-                library().bpf_program__set_autoload(self._program(name), False)
         self._size_maps()
         for name in batched:
             library().bpf_program__set_expected_attach_type(
                 self._program(name), syscalls.ATTACH_TYPE
             )
-        if library().bpf_object__load(self._object):
-            error = ctypes.get_errno()
-            self.close()
-            raise OSError(error, f"cannot load the probes: {os.strerror(error)}")
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            self._load(targets or {})
+            undo.pop_all()
         # Matching the kernel's types took megabytes that are free again. musl has no such call.
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
@@ -150,6 +180,19 @@ class BpfObject(Probes):
     def close(self) -> None:
         super().close()
         library().bpf_object__close(self._object)
+
+    def _load(self, targets: Mapping[str, str]) -> None:
+        libbpf = library()
+        with contextlib.ExitStack() as stack:
+            load: Callable[[int], int] = libbpf.bpf_object__load
+            if isinstance(libbpf, old_libbpf.RedirectedLibrary):
+                stack.enter_context(libbpf.with_kernel_btf())
+                load = libbpf.load
+            for name, function in targets.items():
+                if libbpf.bpf_program__set_attach_target(self._program(name), 0, function.encode()):
+                    libbpf.bpf_program__set_autoload(self._program(name), False)
+            if error := load(self._object):
+                raise _failure("load the probes", -error)
 
     def _size_maps(self) -> None:
         table = None

@@ -22,6 +22,15 @@ def has_btf() -> bool:
     return os.path.exists(BTF)
 
 
+def has_ring_buffer() -> bool:
+    """Whether the kernel has both BTF and BPF's ring buffer, as the libbpf tier needs."""
+    try:
+        with open(BTF, "rb") as types:
+            return b"\0BPF_MAP_TYPE_RINGBUF\0" in types.read()
+    except OSError:
+        return False
+
+
 def has_libbpf() -> bool:
     try:
         libbpf.library()

@@ -144,6 +144,8 @@ def _load_with_bcc() -> Probes:
 def _load_with_libbpf() -> Probes:
     if not prerequisites.has_btf():
         raise TierUnavailable(f"this kernel has no BTF ({prerequisites.BTF})")
+    if not prerequisites.has_ring_buffer():
+        raise TierUnavailable("this kernel has no BPF ring buffer, which came with Linux 5.8")
     prerequisites.lift_memory_lock_limit()
     targets = call_probes.fexit_targets(prerequisites.BTF)
     *cheaper, last = call_probes.kinds_to_try(has_fexit=bool(targets))
