@@ -7,7 +7,7 @@ from rankwatch.model.errors import BadRequest, NoDaemon, NotFound, RankwatchErro
 from rankwatch.model.listings import EventRow, JobRow, JobStacks, RankRow
 from rankwatch.model.report import Finding, Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AsyncClient",
     "AsyncEventStream",

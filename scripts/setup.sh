@@ -1,6 +1,7 @@
 # Sourced by the other scripts, from the root of the checkout.
 
 guest_tools=(qemu-system-x86 mmdebstrap debian-archive-keyring e2fsprogs make openssh-client)
+package_tools=(binutils-x86-64-linux-gnu binutils-aarch64-linux-gnu debian-archive-keyring dpkg-dev rpm umoci)
 
 # need_packages PACKAGE...: installs what is missing, where that is possible without asking.
 need_packages() {

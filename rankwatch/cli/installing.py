@@ -8,12 +8,13 @@ from json import loads
 from urllib.parse import unquote
 
 from rankwatch.cli.output import complain, show, tell
+from rankwatch.model.installation import IS_PACKAGED
 from rankwatch.model.masking import mask_text
 from rankwatch.model.text import printable
 from rankwatch.sources.config import read_settings
-from rankwatch.system import unit
+from rankwatch.system import package, unit
 
-_RELOAD = "A reload of systemd can cut running containers off from their GPUs"
+RELOAD_WARNING = "A reload of systemd can cut running containers off from their GPUs"
 
 
 def main(arguments: Namespace) -> int:
@@ -25,6 +26,8 @@ def install() -> int:
     try:
         replaced = unit.install(settings)
     except unit.UnsafeInstallation as refusal:
+        if IS_PACKAGED:
+            raise
         complain(str(refusal))
         tell(
             "\nInstall it into an environment of root's own:\n\n"
@@ -34,36 +37,44 @@ def install() -> int:
         )
         return refusal.exit_status
 
-    if replaced and unit.installed_text() != earlier:
+    # A package may have written the unit earlier, and left the reload for later.
+    if replaced and (unit.installed_text() != earlier or (IS_PACKAGED and package.needs_reload())):
         steps = (
             "It has changed. To use it:\n\n"
             "    systemctl daemon-reload\n"
             "    systemctl restart rankwatch\n\n"
-            f"{_RELOAD}:\nif any are running, leave it out. The next boot reads the unit too."
+            f"{RELOAD_WARNING}:\n"
+            "if any are running, leave it out. The next boot reads the unit too."
         )
     elif replaced:
         steps = "To run this release (jobs notice nothing):\n\n    systemctl restart rankwatch"
-    elif unit.containers_are_running():
-        steps = (
-            f"Containers are running here.\n{_RELOAD},\nso start it without one:\n\n"
+    else:
+        steps = how_to_start()
+    show(f"Wrote {unit.OWN_UNIT}. {steps}", sys.stdout)
+    return 0
+
+
+def how_to_start() -> str:
+    if unit.containers_are_running():
+        return (
+            f"Containers are running here.\n{RELOAD_WARNING},\nso start it without one:\n\n"
             "    systemctl enable --now --no-reload rankwatch"
         )
-    else:
-        steps = (
-            "Start it, now and at every boot:\n\n"
-            "    systemctl enable --now rankwatch\n\n"
-            f"{_RELOAD}:\nadd --no-reload if any are running by then."
-        )
-    show(f"Wrote {unit.UNIT}. {steps}", sys.stdout)
-    return 0
+    return (
+        "Start it, now and at every boot:\n\n"
+        "    systemctl enable --now rankwatch\n\n"
+        f"{RELOAD_WARNING}:\nadd --no-reload if any are running by then."
+    )
 
 
 def uninstall() -> int:
     if unit.uninstall():
-        done = f"Stopped and removed {unit.UNIT}.\nRanks are back in their own cgroups."
+        done = f"Stopped and removed {unit.OWN_UNIT}.\nRanks are back in their own cgroups."
     else:
         done = "The service was not installed."
     show(f"{done} Records in /var/lib/rankwatch are kept.", sys.stdout)
+    if IS_PACKAGED:
+        show("The program stays, until apt or dnf removes the package rankwatch.", sys.stdout)
     return 0
 
 

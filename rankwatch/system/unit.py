@@ -11,15 +11,20 @@ import sysconfig
 from collections.abc import Iterator
 
 from rankwatch.model.errors import BadRequest, RankwatchError
+from rankwatch.model.installation import IS_PACKAGED
 from rankwatch.model.placement import CGROUP_ROOT
 from rankwatch.model.settings import Settings
 from rankwatch.system import cgroup_tree
 from rankwatch.system.ownership import first_user_writable
 
-UNIT = "/etc/systemd/system/rankwatch.service"
+NAME = "rankwatch.service"
+UNIT = f"/etc/systemd/system/{NAME}"
+# A package writes it and does not own it: dpkg and rpm reload systemd for a package's file there.
+PACKAGED_UNIT = f"/usr/lib/systemd/system/{NAME}"
+OWN_UNIT = PACKAGED_UNIT if IS_PACKAGED else UNIT
 COMMAND = "/usr/local/bin/rankwatch"
-_ENABLING_LINK = "/etc/systemd/system/multi-user.target.wants/rankwatch.service"
-_TEMPLATE = os.path.join(os.path.dirname(__file__), "rankwatch.service")
+ENABLING_LINK = f"/etc/systemd/system/multi-user.target.wants/{NAME}"
+_TEMPLATE = os.path.join(os.path.dirname(__file__), NAME)
 _CONTAINER = re.compile(
     r"(docker|libpod|crio|cri-containerd)-[0-9a-f]{64}|[0-9a-f]{64}$|lxc\.payload"
 )
@@ -40,32 +45,43 @@ def install(settings: Settings | None = None) -> bool:
     """Returns whether a unit was there before."""
     _require_root_and_systemd("install")
     _require_root_owned_code()
+    existed = os.path.exists(OWN_UNIT)
+    write(settings or Settings())
+    return existed
+
+
+def write(settings: Settings) -> None:
+    """Writes the unit for this interpreter, and gives users the command if they have none."""
     with open(_TEMPLATE) as template:
         text = template.read()
     interpreter = sys.executable
     if _UNPLAIN.search(interpreter):
         raise BadRequest(f"systemd would misread {interpreter!r}; install into a plainer path")
     text = re.sub(r"(?m)^ExecStart=\S+", f"ExecStart={interpreter}", text)
-    text = text.replace("[Install]", f"{_allowances(settings or Settings())}[Install]")
-    existed = os.path.exists(UNIT)
+    text = text.replace("[Install]", f"{_allowances(settings)}[Install]")
     with _as_one_line():
-        with open(f"{UNIT}.new", "w") as file:
-            os.fchmod(file.fileno(), 0o644)
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())  # an empty unit, as a power cut could leave, reads as masked
-        os.replace(f"{UNIT}.new", UNIT)
-        # Users ask with the same command.
+        # A newer time alone would make systemd ask for a reload.
+        if text.encode() != installed_text():
+            os.makedirs(os.path.dirname(OWN_UNIT), exist_ok=True)
+            with open(f"{OWN_UNIT}.new", "w") as file:
+                os.fchmod(file.fileno(), 0o644)
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())  # an empty unit, as after a power cut, reads as masked
+            os.replace(f"{OWN_UNIT}.new", OWN_UNIT)
         on_every_path = shutil.which("rankwatch", path="/usr/local/bin:/usr/bin")
-        if not on_every_path and not os.path.lexists(COMMAND) and os.path.exists(_own_command()):
-            os.symlink(_own_command(), COMMAND)
-    return existed
+        if not on_every_path and not os.path.lexists(COMMAND) and os.path.exists(own_command()):
+            os.symlink(own_command(), COMMAND)
 
 
 def installed_text() -> bytes | None:
     """Returns the text of the installed unit."""
+    return read_unit(OWN_UNIT)
+
+
+def read_unit(path: str) -> bytes | None:
     try:
-        with open(UNIT, "rb") as file:
+        with open(path, "rb") as file:
             return file.read()
     except OSError:
         return None
@@ -74,21 +90,40 @@ def installed_text() -> bytes | None:
 def uninstall() -> bool:
     """Returns whether it was installed."""
     _require_root_and_systemd("uninstall")
-    installed = os.path.exists(UNIT)
+    return remove()
+
+
+def remove() -> bool:
+    """Stops the service, removes its unit and moves ranks back. Returns whether it had a unit."""
+    installed, is_booted = os.path.exists(OWN_UNIT), systemd_is_running()
     with _as_one_line():
-        if installed:
-            subprocess.run(
-                ["systemctl", "stop", "rankwatch.service"], check=True, capture_output=True
-            )
-            subprocess.run(["systemctl", "reset-failed", "rankwatch.service"], capture_output=True)
-        for path in (_ENABLING_LINK, UNIT):
+        if installed and is_booted:
+            systemctl("stop", NAME)
+            with contextlib.suppress(RankwatchError):
+                systemctl("reset-failed", NAME)
+        # The link may be another installation's, on a node with a package and an environment.
+        others = {UNIT, PACKAGED_UNIT} - {OWN_UNIT}
+        is_enabled_for_other = any(map(os.path.isfile, {os.path.realpath(ENABLING_LINK)} & others))
+        for path in [OWN_UNIT] if is_enabled_for_other else [ENABLING_LINK, OWN_UNIT]:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
-        if os.path.islink(COMMAND) and os.readlink(COMMAND) == _own_command():
+        if os.path.islink(COMMAND) and os.readlink(COMMAND) == own_command():
             os.unlink(COMMAND)
-        for home, job in list(cgroup_tree.placed_jobs()):
+        # In a chroot, the cgroups would be those of the machine around it.
+        for home, job in list(cgroup_tree.placed_jobs()) if is_booted else []:
             cgroup_tree.release(home, job)
     return installed
+
+
+def systemd_is_running() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def systemctl(*arguments: str) -> str:
+    done = subprocess.run(["systemctl", *arguments], capture_output=True, text=True)
+    if done.returncode:
+        raise RankwatchError(f"systemctl failed: {done.stderr.strip()}")
+    return done.stdout.strip()
 
 
 def containers_are_running() -> bool:
@@ -109,14 +144,14 @@ def _allowances(settings: Settings) -> str:
     return text
 
 
-def _own_command() -> str:
+def own_command() -> str:
     return os.path.join(os.path.dirname(sys.executable), "rankwatch")
 
 
 def _require_root_and_systemd(action: str) -> None:
     if os.geteuid() != 0:
         raise BadRequest(f"{action} needs root: sudo rankwatch {action}")
-    if not os.path.isdir("/run/systemd/system"):
+    if not systemd_is_running():
         raise BadRequest("systemd is not running here; start `rankwatch daemon` by other means")
 
 
@@ -125,7 +160,7 @@ def _require_root_owned_code() -> None:
     # Python reads pyvenv.cfg from the interpreter's folder and the one above.
     start_up = [sys.executable, f"{folder}/pyvenv.cfg", f"{os.path.dirname(folder)}/pyvenv.cfg"]
     py_spy = os.path.join(sysconfig.get_path("scripts"), "py-spy")
-    problem = first_user_writable([*start_up, _own_command(), py_spy], [])
+    problem = first_user_writable([*start_up, own_command(), py_spy], [])
     if not problem:
         asked = subprocess.run([sys.executable, "-I", "-c", _WHAT_IT_LOADS], capture_output=True)
         if asked.returncode:
@@ -142,5 +177,3 @@ def _as_one_line() -> Iterator[None]:
         yield
     except OSError as error:
         raise RankwatchError(f"cannot change {error.filename}: {error.strerror}") from None
-    except subprocess.CalledProcessError as error:
-        raise RankwatchError(f"systemctl failed: {error.stderr.decode().strip()}") from None

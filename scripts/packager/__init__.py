@@ -1,0 +1,1 @@
+"""Builds the deb, the rpm, the image and the wheel. scripts/package runs it."""
