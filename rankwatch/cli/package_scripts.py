@@ -32,23 +32,22 @@ def installed() -> None:
     if mistake:
         # A restart would end a service that still runs with good settings.
         raise BadRequest(f"{mistake}. Correct that, and then run: rankwatch install")
-    if not unit.systemd_is_running():
-        return
+    if unit.systemd_is_running():
+        _update_service(unit_has_changed=earlier not in (None, unit.installed_text()))
 
+
+def _update_service(unit_has_changed: bool) -> None:
     is_current = package.reload_if_harmless()
-    if package.service_property("ActiveState") not in ("active", "activating"):
-        if package.service_property("UnitFileState") == "disabled":
-            _say(f"rankwatch is installed. {how_to_start()}")
-    elif is_current or sys.executable in package.service_property("ExecStart"):
+    command = package.service_property("ExecStart")  # a masked service has none
+    if not is_current and command and sys.executable not in command:
+        _say(f"The service stays on the earlier release, so keep its environment.\n{_LATER}")
+        return
+    if package.service_property("ActiveState") in ("active", "activating"):
         unit.systemctl("try-restart", unit.NAME)
         _say("Restarted rankwatch. Running jobs are adopted, and notice nothing.")
-    if is_current:
-        return
-    if sys.executable not in package.service_property("ExecStart"):
-        _say(
-            f"The service stays on the earlier release, so keep its environment for now.\n{_LATER}"
-        )
-    elif unit.installed_text() != earlier:
+    elif package.service_property("UnitFileState") == "disabled":
+        _say(f"rankwatch is installed. {how_to_start()}")
+    if unit_has_changed and not is_current:
         _say(f"Its unit has changed, and systemd still has the earlier one.\n{_LATER}")
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 from rankwatch.system import unit
 
@@ -10,21 +11,22 @@ SET_ASIDE = f"{unit.UNIT}.replaced"
 
 
 def take_over() -> str | None:
-    """Sets aside the unit that `rankwatch install` wrote for an environment, and returns that.
+    """Sets aside the unit that `rankwatch install` wrote for an environment, which it returns.
 
     The link that enables the service and the command on users' PATH then lead to the package.
     """
     if os.path.islink(unit.UNIT):  # masked, or linked by hand
         return None
     text = (unit.read_unit(unit.UNIT) or b"").decode(errors="replace")
-    found = re.search(r"(?m)^ExecStart=(\S+)/[^/\s]+ -I -m rankwatch daemon$", text)
+    found = re.search(r"(?m)^ExecStart=(\S+) -I -m rankwatch daemon$", text)
     # A copy of the package's own unit is the administrator's, as from `systemctl edit --full`.
-    if not found or found[1] == os.path.dirname(unit.own_command()):
+    if not found or found[1] == sys.executable:
         return None
+    programs = os.path.dirname(found[1])
     _redirect(unit.ENABLING_LINK, unit.UNIT, unit.PACKAGED_UNIT)
-    _redirect(unit.COMMAND, f"{found[1]}/rankwatch", unit.own_command())
+    _redirect(unit.COMMAND, f"{programs}/rankwatch", unit.own_command())
     os.replace(unit.UNIT, SET_ASIDE)
-    return os.path.dirname(found[1])
+    return os.path.dirname(programs)
 
 
 def service_property(name: str) -> str:

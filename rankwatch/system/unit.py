@@ -145,6 +145,8 @@ def _allowances(settings: Settings) -> str:
 
 
 def own_command() -> str:
+    if IS_PACKAGED:
+        return "/usr/bin/rankwatch"
     return os.path.join(os.path.dirname(sys.executable), "rankwatch")
 
 

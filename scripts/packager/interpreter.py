@@ -28,7 +28,9 @@ def build_python() -> Path:
 def add_interpreter(prefix: Path, architecture: Architecture) -> None:
     environment = _environment(architecture)
     shutil.copytree(environment / "lib" / PYTHON, prefix / "lib" / PYTHON, ignore=_UNUSED)
-    shutil.copy(environment / "bin" / PYTHON, prefix)
+    # SELinux lets systemd start it as an ordinary service only from a folder of this name.
+    (prefix / "bin").mkdir()
+    shutil.copy(environment / "bin" / PYTHON, prefix / "bin")
     taken, waiting = {f"bin/{PYTHON}"}, elf.binaries(prefix)
     while waiting:
         binary = waiting.pop()
@@ -37,12 +39,11 @@ def add_interpreter(prefix: Path, architecture: Architecture) -> None:
             taken.add(library)
             waiting.append(Path(shutil.copy(environment / library, prefix / library)))
 
-    # With this file Python ignores PYTHONHOME, PYTHONPATH and the user's packages, which are the
-    # job's, and takes the file's folder as its prefix.
+    # Started through a link with this file beside it, Python takes that folder as its prefix. It
+    # ignores PYTHONHOME, PYTHONPATH and the user's packages, which are the job's.
     paths = [f"lib/{PYTHON}", f"lib/{PYTHON}/lib-dynload", SITE_PACKAGES]
-    write(prefix / f"{PYTHON}._pth", "".join(f"{path}\n" for path in paths))
-    (prefix / "bin").mkdir()
-    (prefix / "bin/python").symlink_to(f"../{PYTHON}")
+    write(prefix / "python._pth", "".join(f"{path}\n" for path in paths))
+    (prefix / "python").symlink_to(f"bin/{PYTHON}")
 
     for file in environment.glob("conda-meta/*.json"):
         record = json.loads(file.read_text())

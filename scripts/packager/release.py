@@ -8,8 +8,8 @@ DESCRIPTION = """\
 A service for GPU nodes that watches distributed training jobs with eBPF.
 It carries its own Python and libbpf."""
 # Both are in rankwatch/cli/package_scripts.py.
-AFTER_INSTALLING = f"{PREFIX}/bin/python -m rankwatch.cli.package_scripts installed"
-BEFORE_REMOVING = f"{PREFIX}/bin/python -m rankwatch.cli.package_scripts removing"
+AFTER_INSTALLING = f"{PREFIX}/python -I -m rankwatch.cli.package_scripts installed"
+BEFORE_REMOVING = f"{PREFIX}/python -I -m rankwatch.cli.package_scripts removing"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from packager.contents import add_component, list_components
 from packager.interpreter import SITE_PACKAGES, build_python
 
 _FOR_DEVELOPERS = {"gpu-test", "package", "test"}
-_COMMAND = f"""#!{PREFIX}/bin/python -I
+_COMMAND = f"""#!{PREFIX}/python -I
 import sys
 
 from rankwatch.cli import main

@@ -21,7 +21,7 @@ from support.requirements import unavailable
 
 pytestmark = pytest.mark.timeout(1800, func_only=True)
 
-PYTHON = "/usr/lib/rankwatch/python3.12"
+PYTHON = "/usr/lib/rankwatch/bin/python3.12"
 CARRIED = "/usr/lib/rankwatch/lib/python3.12/site-packages/rankwatch/sources/bpf/lib/libbpf.so.1"
 SETTINGS = "/etc/rankwatch/config.toml"
 INSTALL = {
