@@ -27,7 +27,7 @@ def test_checksum_and_contents_come_with_a_package(arch):
     assert sums[deb.name] == hashlib.sha256(deb.read_bytes()).hexdigest()
     rows = [line.split("\t") for line in deb.with_suffix(".deb.contents.tsv").open()]
     licences = {name: licence for name, _, licence, _ in rows}
-    assert {"rankwatch", "python", "libbpf", "py-spy", "prometheus_client"} < licences.keys()
+    assert {"rankwatch", "python", "libbpf", "py-spy", "uvloop"} < licences.keys()
     assert (licences["libbpf"], licences["elfutils"]) == ("BSD-2-Clause", "LGPL-3.0-or-later")
     assert any(name.startswith("elfutils_") and ".orig." in name for name in sums)
 
