@@ -3,12 +3,14 @@
 
     scripts/python_offsets.py PYTHON...
 
-Each interpreter needs its headers, and this machine a C compiler (CC, or else cc).
+Each is an interpreter with its headers, or the folder that has its Python.h. Nothing that is
+compiled is run, so the compiler (CC, or else cc) may be one for another processor. x86-64 and
+arm64 share the table.
 """
 
 import json
 import os
-import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -100,45 +102,52 @@ HEADERS = """
 """
 
 
+def evaluate(expressions: list[str], headers: str, include: str) -> list[int]:
+    """Returns the values of constant expressions, which it has the compiler write into assembly."""
+    notes = "".join(
+        f'__asm__(".ascii \\"value %c0\\"" :: "i"((int)({each})));\n' for each in expressions
+    )
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "offsets.c").write_text(f"{headers}\nvoid note(void) {{\n{notes}}}\n")
+        command = [*compiler, f"-I{os.path.abspath(include)}", "-S", "offsets.c", "-o", "offsets.s"]
+        subprocess.run(command, cwd=folder, check=True)
+        assembly = Path(folder, "offsets.s").read_text()
+    return [int(each) for each in re.findall(r"value (\d+)", assembly)]
+
+
 def measure(python: str) -> tuple[str, Entry]:
-    ask = "import sys, sysconfig; print(sys.version_info[1], sysconfig.get_path('include'))"
-    minor, include = subprocess.check_output([python, "-c", ask], text=True).strip().split(" ", 1)
-    if int(minor) < 9:
+    ask = [python, "-c", "import sysconfig; print(sysconfig.get_path('include'))"]
+    include = python if os.path.isdir(python) else subprocess.check_output(ask, text=True).strip()
+    (minor,) = evaluate(["PY_MINOR_VERSION"], "#include <patchlevel.h>", include)
+    if minor < 9:
         sys.exit(f"{python} is older than 3.9")
-    published = PUBLISHED if int(minor) >= 13 else {}
+    published = PUBLISHED if minor >= 13 else {}
     expressions = {
-        ("layout", name): choices[max(since for since in choices if since <= int(minor))]
+        ("layout", name): choices[max(since for since in choices if since <= minor)]
         for name, choices in LAYOUT.items()
         if name not in published
     } | {
         ("published_at", name): f"offsetof(_PyRuntimeState, debug_offsets.{field})"
         for name, field in published.items()
     }
-    prints = "".join(f'printf("%d\\n", (int)({each}));\n' for each in expressions.values())
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "offsets.c").write_text(f"{HEADERS}int main(void) {{\n{prints}}}\n")
-        compiler = shlex.split(os.environ.get("CC", "cc"))
-        subprocess.run(
-            [*compiler, f"-I{include}", "offsets.c", "-o", "offsets"], cwd=folder, check=True
-        )
-        values = subprocess.check_output([f"{folder}/offsets"]).split()
+    values = evaluate(list(expressions.values()), HEADERS, include)
     entry: Entry = {"layout": {}, "published_at": {}}
     for (part, name), value in zip(expressions, values, strict=True):
-        entry[part][name] = int(value)
+        entry[part][name] = value
     return f"3.{minor}", entry
 
 
 def main(pythons: list[str]) -> None:
     if not pythons:
         sys.exit(__doc__)
-    table = json.loads(TABLE.read_text()) if TABLE.exists() else {}
-    releases = table.setdefault(platform.machine(), {})
+    releases = json.loads(TABLE.read_text()) if TABLE.exists() else {}
     for python in pythons:
         release, entry = measure(python)
         if releases.setdefault(release, entry) != entry:
             sys.exit(f"{python} differs from the table's {release}; remove that to replace it")
         print(f"{python}: {release}")
-    TABLE.write_text(json.dumps(table, indent=1) + "\n")
+    TABLE.write_text(json.dumps(releases, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -80,4 +80,4 @@ def _describe(elf: Elf, read: Callable[[int, int], bytes], start_stack: int) -> 
 @cache
 def _releases() -> dict[str, dict[str, dict[str, int]]]:
     with open(_OFFSETS) as table:
-        return dict(json.load(table).get(os.uname().machine, {}))
+        return dict(json.load(table)) if os.uname().machine in ("x86_64", "aarch64") else {}
