@@ -98,10 +98,12 @@ INLINE bool is_on_a_cpu(struct task_struct *task)
 #define IS_X86 1
 #define REGISTER(registers, x86, arm64) ((u64)READ((struct pt_regs *)(registers), x86))
 #define X86_THREAD(task, field) READ((struct task_struct *)(task), thread.field)
+#define ARM64_THREAD(task, field) 0
 #elif defined(CONFIG_ARM64)
 #define IS_X86 0
 #define REGISTER(registers, x86, arm64) ((u64)READ((struct pt_regs *)(registers), arm64))
 #define X86_THREAD(task, field) 0
+#define ARM64_THREAD(task, field) READ((struct task_struct *)(task), thread.field)
 #else
 #error "the probes know only x86-64 and arm64"
 #endif

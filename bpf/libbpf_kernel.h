@@ -86,11 +86,13 @@ struct pt_regs___x86 { unsigned long orig_ax, ax, di, si, dx, cx, r8, r9, sp, ip
 struct pt_regs___arm64 { u64 regs[31], sp, pc, orig_x0; s32 syscallno; };
 struct thread_struct___x86 { unsigned long fsbase, trap_nr, error_code; };
 struct task_struct___x86 { struct thread_struct___x86 thread; };
+struct thread_struct___arm64 { struct { unsigned long tp_value; } uw; unsigned long fault_code; };
+struct task_struct___arm64 { struct thread_struct___arm64 thread; };
 
 struct task_struct {
 	unsigned int flags;
 	int pid, tgid, exit_code, pdeath_signal;
-	void *stack;
+	void *stack, *clear_child_tid;
 	struct fs_struct *fs;
 	u64 start_boottime;
 	char comm[16];
@@ -222,6 +224,7 @@ INLINE bool is_on_a_cpu(struct task_struct *task)
 	 IS_ARM64 ? (u64)READ((struct pt_regs___arm64 *)(registers), arm64) : \
 		    0)
 #define X86_THREAD(task, field) (IS_X86 ? READ((struct task_struct___x86 *)(task), thread.field) : 0)
+#define ARM64_THREAD(task, field) (IS_ARM64 ? READ((struct task_struct___arm64 *)(task), thread.field) : 0)
 
 #define HAS_MAPLE_TREE FIELD_EXISTS(struct mm_struct, mm_mt)
 #define MAPLE_ROOT(mm) READ((struct mm_struct *)(mm), mm_mt.ma_root)

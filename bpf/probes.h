@@ -8,6 +8,7 @@
 #include "shares.h"
 #include "backup_probes.h"
 #include "user_memory.h"
+#include "faults.h"
 #include "describe.h"
 #include "python_frames.h"
 #include "python_lines.h"

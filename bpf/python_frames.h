@@ -10,6 +10,8 @@
 #define OWNED_BY_INTERPRETER 3
 #define OWNED_BY_GENERATOR 1
 #define REFERENCE_TAG 3ULL
+// More than glibc's struct pthread on arm64, and less than two of them.
+#define DESCRIPTOR_SIZE 3072
 
 HASH_MAP(interpreters, u32, struct interpreter, 8192);
 
@@ -36,6 +38,19 @@ INLINE void inherit_interpreter(struct process_key *parent, struct process_key *
 	UPDATE(interpreters, &child->pid, &copy);
 }
 
+// An address at or shortly after pthread_self(), by which CPython knows a thread.
+INLINE u64 thread_pointer_of(struct task_struct *task, u32 native_id)
+{
+	if (IS_X86)
+		return X86_THREAD(task, fsbase);
+
+	// arm64 saves the register only when the task leaves its CPU, which a young one may not have
+	// done. glibc also tells the kernel where in the thread's descriptor its id is.
+	u64 id_at = (u64)READ(task, clear_child_tid);
+
+	return (u32)user_word(id_at) == native_id ? id_at : ARM64_THREAD(task, uw.tp_value);
+}
+
 // Looks through the next thread states for the task's own, and returns its innermost frame.
 // Failing that, it returns the state to go on with, plus IS_A_STATE.
 SUBPROGRAM(u64, own_frame_among, u32 pid, u64 state, u64 native_id, u64 thread_pointer)
@@ -46,17 +61,18 @@ SUBPROGRAM(u64, own_frame_among, u32 pid, u64 state, u64 native_id, u64 thread_p
 		return UNREADABLE;
 
 	struct python_layout *layout = &python->layout;
-	// pthread_self() is the thread pointer on x86-64. The native id came with 3.11.
+	// The native id came with 3.11.
 	volatile u64 id = thread_pointer ?: native_id, id_at = thread_pointer ? layout->thread_id : layout->thread_native_id;
+	volatile u64 reach = thread_pointer && !IS_X86 ? DESCRIPTOR_SIZE : 0;
 
 #pragma nounroll
 	for (int count = 0; count < THREADS_AT_ONCE; count++) {
-		STOP_UNLESS(state + 1 > 1 && user_word(state + id_at) != id);
+		STOP_UNLESS(state + 1 > 1 && id - user_word(state + id_at) > reach);
 		state = user_word(state + layout->thread_next);
 	}
 	if (state + 1 <= 1)
 		return state;
-	if (user_word(state + id_at) != id)
+	if (id - user_word(state + id_at) > reach)
 		return state | IS_A_STATE;
 
 	u64 frame = user_word(state + layout->thread_frame);
@@ -74,7 +90,8 @@ SUBPROGRAM(u64, frame_in_interpreter, u32 pid, u64 interpreter, u64 task)
 	if (!python)
 		return UNREADABLE;
 
-	u64 native_id = own_id((struct task_struct *)task), thread_pointer = X86_THREAD(task, fsbase);
+	u64 native_id = own_id((struct task_struct *)task);
+	u64 thread_pointer = thread_pointer_of((struct task_struct *)task, native_id);
 	u64 found = user_word(interpreter + python->layout.interpreter_threads) | IS_A_STATE;
 
 #pragma nounroll

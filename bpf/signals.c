@@ -12,7 +12,6 @@
 #define FAULT_SIGNALS \
 	(SIGNAL_BIT(4) | SIGNAL_BIT(5) | SIGNAL_BIT(7) | SIGNAL_BIT(8) | SIGNAL_BIT(11))
 #define USER_STACK 0x100
-#define PAGE_FAULT 14
 #define BRIEF_ARGUMENTS 256
 
 // Before Linux 4.20 the OOM killer used the third, which means the same here as the second.
@@ -97,13 +96,11 @@ SUBPROGRAM(int, describe_mapping, u64 address, u32 of_code)
 // Only the faulting thread's own registers say where it was.
 INLINE void describe_fault(void *ctx, struct signal_event *event, struct task_struct *target)
 {
-	u64 error = X86_THREAD(target, error_code);
-
-	event->instruction = event->access = 0;
+	event->instruction = 0;
+	event->access = faulting_access((u64)target);
+	event->address = without_tag(event->address);
 	if (target == current_task())
 		bpf_get_stack(ctx, &event->instruction, sizeof(event->instruction), USER_STACK);
-	if (X86_THREAD(target, trap_nr) == PAGE_FAULT)
-		event->access = error & 16 ? ACCESS_EXECUTE : error & 2 ? ACCESS_WRITE : ACCESS_READ;
 	describe_mapping(event->instruction, 1);
 	describe_mapping(event->instruction ? event->address : 0, 0);
 }
