@@ -85,10 +85,14 @@ _WORK_CLASSES = (
     _WorkClass("4c10d5nccl28WorkNCCL", "11checkStatusE", 32, has_op=False),
 )
 _OP_GETTER = "_ZNK4c10d4Work14retrieveOpTypeEv\0"
-# On x86-64, a load of a word or a byte from the object, and a return.
-_GETTER = re.compile(
+# A landing pad if the build has them, a load of a word or a byte from the object, and a return.
+_X86_GETTER = re.compile(
     rb"(?:\xf3\x0f\x1e\xfa)?(?:\x48\x8b|\x0f\xb6)(?:\x47([\x00-\x7f])|\x87(..)\x00\x00)\xc3", re.S
 )
+_ARM64_GETTER = re.compile(rb"(?:\x5f\x24\x03\xd5)?(\x00..[\x39\xf9])\xc0\x03\x5f\xd6", re.S)
+_ARM64_OFFSET_BITS = 0xFFF << 10
+# Of `ldrb w0, [x0]` and `ldr x0, [x0]`, the unit in which the offset counts.
+_ARM64_LOADS = {0x39400000: 1, 0xF9400000: 8}
 _LONGEST_GETTER = 12
 
 
@@ -116,5 +120,10 @@ def work_checks_in(libtorch_cuda: Elf, op_at: int) -> dict[int, Function]:
 
 def _member_read_by(library: Elf, getter: int | None) -> int:
     """Returns the offset of the member that a getter returns, which moves with each release."""
-    load = _GETTER.match(library.read_exactly(_LONGEST_GETTER, getter)) if getter else None
+    code = library.read_exactly(_LONGEST_GETTER, getter) if getter else b""
+    if load := _ARM64_GETTER.match(code):
+        instruction = int.from_bytes(load[1], "little")
+        unit = _ARM64_LOADS.get(instruction & ~_ARM64_OFFSET_BITS, 0)
+        return ((instruction & _ARM64_OFFSET_BITS) >> 10) * unit
+    load = _X86_GETTER.match(code)
     return int.from_bytes(load[1] or load[2], "little") if load else 0
