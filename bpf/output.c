@@ -91,7 +91,7 @@ INLINE bool outputs_are_crowded(void)
 	struct settings *config = SLOT(settings);
 	struct usage *used = SLOT(usage);
 
-	return config && used && used->outputs - config->outputs_removed >= config->most_outputs / 2;
+	return config && used && used->outputs - config->outputs_removed >= config->most_outputs >> 1;
 }
 
 INLINE void count_output(const s64 change)

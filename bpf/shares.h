@@ -34,5 +34,5 @@ INLINE bool has_room_for_child(struct watch *parent)
 	struct settings *config = SLOT(settings);
 	struct usage *used = SLOT(usage);
 
-	return config && used && (used->descendants < config->most_processes / 2 || has_few_relatives(parent));
+	return config && used && (used->descendants < config->most_processes >> 1 || has_few_relatives(parent));
 }
