@@ -55,7 +55,7 @@ enum work_slot { OLDEST_COLLECTIVE, OLDEST_TRANSFER, LAST_POLLED };
 struct settings {
 	u32 pid_namespace; // pids in events and in `watched` are as seen from here
 	u32 whole_node;
-	u64 direct_map_symbol; // where the kernel keeps page_offset_base
+	u64 direct_map_symbol; // where the kernel keeps page_offset_base, or on arm64 memstart_addr
 	u64 page_size;
 	s64 most_processes, most_outputs;
 	s64 outputs_removed; // by user space

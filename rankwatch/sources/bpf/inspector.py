@@ -1,6 +1,7 @@
 """Reads from the probes what a process wrote, its stacks, its collectives and the file it polls."""
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -30,6 +31,8 @@ from rankwatch.sources.python.interpreter import find_interpreter
 from rankwatch.sources.rank_state import path_in
 
 _REPEATEDLY = 1
+# The kernel's variable by which bpf/user_memory.h finds a physical page.
+_DIRECT_MAP = "memstart_addr" if os.uname().machine == "aarch64" else "page_offset_base"
 
 # Enough for the last lines of a process that ended well, and for a recent step.
 _PEEK_SIZE = 2048
@@ -173,7 +176,7 @@ class BpfInspector:
             self._interpreters.delete(c_uint32(key.pid))
         balancing = proc.kernel_setting("kernel.numa_balancing") not in ("", "0")
         if balancing and self._direct_map_sought.acquire(blocking=False):
-            self.configure(direct_map_symbol=proc.kernel_symbol("page_offset_base") or 0)
+            self.configure(direct_map_symbol=proc.kernel_symbol(_DIRECT_MAP) or 0)
         return True
 
     def reads_stacks_of(self, key: ProcessKey) -> bool:
