@@ -13,6 +13,7 @@ from ctypes import c_char, c_int, c_size_t, c_void_p
 from progress import report
 
 FLOAT32, BFLOAT16 = 7, 9
+BREAKPOINTS = b"\xcc", b"\xa0\x00\x20\xd4"  # of x86-64 and arm64
 folder = os.environ.get("NCCL_FOLDER") or os.path.join(
     importlib.util.find_spec("nvidia.nccl").submodule_search_locations[0], "lib"
 )
@@ -24,9 +25,13 @@ class UniqueId(ctypes.Structure):
     _fields_ = [("bytes", c_char * 128)]
 
 
+def is_probed(function):
+    return ctypes.string_at(function, 4).startswith(BREAKPOINTS)
+
+
 def await_probes():
     """This function's is the last to be put on, as a breakpoint instruction."""
-    while ctypes.string_at(nccl.ncclCommInitRankScalable, 1) != b"\xcc":
+    while not is_probed(nccl.ncclCommInitRankScalable):
         time.sleep(0.01)
     # On its own, a probe gets its program a moment after its breakpoint.
     time.sleep(0.05)
@@ -59,7 +64,7 @@ def call(name, comm, times=1, elements=256, kind=FLOAT32):
         getattr(nccl, f"nccl{name}")(*data, *[0] * between, comm, None, None)
 
 
-def watchdog(unfinished):
+def watchdog(unfinished, check=lambda: None):
     """As PyTorch's, which asks about the communicator of each unfinished piece of work."""
 
     def run():
@@ -67,6 +72,7 @@ def watchdog(unfinished):
         while True:
             for comm in unfinished:
                 nccl.ncclCommGetAsyncError(comm, ctypes.byref(c_int()))
+                check()
             if aborting:
                 os.write(2, b"Watchdog caught collective operation timeout: Timeout(ms)=600000\n")
                 os.abort()
