@@ -237,9 +237,9 @@ class Heartbeats:
             if rank.work_checks_sought:
                 return
             rank.work_checks_sought = True
-            torch = {
-                os.path.basename(each.path): each for each in mapped_objects(key.pid, LIBRARIES)
-            }
+            # The lowest of each, since with large pages several segments can map a file's start.
+            mapped = reversed(mapped_objects(key.pid, LIBRARIES))
+            torch = {os.path.basename(each.path): each for each in mapped}
             cpu, cuda = torch.get("libtorch_cpu.so"), torch.get("libtorch_cuda.so")
             if not cpu or not cuda:
                 return
