@@ -143,6 +143,7 @@ SUBPROGRAM(u64, code_of, u32 pid, u64 frame)
 }
 
 // Whether the main script is still on the stack. After an uncaught exception it is not.
+// UNWOUND is OVER where it is the interpreter itself that runs, and no exit handler.
 SUBPROGRAM(u32, script_state, u32 pid, u64 start)
 {
 	struct task_struct *task = current_task();
@@ -166,13 +167,16 @@ SUBPROGRAM(u32, script_state, u32 pid, u64 start)
 	if (frame)
 		return SCRIPT_UNKNOWN;
 	if (!outermost)
-		return SCRIPT_OVER;
+		return SCRIPT_UNWOUND;
 
 	u64 code = code_of(pid, outermost) ?: code_of(pid, before_it);
 	u64 name = user_word(user_word(code + python->layout.code_name) + python->layout.string_ascii_data);
 
 	if (code == UNREADABLE || name == UNREADABLE)
 		return SCRIPT_UNKNOWN;
+	// Since 3.13 the interpreter prints an uncaught exception with traceback._print_exception_bltin.
+	if (name == WORD('_', 'p', 'r', 'i', 'n', 't', '_', 'e'))
+		return SCRIPT_UNWOUND;
 	return name == WORD('<', 'm', 'o', 'd', 'u', 'l', 'e', '>') ||
 			       name == WORD('_', 'r', 'u', 'n', '_', 'm', 'o', 'd') ?
 		       SCRIPT_RUNNING :

@@ -89,6 +89,7 @@ class Mark(NamedTuple):
     position: int
     time: int
     script: ScriptState
+    by_interpreter: bool = False  # and not by Python code
 
 
 class Tail(NamedTuple):
@@ -203,7 +204,13 @@ def _shown_lines(tail: Tail, most: int) -> Iterator[Line]:
         if not is_rest and shown != _END_OF_A_PICKLE:
             mark = tail.mark_at(line.end() - 1)
             text = _TERMINAL_CODE.sub("", decode(shown)).rstrip()
-            yield Line(f"{text}..." if gap and text else text, mark.time, mark.script, bool(gap))
+            yield Line(
+                f"{text}..." if gap and text else text,
+                mark.time,
+                mark.script,
+                bool(gap),
+                mark.by_interpreter,
+            )
 
 
 def _fatal_traceback(

@@ -58,6 +58,12 @@ def test_cut_traceback_is_the_cause(host, tier, ending):
     assert root_cause(report, "python_exception", pid)["exception"]["type"] == "ZeroDivisionError"
 
 
+@pytest.mark.usefixtures("ebpf")
+def test_probes_tell_a_cut_traceback_from_a_caught_one(host):
+    report, pid = ending_of_rank_1(host, "libbpf", "sys.tracebacklimit = 1; load()")
+    assert root_cause(report, "python_exception", pid)["exception"]["type"] == "ZeroDivisionError"
+
+
 @full
 @pytest.mark.parametrize("rest", ["sys.exit(3)", "sys.exit('fatal: no data')"])
 def test_logged_name_of_an_exception_is_not(host, tier, rest):

@@ -9,7 +9,8 @@ from rankwatch.sources.bpf.syscalls import Map
 from rankwatch.sources.output import Mark, Tail
 
 _STREAMS = _STDOUT, _STDERR = 1, 2
-_SCRIPT_STATES: list[ScriptState] = ["unknown", "running", "over", "other_thread"]
+_SCRIPT_STATES: list[ScriptState] = ["unknown", "running", "over", "other_thread", "over"]
+_UNWOUND = 4
 _LATEST_MARKS = 8
 _POSITION_BITS = 0xFFFFFFFF
 _GAP = b"\0"
@@ -116,7 +117,8 @@ class Outputs:
         for number in range(max(entry.marks_made - layout.OUTPUT_MARKS, 0), entry.marks_made):
             mark = entry.marks[number % layout.OUTPUT_MARKS]
             position = size - ((entry.written - mark.position) & _POSITION_BITS)
-            marks.append(Mark(position, mark.time, _SCRIPT_STATES[mark.script]))
+            script = _SCRIPT_STATES[mark.script]
+            marks.append(Mark(position, mark.time, script, mark.script == _UNWOUND))
         data = (ring[split:] + ring[:split])[len(ring) - size :]
         return Tail(data, marks, cut=entry.written > size)
 
@@ -130,7 +132,7 @@ def _size_of(tail: Tail) -> int:
 
 
 def _shifted(marks: list[Mark], by: int) -> list[Mark]:
-    return [Mark(position + by, time, script) for position, time, script in marks]
+    return [mark._replace(position=mark.position + by) for mark in marks]
 
 
 def _last(tail: Tail, size: int) -> Tail:

@@ -53,6 +53,7 @@ class Line(NamedTuple):
     time: int
     script: ScriptState
     before_a_gap: bool = False
+    by_interpreter: bool = False
 
 
 class Printed(NamedTuple):
@@ -159,6 +160,7 @@ def _was_cut(header: Line, texts: list[str], frames: list[Frame]) -> bool:
         or any(frame == frames[0] for frame in frames[1:])
         # PyTorch labels only an exception that nothing has caught.
         or header.text.startswith("[rank")
+        or header.by_interpreter
     )
 
 
