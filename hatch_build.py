@@ -40,7 +40,7 @@ def compile_probes(checkout: Path) -> None:
 
 def copy_sources(checkout: Path) -> None:
     shutil.rmtree(checkout / SOURCES, ignore_errors=True)
-    for_libbpf = shutil.ignore_patterns("libbpf_*", "*.bpf.c")
+    for_libbpf = shutil.ignore_patterns("libbpf_*", "*.bpf.c", "memory_samples.c")
     shutil.copytree(checkout / "bpf", checkout / SOURCES, ignore=for_libbpf)
 
 
