@@ -106,7 +106,8 @@ def idle_jobs(count: int = IDLE_JOBS) -> Iterator[Result]:
         for launcher in launchers:
             launcher.wait()
         time.sleep(REST_SECONDS)
-        roots = [rankwatch.Client().why(launcher.pid).root_cause for launcher in launchers]
+        client = rankwatch.Client(timeout=120)  # it has 200 verdicts to give first
+        roots = [client.why(launcher.pid).root_cause for launcher in launchers]
     wrong = sum(not root or root.rank != 1 for root in roots)
     vague = sum(
         not root or not root.summary.endswith(f"ValueError: job {number}")
