@@ -166,6 +166,7 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
     )
     selftest.add_argument("--python", metavar="PATH", help="the Python with PyTorch, for --gpu")
     selftest.add_argument("--output", metavar="DIR", help="an empty folder for bundles and logs")
+    selftest.add_argument("--slow", action="store_true", help="wait ten times as long, if emulated")
     formats = why.add_mutually_exclusive_group()
     for reader in (formats, stacks, ps, top, jobs, events, doctor, selftest):
         reader.add_argument("--json", action="store_true", help="print JSON")

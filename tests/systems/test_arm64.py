@@ -108,7 +108,7 @@ def test_each_releases_headers_give_the_table_of_offsets(tmp_path):
 
 def test_selftest_in_the_best_tier(arm64):
     assert arm64.shell("uname -m; getconf PAGESIZE").split() == ["aarch64", "16384"]
-    result = json.loads(arm64.run("rankwatch", "selftest", "--json", check=False).stdout)
+    result = json.loads(arm64.run("rankwatch", "selftest", "--slow", "--json", check=False).stdout)
     assert (result["tier"], {each["outcome"] for each in result["checks"]}) == (
         "libbpf",
         {"passed"},

@@ -114,7 +114,7 @@ def test_service_explains_failures(booted, system, loader):
         "kprobes" if tier == "bcc" else "fexit",
     )
     if loader == "carried":  # it has an engine of its own, whatever the service has
-        selftest = node.ask("selftest")
+        selftest = node.ask("selftest", "--slow")
         assert (selftest["tier"], selftest["passed"]) == (tier, True)
     check_oom_kill(node, tier, is_v1=system == "Debian 11")
     check_senders_unit(node)

@@ -151,7 +151,9 @@ def test_install_upgrade_and_removal_beside_a_container(node, kind):
         follow_advice(node, install(node, kind))
         assert node.ask("why", "--job", earlier)["root_cause"]["cause"] == "oom_cgroup"
         assert node.shell(f"cat {SETTINGS}") == "keep_days = 7"
-        assert_selftest_passes(node.run("rankwatch", "selftest", "--json", check=False).stdout)
+        assert_selftest_passes(
+            node.run("rankwatch", "selftest", "--slow", "--json", check=False).stdout
+        )
 
 
 @pytest.mark.parametrize("containers", [False, True], ids=["alone", "beside_a_container"])
@@ -179,7 +181,9 @@ def test_takes_over_from_511e607_while_a_job_runs(node, containers):
     assert node.ask("why", "--job", earlier)["root_cause"]["cause"] == "oom_cgroup"
     assert assert_oom_kill_is_explained(node, job, victim) == running
     if not containers:
-        assert_selftest_passes(node.run("rankwatch", "selftest", "--json", check=False).stdout)
+        assert_selftest_passes(
+            node.run("rankwatch", "selftest", "--slow", "--json", check=False).stdout
+        )
 
 
 def test_image_under_runc(node):
@@ -211,7 +215,7 @@ def test_image_under_runc(node):
     finally:
         node.run("runc", "kill", "image")
     assert daemon.wait() == 0
-    assert_selftest_passes(node.run(*command("selftest", "--json"), check=False).stdout)
+    assert_selftest_passes(node.run(*command("selftest", "--slow", "--json"), check=False).stdout)
 
 
 def test_upgrade_and_the_settings(node):
@@ -249,6 +253,8 @@ def test_debian_11s_libbpf_loads_every_probe_on_this_kernel(node):
         checkup = json.loads(node.run("rankwatch", "doctor", "--json", check=False).stdout)
         assert checkup["call_probes"] == "fexit"
         assert_oom_kill_is_explained(node, *start_job(node, "old"))
-        assert_selftest_passes(node.run("rankwatch", "selftest", "--json", check=False).stdout)
+        assert_selftest_passes(
+            node.run("rankwatch", "selftest", "--slow", "--json", check=False).stdout
+        )
     finally:
         node.shell(f"mv /var/tmp/libbpf.so.1 {system}")

@@ -20,12 +20,14 @@ from rankwatch.render.selftest import HEADER, render_check, render_totals
 
 # For all checks together. It leaves time for a last question to NVML, or a last clean-up.
 DEADLINE = 265.0
+_WHEN_SLOW = 10
 
 
 def main(arguments: Namespace) -> int:
     if arguments.python and not arguments.gpu:
         raise BadRequest("--python is only for --gpu")
-    end = time.monotonic() + DEADLINE
+    patience = _WHEN_SLOW if arguments.slow else 1
+    end = time.monotonic() + patience * DEADLINE
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))  # to clean up
@@ -42,13 +44,13 @@ def main(arguments: Namespace) -> int:
             result = CheckResult(check.name, SKIPPED, note="Only eBPF can see this.")
         elif time.monotonic() >= end:
             note = "The earlier checks took all the time."
-            advice = "Run it again when the machine is less busy."
+            advice = "Run it again when the machine is less busy, or with --slow."
             result = CheckResult(check.name, NOT_MADE, note=note, advice=advice)
         elif check.on_gpu and (taken := why_not_still_idle(gpus)):
             advice = "Run it again when `nvidia-smi` shows an idle GPU."
             result = CheckResult(check.name, NOT_MADE, note=f"{taken}.", advice=advice)
         else:
-            result, seen_by = _try(check, python, gpus, folder, end)
+            result, seen_by = _try(check, python, gpus, folder, patience, end)
             tier = seen_by or tier
         results.append(result)
         show(render_check(result, paint), table)
@@ -61,13 +63,13 @@ def main(arguments: Namespace) -> int:
 
 
 def _try(
-    check: Check, python: str, gpus: list[Gpu], folder: str, end: float
+    check: Check, python: str, gpus: list[Gpu], folder: str, patience: int, end: float
 ) -> tuple[CheckResult, str | None]:
     """Runs a check and saves its files. Returns its result, and the tier that watched."""
     began, path = time.monotonic(), os.path.join(folder, check.name)
     try:
         with tempfile.TemporaryDirectory(prefix="rankwatch-check-") as private:
-            trial = Trial(check, private, min(began + check.deadline, end))
+            trial = Trial(check, private, min(began + patience * check.deadline, end))
             seen = trial.play(python, gpus, f"{path}.log")
     except OSError as error:
         raise BadRequest(f"cannot run the check {check.name}: {error}") from None
