@@ -38,6 +38,7 @@ class EmulatorFault(Exception):
 class Guest(Machine):
     jobs = "/opt/rankwatch/jobs"
     cpus = NUMA_NODES
+    latest = None  # to have been started
 
     def __init__(self, base, disks, kernel, folder):
         self.kernel = kernel
@@ -48,6 +49,7 @@ class Guest(Machine):
         self.console = []
 
     def start_afresh(self):
+        Guest.latest = self
         for retries in (2, 1, 0):
             self.stop()
             try:

@@ -71,6 +71,8 @@ def booted():
 @pytest.fixture
 def arm64(request, booted):
     """Whatever a test did, the service has logged no error and has not crashed."""
+    if booted.met_emulator_fault() or not booted.responds():
+        booted.start_afresh()
     booted.configure(**getattr(request, "param", {}))
     yield booted
     booted.run("pkill", "-KILL", "-f", f"{booted.jobs}/", check=False)
