@@ -20,7 +20,7 @@ def on_the_host() -> Iterator[Result]:
 
 
 def in_the_guest() -> Iterator[Result]:
-    return _results(_in_guest(SCRIPT, "/opt/torch/bin/python", "100", "1536"))
+    return _results(_in_guest(SCRIPT, "/opt/torch/bin/python", "40", "1536"))
 
 
 def many_cpus() -> Iterator[Result]:
