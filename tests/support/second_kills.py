@@ -47,8 +47,7 @@ def count_kills(guest, watcher, kills, *options):
     if watcher not in WATCHERS:
         return counted["second_kills"], 0
     if alone:
-        findings = guest.ask("why", **alone)["findings"]
-        causes = [each["cause"] for each in findings]
+        causes = [each["cause"] for each in guest.ask("jobs", "--limit", kills + 1, **alone)]
         guest.run("rm", "-r", PRIVATE["RANKWATCH_STATE_DIR"])
         return counted["second_kills"], causes.count("oom_cgroup")
     return counted["second_kills"], int(guest.run("python", "-c", ASK, *counted["victims"]).stdout)

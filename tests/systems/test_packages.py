@@ -113,7 +113,7 @@ def assert_oom_kill_is_explained(node, job, victim):
 
 def assert_selftest_passes(output):
     result = json.loads(output)
-    assert {each["outcome"] for each in result["checks"]} == {"passed"}, result
+    assert {each["outcome"] for each in result["checks"]} == {"passed"}, output
     assert result["tier"] == "libbpf"
 
 
