@@ -105,6 +105,7 @@ struct pids_cgroup { struct cgroup_subsys_state css; atomic64_t counter, limit; 
 // The common parts of the structures that differ.
 #define TASK_FIELDS                                      \
 	void *stack;                                     \
+	int *clear_child_tid;                            \
 	unsigned int flags;                              \
 	int on_cpu, exit_code, pdeath_signal, pid, tgid; \
 	struct mm_struct *mm;                            \
