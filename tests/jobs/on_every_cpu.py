@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -51,8 +50,8 @@ for rank in ranks:
     rank.stdin.close()
 pids = [int(rank.stdout.readline()) for rank in ranks for _ in range(9)]
 workers = sorted(set(pids) - {rank.pid for rank in ranks})
-for pid in workers:
-    os.kill(pid, signal.SIGKILL)
+# Not from here, since a launcher that ends workers is cleaning up.
+subprocess.run(["kill", "-9", *map(str, workers)], check=True)
 lacking = [pid for pid in workers if not is_complete(client, pid)]
 for rank in ranks:
     rank.kill()
