@@ -18,11 +18,10 @@ _SEES = {
     "procfs": "exits, OOM kills by their count, memory and output, but no signal's sender",
 }
 _CALL_PROBES = {
-    "fexit": "fexit. While a job runs, about 20 kinds of call, such as write and open, take up to "
-    "0.1 µs longer in any process. Others, such as read, cost nothing.",
-    "kprobes": "kprobes. While a job runs, about 20 kinds of call, such as write and open, take "
-    "longer in any process, by several times what fexit would add. Others, such as read, cost "
-    "nothing.",
+    "fexit": "fexit. While a job runs, 17 kinds of call, such as write and open, take longer in "
+    "any process: the smallest write by about 40%. Others, such as read, cost nothing.",
+    "kprobes": "kprobes. While a job runs, 17 kinds of call, such as write and open, take longer "
+    "in any process, by more than fexit would add. Others, such as read, cost nothing.",
     "tracepoint": "a tracepoint, since this kernel allows neither fexit nor kprobes. While a job "
     "runs, every system call on the node takes about 0.1 µs longer. `system_calls = false` ends "
     "that, and with it the reading of exceptions.",
