@@ -26,7 +26,9 @@ def in_the_guest() -> Iterator[Result]:
 def many_cpus() -> Iterator[Result]:
     script = CHECKOUT / "tests/jobs/on_every_cpu.py"
     printed = subprocess.check_output(_in_guest(script, cpus=24), cwd=CHECKOUT / "tests")
-    lacking = json.loads(printed.splitlines()[-1])
+    *details, pids = printed.decode().splitlines()
+    print(*details, sep="\n")
+    lacking = json.loads(pids)
     yield Result("with 24 CPUs, of 72 processes, lack evidence", len(lacking), "", 0)
 
 

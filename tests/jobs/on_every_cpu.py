@@ -27,7 +27,16 @@ def is_complete(client, pid):
     report = client.why(pid)
     own = report.finding(report.subject)
     in_work = [frame.function for frame in own.stack or []] == ["work", "<module>"]
-    return own.sender and own.memory and in_work and f"I am {pid}" in (own.output or [])
+    has = {
+        "a finding": own.pid == pid,
+        "sender": own.sender,
+        "memory": own.memory,
+        "stack": in_work,
+        "output": f"I am {pid}" in (own.output or []),
+    }
+    if lacks := [name for name, found in has.items() if not found]:
+        print(own.role, pid, "lacks", *lacks, *own.missing)
+    return not lacks
 
 
 subprocess.run(["systemctl", "start", "rankwatch"], check=True)
