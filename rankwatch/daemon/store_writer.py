@@ -7,11 +7,12 @@ import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
 from rankwatch.daemon.feed import Feed
+from rankwatch.daemon.timed_thread import StoreThread
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.feed import Position
@@ -56,40 +57,6 @@ MAX_UNSAVED = 1000
 MAX_UNSAVED_IN_A_BURST = 5000
 STUCK_AFTER = 5.0
 PRUNE_INTERVAL = 3600.0
-
-
-class StoreThread:
-    """The one thread that uses the store. Calls run in the order in which they were started."""
-
-    def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(1, "store")
-        self._busy_since: float | None = None
-        self._seconds_done = 0.0
-
-    @property
-    def seconds_held(self) -> float:
-        """How long the call that is running now has taken."""
-        since = self._busy_since
-        return time.monotonic() - since if since else 0.0
-
-    @property
-    def seconds_busy(self) -> float:
-        """How long all calls so far have taken."""
-        return self._seconds_done + self.seconds_held
-
-    def submit(self, call: Callable[..., T], *arguments: object) -> Future[T]:
-        def timed() -> T:
-            self._busy_since = time.monotonic()
-            try:
-                return call(*arguments)
-            finally:
-                held, self._busy_since = self.seconds_held, None
-                self._seconds_done += held
-
-        return self._executor.submit(timed)
-
-    def start(self, call: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-        return asyncio.wrap_future(self.submit(call, *arguments))
 
 
 def is_due(job: JobEvidence, may_die_with_job: bool, is_short_of_memory: bool) -> bool:
