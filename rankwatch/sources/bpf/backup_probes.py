@@ -4,7 +4,7 @@ import os
 import re
 from ctypes import c_uint32, c_uint64
 
-from rankwatch.sources.bpf.loader import Probes
+from rankwatch.sources.bpf.loader import SYSTEM_CALL_PROBE, Probes
 
 _OF_PROCESSES = ("on_sched_process_fork", "on_sched_process_exec")
 _ALWAYS_GUARDED = (*_OF_PROCESSES, "on_inet_sock_set_state")
@@ -14,7 +14,7 @@ def backup_of(probe: str) -> str:
     return probe.replace("on_", "backup_", 1)
 
 
-BACKUP_PROBES = tuple(map(backup_of, _ALWAYS_GUARDED))
+BACKUP_PROBES = tuple(map(backup_of, (*_ALWAYS_GUARDED, SYSTEM_CALL_PROBE)))
 
 
 def probes_can_be_preempted() -> bool:

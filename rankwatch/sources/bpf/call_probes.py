@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from rankwatch.sources.base import CallProbeKind
+from rankwatch.sources.bpf.backup_probes import backup_of
 from rankwatch.sources.bpf.bcc import programs
 from rankwatch.sources.bpf.loader import SYSTEM_CALL_PROBE, Link, Probes
 
@@ -29,7 +30,7 @@ _CLONE_BEFORE_LINUX_5_10 = "_do_fork"
 _BEFORE_WRITE, _AFTER_CALL = "before_write", "after_call"
 _WITH_BACKUP = {
     "fexit": ("after_write", "backup_write"),
-    "tracepoint": (SYSTEM_CALL_PROBE, "backup_sys_exit"),
+    "tracepoint": (SYSTEM_CALL_PROBE, backup_of(SYSTEM_CALL_PROBE)),
 }
 
 # The kernel function of each program.

@@ -9,7 +9,7 @@ from rankwatch.model.events import BeatingFast, Event, Exited
 from rankwatch.model.process import ProcessExit, ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.base import CallProbeKind, TierUnavailable, WatchFilter
-from rankwatch.sources.bpf import backup_probes, call_probes, layout, prerequisites
+from rankwatch.sources.bpf import call_probes, layout, prerequisites
 from rankwatch.sources.bpf.decoding import decode_record
 from rankwatch.sources.bpf.inspector import BpfInspector
 from rankwatch.sources.bpf.libbpf import BpfObject
@@ -20,7 +20,6 @@ from rankwatch.sources.bpf.loader import (
     MEMORY_ITERATOR,
     OPTIONAL_PROBES,
     REQUIRED_PROBES,
-    SYSTEM_CALL_PROBE,
     Probes,
 )
 
@@ -174,8 +173,6 @@ def _load(kind: CallProbeKind, without: tuple[str, ...], targets: dict[str, str]
     unused = [
         name for each, names in call_probes.PROGRAMS.items() if each != kind for name in names
     ]
-    if not backup_probes.probes_can_be_preempted():
-        unused.append(backup_probes.backup_of(SYSTEM_CALL_PROBE))
     probes = BpfObject(PROBES, (*without, *unused), COLLECTIVE_PROBES[1:], targets)
     probes.call_kind = kind
     refusal = None
