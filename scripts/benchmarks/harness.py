@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankwatch import linux
+
 IDLE_RANK = ["sh", "-c", "echo; exec sleep 600"]
 
 
@@ -70,7 +72,9 @@ def start_rank(
 
 def cpu_seconds(pid: int) -> float:
     """Of all its threads, past and present."""
-    return time.clock_gettime(~pid << 3 | 2)  # what clock_getcpuclockid(3) gives
+    nanoseconds = linux.cpu_time(pid)
+    assert nanoseconds, f"pid {pid} has gone"
+    return nanoseconds / 1e9
 
 
 def cpu_percent(pid: int, seconds: float) -> float:

@@ -12,22 +12,12 @@ from rankwatch.sources import proc
 from rankwatch.sources.base import WatchFilter
 from rankwatch.sources.bpf.source import BpfSource
 from support.gpus import nccl_library
+from support.stand_in_work import work_source
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("ebpf")
 
-# The members and names are those of ProcessGroupNCCL.hpp.
-TORCH = """
-struct work { char base[124]; unsigned char op; char more[195]; long queued, number, flags, in; };
-int op(struct work *) __asm__("_ZNK4c10d4Work14retrieveOpTypeEv");
-long number(struct work *) __asm__("_ZNK4c10d16ProcessGroupNCCL8WorkNCCL17getSequencenumberEv");
-void check(struct work *) __asm__("_ZN4c10d16ProcessGroupNCCL8WorkNCCL12checkTimeoutESt8optional");
-int op(struct work *work) { return work->op; }
-long number(struct work *work) { return work->number; }
-__attribute__((noinline)) void check(struct work *work) { __asm__ volatile(""); }
-void check_one(int op, long n, long in) { check(&(struct work){.op=op, .number=n, .in=in}); }
-void synchronize(void) { for (;;) __asm__ volatile(""); }
-"""
+TORCH = work_source(op_at=124)
 RANK = """
 import ctypes, os, sys, threading, time
 copies_of_nccl = [ctypes.CDLL(path) for path in sys.argv[1:]]

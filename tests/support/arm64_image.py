@@ -10,9 +10,7 @@ import subprocess
 from pathlib import Path
 
 from support.cache import cached
-from support.guest_image import RELEASE as HOST_RELEASE
-from support.guest_image import apt_sources
-from support.requirements import unavailable
+from support.debian import apt_options
 
 RELEASE, PYTHON = "trixie", "3.13"
 KERNEL = "linux-image-arm64-16k"
@@ -89,17 +87,8 @@ def _build_base(output, scratch):
 
 def _download(scratch):
     """Returns the system's packages, and the kernel's."""
-    mirror = next((line for line in apt_sources() if f" {HOST_RELEASE} " in line), None)
-    if not mirror:
-        unavailable("the arm64 guest needs a Debian mirror")
-    (scratch / "sources.list").write_text(mirror.replace(HOST_RELEASE, RELEASE) + "\n")
-    (scratch / "lists").mkdir()
-    apart = [
-        f"-oDir::Etc::SourceList={scratch}/sources.list", "-oDir::Etc::SourceParts=/dev/null",
-        f"-oDir::State::Lists={scratch}/lists", f"-oDir::Cache={scratch}",
-        "-oDir::State::status=/dev/null", "-oAPT::Architecture=arm64", "-oAPT::Architectures=arm64",
-    ]  # fmt: skip
-    run("apt-get", *apart, "update")
+    for_arm64 = ["-oAPT::Architecture=arm64", "-oAPT::Architectures=arm64"]
+    apart = apt_options(RELEASE, scratch, "-oDir::State::status=/dev/null", *for_arm64)
     run("apt-get", *apart, "install", "-y", "--download-only", "--no-install-recommends", *PACKAGES)
     needs = run("apt-cache", *apart, "depends", KERNEL).decode()
     run("apt-get", *apart, "download", re.search(r"linux-image-\d\S+", needs)[0], cwd=scratch)

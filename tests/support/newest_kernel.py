@@ -6,8 +6,7 @@ import subprocess
 from functools import partial
 
 from support.cache import cached
-from support.guest_image import RELEASE, apt_sources
-from support.requirements import unavailable
+from support.debian import apt_options
 
 SUITE = "trixie-backports"
 # The guest's disk has no modules for this kernel, so those that tests need are loaded first.
@@ -44,16 +43,7 @@ def _build(base, output, scratch):
 
 def _download(scratch):
     """Returns its release, as uname gives it."""
-    mirror = next((line for line in apt_sources() if f" {RELEASE} " in line), None)
-    if not mirror:
-        unavailable("the newest kernel needs a Debian mirror")
-    (scratch / "sources.list").write_text(mirror.replace(f" {RELEASE} ", f" {SUITE} ") + "\n")
-    (scratch / "lists").mkdir()
-    apart = [
-        f"-oDir::Etc::SourceList={scratch}/sources.list", "-oDir::Etc::SourceParts=/dev/null",
-        f"-oDir::State::Lists={scratch}/lists", f"-oDir::Cache={scratch}",
-    ]  # fmt: skip
-    _run("apt-get", *apart, "update")
+    apart = apt_options(SUITE, scratch)
     needs = _run("apt-cache", *apart, "depends", f"linux-image-cloud-amd64/{SUITE}").decode()
     release = re.search(r"linux-image-(\d\S+)", needs)[1]
     wanted = [f"linux-{part}-{release}" for part in ("base", "binary", "modules")]

@@ -4,8 +4,9 @@ import subprocess
 import sys
 
 from support.cache import cached
+from support.debian import apt_options
 from support.guest import Guest
-from support.guest_image import RELEASE, apt_sources, checkout_disk
+from support.guest_image import RELEASE, checkout_disk
 from support.machine import CHECKOUT
 from support.requirements import unavailable
 
@@ -80,17 +81,7 @@ def _unpacked(name, release, packages):
     """Returns an archive of the files in these packages of Debian's."""
 
     def build(output, scratch):
-        mirror = next((line for line in apt_sources() if f" {RELEASE} " in line), None)
-        if not mirror:
-            unavailable(f"{name} needs a Debian mirror")
-        (scratch / "sources.list").write_text(mirror.replace(f" {RELEASE} ", f" {release} ") + "\n")
-        (scratch / "lists").mkdir()
-        apart = [
-            f"-oDir::Etc::SourceList={scratch}/sources.list", "-oDir::Etc::SourceParts=/dev/null",
-            f"-oDir::State::Lists={scratch}/lists", f"-oDir::Cache={scratch}",
-            "-oDir::State::Status=/dev/null",
-        ]  # fmt: skip
-        _run("apt-get", *apart, "update")
+        apart = apt_options(release, scratch, "-oDir::State::Status=/dev/null")
         _run("apt-get", *apart, "download", *packages, cwd=scratch)
         for each in scratch.glob("*.deb"):
             _run("dpkg-deb", "--extract", each, scratch / "root")

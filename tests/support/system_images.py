@@ -5,8 +5,8 @@ import subprocess
 from functools import partial
 
 from support.cache import cached
-from support.guest_image import FILES, RELEASE, apt_sources, base_image
-from support.requirements import unavailable
+from support.debian import mirror_of
+from support.guest_image import FILES, base_image
 
 COMMON = [
     "systemd", "systemd-sysv", "dbus", "dbus-user-session", "libpam-systemd", "udev", "kmod",
@@ -37,14 +37,11 @@ def system_image(release):
 def _build(release, output, scratch):
     root = scratch / "root"
     output.mkdir()
-    mirror = next((line for line in apt_sources() if f" {RELEASE} " in line), None)
-    if not mirror:
-        unavailable(f"a guest with {release} needs a Debian mirror")
     _run(
         "mmdebstrap", "--variant=apt", f"--include={','.join(PACKAGES[release])}",
         '--aptopt=Acquire::Check-Valid-Until "false"', "--dpkgopt=force-unsafe-io",
         "--dpkgopt=path-exclude=/usr/share/man/*", "--dpkgopt=path-exclude=/usr/share/locale/*",
-        release, root, mirror.replace(f" {RELEASE} ", f" {release} "),
+        release, root, mirror_of(release),
     )  # fmt: skip
     for name, text in OWN_FILES.items():
         (root / name).write_text(text)

@@ -19,6 +19,7 @@ from support.machine import CHECKOUT
 from support.packages import package
 from support.reports import MIB, functions, one_screen, rank, root_cause
 from support.requirements import unavailable
+from support.stand_in_work import work_source
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(900, func_only=True)
@@ -39,17 +40,7 @@ function, address = input().split()
 getattr(faults, function)(ctypes.c_void_p(int(address)))
 """
 # The operation and the number are where PyTorch 2.13 has them on arm64.
-WORK = """
-struct work { char base[132]; unsigned char op; char more[195]; long queued, number, flags, in; };
-int op(struct work *) __asm__("_ZNK4c10d4Work14retrieveOpTypeEv");
-long number(struct work *) __asm__("_ZNK4c10d16ProcessGroupNCCL8WorkNCCL17getSequencenumberEv");
-void check(struct work *) __asm__("_ZN4c10d16ProcessGroupNCCL8WorkNCCL12checkTimeoutESt8optional");
-int op(struct work *work) { return work->op; }
-long number(struct work *work) { return work->number; }
-__attribute__((noinline)) void check(struct work *w) { __asm__ volatile("" :: "r"(w) : "memory"); }
-void check_one(int op, long n, long in) { check(&(struct work){.op=op, .number=n, .in=in}); }
-void synchronize(void) { for (;;) __asm__ volatile(""); }
-"""
+WORK = work_source(op_at=132)
 
 
 @pytest.fixture(scope="module")
