@@ -177,4 +177,8 @@ def _fit(printout: Printout, rank: Member, writer: Writer) -> int:
     if any(later - earlier == printout.size for earlier in before[-3:] for later in after[:2]):
         return _EXACT
     by_then = writer.totals_around(seen, seen + 3 * USUAL_LAG)[1:] or after[:1]
-    return _ENOUGH if by_then[-1] - before[0] >= 0.8 * printout.size else _TOO_FEW
+    if by_then[-1] - before[0] >= 0.8 * printout.size:
+        return _ENOUGH
+    # It was writing when it was last counted, and had been reaped before the next count.
+    was_cut_short = end and writer.totals[-1][0] < min(end, seen + LAG) and after[-1] > before[-1]
+    return _UNKNOWN if was_cut_short else _TOO_FEW

@@ -15,6 +15,7 @@ from rankwatch.model.last_moments import (
     first_and_latest,
 )
 from rankwatch.model.process import SECOND, ProcessKey
+from rankwatch.model.report import Frame
 from rankwatch.model.streams import Printout, StreamLine, Transcript, Writer
 from rankwatch.tracking.authors import (
     LAG,
@@ -57,10 +58,10 @@ def was_survived(
     if not traceback.from_the_top:
         return False
     after = traceback.time + _SETTLING
-    script = traceback.frames[-1].file.rpartition("/")[2] if traceback.frames else None
+    script = _outermost(traceback.frames)
     for stack in member.sampled_stacks:
-        outermost = stack.frames[-1] if stack.is_main and stack.frames else None
-        if outermost and stack.time > after and outermost.file.rpartition("/")[2] == script:
+        # An exit handler can be in the script's file too, but is not called from its top level.
+        if script and stack.is_main and stack.time > after and _outermost(stack.frames) == script:
             return True
     if any(
         transcript.progress and after < transcript.progress.time <= end
@@ -76,6 +77,10 @@ def was_survived(
     }
     own_writes = len(set(writer.totals_around(after, end))) - 1
     return min(len(moments), own_writes) >= _SIGNS_OF_LIFE
+
+
+def _outermost(frames: list[Frame]) -> tuple[str, str] | None:
+    return (frames[-1].file.rpartition("/")[2], frames[-1].function) if frames else None
 
 
 def assign_progress(job: JobEvidence, progress: Progress, writers: list[Writer]) -> None:
@@ -133,7 +138,8 @@ def assign_output(job: JobEvidence, transcripts: list[Transcript], writers: list
                     transcript.replace(printouts=whole) if printout.traceback.frames else transcript
                 )
                 authors = likely_authors(job, printout, among, ranks, known)
-                if not authors and printout.rank is None and printout.traceback.from_the_top:
+                may_be_uncaught = printout in whole and printout.traceback.from_the_top is not False
+                if not authors and printout.rank is None and may_be_uncaught:
                     stray.append(printout.traceback)
             for author in authors:
                 printed[author.key].append(printout)

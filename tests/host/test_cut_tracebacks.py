@@ -20,7 +20,9 @@ def read(): return 1 / 0
 
 sys.setrecursionlimit(10**5)
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-if os.environ["RANK"] == "1": report("ready")
+# Without probes, ranks that end within one poll cannot be told apart as authors.
+if os.environ["RANK"] == "0": sys.exit()
+report("ready")
 signal.sigwait([signal.SIGUSR1])
 exec(sys.argv[1])
 """

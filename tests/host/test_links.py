@@ -407,7 +407,7 @@ def test_rank_that_is_stuck_at_its_exit(host, tier):
 def test_exception_before_a_slow_exit_handler(host, tier):
     train = """
         import atexit
-        def finish(): time.sleep(0.6); print("wandb: synced", file=sys.stderr); time.sleep(0.6)
+        def finish(): time.sleep(2); print("wandb: synced", file=sys.stderr); time.sleep(0.6)
         atexit.register(finish)
         steps(2); {}['labels']
     """
