@@ -142,7 +142,7 @@ class Engine:
                     if self.output:
                         self.output.on_exec(request.job)
                 case requests.InspectFork():
-                    self.processes.inspect_fork(request.child)
+                    self.processes.inspect_fork(request.child, request.parent)
                 case requests.ProbeGroups() if (uid := owner_of(request.key)) is not None:
                     self.processes.probe_groups(uid, request.key)
                 case requests.ProbeCollectives() if (uid := owner_of(request.key)) is not None:

@@ -7,7 +7,6 @@ from rankwatch.diagnosis.hangs.after_error import blame_error_behind
 from rankwatch.diagnosis.hangs.outcome import weigh_silence
 from rankwatch.diagnosis.job_cases import JobCases
 from rankwatch.diagnosis.links import is_proven
-from rankwatch.diagnosis.memory.skipped import admit_skipped_readings
 from rankwatch.diagnosis.no_ebpf.confidence import doubt_root, explain_vanishing
 from rankwatch.diagnosis.omissions import admit_omissions
 from rankwatch.diagnosis.other_errors import weigh_other_errors
@@ -125,7 +124,6 @@ def _add_doubts(ends: JobCases, root: Case) -> None:
         admit_losses(root)
     else:
         doubt_root(root, ends.cases)
-    admit_skipped_readings(root)
 
 
 def _doubt_link(ends: JobCases, worker: Case) -> None:

@@ -55,6 +55,9 @@ class ProcessInspector(Protocol):
 
     def reads_stacks_of(self, key: ProcessKey) -> bool: ...
 
+    def inherit_stacks(self, parent: ProcessKey, fork: ProcessKey) -> bool:
+        """Gives a fork the interpreter of its parent, if that has been found. Never blocks."""
+
     def probe_groups(self, key: ProcessKey) -> None:
         """Attaches the probes that yield GroupFormed. Can block."""
 

@@ -34,6 +34,7 @@ class InspectFork(Record):
     """Find its interpreter, unless it has inherited its parent's."""
 
     child: Process
+    parent: ProcessKey | None = None
 
 
 class Inspect(Record):

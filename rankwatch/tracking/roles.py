@@ -59,7 +59,7 @@ class Roles:
             job, member = parent
             worker = Member(event.process, "worker", member.seat, member.command, member.key)
             self._registry.add(job, worker, already_watched=True)
-            self._registry.requests.append(InspectFork(event.process))
+            self._registry.requests.append(InspectFork(event.process, member.key))
             if "torch" in job.frameworks and ranks_without_env.may_form_unnamed_group(job, worker):
                 self._registry.requests.append(ProbeGroups(worker.key))
             return

@@ -49,7 +49,7 @@ class ProcessCollector:
         self._apply = apply
         self._finding_shared_memory: set[str] = set()  # job ids
         self._progress_read = 0.0
-        self._forks: list[Process] = []
+        self._forks: dict[ProcessKey, tuple[Process, ProcessKey | None]] = {}  # with their parents
 
     def inspect(self, job: JobEvidence, member: Member, embeds_python: bool) -> None:
         """Prepare for a process that runs a new program: find its interpreter and its /dev/shm."""
@@ -64,18 +64,21 @@ class ProcessCollector:
         # Also in a tentative job, which may prove itself only by being killed.
         if is_rank or (runs_python and member.is_step):
             self._inspector.give_priority(member.key)
+        self._forks.pop(member.key, None)
         if runs_python:
             self._background.spawn(self._find_interpreter(self._inspector, member, _SOON_AND_AGAIN))
         elif is_rank and not member.process.is_wrapper:
             self._background.spawn(self._find_interpreter(self._inspector, member, _ONCE))
 
-    def inspect_fork(self, child: Process) -> None:
+    def inspect_fork(self, child: Process, parent: ProcessKey | None = None) -> None:
         """Find a child's interpreter, unless the probes could pass on its parent's."""
         inspector = self._inspector
-        if inspector and child.is_interpreter and not inspector.reads_stacks_of(child.key):
+        if not inspector or not child.is_interpreter or inspector.reads_stacks_of(child.key):
+            return
+        if not (parent and inspector.inherit_stacks(parent, child.key)):
             if not self._forks:  # one task for many, since a job can fork in a storm
                 self._background.spawn(self._inspect_forks(inspector))
-            self._forks.append(child)
+            self._forks[child.key] = child, parent
 
     def give_priority(self, job: JobEvidence, rank: Member) -> None:
         for member in (rank, job.launcher_member):
@@ -135,11 +138,18 @@ class ProcessCollector:
 
     async def _inspect_forks(self, inspector: ProcessInspector) -> None:
         await asyncio.sleep(_TIME_TO_EXECUTE)
-        forks, self._forks = self._forks, []
-        for child in forks:
-            found = proc.stat(child.key.pid)
-            if found and found.key == child.key and found.only_forked and not found.exited:
-                await self._background.read(child.uid, inspector.prepare_stacks, child.key)
+        while self._forks:
+            key, (child, _) = next(iter(self._forks.items()))
+            found = proc.stat(key.pid)
+            if found and found.key == key and found.only_forked and not found.exited:
+                await self._background.read(child.uid, inspector.prepare_stacks, key)
+            self._forks.pop(key, None)
+
+    def _pass_on_interpreter(self, inspector: ProcessInspector, parent: ProcessKey) -> None:
+        """Give it to the forks that were made before it was found."""
+        for key in [key for key, (_, its) in self._forks.items() if its == parent]:
+            inspector.inherit_stacks(parent, key)
+            del self._forks[key]
 
     async def _find_interpreter(
         self, inspector: ProcessInspector, member: Member, pauses: tuple[float, ...]
@@ -151,6 +161,7 @@ class ProcessCollector:
                 return
             # A read that ran out of time may never have got a thread.
             if await self._background.read(process.uid, inspector.prepare_stacks, member.key):
+                self._pass_on_interpreter(inspector, member.key)
                 return
 
     async def _find_shared_memory(self, job: JobEvidence, key: ProcessKey) -> None:

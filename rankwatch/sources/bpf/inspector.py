@@ -91,7 +91,6 @@ class BpfInspector:
         self._chores = ThreadPoolExecutor(1, "probes")
         self.call_probes = CallProbes(probes)
         self._direct_map_sought = threading.Lock()
-        self._without_stacks: set[ProcessKey] = set()
         self._memory_iterator: Link | None = None
         with contextlib.suppress(OSError):
             self._memory_iterator = probes.attach_iterator(MEMORY_ITERATOR)
@@ -137,7 +136,6 @@ class BpfInspector:
         wrote = self.output(event.key, _PEEK_SIZE if event.exit.status == 0 else None)
         omitted: dict[Omission, bool] = {
             "output": event.key in self._outputs.dropped,
-            "stack": event.key in self._without_stacks,
             "collectives": event.key in self.heartbeats.refused,
             "system_calls": not self.call_probes.sees_output,
         }
@@ -148,7 +146,6 @@ class BpfInspector:
 
     def forget(self, key: ProcessKey) -> None:
         self._outputs.forget(key)
-        self._without_stacks.discard(key)
         self.heartbeats.remove(key)
         self._priority.delete(layout.ProcessKey(key.start, key.pid))
         if self.reads_stacks_of(key):
@@ -157,7 +154,7 @@ class BpfInspector:
             self._chores.submit(self._groups.remove, key)
 
     def forget_dead_writers(self) -> None:
-        probed = [*list(self._groups.users), *self.heartbeats, *list(self._without_stacks)]
+        probed = [*list(self._groups.users), *self.heartbeats]
         for key in {*self._outputs.writers(), *probed}:
             if not proc.is_alive(key):
                 self.forget(key)
@@ -167,21 +164,23 @@ class BpfInspector:
         if not found:
             return False
         entry = layout.Interpreter(key.start, *found[:-1], layout.PythonLayout(**found.layout))
-        if not self._interpreters.update(c_uint32(key.pid), entry):
-            self._without_stacks.add(key)
+        self._set_interpreter(key, entry)
         # An exec meanwhile may have had its own entry made, which this one has then replaced.
         if (now := proc.stat(key.pid)) and now.start_stack not in (0, found.start_stack):
             return self.prepare_stacks(key)
-        if self._has_passed_its_exit(key) and self.reads_stacks_of(key):
-            self._interpreters.delete(c_uint32(key.pid))
         balancing = proc.kernel_setting("kernel.numa_balancing") not in ("", "0")
         if balancing and self._direct_map_sought.acquire(blocking=False):
             self.configure(direct_map_symbol=proc.kernel_symbol(_DIRECT_MAP) or 0)
         return True
 
     def reads_stacks_of(self, key: ProcessKey) -> bool:
-        entry = layout.Interpreter()
-        return self._interpreters.lookup(c_uint32(key.pid), entry) and entry.start == key.start
+        return self._interpreter_of(key) is not None
+
+    def inherit_stacks(self, parent: ProcessKey, fork: ProcessKey) -> bool:
+        if entry := self._interpreter_of(parent):
+            entry.start = fork.start
+            self._set_interpreter(fork, entry)
+        return entry is not None
 
     def probe_groups(self, key: ProcessKey) -> None:
         self._groups.add(key)
@@ -205,6 +204,16 @@ class BpfInspector:
 
     def resume_heartbeats(self, keys: list[ProcessKey]) -> None:
         self.heartbeats.resume(keys)
+
+    def _interpreter_of(self, key: ProcessKey) -> layout.Interpreter | None:
+        entry = layout.Interpreter()
+        found = self._interpreters.lookup(c_uint32(key.pid), entry)
+        return entry if found and entry.start == key.start else None
+
+    def _set_interpreter(self, key: ProcessKey, entry: layout.Interpreter) -> None:
+        self._interpreters.update(c_uint32(key.pid), entry)
+        if self._has_passed_its_exit(key) and self.reads_stacks_of(key):
+            self._interpreters.delete(c_uint32(key.pid))
 
     def _has_passed_its_exit(self, key: ProcessKey) -> bool:
         """Whether its exit probe has run, so that nothing would delete a new entry for it."""
