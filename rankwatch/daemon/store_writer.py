@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
@@ -53,6 +53,8 @@ PAUSE_PER_SECOND_SPENT = 4
 JOBS_IN_A_TRANSACTION = 32
 # An answer waits for the transaction under way. So it is short, unless jobs are piling up.
 SECONDS_TO_PREPARE_A_TRANSACTION = 0.003
+# The next one waits for the answers under way, but not for ever on a node where people poll.
+WAIT_FOR_ANSWERS = 0.05
 MAX_UNSAVED = 1000
 MAX_UNSAVED_IN_A_BURST = 5000
 STUCK_AFTER = 5.0
@@ -102,6 +104,7 @@ class StoreWriter:
         self._writing = asyncio.Lock()
         self._timer: asyncio.Task[None] | None = None
         self._seconds_spent = 0.0
+        self._answers: set[asyncio.Future[None]] = set()  # under way
 
     @classmethod
     def for_folder(cls, folder: str, limits: Settings | None) -> "StoreWriter":
@@ -150,6 +153,17 @@ class StoreWriter:
         if len(self.unsaved) > (MAX_UNSAVED if self.problem else MAX_UNSAVED_IN_A_BURST):
             self._drop_one()
         self._write_soon()
+
+    @contextlib.contextmanager
+    def answering(self) -> Iterator[None]:
+        """Hold back the saving of other jobs, behind which each step of an answer would queue."""
+        given = asyncio.get_running_loop().create_future()
+        self._answers.add(given)
+        try:
+            yield
+        finally:
+            self._answers.remove(given)
+            given.set_result(None)
 
     async def save_answered(
         self, answered: list[tuple[JobEvidence, Snapshot]], deadline: float
@@ -347,6 +361,9 @@ class StoreWriter:
     async def _write_all_changed(self) -> None:
         waiting = deque(self._changed)
         while waiting:
+            end = time.monotonic() + WAIT_FOR_ANSWERS
+            while self._answers and (left := end - time.monotonic()) > 0:
+                await asyncio.wait(self._answers.copy(), timeout=left)
             await self._write_some(waiting)
             if self._failure:
                 break

@@ -77,9 +77,11 @@ class Server:
         conversation = _Conversation(self, caller, writer)
         try:
             with self.limits.connection(uid):
+                with self.engine.writer.answering():
+                    body = await _read_message(reader, may_idle=False)
                 while True:
-                    body = await _read_message(reader, may_idle=bool(conversation.command))
                     await self._send(await conversation.reply_to(body), writer, uid)
+                    body = await _read_message(reader, may_idle=bool(conversation.command))
         except RankwatchError as error:  # after this, the next message's start is not known
             writer.write(protocol.encode_error(error))
         except asyncio.TimeoutError:
@@ -146,10 +148,11 @@ class _Conversation:
         if isinstance(request, Why) and request.wait:
             await while_connected(self._writer, await_verdict(engine, caller, request, turn))
         if isinstance(request, Query):
-            async with turn():
-                if self._writer.is_closing():
-                    raise ConnectionResetError
-                return protocol.encode_result(await answer(engine, caller, request))
+            with engine.writer.answering():
+                async with turn():
+                    if self._writer.is_closing():
+                        raise ConnectionResetError
+                    return protocol.encode_result(await answer(engine, caller, request))
         if isinstance(request, FollowEvents):
             following = next_events(engine, caller, request, turn)
             return protocol.encode_result(await while_connected(self._writer, following))
