@@ -51,7 +51,7 @@ class Outcome:
             failure.past.replace(retried=failure.command == chosen.job.command)
             for failure in self._failures
             if failure.job != chosen.job.id and (failure.past.time or "") < began
-            if not root or failure.past.pid != root.pid
+            if not root or (failure.past.pid, failure.past.time) != (root.pid, root.time)
         ]
         job = chosen.job.replace(past_failures=[*past, *chosen.job.past_failures])
         return chosen.replace(job=job)
