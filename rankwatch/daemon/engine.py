@@ -15,7 +15,7 @@ from rankwatch.daemon.collect.gpus import GpuMonitor
 from rankwatch.daemon.collect.hangs import HangCollector
 from rankwatch.daemon.collect.hook import HookCollector
 from rankwatch.daemon.collect.links import LinkCollector
-from rankwatch.daemon.collect.memory import MemoryCollector, is_dormant, pause_for
+from rankwatch.daemon.collect.memory import MemoryCollector, is_dormant, pause_for, usual_interval
 from rankwatch.daemon.collect.output import OutputCollector
 from rankwatch.daemon.collect.processes import ProcessCollector, UserNames
 from rankwatch.daemon.collect.stacks import StackCollector
@@ -358,7 +358,8 @@ class Engine:
             self.carry_out(self.tracker.check_memory(job, limits))
         all_limits = [limit for _, limits in jobs for limit in limits]
         self._is_short_of_memory = any(limit.is_imminent for limit in all_limits)
-        interval = sampling_interval(all_limits, self._settings.sample_seconds)
+        usual = usual_interval(self.tracker.jobs.values(), self._settings.sample_seconds)
+        interval = sampling_interval(all_limits, usual)
         # Jobs that are ending wait for the next tick.
         return min(interval, 1) if any(not job for _, job in jobs) else interval
 

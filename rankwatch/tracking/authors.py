@@ -173,7 +173,8 @@ def _fit(printout: Printout, rank: Member, writer: Writer) -> int:
     if writer.totals[-1][0] < min(seen, end or seen):
         return _UNKNOWN
     before = writer.totals_around(seen - LAG, seen - 1)
-    after = writer.totals_around(seen, seen + LAG)[1:] or before[-1:]
+    first_later = [total for time, total in writer.totals if time >= seen][:1]
+    after = writer.totals_around(seen, seen + LAG)[1:] or first_later or before[-1:]
     if any(later - earlier == printout.size for earlier in before[-3:] for later in after[:2]):
         return _EXACT
     by_then = writer.totals_around(seen, seen + 3 * USUAL_LAG)[1:] or after[:1]

@@ -118,6 +118,9 @@ def assign_progress(job: JobEvidence, progress: Progress, writers: list[Writer])
 def assign_output(job: JobEvidence, transcripts: list[Transcript], writers: list[Writer]) -> None:
     """Give each process the lines and the traceback that it wrote."""
     known = {writer.key: writer for writer in writers if writer.key in job.members}
+    for rank in job.current_ranks:
+        if rank.exit and rank.key not in known and rank.parent in known:
+            known[rank.key] = _like(known[rank.parent], rank)
     ranks = [rank for rank in job.current_ranks if rank.key in known]
     launcher = job.launcher_member
     for transcript in transcripts:
@@ -183,10 +186,14 @@ def _other_authors(job: JobEvidence, writers: dict[ProcessKey, Writer]) -> list[
     ]
     for member in others:
         above = [writers[each.key] for each in job.ancestors_of(member) if each.key in writers]
-        # One that was not followed most likely wrote where its parent does.
         for writer in above[:1] or list(writers.values())[:1]:
-            writers.setdefault(member.key, writer._replace(key=member.key, totals=[(0, 0)]))
+            writers.setdefault(member.key, _like(writer, member))
     return [member for member in others if member.key in writers]
+
+
+def _like(parent: Writer, child: Member) -> Writer:
+    """One that ended before it was followed most likely wrote where its parent does."""
+    return parent._replace(key=child.key, totals=[(0, 0)])
 
 
 def _record_other_tracebacks(

@@ -109,14 +109,17 @@ def idle_jobs(count: int = IDLE_JOBS) -> Iterator[Result]:
         client = rankwatch.Client(timeout=120)  # it has 200 verdicts to give first
         roots = [client.why(launcher.pid).root_cause for launcher in launchers]
     wrong = sum(not root or root.rank != 1 for root in roots)
-    vague = sum(
-        not root or not root.summary.endswith(f"ValueError: job {number}")
+    vague = [
+        root
         for number, root in enumerate(roots)
-    )
+        if not root or not root.summary.endswith(f"ValueError: job {number}")
+    ]
+    for root in filter(None, vague):
+        print(root.summary, *root.missing, *root.output or [], file=sys.stderr)
     yield Result(f"CPU with {count} idle jobs, without eBPF", share, "%", 10)
     yield Result("  RSS", size, "MB")
     yield Result("  verdicts on the wrong rank, or none", wrong, "", 0)
-    yield Result("  verdicts without the exception", vague, "", 0)
+    yield Result("  verdicts without the exception", len(vague), "", 0)
 
 
 def _engine_size_after(run: "subprocess.Popen[bytes]", count: int) -> float:

@@ -33,6 +33,8 @@ _SMALL_TOOL_INTERVAL = 5.0
 _CANDIDATE_INTERVAL = 1.0
 _DORMANT_AFTER = 60 * SECOND
 _SMALLEST_WITH_A_FRAMEWORK = 64 << 20
+_PROCESSES_AT_FULL_RATE = 250
+_MOST_SLOWED = 3
 
 
 def is_dormant(job: JobEvidence) -> bool:
@@ -46,6 +48,17 @@ def pause_for(jobs: Collection[JobEvidence], interval: float) -> float:
     if all(is_dormant(job) or _is_small_tool(job) for job in jobs):
         return max(interval, _SMALL_TOOL_INTERVAL)
     return interval
+
+
+def usual_interval(jobs: Iterable[JobEvidence], configured: float) -> float:
+    """Return the seconds between samples while memory is plentiful: more on a crowded node."""
+    sampled = sum(
+        member.alive and member.role != "worker"
+        for job in jobs
+        if not job.tentative
+        for member in job.members.values()
+    )
+    return configured * min(max(sampled / _PROCESSES_AT_FULL_RATE, 1), _MOST_SLOWED)
 
 
 def _is_small_tool(job: JobEvidence) -> bool:

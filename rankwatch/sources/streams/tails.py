@@ -47,16 +47,21 @@ class FileStream:
         self.descriptor = descriptor
         self._start = self._size = start
         self._marks: deque[tuple[int, int]] = deque(maxlen=copier.MARKS)
+        self._checked = 0
 
     def has_grown(self) -> bool:
-        size, before = os.fstat(self.descriptor).st_size, self._size
+        status, now = os.fstat(self.descriptor), time.monotonic_ns()
+        size, before = status.st_size, self._size
+        checked, self._checked = self._checked, now
         if size < before:  # it was rotated
             self._start = before = 0
             self._marks.clear()
         self._size = size
         if size <= before:
             return False
-        self._marks.append((before, time.monotonic_ns()))
+        # On a busy node this comes late. A file server's clock counts only where it can be right.
+        written = now - (time.time_ns() - status.st_mtime_ns) + _COARSE_CLOCK
+        self._marks.append((before, written if checked and checked < written < now else now))
         # What `run` says of a stall is no sign of the job's life.
         return os.pread(self.descriptor, len(_OWN_MESSAGE), before) != _OWN_MESSAGE
 
