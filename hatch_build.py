@@ -12,7 +12,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PROBES = "rankwatch/sources/bpf/rankwatch.bpf.o"
 SOURCES = "rankwatch/sources/bpf/bcc/c"
-UNIT = "rankwatch/system/rankwatch.service"
+UNITS = "rankwatch/system"
 # Zig carries its own clang, so the object is the same whatever the build machine has.
 COMPILER = [sys.executable, "-m", "ziglang", "cc", "-target", "bpfel-freestanding"]
 # -g emits the BTF that libbpf needs; v2 is the instruction set that every target kernel has.
@@ -23,8 +23,9 @@ class CompileProbes(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         compile_probes(Path(self.root))
         copy_sources(Path(self.root))
-        shutil.copyfile(Path(self.root, "systemd/rankwatch.service"), Path(self.root, UNIT))
-        build_data["artifacts"] += [PROBES, f"{SOURCES}/*", UNIT]
+        for unit in Path(self.root, "systemd").glob("*.service"):
+            shutil.copyfile(unit, Path(self.root, UNITS, unit.name))
+        build_data["artifacts"] += [PROBES, f"{SOURCES}/*", f"{UNITS}/*.service"]
 
 
 def compile_probes(checkout: Path) -> None:

@@ -165,6 +165,16 @@ INLINE u32 append_cgroup(struct text *text, struct cgroup *cgroup)
 	return text->used;
 }
 
+// On cgroup v1 everything is in the root of v2, but systemd gives each unit a cgroup for its pids.
+INLINE struct cgroup *unit_cgroup_of(struct task_struct *task)
+{
+	struct css_set *set = READ(task, cgroups);
+	struct cgroup *unified = READ(set, dfl_cgrp);
+	struct cgroup_subsys_state *pids = (void *)pids_cgroup_of(task);
+
+	return kernfs_parent_of(READ(unified, kn)) || !pids ? unified : READ(pids, cgroup);
+}
+
 INLINE void describe_process(struct process *out, struct task_struct *task)
 {
 	struct task_struct *leader = READ(task, group_leader);

@@ -258,7 +258,7 @@ struct exec_event {
 	struct header header;
 	struct process lineage[MAX_ANCESTORS + 1];
 	u32 variables_end;
-	u32 arguments_end;
+	u32 arguments_end; // its cgroup follows
 	struct text text;
 };
 

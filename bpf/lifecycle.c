@@ -92,6 +92,13 @@ SUBPROGRAM(int, scan_environment, u32 lane)
 	return scan->marks_rank;
 }
 
+SUBPROGRAM(int, append_own_cgroup, u32 lane)
+{
+	struct exec_event *event = LANE(exec_scratch, lane);
+
+	return event ? append_cgroup(&event->text, unit_cgroup_of(current_task())) : 0;
+}
+
 // The parent may be the launcher, and may die before user space has read the event.
 INLINE void watch_new_rank(struct task_struct *task, struct process_key *key)
 {
@@ -162,6 +169,7 @@ GUARDED_TRACEPOINT(sched_process_exec)
 	event->header = new_header(EXECUTED, &key);
 	event->variables_end = event->text.used;
 	event->arguments_end = append_arguments(&event->text, task);
+	append_own_cgroup(lane);
 	describe_lineage(event->lineage, task);
 	EMIT_WITH_TEXT(ctx, event);
 	return 0;

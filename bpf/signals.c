@@ -134,16 +134,6 @@ INLINE void notice_victim(void *ctx, struct task_struct *victim)
 	EMIT(ctx, &event);
 }
 
-// On cgroup v1 everything is in the root of v2, but systemd gives each unit a cgroup for its pids.
-INLINE struct cgroup *unit_cgroup_of(struct task_struct *task)
-{
-	struct css_set *set = READ(task, cgroups);
-	struct cgroup *unified = READ(set, dfl_cgrp);
-	struct cgroup_subsys_state *pids = (void *)pids_cgroup_of(task);
-
-	return kernfs_parent_of(READ(unified, kn)) || !pids ? unified : READ(pids, cgroup);
-}
-
 SUBPROGRAM(int, describe_sender, void)
 {
 	struct signal_event *event = SLOT(signal_scratch);

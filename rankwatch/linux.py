@@ -52,6 +52,11 @@ def inotify_remove_watch(inotify: int, watch: int) -> None:
     _from_libc("inotify_rm_watch", inotify, watch)
 
 
+def setns(descriptor: int, kind: int) -> None:
+    """Moves the calling thread into the namespace."""
+    _from_libc("setns", descriptor, kind)
+
+
 def _call(number: int | None, *arguments: int | bytes) -> int:
     """By number, since the C library beside such a Python can be too old for a wrapper."""
     if number is None:

@@ -25,6 +25,9 @@ _HANDLERS = {
     "top": "top:main",
     "jobs": "listings:list_jobs",
     "events": "listings:list_events",
+    "fleet": "fleet:init",  # each of its commands has its own
+    "kubernetes-agent": "kubernetes:main",
+    "slurm-epilog": "slurm:epilog",
     "doctor": "doctor:main",
     "selftest": "selftest:main",
     "install": "installing:main",
@@ -119,7 +122,10 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
             "pid", metavar="PID", type=_positive, nargs="?", help="of a rank, worker or launcher"
         )
         subject.add_argument(
-            "--job", metavar="ID", type=printable, help="an id from `rankwatch jobs`, or its start"
+            "--job",
+            metavar="ID",
+            type=printable,
+            help="an id from `rankwatch jobs` or its start, a Slurm id, or NAMESPACE/NAME",
         )
     subjects[why].add_argument(
         "--log",
@@ -156,6 +162,7 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
     events = add("events", "list recent deaths, stalls and memory warnings")
     for lister in (jobs, events):
         lister.add_argument("--limit", metavar="N", type=_positive, default=20, help="default: 20")
+    jobs.add_argument("--local", action="store_true", help="of this node, even if a fleet is set")
     events.add_argument(
         "-f", "--follow", action="store_true", help="go on with new events as they come"
     )
@@ -172,6 +179,12 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
         reader.add_argument("--json", action="store_true", help="print JSON")
     formats.add_argument("--html", metavar="FILE", help="write a page to share; - for stdout")
 
+    _add_fleet_commands(add("fleet", "keep many nodes' jobs in PostgreSQL, and find bad nodes"))
+    agent = add("kubernetes-agent", "post verdicts as Events on pods; the Helm chart runs it")
+    agent.add_argument(
+        "--metrics-port", metavar="PORT", type=_positive, help="serve the daemon's metrics_file"
+    )
+    add("slurm-epilog", "give a job's verdict to its output and to sacct; for Slurm's Epilog")
     add("install", "write the systemd unit")
     add("uninstall", "stop the service and undo install; records are kept")
     completion = add("completion", "print the script that completes these commands in a shell")
@@ -179,6 +192,40 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
         "shell", choices=("bash", "zsh", "fish"), help="as in: source <(rankwatch completion bash)"
     )
     return parser, commands.choices
+
+
+def _add_fleet_commands(fleet: argparse.ArgumentParser) -> None:
+    commands = fleet.add_subparsers(dest="action", metavar="COMMAND", required=True)
+
+    def add(name: str, purpose: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.set_defaults(handler=f"fleet:{name}")
+        return command
+
+    add("init", "create the schema, or bring it up to date").add_argument(
+        "--keep-days", metavar="N", type=_days, help="how long jobs are kept; at first 90"
+    )
+    add("ship", "send this node's parts of jobs").add_argument(
+        "--once", action="store_true", help="send what is new, and exit"
+    )
+    nodes = add("nodes", "rank nodes and GPUs by the failures that were their own fault")
+    formats = nodes.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print JSON")
+    formats.add_argument("--metrics", action="store_true", help="print Prometheus metrics")
+    formats.add_argument(
+        "--check",
+        metavar="NODE",
+        nargs="?",
+        const="",
+        type=printable,
+        help="print one line on this node, or that one; exit with 1 if it is bad",
+    )
+
+
+def _days(text: str) -> int:
+    if (days := _positive(text)) > 36500:
+        raise argparse.ArgumentTypeError(f"{days} is more than 36500")
+    return days
 
 
 def _positive(text: str) -> int:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from argparse import Namespace
 
+from rankwatch.cli.by_name import all_jobs
 from rankwatch.cli.lookup import ask_stacks, own_store
-from rankwatch.cli.output import as_json, paint_for, show
+from rankwatch.cli.output import as_json, paint_for, show, terminal_width
 from rankwatch.client import Client, NoDaemon
 from rankwatch.model.requests import TakeStacks
 from rankwatch.render.listings import render_events, render_jobs, render_ranks
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import TypeVar
 
+    from rankwatch.model.listings import JobRow
     from rankwatch.query.reports import Queries
     from rankwatch.render.colour import Paint
 
@@ -26,13 +27,16 @@ _STACKS_DEADLINE = 60.0
 
 
 def list_jobs(arguments: Namespace) -> None:
-    jobs = _ask(lambda source: source.jobs(arguments.limit))
-    _show(jobs, arguments, lambda paint: render_jobs(jobs, _width(), paint))
+    def of_this_node() -> list[JobRow]:
+        return _ask(lambda source: source.jobs(arguments.limit))
+
+    jobs = of_this_node() if arguments.local else all_jobs(of_this_node, arguments.limit)
+    _show(jobs, arguments, lambda paint: render_jobs(jobs, terminal_width(), paint))
 
 
 def list_ranks(arguments: Namespace) -> None:
     ranks = _ask(lambda source: source.ranks())
-    _show(ranks, arguments, lambda paint: render_ranks(ranks, _width(), paint))
+    _show(ranks, arguments, lambda paint: render_ranks(ranks, terminal_width(), paint))
 
 
 def list_events(arguments: Namespace) -> None:
@@ -61,10 +65,3 @@ def _ask(query: Callable[[Client | Queries], T]) -> T:
 
 def _show(rows: object, arguments: Namespace, render: Callable[[Paint], str]) -> None:
     show(as_json(rows) if arguments.json else render(paint_for(sys.stdout)), sys.stdout)
-
-
-def _width() -> int:
-    try:
-        return os.get_terminal_size().columns or 80
-    except OSError:
-        return 200

@@ -6,6 +6,7 @@ import os
 
 from rankwatch.client import Client, NoDaemon
 from rankwatch.model.errors import NotFound, Unreachable
+from rankwatch.model.lookup import Caller
 from rankwatch.model.report import Report
 from rankwatch.model.requests import TakeStacks, Why
 
@@ -42,7 +43,6 @@ def ask_stacks(query: TakeStacks, deadline: float) -> list[JobStacks]:
 
 
 def own_store(reason: Exception) -> Queries:
-    from rankwatch.model.lookup import Caller
     from rankwatch.query.reports import Queries
     from rankwatch.store import Store, state_folder
 
@@ -51,5 +51,8 @@ def own_store(reason: Exception) -> Queries:
         raise Unreachable(
             f"{reason}, and {folder} has no records; watch jobs with `rankwatch run -- COMMAND`"
         )
-    caller = Caller(os.geteuid(), os.getpid(), os.stat("/proc/self/ns/pid").st_ino)
-    return Queries(caller, [], Store(folder, create=False))
+    return Queries(own_caller(), [], Store(folder, create=False))
+
+
+def own_caller() -> Caller:
+    return Caller(os.geteuid(), os.getpid(), os.stat("/proc/self/ns/pid").st_ino)

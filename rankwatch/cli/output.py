@@ -29,6 +29,13 @@ def paint_for(stream: TextIO | None) -> Paint:
     return coloured if is_screen(stream) and not os.environ.get("NO_COLOR") else plain
 
 
+def terminal_width() -> int:
+    try:
+        return os.get_terminal_size().columns or 80
+    except OSError:
+        return 200
+
+
 def show(text: str, stream: TextIO | None) -> None:
     if stream:
         encoding = stream.encoding or "ascii"

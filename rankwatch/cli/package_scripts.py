@@ -43,7 +43,7 @@ def _update_service(unit_has_changed: bool) -> None:
         _say(f"The service stays on the earlier release, so keep its environment.\n{_LATER}")
         return
     if package.service_property("ActiveState") in ("active", "activating"):
-        unit.systemctl("try-restart", unit.NAME)
+        unit.systemctl("try-restart", unit.NAME, unit.SHIPPER)
         _say("Restarted rankwatch. Running jobs are adopted, and notice nothing.")
     elif package.service_property("UnitFileState") == "disabled":
         _say(f"rankwatch is installed. {how_to_start()}")

@@ -41,6 +41,10 @@ def _explain(arguments: Namespace) -> Report:
         return why_across_nodes(arguments)
     if arguments.timeout:
         raise BadRequest("--timeout is the wait for other nodes; give --hosts or --hostfile too")
+    if arguments.job is not None:
+        from rankwatch.cli.by_name import why_job
+
+        return why_job(arguments.job)
     if arguments.log is None:
         return ask_why(Why(arguments.pid, arguments.job))
 

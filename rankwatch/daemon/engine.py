@@ -17,6 +17,7 @@ from rankwatch.daemon.collect.hook import HookCollector
 from rankwatch.daemon.collect.links import LinkCollector
 from rankwatch.daemon.collect.memory import MemoryCollector, is_dormant, pause_for, usual_interval
 from rankwatch.daemon.collect.output import OutputCollector
+from rankwatch.daemon.collect.pods import name_pod
 from rankwatch.daemon.collect.processes import ProcessCollector, UserNames
 from rankwatch.daemon.collect.stacks import StackCollector
 from rankwatch.daemon.event_reader import LARGE_READ, EventReader
@@ -31,7 +32,7 @@ from rankwatch.model.job_events import JobEvent, WatcherLeft
 from rankwatch.model.process import ProcessKey
 from rankwatch.model.settings import Settings
 from rankwatch.query import safe_diagnosis
-from rankwatch.sources import proc
+from rankwatch.sources import pods, proc
 from rankwatch.sources.base import WatchFilter
 from rankwatch.sources.existing_processes import running_trees
 from rankwatch.sources.leases import take_lease
@@ -73,6 +74,8 @@ class Engine:
         is_service = whole_node and manager.is_supervised()
         lease = take_lease(writer.folder) if writer.folder and not (top or is_service) else None
         self.node = this_node(self._source.tier, reason).replace(is_service=is_service, lease=lease)
+        if whole_node and os.geteuid() == 0 and (self.node.sees_kernel_pids or pods.has_kubelet()):
+            self.node.has_pods, self.node.own_pod = True, pods.own_pod_uid()
         self.tracker = Tracker(self.node, top, settings)
         self.background = Background()
 
@@ -170,6 +173,8 @@ class Engine:
                     self.background.spawn(self._adopt_below(uid, request.key))
                 case requests.Describe() if (uid := owner_of(request.key)) is not None:
                     self.background.spawn(self._describe(uid, request.key), lookup=True)
+                case requests.NamePod():
+                    name_pod(request.job, self.background, self.apply)
                 case requests.NameUser():
                     self._user_names.look_up(request.job, request.uid)
                 case requests.PlaceRank():

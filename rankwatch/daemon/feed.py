@@ -47,7 +47,7 @@ class Feed:
         """Append the event, and return it with its cursor."""
         self._last = Position(self._last.epoch, max(time.time_ns(), self._last.moment + 1))
         event = event.replace(cursor=self._last.cursor)
-        self.entries.append(FeedEntry(self._last, job.uid, event, _pids_of(job)))
+        self.entries.append(FeedEntry(self._last, job.owner, event, _pids_of(job)))
         while len(self.entries) > (KEPT_OF_THE_SAVED if self.entries[0].saved else MAX_UNSAVED):
             oldest = self.entries.popleft()
             self.floor = max(self.floor, oldest.position)

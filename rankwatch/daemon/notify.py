@@ -71,7 +71,7 @@ class Announcer:
 
     def warning(self, job: JobEvidence, warning: MemoryWarning) -> None:
         event = EventRow(
-            "memory_warning", warning.time, job.id, job.user_name(job.uid), warning.summary,
+            "memory_warning", warning.time, job.id, job.user, warning.summary,
             warning.rank, warning=warning,
         )  # fmt: skip
         details: dict[str, object] = {
@@ -89,7 +89,7 @@ class Announcer:
         identity = f"{stall.since} {stall.cause} {stall.ranks}" if stall else None
         if report.root_cause or job.ended or identity == job.announced_stall:
             return [reviewed]
-        now, user = timestamp(time.time_ns()), job.user_name(job.uid)
+        now, user = timestamp(time.time_ns()), job.user
         if stall:
             rank = next(iter(stall.ranks), None)
             pids = (
@@ -138,13 +138,14 @@ class Announcer:
         event = self._writer.add_event(job, event)
         for subscriber in self._subscribers:
             try:
-                subscriber(job.uid, event)
+                subscriber(job.owner, event)
             except Exception:
                 log.exception("a subscriber failed on a %s event", event.kind)
         if not self._to_journal:
             return
         fields = {
-            "EVENT": event.kind, "JOB": job.id, "UID": job.uid, "USER": event.user,
+            "EVENT": event.kind, "JOB": job.id, "UID": None if job.pod else job.uid,
+            "USER": event.user, "POD": job.pod and job.pod.title, "SLURM_JOB": job.slurm_job,
             "RANK": event.rank, "PID": event.pid, "CAUSE": event.cause, **details,
         }  # fmt: skip
         write_to_journal(

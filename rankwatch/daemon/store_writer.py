@@ -90,6 +90,7 @@ class StoreWriter:
         self.kept_in_notes: set[str] = set()
         self.feed = _feed_from_now() if open_later else Feed(store)
         self.apply: Apply = lambda events: None  # the engine puts its own here
+        self.written = asyncio.Event()  # replaced each time, so that nobody has to clear it
         self._store = store
         self._failure: str | None = None
         self._is_locked = False
@@ -415,6 +416,8 @@ class StoreWriter:
                 self._to_note.discard(job_id)
                 saved.append(job_id)
         self._remove_notes(saved)
+        self.written.set()
+        self.written = asyncio.Event()
 
     def _write_jobs(self, jobs: list[WholeJob]) -> None:
         """Write the jobs together, or one by one if that fails. In the store's thread."""
@@ -484,8 +487,8 @@ class StoreWriter:
 
     def _drop_one(self) -> None:
         """Drop the oldest job of the user who has the most, so nobody can push out another's."""
-        ((uid, _),) = Counter(job.uid for job in self.unsaved.values()).most_common(1)
-        oldest = next(job for job in self.unsaved.values() if job.uid == uid)
+        ((uid, _),) = Counter(job.owner for job in self.unsaved.values()).most_common(1)
+        oldest = next(job for job in self.unsaved.values() if job.owner == uid)
         self._forget(oldest.id)
         self._notes.pop(oldest.id, None)  # the file stays
         self._note_thread.submit(lambda: self.kept_in_notes.discard(oldest.id))

@@ -43,6 +43,7 @@ _OTHER_NODE = None, "The node to avoid, if there is one, was not identified."
 _EITHER_END = None, "The fault may be at either end, or in between."
 _FROM_OUTSIDE = None, "It was stopped from outside, perhaps on purpose."
 _ON_PURPOSE = False, "Someone ended it on purpose."
+_MOVED_AWAY = True, "It only had to leave its node."
 _CRASH = None, "A crash in native code may or may not come again."
 _IF_IT_RESUMES = None, "Only if it resumes from a checkpoint."
 _WHAT_FILLED_IT = None, "It depends on what filled the memory."
@@ -227,6 +228,16 @@ REASONS = {
     "slurm.cancelled": ReasonInfo("scheduler", _ON_PURPOSE, NOT_THE_NODE),
     "slurm.memory": ReasonInfo("scheduler"),
     "slurm.unstated": ReasonInfo("scheduler"),
+
+    "pod.evicted": ReasonInfo("container_stop", (None, "It depends on who used what ran short.")),
+    "pod.evicted_by_request": ReasonInfo("container_stop", _MOVED_AWAY, NOT_THE_NODE),
+    "pod.preempted": ReasonInfo("container_stop", (True, "It was preempted."), NOT_THE_NODE),
+    "pod.drained": ReasonInfo("container_stop", _MOVED_AWAY),
+    "pod.tainted": ReasonInfo("container_stop", _MOVED_AWAY),
+    "pod.node_shutdown": ReasonInfo("container_stop", _MOVED_AWAY),
+    "pod.deadline": ReasonInfo("container_stop", _IF_IT_RESUMES, NOT_THE_NODE),
+    "pod.probe_failed": ReasonInfo("container_stop", (None, "The probe may fail again.")),
+    "pod.deleted": ReasonInfo("container_stop", avoid_node=NOT_THE_NODE),
 
     "kill.outside": ReasonInfo(
         "killed_by_process",

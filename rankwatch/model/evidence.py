@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
+from rankwatch.model.clusters import Container, Pod, PodEnding, Workload, names_of, owner_of_pod
 from rankwatch.model.dumps import Dump
 from rankwatch.model.gpu_evidence import GpuIncident, GpuSample
 from rankwatch.model.heartbeats import Heartbeat, Rhythm, Silence
@@ -54,6 +55,12 @@ class Node(Record):
     tier_reason: str | None = None  # why no better tier works
     is_service: bool = False  # the node's daemon, which is restarted if it dies
     lease: int | None = None  # of a watcher that shares its job's fate; held while it lives
+    has_pods: bool = False  # the watcher sees those of a whole node, and keeps them apart
+    own_pod: str | None = None  # the uid of the watcher's
+
+    def is_foreign(self, container: Container) -> bool:
+        """Whether what runs in it belongs to its pod, and not to a user of the node."""
+        return self.has_pods and container.pod_uid != self.own_pod
 
     @property
     def sees_signals(self) -> bool:
@@ -201,6 +208,13 @@ class JobEvidence(Record):
     earlier_deaths: list[PastDeath] = []  # of the same command, oldest first
     user_names: dict[int, str] = {}
     slurm_job: str | None = None
+    slurm_step: str | None = None
+    slurm_array: str | None = None
+    slurm_by_cgroup: bool = False  # otherwise those are only from its variables
+    container: Container | None = None
+    pod: Pod | None = None
+    workload: Workload | None = None
+    pod_ending: PodEnding | None = None
     slurm_message: str | None = None  # why it says that it ended the job
     shared_memory_device: int | None = None
     shared_memory_was_full: bool = False  # at a failure; looked at only without probes
@@ -225,6 +239,26 @@ class JobEvidence(Record):
     events_lost_at: int | None = None
     ended: bool = False
     discarded: bool = False
+
+    @property
+    def owner(self) -> int:
+        """Who may read it besides root: its user or, whatever that uid is here, only its pod."""
+        return owner_of_pod(self.pod.uid) if self.pod else self.uid
+
+    @property
+    def user(self) -> str:
+        """The name of its user, or of its pod's namespace."""
+        if self.pod:
+            return self.pod.namespace or f"pod {self.pod.title}"
+        return self.user_name(self.uid)
+
+    @property
+    def names(self) -> list[str]:
+        return names_of(self.slurm_job, self.slurm_step, self.slurm_array, self.pod, self.workload)
+
+    def is_owners(self, process: Process) -> bool:
+        """Whether the job's owner may know all about a process outside the job."""
+        return process.uid == self.uid and not self.pod
 
     def with_role(self, *roles: Role) -> Iterator[Member]:
         return (member for member in self.members.values() if member.role in roles)
@@ -287,6 +321,11 @@ class JobEvidence(Record):
         return [
             rank for rank in self.with_role("rank") if rank.seat and rank.seat.attempt == attempt
         ]
+
+    @property
+    def spans_nodes(self) -> bool:
+        ranks = self.current_ranks
+        return any(rank.seat and len(ranks) < rank.seat.values.world_size for rank in ranks[:1])
 
     @property
     def living_ranks(self) -> list[Member]:

@@ -6,6 +6,7 @@ Each carries its job, since an answer can arrive after the tracker has let go of
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
+from rankwatch.model.clusters import Pod, PodEnding, Workload
 from rankwatch.model.dumps import Dump
 from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member
@@ -28,6 +29,12 @@ class FaultNamed(JobEvent):
 
     trap: Trap
     code: NativeCode | None
+
+
+class PodDescribed(JobEvent):
+    pod: Pod
+    workload: Workload | None = None
+    ending: PodEnding | None = None
 
 
 class LeftoversFound(JobEvent):

@@ -14,8 +14,25 @@ class Caller(Record):
     uid: int
     pid: int
     pid_namespace: int | None
+    pod: int | None = None  # its pod as an owner, if it is in one
+    reads_node: bool = False  # it is the shipper, or another container of the daemon's pod
+
+    @property
+    def owner(self) -> int:
+        """Whose jobs are its own."""
+        return self.pod or self.uid
+
+    @property
+    def only(self) -> int | None:
+        """The one owner whose jobs it may see, or None if it may see all."""
+        return None if self.reads_node or self.owner == 0 else self.owner
 
     def may_see(self, uid: int) -> bool:
+        """`uid` is a job's owner."""
+        return self.only in (None, uid)
+
+    def may_watch(self, uid: int) -> bool:
+        """`uid` is that of a process which the caller can name."""
         return self.uid in (0, uid)
 
 

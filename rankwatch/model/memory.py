@@ -1,5 +1,6 @@
 """Readings of the memory around a process: its workers, its cgroups, the host and strangers."""
 
+from rankwatch.model.clusters import SlurmStep
 from rankwatch.model.process import Process
 from rankwatch.model.record import Record
 
@@ -53,6 +54,7 @@ class Surroundings(Record):
     unit: str | None = None
     dies_together: str | None = None  # the cgroup with memory.oom.group set
     unread_since: int | None = None  # it has been too close to an OOM kill to be read
+    slurm: SlurmStep | None = None
 
     @property
     def tightest(self) -> CgroupReading | None:

@@ -23,6 +23,7 @@ NO_RANKWATCH = "no_rankwatch"
 BAD_REPLY = "bad_reply"
 SSH_FAILED = "ssh_failed"
 SILENT = "silent"
+BEHIND = "behind"
 
 
 class FindingSummary(WithReason):

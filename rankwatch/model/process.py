@@ -6,6 +6,7 @@ Times are nanoseconds of CLOCK_MONOTONIC; sizes are bytes.
 import os
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
+from rankwatch.model.clusters import Container
 from rankwatch.model.record import Record
 
 SECOND = 1_000_000_000
@@ -44,6 +45,7 @@ class Process(Record):
     pid_namespace: int | None = None
     kernel_pid: int | None = None  # as the kernel log shows it
     is_setid: bool = False  # it has the rights of a user or a group besides its own
+    container: Container | None = None  # if it is in a pod, and that was read
 
     @property
     def is_shell(self) -> bool:

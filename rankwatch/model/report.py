@@ -1,5 +1,8 @@
 """The report: what `why --json`, `run --report` and the client return. See docs/report.md."""
 
+from rankwatch.model.clusters import Pod as Pod
+from rankwatch.model.clusters import Workload as Workload
+from rankwatch.model.clusters import names_of
 from rankwatch.model.gpus import Gpu as Gpu
 from rankwatch.model.record import Record
 from rankwatch.model.stalls import Collective as Collective
@@ -321,6 +324,14 @@ class Job(Record):
     other_error: OtherError | None = None
     past_failures: list[PastFailure] = []  # oldest first
     link_flaps: list[LinkFlap] = []
+    slurm_step: str | None = None
+    slurm_array: str | None = None  # as in "41_3"
+    pod: Pod | None = None
+    workload: Workload | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return names_of(self.slurm_job, self.slurm_step, self.slurm_array, self.pod, self.workload)
 
 
 class OtherMatch(Record):

@@ -1,8 +1,11 @@
 """The requests of the socket protocol. See docs/protocol.md."""
 
+from rankwatch.model.clusters import Pod, PodEnding, Workload
 from rankwatch.model.record import Record
 
 MAX_WAIT = 3600.0
+# In place of a cursor: only what has changed lately.
+RECENT = "recent"
 
 
 class Why(Record):
@@ -33,6 +36,22 @@ class FollowEvents(Record):
     job: str | None = None
     pid: int | None = None
     wait: float = 0.0  # seconds, for the first event
+
+
+class FollowJobs(Record):
+    """The jobs that have been saved since the cursor, as parts of jobs on many nodes."""
+
+    after: str | None = None
+    wait: float = 0.0  # seconds, for the first
+
+
+class DescribePod(Record):
+    """What Kubernetes says of a job's pod. Only for a caller that sees all jobs."""
+
+    job: str
+    pod: Pod
+    workload: Workload | None = None
+    ending: PodEnding | None = None
 
 
 class RegisterRank(Record):
@@ -119,6 +138,8 @@ OPERATIONS: dict[str, type[Record]] = {
     "ranks": ListRanks,
     "events": ListEvents,
     "follow": FollowEvents,
+    "changes": FollowJobs,
+    "pod": DescribePod,
     "register": RegisterRank,
     "status": AskStatus,
     "stacks": TakeStacks,

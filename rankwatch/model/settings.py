@@ -21,6 +21,8 @@ class Settings(Record):
     store_megabytes: float = 2048.0
     metrics_file: str = ""
     metrics_port: int = 0
+    fleet_url: str = ""
+    fleet_seconds: float = 15.0
 
 
 RANGES = {
@@ -32,4 +34,5 @@ RANGES = {
     "user_megabytes": (0.1, 1000000),
     "store_megabytes": (0.1, 1000000),
     "metrics_port": (0, 65535),
+    "fleet_seconds": (1, 3600),
 }

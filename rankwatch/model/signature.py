@@ -21,7 +21,8 @@ def command_signature(job: JobEvidence) -> str | None:
     rank = next(job.with_role("rank"), None)
     if not rank or not rank.seat or not job.script_command or job.launcher == "ray":
         return None
-    return digest(job.uid, rank.seat.values.world_size, *normalised(job.script_command))
+    owner = (job.pod and job.pod.namespace) or job.owner
+    return digest(owner, rank.seat.values.world_size, *normalised(job.script_command))
 
 
 def normalised(command: list[str]) -> list[str]:

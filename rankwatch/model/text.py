@@ -6,6 +6,8 @@ import signal
 import time
 from datetime import datetime
 
+from rankwatch.model.clusters import Pod
+
 _UNITS = [("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)]
 _HEADLINE = 158
 _BOILERPLATE = (
@@ -117,8 +119,11 @@ def container_of(cgroup: str) -> str | None:
     return f"pod {match[1]}" if match else None
 
 
-def name_cgroup(cgroup: str) -> str:
-    """As its owner knows it: a container, a pod, a Slurm job or a unit."""
+def name_cgroup(cgroup: str, pod: Pod | None = None) -> str:
+    """As its owner knows it: a container, a pod, a Slurm job or a unit. `pod` is the job's."""
+    if pod and pod.name and pod.uid in cgroup.replace("_", "-") and (kind := container_of(cgroup)):
+        container = f"container {pod.container} of " if pod.container else "a container of "
+        return printable(f"{container * kind.startswith('container')}pod {pod.title}")
     name = cgroup.rpartition("/")[2]
     if not name:  # the true root has no limits, so this is that of a cgroup namespace
         return "its container"

@@ -62,7 +62,7 @@ def _without_other_users(job: JobEvidence) -> JobEvidence:
 
 
 def _process(job: JobEvidence, process: Process) -> Process:
-    if process.uid == job.uid or process.key in job.members:
+    if job.is_owners(process) or process.key in job.members:
         return process
     # Diagnosis tells the watcher by its start time.
     key = process.key if process.key == job.node.watcher else ProcessKey(process.key.pid, 0)
@@ -73,7 +73,7 @@ def _signal(job: JobEvidence, signal: Signal) -> Signal:
     sender = signal.sender
     if not sender:
         return signal
-    if sender.process.uid == job.uid:
+    if job.is_owners(sender.process):
         ancestors = [_process(job, ancestor) for ancestor in sender.ancestors]
         return signal.replace(sender=sender.replace(ancestors=ancestors))
     process = _process(job, sender.process).replace(program=_telling_program(sender))
@@ -103,7 +103,7 @@ def _memory_holders(
 
     neighbours = [
         neighbour
-        if neighbour.process.uid == job.uid
+        if job.is_owners(neighbour.process)
         else neighbour.replace(
             process=_process(job, neighbour.process), cgroup=shared_with_the_job(neighbour.cgroup)
         )

@@ -58,7 +58,7 @@ class Queries:
             if caller.may_see(entry.uid) and not (store and entry.saved)
         ]
         self.caller = caller
-        self._uid = None if caller.uid == 0 else caller.uid
+        self._uid = caller.only
         self._recent = {job.report.job.id: job for job in recent if caller.may_see(job.uid)}
         self._store = store
         self._missing: list[Note] = []  # on jobs that are neither in memory nor kept whole
@@ -83,7 +83,7 @@ class Queries:
         if query.pid is not None:
             report = self._by_pid(query.pid)
         elif query.job is not None:
-            report = self._by_id(query.job)
+            report = self._by_name(query.job) or self._by_id(query.job)
         else:
             report = self._latest_failure()
         return as_seen_by(self.caller, report)
@@ -103,6 +103,10 @@ class Queries:
         _check_limit(limit)
         stored = self._store.events(self._uid, limit) if self._store else []
         return [*stored, *self._events][-limit:]
+
+    def stored(self, job: str) -> StoredJob | None:
+        stored = self._store.job(job, self._uid) if self._store else None
+        return stored and self._up_to_date(stored)
 
     def unfinished_evidence(self) -> list[object]:
         store = self._store
@@ -139,6 +143,19 @@ class Queries:
         ]
         return report.replace(subject=matches[0].finding, other_matches=others)
 
+    def _by_name(self, name: str) -> Report | None:
+        """Return the one that decided the outcome, of the jobs that a scheduler calls that."""
+        stored = self._store.named(name, self._uid) if self._store and name.isprintable() else []
+        reports = [report for report in self._merged(stored) if name in report.job.names]
+        if len(reports) < 2:
+            return next(iter(reports), None)
+        from rankwatch.query.commands import Outcome  # late, since `why` has to start fast
+
+        outcome = Outcome()
+        for report in sorted(reports, key=_beginning):
+            outcome.add(report)
+        return outcome.report()
+
     def _by_id(self, prefix: str) -> Report:
         ids = set()
         if len(prefix) >= MIN_ID_PREFIX and prefix.isascii() and prefix.isalnum():
@@ -156,7 +173,7 @@ class Queries:
         return report
 
     def _latest_failure(self) -> Report:
-        uid = self.caller.uid
+        uid = self.caller.owner
         stored = self._store.latest_failure(uid) if self._store else []
         # Root's own failures come first; with none, it is asking about the node.
         if self._store and uid == 0 and not stored:
@@ -212,8 +229,8 @@ class Queries:
     def _report(self, job: str) -> Report | None:
         if job in self._recent:
             return self._recent[job].report
-        stored = self._store.job(job, self._uid) if self._store else None
-        return self._up_to_date(stored).report if stored else None
+        stored = self.stored(job)
+        return stored.report if stored else None
 
     def _merged(self, stored: Iterable[StoredJob]) -> list[Report]:
         return [job.report for job in self._with_recent(stored)]

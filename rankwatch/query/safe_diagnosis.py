@@ -74,7 +74,7 @@ def undiagnosed_report(job: JobEvidence) -> Report:
         state="failed" if root else "unknown" if job.ended else "running",
         launcher=job.launcher,
         world_size=slot.values.world_size if slot else None,
-        user=job.user_name(job.uid),
+        user=job.user,
         command=shlex.join(job.script_command) or None,
         program=program_name(job.script_command) or "the job",
         started=timestamp(job.started),
@@ -82,6 +82,10 @@ def undiagnosed_report(job: JobEvidence) -> Report:
         warnings=job.warnings,
         rendezvous=(slot and (slot.values.rendezvous or "").strip(":")) or None,
         slurm_job=job.slurm_job,
+        slurm_step=job.slurm_step,
+        slurm_array=job.slurm_array,
+        pod=job.pod,
+        workload=job.workload,
     )
     return Report(SCHEMA, job.node.tier, job.ended, about, None, root, list(findings.values()))
 

@@ -11,7 +11,7 @@ from rankwatch.query.safe_diagnosis import report_on
 def snapshot(job: JobEvidence, report: Report | None = None) -> Snapshot:
     """Return the job's report, diagnosed now unless it is given, with the index of its pids."""
     report = report or report_on(job)
-    return Snapshot(job.uid, report, _pid_entries(job, report))
+    return Snapshot(job.owner, report, _pid_entries(job, report))
 
 
 def _pid_entries(job: JobEvidence, report: Report) -> list[PidEntry]:

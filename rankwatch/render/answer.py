@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from rankwatch.model.report import Report
-from rankwatch.model.text import duration, seconds_between, timestamp
+from rankwatch.model.text import duration, printable, seconds_between, timestamp
 from rankwatch.render.colour import paint_start, plain
 from rankwatch.render.explanation import LABEL_WIDTH, explain
 from rankwatch.render.layout import wrap
@@ -78,7 +78,8 @@ def which_job(report: Report) -> str | None:
     now = timestamp(time.time_ns())
     what, when = ("failed", root.time) if root and root.time else ("started", job.started)
     age = seconds_between(when, now)
-    text = f"Job {job.id} {what} {duration(age) if age >= 120 else 'under 2 min'} ago."
+    name = f" ({'Slurm ' * (not job.pod)}{printable(job.names[-1])})" if job.names else ""
+    text = f"Job {job.id}{name} {what} {duration(age) if age >= 120 else 'under 2 min'} ago."
     if newer:
         text += f" A newer job is running: rankwatch why --job {newer.job}"
     return text

@@ -262,6 +262,15 @@ def _no_failure(report: Report) -> Explanation:
         clean = "" if job.past_failures else " No failure is on record."
         summary = sentence(f"{text} {state}.{clean} {warning}")
         return Explanation(summary, {"Left": gpu_leftover_rows(job), **_node_sections(report)})
+    if silent := [node.name for node in getattr(report, "nodes", ()) if node.state == "silent"]:
+        from rankwatch.model.folding import some_nodes
+
+        names = some_nodes(silent)
+        return Explanation(
+            sentence(f"{text} was running on {names}, which went silent. Its end is not known."),
+            _node_sections(report),
+            advice=[f"Have an administrator look at {names}: power, console and network."],
+        )
     missing = next((f" Missing: {each.missing[0]}" for each in report.findings if each.missing), "")
     summary = sentence(f"{text} has ended, but how is not known.{missing}")
     return Explanation(summary, _node_sections(report))

@@ -58,6 +58,10 @@ def render_jobs(jobs: list[JobRow], width: int, paint: Paint = plain) -> str:
         for job in jobs
     ]
     header = ["JOB", "STARTED", "USER", "RANKS", "OUTCOME", "COMMAND"]
+    if any(job.names for job in jobs):
+        header.insert(1, "NAME" if any(job.pod for job in jobs) else "SLURM")
+        for row, job in zip(rows, jobs, strict=True):
+            row.insert(1, "".join(job.names[-1:]))
     return table(header, rows, width, paint, {"OUTCOME": _tones([_outcome(job) for job in jobs])})
 
 

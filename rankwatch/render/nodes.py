@@ -10,6 +10,7 @@ from rankwatch.render.layout import clip
 # The most telling first.
 _STATES = {
     nodes.SILENT: "no answer",
+    nodes.BEHIND: "nothing shipped since the failure",
     nodes.SSH_FAILED: "ssh failed",
     nodes.NO_RANKWATCH: "no rankwatch there",
     nodes.BAD_REPLY: "no usable reply",

@@ -75,6 +75,8 @@ def parse_settings(content: bytes, path: str) -> Settings:
 def _syntax_problem(line: str, error: str) -> str:
     word = re.search(r"\w+", line)
     key = word[0] if word else ""
+    if key == "fleet_url" or "://" in line:  # it may hold a password
+        line = f"{key} ..."
     if "overwrite" in error:
         return f"{key} is set twice; remove one"
     if key in vars(Settings()):
@@ -100,7 +102,8 @@ def _value_problem(key: str, value: object) -> str | None:
         valid = type(value) is type(defaults[key]) and not re.search("[\0\ufffd]", str(value))
     if key == "metrics_file" and valid and value:
         valid = os.path.isabs(str(value)) and not str(value).endswith("/")
-    return None if valid else f"{key} cannot be {value!r:.60}; {_how_to_write(key)}"
+    shown = "that" if key == "fleet_url" else f"{value!r:.60}"
+    return None if valid else f"{key} cannot be {shown}; {_how_to_write(key)}"
 
 
 def _how_to_write(key: str) -> str:
@@ -108,6 +111,8 @@ def _how_to_write(key: str) -> str:
         return (
             f"write a file's full path in quotes, as in {key} = '/var/lib/metrics/rankwatch.prom'"
         )
+    if key == "fleet_url":
+        return f"write a URL in quotes, as in {key} = 'postgresql://db.example.org/rankwatch'"
     if key == "metrics_port":
         return f"write a whole number from 1 to 65535, or 0 for none, as in {key} = 9465"
     if isinstance(getattr(Settings(), key), str):

@@ -12,10 +12,15 @@ from rankwatch.sources import proc
 _CLOCK_STEP = SECOND // 100
 
 
+def host_name() -> str:
+    """A container has a name of its own, and is told that of its node."""
+    return proc.as_text(os.environ.get("RANKWATCH_HOST") or os.uname().nodename)
+
+
 def this_node(tier: str | None, tier_reason: str | None = None) -> Node:
     watcher = proc.stat(os.getpid())
     return Node(
-        host=proc.as_text(os.uname().nodename),
+        host=host_name(),
         boot_id=proc.boot_id(),
         tier=tier,
         tier_reason=tier_reason,

@@ -14,6 +14,7 @@ import time
 from typing import BinaryIO, Generic, NamedTuple, TypeVar
 
 from rankwatch import linux
+from rankwatch.model.clusters import container_in
 from rankwatch.model.masking import mask_command, mask_text
 from rankwatch.model.process import CLOCK_TICK, Process, ProcessKey, ProcessMemory, SignalSender
 from rankwatch.model.text import decode
@@ -212,6 +213,7 @@ def describe(key: ProcessKey, comm: str | None = None) -> Process | None:
         ns_pid=int(namespace_pids[-1]) if namespace_pids else pid,
         pid_namespace=pid_namespace(pid),
         is_setid=any(len({*field(status, name)[:2]}) > 1 for name in (b"Uid", b"Gid")),
+        container=container_in(decode(read_file(f"/proc/{pid}/cgroup") or b"")),
     )
 
 

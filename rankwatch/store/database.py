@@ -15,6 +15,7 @@ from rankwatch.model.lookup import CLOCK_SLACK, MAX_PAST_DEATHS, PastDeath, PidE
 from rankwatch.model.process import SECOND
 from rankwatch.model.record import Record, from_plain, to_plain
 from rankwatch.model.report import Report
+from rankwatch.model.requests import RECENT
 from rankwatch.model.settings import Settings
 from rankwatch.model.text import seconds_between, timestamp
 from rankwatch.store import retention
@@ -27,7 +28,9 @@ if TYPE_CHECKING:
 
 FILE_NAME = "rankwatch.db"
 _MAX_PID_MATCHES = 50
+_MAX_NAME_MATCHES = 32
 _WRITTEN_LAST = 16
+_RECENT_CHANGES = 1000
 _DAY = 86400 * SECOND
 
 
@@ -41,6 +44,12 @@ class WholeJob(Record):
     evidence: object  # as plain data
     processes: list[PidEntry]
     signature: str | None
+
+
+class Changes(Record):
+    store: str  # its own random id
+    number: int  # of the last of these
+    jobs: list[str]
 
 
 def state_folder() -> str:
@@ -124,6 +133,8 @@ class Store:
                     " :ns_pid, :own_namespace, :started)",
                     map(vars, job.processes),
                 )
+                names = ((row[0], name) for name in {*job.job.report.job.names})
+                database.executemany("INSERT INTO names VALUES (?, ?)", names)
 
     def leave_notes(self, jobs: list[WholeJob]) -> set[str]:
         """Note jobs that could not be saved, and return the ids of those that are kept whole.
@@ -205,6 +216,39 @@ class Store:
         query = f"SELECT id FROM jobs WHERE id >= :id AND id < :id || 'g' AND {_of(uid)} LIMIT 2"
         with self._file.using("read") as database:
             return [job for (job,) in database.execute(query, {"id": prefix, "uid": uid})]
+
+    def named(self, name: str, uid: int | None) -> list[StoredJob]:
+        """The latest jobs that their scheduler knows by that name, failures first."""
+        condition = "id IN (SELECT job FROM names WHERE name = :name)"
+        order = f"failed DESC, started DESC LIMIT {_MAX_NAME_MATCHES}"
+        return self._jobs(condition, uid, order=order, name=name)
+
+    def changes(self, after: str | None, uid: int | None, limit: int) -> Changes:
+        """Return the jobs that were written since a cursor, in that order.
+
+        A cursor of another store, or none, stands for the beginning. `RECENT` skips old jobs.
+        """
+        query = (
+            "SELECT changes.id, job FROM changes CROSS JOIN jobs ON jobs.id = job"
+            f" WHERE changes.id > :after AND {_of(uid)} ORDER BY changes.id LIMIT :limit"
+        )
+        with self._file.using("read") as database:
+            own, last = database.execute(
+                "SELECT id, (SELECT ifnull(max(seq), 0) FROM sqlite_sequence"
+                " WHERE name = 'changes') FROM identity"
+            ).fetchone()
+            store, _, digits = (after or "").partition(":")
+            is_valid = store == own and digits.isascii() and digits.isdigit() and len(digits) < 19
+            # A store that was restored from a backup has gone back.
+            start = int(digits) if is_valid and int(digits) <= last else 0
+            start = max(last - _RECENT_CHANGES, 0) if after == RECENT else start
+            rows = database.execute(query, {"after": start, "uid": uid, "limit": limit}).fetchall()
+            return Changes(own, rows[-1][0] if rows else start, [job for _, job in rows])
+
+    def unfinished_ids(self, uid: int | None) -> list[str]:
+        with self._file.using("read") as database:
+            query = f"SELECT id FROM jobs WHERE NOT final AND {_of(uid)}"
+            return [job for (job,) in database.execute(query, {"uid": uid})]
 
     def latest_failure(self, uid: int | None) -> list[StoredJob]:
         """It also looks at the rows written last, since damage to an index can go unnoticed."""

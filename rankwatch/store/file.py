@@ -118,7 +118,7 @@ class StoreFile:
         try:
             # The service may write to no temporary folder, and a job's text belongs in none.
             database.execute("PRAGMA temp_store = MEMORY")
-            schema.upgrade(database)
+            schema.upgrade(database, only_reads=not self._is_writer)
             # The rollback journal, unlike WAL, also works in a home folder on NFS.
             database.execute("PRAGMA journal_mode = TRUNCATE")
             database.execute("PRAGMA foreign_keys = ON")

@@ -3,6 +3,7 @@
 import sqlite3
 import time
 
+from rankwatch.model.clusters import FIRST_POD_OWNER
 from rankwatch.model.settings import Settings
 
 _DAY = 86400
@@ -52,4 +53,8 @@ def _surplus(database: sqlite3.Connection, settings: Settings) -> tuple[str, int
         " ORDER BY id LIMIT 1",
         {"uid": uid},
     ).fetchone()
+    # Each pod is an owner, mostly of one job.
+    oldest_of_a_pod = "SELECT job, event FROM ledger WHERE uid >= ? ORDER BY id LIMIT 1"
+    if not record and total > settings.store_megabytes * _MEGABYTE:
+        record = database.execute(oldest_of_a_pod, (FIRST_POD_OWNER,)).fetchone()
     return record

@@ -50,6 +50,7 @@ def salvage(damaged: str, database: sqlite3.Connection) -> int:
             with _opened(damaged) as source:
                 jobs = {row["id"] for row in _copy(source, database, "jobs")}
                 sum(1 for _ in _copy(source, database, "processes", jobs))
+                sum(1 for _ in _copy(source, database, "names", jobs))
                 sum(1 for _ in _copy(source, database, "events"))
                 Notes(os.path.dirname(damaged)).leave(_lost_failures(source, database, damaged))
     with contextlib.suppress(FileNotFoundError):

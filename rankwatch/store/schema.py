@@ -1,8 +1,15 @@
 """The store's format. A released version is never edited: add a migration instead."""
 
 import sqlite3
+import zlib
+
+import msgpack
 
 APPLICATION_ID = 0x726B7763  # "rkwc"
+# A reader that cannot write uses a store as it is from this version on.
+OLDEST_READABLE = 3
+# So many of the latest jobs get their Slurm id in the migration, which has to read each.
+_NAMED = 2000
 # Entry N takes a store from version N to N + 1.
 MIGRATIONS = [
     [
@@ -96,19 +103,45 @@ MIGRATIONS = [
             SELECT new.id, new.uid, age, length(new.event) + length(new.pids) + 150 FROM clock;
         END""",
     ],
+    # A scheduler's names for a job, and the order of writing, for readers that follow the store.
+    [
+        "CREATE TABLE names (job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE, name TEXT)",
+        "CREATE INDEX names_by_job ON names (job)",
+        "CREATE INDEX names_in_order ON names (name)",
+        f"""INSERT INTO names SELECT * FROM (
+            SELECT id, slurm_job_in(report) AS name FROM jobs ORDER BY rowid DESC LIMIT {_NAMED}
+        ) WHERE name IS NOT NULL""",
+        "CREATE TABLE identity (id TEXT NOT NULL)",
+        "INSERT INTO identity VALUES (lower(hex(randomblob(8))))",
+        """CREATE TABLE changes (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            job TEXT UNIQUE NOT NULL REFERENCES jobs ON DELETE CASCADE
+        )""",
+        "INSERT INTO changes (job) SELECT id FROM jobs ORDER BY rowid",
+        """CREATE TRIGGER job_changed AFTER INSERT ON jobs BEGIN
+            INSERT INTO changes (job) VALUES (new.id);
+        END""",
+    ],
 ]
 VERSION = len(MIGRATIONS)
 
 
-def upgrade(database: sqlite3.Connection) -> None:
-    if _checked_version(database) == VERSION:
+def upgrade(database: sqlite3.Connection, only_reads: bool = False) -> None:
+    if (version := _checked_version(database)) == VERSION:
         return
+    try:
+        _migrate_in_place(database)
+    except sqlite3.OperationalError:
+        if not only_reads or version < OLDEST_READABLE:
+            raise
+        database.execute("CREATE TEMP TABLE names (job, name)")
+
+
+def _migrate_in_place(database: sqlite3.Connection) -> None:
     with database:
         database.execute("BEGIN IMMEDIATE")
         # Asked again under the lock, since another process may have got there first.
-        for statements in MIGRATIONS[_checked_version(database) :]:
-            for statement in statements:
-                database.execute(statement)
+        _execute(database, MIGRATIONS[_checked_version(database) :])
         database.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         database.execute(f"PRAGMA user_version = {VERSION}")
 
@@ -121,9 +154,22 @@ def in_memory(version: int) -> sqlite3.Connection:
 
 
 def migrate_new(database: sqlite3.Connection, version: int) -> None:
-    for statements in MIGRATIONS[: max(version, 0)]:
+    _execute(database, MIGRATIONS[: max(version, 0)])
+
+
+def _execute(database: sqlite3.Connection, migrations: list[list[str]]) -> None:
+    database.create_function("slurm_job_in", 1, _slurm_job_in)
+    for statements in migrations:
         for statement in statements:
             database.execute(statement)
+
+
+def _slurm_job_in(report: bytes) -> str | None:
+    try:
+        number = msgpack.unpackb(zlib.decompress(report))["job"]["slurm_job"]
+    except (zlib.error, ValueError, TypeError, KeyError):
+        return None
+    return number if isinstance(number, str) else None
 
 
 def _checked_version(database: sqlite3.Connection) -> int:

@@ -26,6 +26,9 @@ def take_over() -> str | None:
     _redirect(unit.ENABLING_LINK, unit.UNIT, unit.PACKAGED_UNIT)
     _redirect(unit.COMMAND, f"{programs}/rankwatch", unit.own_command())
     os.replace(unit.UNIT, SET_ASIDE)
+    if os.path.isfile(shipper := unit.UNIT.replace(unit.NAME, unit.SHIPPER)):
+        _redirect(unit.ENABLING_LINK.replace(unit.NAME, unit.SHIPPER), shipper, unit.OWN_SHIPPER)
+        os.replace(shipper, f"{shipper}.replaced")
     return os.path.dirname(programs)
 
 

@@ -24,7 +24,8 @@ PACKAGED_UNIT = f"/usr/lib/systemd/system/{NAME}"
 OWN_UNIT = PACKAGED_UNIT if IS_PACKAGED else UNIT
 COMMAND = "/usr/local/bin/rankwatch"
 ENABLING_LINK = f"/etc/systemd/system/multi-user.target.wants/{NAME}"
-_TEMPLATE = os.path.join(os.path.dirname(__file__), NAME)
+SHIPPER = "rankwatch-fleet.service"
+OWN_SHIPPER = os.path.join(os.path.dirname(OWN_UNIT), SHIPPER)
 _CONTAINER = re.compile(
     r"(docker|libpod|crio|cri-containerd)-[0-9a-f]{64}|[0-9a-f]{64}$|lxc\.payload"
 )
@@ -52,26 +53,32 @@ def install(settings: Settings | None = None) -> bool:
 
 def write(settings: Settings) -> None:
     """Writes the unit for this interpreter, and gives users the command if they have none."""
-    with open(_TEMPLATE) as template:
-        text = template.read()
-    interpreter = sys.executable
-    if _UNPLAIN.search(interpreter):
-        raise BadRequest(f"systemd would misread {interpreter!r}; install into a plainer path")
-    text = re.sub(r"(?m)^ExecStart=\S+", f"ExecStart={interpreter}", text)
-    text = text.replace("[Install]", f"{_allowances(settings)}[Install]")
+    if _UNPLAIN.search(sys.executable):
+        raise BadRequest(f"systemd would misread {sys.executable!r}; install into a plainer path")
+    text = _from_template(NAME).replace("[Install]", f"{_allowances(settings)}[Install]")
     with _as_one_line():
-        # A newer time alone would make systemd ask for a reload.
-        if text.encode() != installed_text():
-            os.makedirs(os.path.dirname(OWN_UNIT), exist_ok=True)
-            with open(f"{OWN_UNIT}.new", "w") as file:
-                os.fchmod(file.fileno(), 0o644)
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())  # an empty unit, as after a power cut, reads as masked
-            os.replace(f"{OWN_UNIT}.new", OWN_UNIT)
+        _write_if_changed(OWN_UNIT, text)
+        _write_if_changed(OWN_SHIPPER, _from_template(SHIPPER))
         on_every_path = shutil.which("rankwatch", path="/usr/local/bin:/usr/bin")
         if not on_every_path and not os.path.lexists(COMMAND) and os.path.exists(own_command()):
             os.symlink(own_command(), COMMAND)
+
+
+def _from_template(name: str) -> str:
+    with open(os.path.join(os.path.dirname(__file__), name)) as template:
+        return re.sub(r"(?m)^ExecStart=\S+", f"ExecStart={sys.executable}", template.read())
+
+
+def _write_if_changed(path: str, text: str) -> None:
+    """A newer time alone would make systemd ask for a reload."""
+    if text.encode() != read_unit(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(f"{path}.new", "w") as file:
+            os.fchmod(file.fileno(), 0o644)
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())  # an empty unit, as after a power cut, reads as masked
+        os.replace(f"{path}.new", path)
 
 
 def installed_text() -> bytes | None:
@@ -97,6 +104,14 @@ def remove() -> bool:
     """Stops the service, removes its unit and moves ranks back. Returns whether it had a unit."""
     installed, is_booted = os.path.exists(OWN_UNIT), systemd_is_running()
     with _as_one_line():
+        if os.path.exists(OWN_SHIPPER):
+            if is_booted:
+                systemctl("stop", SHIPPER)
+            if os.path.realpath(link := ENABLING_LINK.replace(NAME, SHIPPER)) == os.path.realpath(
+                OWN_SHIPPER
+            ):
+                os.unlink(link)
+            os.unlink(OWN_SHIPPER)
         if installed and is_booted:
             systemctl("stop", NAME)
             with contextlib.suppress(RankwatchError):

@@ -34,10 +34,13 @@ class Grouping:
 
     def job_for(self, rank: Process, values: RankValues, candidates: list[Process]) -> JobEvidence:
         """Return the job that still lacks this rank, or a new one."""
+        container = rank.container
+        pod = container.pod_uid if container and self._registry.node.is_foreign(container) else None
         jobs = [
             job
             for job in self._registry.jobs.values()
             if job.uid == rank.uid and job.launcher == values.launcher and not job.ended
+            if (job.pod and job.pod.uid) == pod
         ]
         for candidate in candidates:
             for job in jobs:

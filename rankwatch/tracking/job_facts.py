@@ -3,6 +3,7 @@
 from rankwatch.model import job_events
 from rankwatch.model.evidence import LinkHistory
 from rankwatch.model.report import Placement
+from rankwatch.tracking.clusters import record_pod
 from rankwatch.tracking.memory import record_holders
 from rankwatch.tracking.output_owner import assign_output, assign_progress
 from rankwatch.tracking.requests import NameUser, Request, Save, SaveDetails
@@ -17,6 +18,8 @@ def record_job_event(event: job_events.JobEvent) -> list[Request]:
         case job_events.FaultNamed():
             event.trap.code = event.code
             return [SaveDetails(job)]
+        case job_events.PodDescribed():
+            return record_pod(event)
         case job_events.LeftoversFound():
             job.left_files = event.files
             return [SaveDetails(job)]

@@ -34,6 +34,8 @@ class Launcher(Record):
 _RESTARTS = "TORCHELASTIC_RESTART_COUNT"
 _PRECISION = "ACCELERATE_MIXED_PRECISION"
 SLURM_JOB = "SLURM_JOB_ID"
+SLURM_STEP = "SLURM_STEP_ID"
+SLURM_ARRAY = ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")
 SLURM_TERMINAL = "SLURM_PTY_PORT"
 # Launchers nest and their variables are inherited, so the innermost comes first.
 LAUNCHERS = [
@@ -70,11 +72,11 @@ LAUNCHERS = [
     # A batch script has SLURM_PROCID too, but no step.
     Launcher(
         "srun",
-        ["SLURM_STEP_ID"],
+        [SLURM_STEP],
         rank="SLURM_PROCID",
         world_size="SLURM_STEP_NUM_TASKS",
         local_rank="SLURM_LOCALID",
-        rendezvous=[SLURM_JOB, "SLURM_STEP_ID"],
+        rendezvous=[SLURM_JOB, SLURM_STEP],
     ),
     Launcher("vllm", sign=r"(?i)(^|/| )vllm\b"),
     Launcher("ray", sign=r"/raylet |/ray/_private/workers/|^ray::"),
@@ -92,7 +94,7 @@ FRAMEWORK_VARIABLES = {
     "CROSS_RANK": "deepspeed",
 }
 FRAMEWORK_PACKAGES = frozenset({"deepspeed", "jaxlib", "tensorflow", "tokenizers", "torch"})
-KEPT_VARIABLES = frozenset({*FRAMEWORK_VARIABLES, SLURM_TERMINAL}).union(
+KEPT_VARIABLES = frozenset({*FRAMEWORK_VARIABLES, *SLURM_ARRAY, SLURM_TERMINAL}).union(
     *(launcher.variables for launcher in _WITH_VARIABLES)
 )
 RANK_MARKERS = frozenset(launcher.rank for launcher in _WITH_VARIABLES)

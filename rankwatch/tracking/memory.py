@@ -5,6 +5,7 @@ from rankwatch.model.evidence import JobEvidence, Member, SlotRecord
 from rankwatch.model.history import CgroupSample, HostSample, RankSample, extend
 from rankwatch.model.memory import MemoryHolders, Surroundings
 from rankwatch.model.process import ProcessMemory
+from rankwatch.tracking.clusters import note_slurm_cgroup
 from rankwatch.tracking.launchers import FRAMEWORK_PACKAGES
 
 # A rank may keep moving to new cgroups; the histories must not grow with that.
@@ -21,6 +22,8 @@ def record_memory(job: JobEvidence, member: Member, event: MemoryEvent) -> None:
             member.open_files = event.files
         case Measured() if doomed is None or event.memory.time < doomed or not member.memory:
             _record_sample(job, member, event, record)
+            if member.surroundings and member.surroundings.slurm:
+                note_slurm_cgroup(job, member, member.surroundings.slurm)
         case WorkersMeasured() if record and doomed is None:
             if event.workers.own is None and record.workers:
                 event.workers.own = record.workers.own

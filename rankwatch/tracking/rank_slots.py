@@ -4,6 +4,7 @@ from rankwatch.model.events import Executed
 from rankwatch.model.evidence import JobEvidence, Member, RankSlot, RankValues, SlotRecord
 from rankwatch.model.process import Process, ProcessKey
 from rankwatch.tracking import ranks_without_env
+from rankwatch.tracking.clusters import copy_slurm_ids
 from rankwatch.tracking.helpers import note_hosted, note_start
 from rankwatch.tracking.job_detection import (
     Grouping,
@@ -112,7 +113,7 @@ class RankSlots:
         job = self.assign(event, member, values, outer, late=True)
         job.seats[member.key].history = record.history
         job.frameworks = sorted({*job.frameworks, *old.frameworks})
-        job.slurm_job = job.slurm_job or old.slurm_job
+        copy_slurm_ids(old, job)
         for worker in workers:
             self._registry.add(job, worker.replace(seat=job.members[member.key].seat))
 

@@ -6,8 +6,9 @@ from rankwatch.model.evidence import JobEvidence, Member, RankValues
 from rankwatch.model.lookup import REGISTERED
 from rankwatch.model.process import Process
 from rankwatch.model.requests import RegisterRank
+from rankwatch.tracking.clusters import note_slurm_variables
 from rankwatch.tracking.job_detection import attempt_for, completes
-from rankwatch.tracking.launchers import SLURM_JOB, frameworks, rank_values, supervises
+from rankwatch.tracking.launchers import frameworks, rank_values, supervises
 from rankwatch.tracking.registry import Registry
 from rankwatch.tracking.requests import Adopt, Describe
 from rankwatch.tracking.roles import Roles
@@ -49,7 +50,7 @@ def register_rank(
     roles.slots.assign(event, rank, values, outer, late=True, job=job)
     job.seats[key].history = history
     job.frameworks = sorted(frameworks(event.variables).union(job.frameworks))
-    job.slurm_job = event.variables.get(SLURM_JOB, job.slurm_job)
+    note_slurm_variables(job, event.variables)
     for descendant in descendants:
         roles.executed(descendant)
     registry.requests += [Adopt(key), Describe(key)]

@@ -4,6 +4,7 @@ from rankwatch.model.evidence import JobEvidence, Member, Node
 from rankwatch.model.identity import job_id
 from rankwatch.model.process import Process, ProcessKey
 from rankwatch.model.record import Record
+from rankwatch.tracking.clusters import note_container
 from rankwatch.tracking.requests import Discard, Inspect, NameUser, Request, Unwatch, Watch
 
 
@@ -60,6 +61,8 @@ class Registry:
 
     def add(self, job: JobEvidence, member: Member, *, already_watched: bool = False) -> None:
         job.members[member.key] = member
+        if member.role == "rank":
+            self.requests += note_container(job, member.process.container)
         self._jobs_of.setdefault(member.key, []).append(job)
         if member.alive and not already_watched:
             has_workers = member.role != "launcher" and not job.is_candidate

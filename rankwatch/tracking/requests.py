@@ -110,6 +110,10 @@ class ListLeftovers(Record):
     job: JobEvidence
 
 
+class NamePod(Record):
+    job: JobEvidence
+
+
 class NameUser(Record):
     """Answer with UserNamed events."""
 
@@ -171,6 +175,7 @@ Request: TypeAlias = (
     | ReadOutput
     | NameFaults
     | ListLeftovers
+    | NamePod
     | NameUser
     | PlaceRank
     | FindEarlierDeaths

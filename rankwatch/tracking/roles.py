@@ -8,10 +8,10 @@ from rankwatch.model.lookup import REGISTERED
 from rankwatch.model.process import Process, ProcessKey
 from rankwatch.model.text import is_multiprocessing, is_notebook_kernel, script_of
 from rankwatch.tracking import ranks_without_env, wrappers
+from rankwatch.tracking.clusters import note_slurm_variables
 from rankwatch.tracking.job_detection import add_candidate, starts_other_work
 from rankwatch.tracking.launchers import (
     JOB_OF_ONE,
-    SLURM_JOB,
     first_rank_launches,
     frameworks,
     rank_values,
@@ -55,6 +55,8 @@ class Roles:
         """Make the child a worker of its parent's slot, or a candidate for a spawned rank."""
         if self._registry.memberships(event.process.key):
             return
+        for job, _ in self._registry.memberships(event.parent):
+            event.process.container = job.container
         if parent := self._registry.in_slot(event.parent):
             job, member = parent
             worker = Member(event.process, "worker", member.seat, member.command, member.key)
@@ -119,7 +121,7 @@ class Roles:
             if event.process.is_interpreter and not memberships:
                 add_candidate(self._registry, newcomer, event.ancestors)
                 for job, _ in self._registry.memberships(key):
-                    job.slurm_job = event.variables.get(SLURM_JOB)
+                    note_slurm_variables(job, event.variables)
                     if command:
                         command.add(job)
             self._unwatch_needless_parent(event)
@@ -205,6 +207,8 @@ class Roles:
     def _assign_by_variables(
         self, event: Executed, rank: Member, values: RankValues, found: list[RankValues]
     ) -> None:
+        for parent in event.ancestors[:1]:  # it may be rank 0, whose cgroup the probes do not give
+            parent.container = parent.container or event.process.container
         # Variables that a process sets for itself say nothing of another user's.
         has_own_parent = any(ancestor.uid == event.process.uid for ancestor in event.ancestors[:1])
         if first_rank_launches(values.launcher) and values.local_rank and has_own_parent:
@@ -245,7 +249,7 @@ def _was_inherited(values: RankValues, slot: RankSlot | None) -> bool:
 
 def _note_variables(job: JobEvidence, variables: dict[str, str]) -> None:
     job.frameworks = sorted(frameworks(variables).union(job.frameworks))
-    job.slurm_job = variables.get(SLURM_JOB, job.slurm_job)
+    note_slurm_variables(job, variables)
 
 
 def _worth_keeping(worker: Member) -> tuple[bool, bool, int]:

@@ -292,7 +292,9 @@ class Silences:
                     silence.stalled_by = event.stalled_by
                 if event.is_held_up and schedule:
                     schedule.backoff = schedule.due_in_depth = 0
-                return [requests.SaveDetails(job)] if event.is_held_up or job.ended else []
+                # Other nodes may be waiting for its ranks, which only the fleet can tell.
+                is_news = event.is_held_up or job.ended or job.spans_nodes
+                return [requests.SaveDetails(job)] if is_news else []
         return []
 
     def _update(self, read: job_events.ActivityRead) -> tuple[Silence | None, list[Request]]:

@@ -4,6 +4,7 @@ import signal
 import time
 
 from rankwatch.model import events
+from rankwatch.model.clusters import container_at
 from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member, Node
 from rankwatch.model.job_events import EarlierDeathsFound, JobEvent, SilenceEvent
@@ -12,6 +13,7 @@ from rankwatch.model.process import SECOND, OomLogEntry, Process, ProcessKey
 from rankwatch.model.requests import RegisterRank
 from rankwatch.model.settings import Settings
 from rankwatch.tracking import wrappers
+from rankwatch.tracking.clusters import note_container
 from rankwatch.tracking.gpus import Gpus
 from rankwatch.tracking.helpers import Helpers
 from rankwatch.tracking.job_detection import has_failed, only_hosted_others
@@ -278,7 +280,9 @@ class Tracker:
                         self._registry.requests.append(FindMemoryHolders(job))
             case events.OomKilled():
                 member.oom_kill = member.oom_kill or event.kill
-                if job.is_candidate:
+                if job.is_candidate:  # it may have been noticed only now, with no exec
+                    container = container_at(event.kill.victim_cgroup)
+                    self._registry.requests += note_container(job, container)
                     self._roles.slots.confirm(job)
                 self._registry.requests.append(FindMemoryHolders(job))
             case events.Disconnected():

@@ -5,20 +5,23 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from rankwatch.cli.hosts.names import nodes_to_ask
-from rankwatch.diagnosis.nodes import find_job, gather_job, merge
+from rankwatch.diagnosis.nodes import find_job, gather_job, job_around, merge
 from rankwatch.model.errors import BadRequest, NotFound, RankwatchError, Unreachable
 from rankwatch.model.nodes import (
     NO_RECORDS,
     NO_SUCH_JOB,
+    Clock,
     MergedReport,
     NodeResult,
     NodeState,
     Question,
 )
+from rankwatch.model.report import Report
 from rankwatch.render.nodes import describe_states
 
 DEFAULT_TIMEOUT = 20
 _LONGEST_TIMEOUT = 86400
+_OTHER_PODS = "Its other pods ran on other nodes. A fleet store joins them: see docs/fleet.md."
 
 
 def why_across_nodes(arguments: Namespace) -> MergedReport:
@@ -45,6 +48,19 @@ def why_across_nodes(arguments: Namespace) -> MergedReport:
         return _ask_and_merge(ask, names, arguments, timeout)
     finally:
         gc.enable()
+
+
+def why_across_pods(report: Report) -> Report:
+    """Return the report with those of the job's other pods on this node, if it has any."""
+    from rankwatch.cli.hosts.remote import reply_to
+
+    reply = reply_to(Question(like=report.job))
+    if report.job.id not in [part.job.id for part in reply.parts]:
+        return report
+    results = [NodeResult(reply.host, reply, Clock(0.0, 0.0))]
+    match = job_around(results, report.job.id)
+    match.others = []
+    return merge(match, results, _OTHER_PODS) if match.views[1:] else report
 
 
 def _ask_and_merge(
@@ -77,7 +93,7 @@ def _ask_and_merge(
 
 def _check_that_one_job_is_meant(prefix: str, results: list[NodeResult]) -> None:
     replies = [result.reply for result in results if result.reply]
-    ids = {part.job.id for reply in replies for part in reply.parts}
+    ids = {part.job.id for reply in replies for part in reply.parts if prefix not in part.job.names}
     if len(ids) > 1 or any(reply.error == BadRequest.code for reply in replies):
         raise BadRequest(f"several job ids begin with {prefix}; give more of the id")
 

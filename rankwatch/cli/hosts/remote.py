@@ -19,10 +19,13 @@ from rankwatch.model.report import Report
 from rankwatch.model.requests import TakeStacks, Why
 from rankwatch.model.text import seconds_between, timestamp
 from rankwatch.sources import proc
+from rankwatch.sources.addresses import own_addresses
+from rankwatch.sources.node import host_name
 
 _RECENT_JOBS = 20
 _JOBS_SEARCHED = 1000
 _RUNS_OF_A_HOST = 4
+_PODS_OF_A_HOST = 32
 # A rank that has entered a collective this recently holds nobody up.
 _MOVING = 1.0
 _WATCHED_FOR = 0.4
@@ -41,12 +44,12 @@ def reply_to_the_asker() -> None:
         if kind == TIME:
             send(TIME, b"%d" % time.time_ns())
         elif kind == QUESTION:
-            send(REPLY, encode(_reply(Question.from_dict(json.loads(content)))))
+            send(REPLY, encode(reply_to(Question.from_dict(json.loads(content)))))
             return
 
 
-def _reply(question: Question) -> Reply:
-    reply = Reply(proc.as_text(os.uname().nodename), "")
+def reply_to(question: Question) -> Reply:
+    reply = Reply(host_name(), "")
     with suppress(KeyError):
         reply.user = pwd.getpwuid(os.geteuid()).pw_name
     try:
@@ -87,7 +90,7 @@ def _parts_like(question: Question, host: str) -> list[Report]:
         report
         for ran, found in runs.items()
         if ran not in others
-        for report in found[:_RUNS_OF_A_HOST]
+        for report in found[: _PODS_OF_A_HOST if like.pod else _RUNS_OF_A_HOST]
     ]
 
 
@@ -117,7 +120,7 @@ def _part(report: Report, host: str) -> NodeReport:
     part = condense(report, ran_on, busy)
     part.first_hand = ran_on == host
     if spans_nodes and 0 in ranks and report.job.rendezvous:
-        part.addresses = _addresses()
+        part.addresses = own_addresses()
     return part
 
 
@@ -154,17 +157,3 @@ def _ticks(pid: int) -> int | None:
     """Returns the main thread's CPU time. NCCL's own threads spin while it sleeps."""
     fields = (proc.read_file(f"/proc/{pid}/task/{pid}/stat") or b"").rpartition(b") ")[2].split()
     return int(fields[11]) + int(fields[12]) if len(fields) > 12 else None
-
-
-def _addresses() -> list[str]:
-    from pyroute2 import IPRoute, NetlinkError
-
-    try:
-        with IPRoute() as routes:
-            return [
-                address.get_attr("IFA_ADDRESS")
-                for address in routes.get_addr()
-                if not address["scope"]
-            ]
-    except (OSError, NetlinkError):
-        return []

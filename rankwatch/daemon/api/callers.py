@@ -8,15 +8,21 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from rankwatch.model.clusters import cgroups_in, container_in, owner_of_pod
 from rankwatch.model.errors import Unreachable
+from rankwatch.model.evidence import Node
 from rankwatch.model.lookup import MAX_PID, Caller
 from rankwatch.model.process import Process
 from rankwatch.sources import proc
+from rankwatch.sources.pods import membership_of
 
 MAX_CONNECTIONS_OF_A_USER = 256
 MAX_UNREAD_BYTES_OF_A_USER = 16 << 20
 # Less than a client's default timeout, so that it learns the reason.
 LONGEST_WAIT_FOR_A_TURN = 5.0
+
+# Only root can start a process there.
+_SHIPPER = "/system.slice/rankwatch-fleet.service"
 
 Turn = Callable[[], AbstractAsyncContextManager[None]]
 
@@ -74,6 +80,21 @@ def _counted(counter: Counter[int], uid: int, amount: int) -> Iterator[None]:
         counter[uid] -= amount
         if not counter[uid]:
             del counter[uid]
+
+
+def identify(node: Node, pid: int, uid: int) -> Caller:
+    """Return who is calling. On a node that can have pods, that also depends on its cgroup."""
+    caller = Caller(uid, pid, proc.pid_namespace(pid))
+    if not node.has_pods:
+        return caller
+    membership = membership_of(pid)
+    if membership is None:  # it has left its connection to another process, and can be anyone
+        return caller.replace(pod=owner_of_pod(""))
+    if container := container_in(membership):
+        if node.is_foreign(container):
+            return caller.replace(pod=owner_of_pod(container.pod_uid))
+        return caller.replace(reads_node=True)
+    return caller.replace(reads_node=_SHIPPER in cgroups_in(membership))
 
 
 def process_meant(caller: Caller, pid: int) -> Process | None:

@@ -69,7 +69,7 @@ async def _from_store(
     writer: StoreWriter, caller: Caller, request: FollowEvents, position: Position
 ) -> tuple[list[EventRow], Position]:
     """Read a page from the store. If that raises, the caller's cursor stays good for later."""
-    floor, uid = writer.feed.floor, caller.uid or None
+    floor, uid = writer.feed.floor, caller.only
     dropped = [last for owner, last in writer.feed.dropped.items() if caller.may_see(owner)]
     stored = await writer.ask_store(
         lambda store: store.feed_after(position, uid, PAGE) if store else [], STORE_DEADLINE

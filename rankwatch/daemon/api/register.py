@@ -44,7 +44,7 @@ async def register(engine: Engine, caller: Caller, request: RegisterRank) -> Reg
 
 def _is_in_another_users_job(engine: Engine, caller: Caller, keys: list[ProcessKey]) -> bool:
     """Whether any is more than a worker there. A worker may leave, as that of root's script."""
-    others = [job for job in engine.tracker.jobs.values() if not caller.may_see(job.uid)]
+    others = [job for job in engine.tracker.jobs.values() if not caller.may_see(job.owner)]
     members = (job.members.get(key) for job in others for key in keys)
     return any(member and member.role != "worker" for member in members)
 

@@ -60,7 +60,7 @@ class WatchedCommand:
         if not relay or (engine.top and not proc.descends_from(relay, engine.top)):
             raise NotFound("the caller is outside the tree that this daemon watches")
         root = await engine.background.call(_child_of, caller.pid, request.pid)
-        if not root or not caller.may_see(root.uid):
+        if not root or not caller.may_watch(root.uid):
             raise BadRequest(f"pid {request.pid} is not a child of the caller")
         if engine.output and not engine.tracker.has_command(root.key):
             await engine.output.expect_command(root.key, caller.uid)
@@ -125,7 +125,7 @@ class WatchedCommand:
         if self._engine.node.sees_signals or not 0 < received.number <= signal.SIGRTMAX:
             return
         jobs = [job for job in self._engine.tracker.jobs.values() if self._root in job.members]
-        if not all(self._caller.may_see(job.uid) for job in jobs):
+        if not all(self._caller.may_see(job.owner) for job in jobs):
             return
         sent = Signal(min(received.time, time.monotonic_ns()), received.number, "kernel", True)
         if received.sender_uid is not None:
@@ -201,9 +201,9 @@ class WatchedCommand:
 
     def _add_to(self, outcome: Outcome, jobs: list[JobEvidence]) -> None:
         # Through sudo, the command can have started another user's job.
-        sees_all = self._caller.uid == os.geteuid()  # its own engine knows no more than it may
+        sees_all = self._caller.owner == os.geteuid()  # its own engine knows no more than it may
         for job in sorted(jobs, key=lambda job: job.started):
-            if sees_all or self._caller.may_see(job.uid):
+            if sees_all or self._caller.may_see(job.owner):
                 outcome.add(report_on(job))
 
     def close(self) -> None:

@@ -13,7 +13,8 @@ from functools import partial
 
 from rankwatch.client import protocol
 from rankwatch.client.locate import peer_of
-from rankwatch.daemon.api.callers import UserRequestLimits, while_connected
+from rankwatch.daemon.api.callers import UserRequestLimits, identify, while_connected
+from rankwatch.daemon.api.clusters import describe_pod, next_changes
 from rankwatch.daemon.api.events import next_events
 from rankwatch.daemon.api.register import register
 from rankwatch.daemon.api.run import WatchedCommand
@@ -28,8 +29,10 @@ from rankwatch.model.report import Report
 from rankwatch.model.requests import (
     MAX_WAIT,
     AskStatus,
+    DescribePod,
     FinishCommand,
     FollowEvents,
+    FollowJobs,
     MakeBundle,
     OutputCopied,
     RegisterRank,
@@ -39,7 +42,6 @@ from rankwatch.model.requests import (
     Why,
 )
 from rankwatch.query.reports import Query
-from rankwatch.sources import proc
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +70,8 @@ class Server:
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Answer the requests of one connection until it closes."""
-        pid, uid = peer_of(writer.get_extra_info("socket"))
-        caller = Caller(uid, pid, proc.pid_namespace(pid))
+        caller = identify(self.engine.node, *peer_of(writer.get_extra_info("socket")))
+        uid = caller.owner
         if self.admits and not self.admits(caller):
             writer.close()
             return
@@ -142,8 +144,11 @@ class _Conversation:
 
     async def _reply(self, request: Record) -> bytes:
         engine, caller = self._engine, self._caller
-        turn = partial(self._server.limits.turn, caller.uid)
-        if isinstance(request, Why | FollowEvents) and not 0 <= request.wait <= MAX_WAIT:
+        turn = partial(self._server.limits.turn, caller.owner)
+        if (
+            isinstance(request, Why | FollowEvents | FollowJobs)
+            and not 0 <= request.wait <= MAX_WAIT
+        ):
             raise BadRequest(f"wait must be from 0 to {MAX_WAIT:g} seconds, not {request.wait:g}")
         if isinstance(request, Why) and request.wait:
             await while_connected(self._writer, await_verdict(engine, caller, request, turn))
@@ -156,18 +161,24 @@ class _Conversation:
         if isinstance(request, FollowEvents):
             following = next_events(engine, caller, request, turn)
             return protocol.encode_result(await while_connected(self._writer, following))
+        if isinstance(request, FollowJobs):
+            changes = next_changes(engine, caller, request, turn)
+            return protocol.encode_result(await while_connected(self._writer, changes))
         return protocol.encode_result(await self._carry_out(request))
 
     async def _carry_out(self, request: Record) -> object:
         engine, caller = self._engine, self._caller
         if isinstance(request, RegisterRank):
-            async with self._server.scan_locks[caller.uid]:
+            async with self._server.scan_locks[caller.owner]:
                 return await register(engine, caller, request)
         if isinstance(request, MakeBundle):
-            async with self._server.limits.turn(caller.uid):
+            async with self._server.limits.turn(caller.owner):
                 report = await answer(engine, caller, Why(request.pid, request.job))
                 assert isinstance(report, Report)
                 return await bundle_for(engine, report)
+        if isinstance(request, DescribePod):
+            await describe_pod(engine, caller, request)
+            return None
         if isinstance(request, AskStatus):
             return self._server.status()
         if isinstance(request, TakeStacks):
@@ -184,7 +195,7 @@ class _Conversation:
     async def _take_stacks(self, request: TakeStacks) -> object:
         """Sample stacks for one request of a user at a time: each runs a program for every rank."""
         engine = self._engine
-        async with self._server.stack_locks[self._caller.uid]:
+        async with self._server.stack_locks[self._caller.owner]:
             await engine.settle()
             jobs = jobs_asked_for(request, self._caller, engine.tracker.jobs.values())
             return [await stacks_of(engine.background, job) for job in jobs]

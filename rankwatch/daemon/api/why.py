@@ -56,7 +56,7 @@ async def answer(engine: Engine, caller: Caller, query: Query) -> object:
     if isinstance(query, ListEvents):
         engine.announce_verdicts(only_ended=True)
     known = writer.with_unsaved(engine.tracker.jobs.values())
-    concerned = [job for job in known if caller.may_see(job.uid) and _concerns(query, job)]
+    concerned = [job for job in known if caller.may_see(job.owner) and _concerns(query, job)]
     for job in concerned:
         if not job.ended:
             _bring_up_to_date(engine, job, query)
@@ -112,7 +112,7 @@ def _concerns(query: Query, job: JobEvidence) -> bool:
             query.pid in (key.pid, member.process.ns_pid) for key, member in job.members.items()
         )
     if isinstance(query, Why) and query.job is not None:
-        return job.id.startswith(query.job)
+        return job.id.startswith(query.job) or query.job in job.names
     return job.is_listed and not isinstance(query, ListEvents)
 
 
@@ -124,7 +124,7 @@ async def await_verdict(
         raise BadRequest("to wait, give either a pid or a job")
     deadline = time.monotonic() + query.wait
     process = await engine.background.call(process_meant, caller, query.pid or 0)
-    key = process.key if process and caller.may_see(process.uid) else None
+    key = process.key if process and caller.may_watch(process.uid) else None
     was_alive = key and proc.is_alive(key)
     await engine.settle()
 
@@ -165,9 +165,10 @@ def _subject(
 ) -> tuple[JobEvidence, Member | None] | None:
     """Return the job and the process asked about. With no process, it is the whole job."""
     known = engine.writer.with_unsaved(engine.tracker.jobs.values())
-    jobs = [job for job in known if caller.may_see(job.uid)]
+    jobs = [job for job in known if caller.may_see(job.owner)]
     if query.job is not None:
-        named = [job for job in jobs if job.id.startswith(query.job)]
+        named = [job for job in jobs if query.job in job.names][-1:]
+        named = named or [job for job in jobs if job.id.startswith(query.job)]
         return (named[0], None) if len(named) == 1 else None
     matches = [
         (job, member)

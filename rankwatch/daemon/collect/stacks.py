@@ -181,12 +181,14 @@ def jobs_asked_for(
     if query.pid is not None and query.job is not None:
         raise BadRequest("give a pid or a job, not both")
     found = [
-        job for job in jobs if caller.may_see(job.uid) and job.is_listed and not job.ranks_are_dead
+        job
+        for job in jobs
+        if caller.may_see(job.owner) and job.is_listed and not job.ranks_are_dead
     ]
     subject = "job"
     if query.job is not None:
         subject = f"job '{printable(query.job[:64])}'"
-        found = [job for job in found if job.id.startswith(query.job)]
+        found = [job for job in found if job.id.startswith(query.job) or query.job in job.names]
     elif query.pid is not None:
         subject = f"job with pid {query.pid}"
         found = _with_pid(found, query.pid, caller.pid_namespace)
@@ -241,7 +243,7 @@ async def stacks_of(background: Background, job: JobEvidence) -> JobStacks:
         groups.append(StackGroup(numbers, pids, stack, phase_of(stack), threads[keys[0]], worker))
     unread = sorted(number for key, number in ranks.items() if key not in samples)
     program = program_name(job.script_command) or "the job"
-    return JobStacks(job.id, job.user_name(job.uid), program, now, groups, unread)
+    return JobStacks(job.id, job.user, program, now, groups, unread)
 
 
 def take_without_daemon(query: TakeStacks, caller: Caller, stored: list[object]) -> list[JobStacks]:

@@ -148,6 +148,8 @@ def _more_memory(usage: MemoryPattern) -> list[str]:
     cgroup = usage.shortage.cgroup
     if not cgroup:
         return []
+    if usage.job.pod and container_of(cgroup):
+        return ["Or raise resources.limits.memory of its container."]
     if cgroup == "/" or container_of(cgroup):
         return ["Or give the container more memory."]
     if "slurmstepd" in cgroup or "/slurm" in cgroup:

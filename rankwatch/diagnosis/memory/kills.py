@@ -50,7 +50,7 @@ def explain_shortage_of_memory(case: Case, shortage: Shortage, killed: str) -> V
     free = size(host.available) if host and host.available > _ROOM * host.total else None
     if shortage.scope == "cgroup":
         limit = f" of {size(shortage.limit)}" if shortage.limit else ""
-        owner = name_cgroup(shortage.cgroup) if shortage.cgroup else "its cgroup"
+        owner = name_cgroup(shortage.cgroup, pattern.job.pod) if shortage.cgroup else "its cgroup"
         verdict.cause = "oom_cgroup"
         verdict.summary = f"{killed}: {owner} reached its memory limit{limit}."
         if free:

@@ -1,6 +1,12 @@
 """Many nodes' reports into one."""
 
-from rankwatch.diagnosis.nodes.matching import Match, could_be_one_job, find_job, gather_job
+from rankwatch.diagnosis.nodes.matching import (
+    Match,
+    could_be_one_job,
+    find_job,
+    gather_job,
+    job_around,
+)
 from rankwatch.diagnosis.nodes.merging import merge
 from rankwatch.diagnosis.nodes.node_report import check_times, condense
 
@@ -11,5 +17,6 @@ __all__ = [
     "could_be_one_job",
     "find_job",
     "gather_job",
+    "job_around",
     "merge",
 ]

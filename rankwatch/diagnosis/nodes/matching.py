@@ -51,6 +51,12 @@ def find_job(results: list[NodeResult]) -> Match | None:
     return _gather(anchor, views, views) if anchor else None
 
 
+def job_around(results: list[NodeResult], job: str) -> Match:
+    """The job of which the part with that id is one."""
+    views = shares_in(results)
+    return _gather(next(each for each in views if each.job.id == job), views, views)
+
+
 def gather_job(first: Match, results: list[NodeResult]) -> Match:
     """With the parts that the nodes gave when they were asked for the rest of that job."""
     earlier = {each.job.id: each for each in (*first.views, *first.others)}
@@ -65,6 +71,11 @@ def gather_job(first: Match, results: list[NodeResult]) -> Match:
 def could_be_one_job(one: Job, other: Job) -> bool:
     """By what does not depend on a clock."""
     if (one.user, one.world_size, one.program) != (other.user, other.world_size, other.program):
+        return False
+    # A namespace can have the name of a user.
+    if bool(one.pod) != bool(other.pod):
+        return False
+    if one.workload and other.workload and one.workload != other.workload:
         return False
     if one.slurm_job and other.slurm_job and one.slurm_job != other.slurm_job:
         return False

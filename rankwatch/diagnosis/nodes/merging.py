@@ -5,6 +5,7 @@ import re
 from rankwatch.diagnosis.nodes.hangs import Holdup, find_holdup
 from rankwatch.diagnosis.nodes.matching import Match
 from rankwatch.diagnosis.nodes.missing import (
+    ADD_HOSTS,
     blame_silence,
     describe_missing,
     find_suspects,
@@ -33,13 +34,14 @@ _OTHER_MATCHES = 2
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
 
-def merge(match: Match, results: list[NodeResult]) -> MergedReport:
-    return _Merge(match, results).report()
+def merge(match: Match, results: list[NodeResult], elsewhere: str = ADD_HOSTS) -> MergedReport:
+    """`elsewhere` says how to learn of ranks that none of the nodes knows."""
+    return _Merge(match, results, elsewhere).report()
 
 
 class _Merge:
-    def __init__(self, match: Match, results: list[NodeResult]) -> None:
-        self._match, self._views = match, match.views
+    def __init__(self, match: Match, results: list[NodeResult], elsewhere: str) -> None:
+        self._match, self._views, self._elsewhere = match, match.views, elsewhere
         self._states = node_states(results, match)
         self._findings = {
             brief.id: finding_in_brief(view.part, brief, view.ahead)
@@ -127,7 +129,7 @@ class _Merge:
             stall = stall.replace(**{name: getattr(silence, name) for name in told})
             stall.cause, stall.ranks = "hang_transport", self._match.missing
         elif self._match.missing and not stall.ranks:
-            what, advice = describe_missing(self._match, self._states)
+            what, advice = describe_missing(self._match, self._states, self._elsewhere)
             stall = stall.replace(missing=[what], advice=stall.advice or [advice])
         self._stall = stall
 
@@ -161,7 +163,7 @@ class _Merge:
             if view.root.id != root.id and (view is self._main or not blame.is_its_own(view)):
                 self._follow(view, view.root, root)
         if self._match.missing and root.pid:
-            what, advice = describe_missing(self._match, self._states)
+            what, advice = describe_missing(self._match, self._states, self._elsewhere)
             if blame.first or culprit:
                 root.missing.append(what)
             else:
@@ -298,7 +300,7 @@ class _Merge:
 
     def _job(self) -> Job:
         job, stall = corrected_job(self._main.job, self._main.ahead), self._stall
-        states = {each.job.state for each in self._views}
+        states = {"unknown" if each.is_stale else each.job.state for each in self._views}
         state: JobState = "completed"
         if self._root:
             state = "failed"

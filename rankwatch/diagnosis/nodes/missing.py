@@ -4,9 +4,19 @@ from rankwatch.diagnosis.nodes.matching import Match
 from rankwatch.diagnosis.nodes.node_report import NodeView, finding_in_brief
 from rankwatch.model.folding import some_nodes, some_ranks
 from rankwatch.model.identity import digest
-from rankwatch.model.nodes import IN_JOB, NO_SUCH_JOB, SILENT, FindingSummary, NodeResult, NodeState
+from rankwatch.model.nodes import (
+    BEHIND,
+    IN_JOB,
+    NO_SUCH_JOB,
+    SILENT,
+    FindingSummary,
+    NodeResult,
+    NodeState,
+)
 from rankwatch.model.report import Finding
 from rankwatch.model.text import sentence
+
+ADD_HOSTS = "Add the job's other nodes to --hosts. Each must have been watching it."
 
 
 def node_states(results: list[NodeResult], match: Match) -> list[NodeState]:
@@ -78,15 +88,16 @@ def blame_silence(match: Match, suspects: list[NodeState], witness: NodeView, ho
     )
 
 
-def describe_missing(match: Match, states: list[NodeState]) -> tuple[str, str]:
+def describe_missing(
+    match: Match, states: list[NodeState], elsewhere: str = ADD_HOSTS
+) -> tuple[str, str]:
     """What is not known for lack of the missing ranks, and how to get it."""
     what = f"What became of {some_ranks(match.missing)}"
     silent = [each.name for each in states if each.state == SILENT]
     if unheard := [*silent, *_may_hold_ranks(states)]:
         names = some_nodes(unheard)
         return f"{what}, perhaps on {names}.", f"The cause may be on {names}: look there."
-    advice = "Add the job's other nodes to --hosts. Each must have been watching it."
-    return f"{what}, which none of these nodes knows.", advice
+    return f"{what}, which none of these nodes knows.", elsewhere
 
 
 def _may_hold_ranks(states: list[NodeState]) -> list[str]:
@@ -94,7 +105,8 @@ def _may_hold_ranks(states: list[NodeState]) -> list[str]:
     return [
         each.name
         for each in states
-        if each.state not in (IN_JOB, NO_SUCH_JOB, SILENT) and not each.jobs
+        if each.state == BEHIND
+        or (each.state not in (IN_JOB, NO_SUCH_JOB, SILENT) and not each.jobs)
     ]
 
 

@@ -8,7 +8,15 @@ from typing import Any
 
 from rankwatch.model.folding import some_nodes, some_ranks
 from rankwatch.model.legacy import reason_of
-from rankwatch.model.nodes import Clock, FindingSummary, NodeReport, NodeResult, Reply
+from rankwatch.model.nodes import (
+    BEHIND,
+    SILENT,
+    Clock,
+    FindingSummary,
+    NodeReport,
+    NodeResult,
+    Reply,
+)
 from rankwatch.model.record import Malformed, from_plain, to_plain
 from rankwatch.model.report import (
     CgroupMemory,
@@ -286,7 +294,11 @@ class NodeView:
 
 def shares_in(results: list[NodeResult]) -> list[NodeView]:
     """Each part once, though nodes with one home folder all tell of each other's."""
-    speakers = {each.reply.host: each for each in results if each.reply}
+    speakers = {
+        each.reply.host: each
+        for each in results
+        if each.reply and each.state not in (SILENT, BEHIND)
+    }
     names = {short_name(each.name): each.name for each in results}
     views: dict[str, NodeView] = {}
     for each in results:

@@ -93,7 +93,7 @@ def _of_failed_syscall(case: Case, syscall: FailedSyscall) -> Verdict:
             what = "open files on the whole node (fs.file-max)"
             advice = "Find what holds them with lsof, or raise fs.file-max."
         case "cgroup_tasks":
-            owner = name_cgroup(syscall.cgroup) if syscall.cgroup else "its cgroup"
+            owner = name_cgroup(syscall.cgroup, case.job.pod) if syscall.cgroup else "its cgroup"
             what = f"processes and threads: {count} (pids.max of {owner})"
             advice = "Raise TasksMax= (Docker: --pids-limit), or start fewer threads and workers."
         case "user_tasks":

@@ -7,9 +7,10 @@ from signal import SIGABRT, SIGBUS, SIGFPE, SIGHUP, SIGILL, SIGINT, SIGKILL, SIG
 from rankwatch.diagnosis.case import Case, Verdict, sender_key
 from rankwatch.diagnosis.memory.patterns import surroundings_of
 from rankwatch.diagnosis.raised import is_uncaught, known_errors_in
+from rankwatch.diagnosis.rules.pods import stopped_pod
 from rankwatch.model.process import SECOND, Process, Signal, SignalSender
 from rankwatch.model.report import Cause, Confidence
-from rankwatch.model.text import container_of, duration, printable, signal_name, size
+from rankwatch.model.text import container_of, duration, name_cgroup, printable, signal_name, size
 
 _KILLS_BY_PATTERN = ("pkill", "killall")
 _NO_KILL = "An OOM kill, or a kill that someone meant."
@@ -305,7 +306,11 @@ def _with_its_container(case: Case, verdict: Verdict) -> str:
     cgroup = around.cgroup.path if around and around.cgroup else "/"
     lineage = [cgroup, os.path.dirname(cgroup), os.path.dirname(os.path.dirname(cgroup))]
     container = " in ".join(filter(None, map(container_of, lineage)))
-    if case.trigger.origin == "namespace_end":
+    container = name_cgroup(cgroup, case.job.pod) if case.job.pod else container
+    is_namespace_end = case.trigger.origin == "namespace_end"
+    if case.job.pod and (case.job.pod_ending or not is_namespace_end):
+        return stopped_pod(case.job.pod, case.job.pod_ending, verdict)
+    if is_namespace_end:
         init = printable(sender.process.comm)
         verdict.basis = ["The kernel kills all of a pid namespace when its first process exits."]
         verdict.advice = [

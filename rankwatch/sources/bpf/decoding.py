@@ -5,6 +5,7 @@ from ctypes import sizeof
 from itertools import takewhile
 from signal import SIGHUP, SIGKILL, SIGXCPU
 
+from rankwatch.model.clusters import container_at
 from rankwatch.model.events import (
     BeatingFast,
     CollectiveFailed,
@@ -167,6 +168,8 @@ def _executed(record: bytes, variables: frozenset[str]) -> Executed:
     event = layout.ExecEvent.from_buffer_copy(record)
     text = record[sizeof(event) :]
     process, *ancestors = _lineage(event.lineage)
+    # A perf buffer pads the record.
+    process.container = container_at(_path(text[event.arguments_end :].partition(b"\0\0")[0]))
     return Executed(
         process,
         ancestors,

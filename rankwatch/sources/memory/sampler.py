@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import TypeAlias
 
+from rankwatch.model.clusters import slurm_step_in
 from rankwatch.model.events import FilesMapped, Measured, WorkersMeasured
 from rankwatch.model.masking import mask_text
 from rankwatch.model.memory import LARGE_FILE, Surroundings, WorkersReading
@@ -53,9 +54,10 @@ class Sampler:
         @cache
         def surroundings(membership: bytes) -> Surroundings:
             unit = next(filter(None, map(unit_of, decode(membership).split("\n"))), None)
+            slurm = slurm_step_in(decode(membership))
             path = cgroups.path_in(membership) if cgroups else None
             if not cgroups or not read or not path:
-                return Surroundings(now, host, None, [], unit)
+                return Surroundings(now, host, None, [], unit, slurm=slurm)
             limited, dies_together = self._lineage(cgroups, path)
             limits = [reading for reading in map(read, limited) if reading.limit is not None]
             for limit in limits:
@@ -63,7 +65,7 @@ class Sampler:
                     cgroups.oom_kills(limit.path),
                     cgroups.inode(limit.path),
                 )
-            return Surroundings(now, host, read(path), limits, unit, dies_together)
+            return Surroundings(now, host, read(path), limits, unit, dies_together, slurm=slurm)
 
         # The list visits every thread of the node, which is too much for each new process.
         listed = keys and not newcomers and self._list_memory and self._list_memory()

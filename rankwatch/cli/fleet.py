@@ -1,0 +1,124 @@
+"""`rankwatch fleet`, and the fleet's side of `why --job` and `jobs`."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+from argparse import Namespace
+from types import ModuleType
+
+from rankwatch.cli.lookup import own_caller
+from rankwatch.cli.output import as_json, complain, paint_for, show, terminal_width
+from rankwatch.client import Client, NoDaemon
+from rankwatch.model.errors import BadRequest, RankwatchError, Unreachable
+from rankwatch.model.fleet import ChangePage
+from rankwatch.model.listings import JobRow
+from rankwatch.model.report import Report
+from rankwatch.sources.config import read_settings
+from rankwatch.sources.node import host_name
+
+_SECONDS_BETWEEN_READS_OF_A_STORE = 2.0
+
+
+def init(arguments: Namespace) -> None:
+    from rankwatch.fleet import schema
+
+    with _driver().connect(_url(), with_schema=False) as database:
+        earlier = schema.migrate(database, arguments.keep_days)
+    done = "Created the schema," if not earlier else "The schema is up to date,"
+    show(
+        f"{done} version {schema.VERSION}. Give each node and each user a role:\n\n"
+        "    CREATE ROLE gpu01 LOGIN IN ROLE rankwatch_node;\n"
+        "    CREATE ROLE alice LOGIN IN ROLE rankwatch_reader;",
+        sys.stdout,
+    )
+
+
+def ship(arguments: Namespace) -> None:
+    url = _url()
+    _driver()
+    from rankwatch.fleet.shipper import Shipper
+    from rankwatch.sources.addresses import own_addresses
+
+    interval = None if arguments.once else read_settings().fleet_seconds
+    shipper = Shipper(url, host_name(), _changes, complain, interval, own_addresses())
+    if not arguments.once:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # as pid 1 it would be ignored
+        shipper.ship_forever()
+    count = shipper.ship()
+    show(f"Shipped {count:,} part{'s' * (count != 1)} of {host_name()}.", sys.stdout)
+
+
+def nodes(arguments: Namespace) -> int:
+    from rankwatch.render import fleet as render
+
+    with _driver().connect(_url()) as database:
+        from rankwatch.fleet.bad_nodes import rank_nodes
+
+        host = None if arguments.check is None else arguments.check or host_name()
+        found = rank_nodes(database, host)
+    if host:
+        if not found:
+            raise Unreachable(f"the fleet has no node {host} that this role may read")
+        show(render.render_check(found[0]), sys.stdout)
+        return found[0].state == "bad"
+    if arguments.json:
+        show(as_json(found), sys.stdout)
+    elif arguments.metrics:
+        show(render.render_metrics(found), sys.stdout)
+    else:
+        show(render.render_nodes(found, terminal_width(), paint_for(sys.stdout)), sys.stdout)
+    return 0
+
+
+def why(url: str, name: str) -> Report:
+    with _driver().connect(url) as database:
+        from rankwatch.fleet import reading
+
+        return reading.why(database, name)
+
+
+def jobs(url: str, limit: int) -> list[JobRow]:
+    with _driver().connect(url) as database:
+        from rankwatch.fleet import reading
+
+        return reading.jobs(database, limit)
+
+
+def _changes(after: str | None, wait: float) -> ChangePage:
+    """Ask the daemon or, where there is none, read the store that `rankwatch run` has written."""
+    try:
+        return Client().changes(after, wait=wait)
+    except NoDaemon as absent:
+        from rankwatch.query.changes import changes_after
+        from rankwatch.store import Store, state_folder
+
+        if not os.path.exists(os.path.join(state_folder(), "rankwatch.db")):
+            raise RankwatchError(f"{absent}, and {state_folder()} has no records") from None
+    time.sleep(min(wait, _SECONDS_BETWEEN_READS_OF_A_STORE))
+    store = Store(state_folder(), create=False)
+    try:
+        return changes_after(store, own_caller(), after, with_abandoned=True)
+    finally:
+        store.close()
+
+
+def _url() -> str:
+    if url := os.environ.get("RANKWATCH_FLEET_URL") or read_settings().fleet_url:
+        return url
+    raise BadRequest(
+        "no fleet is set; put a URL such as postgresql://HOST/rankwatch into RANKWATCH_FLEET_URL, "
+        "or into fleet_url in the settings"
+    )
+
+
+def _driver() -> ModuleType:
+    try:
+        from rankwatch.fleet import database
+    except ImportError:
+        raise BadRequest(
+            "the fleet takes psycopg: pip install 'psycopg[binary]' (rankwatch's extra 'fleet')"
+        ) from None
+    return database

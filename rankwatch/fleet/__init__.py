@@ -1,0 +1,1 @@
+"""The optional PostgreSQL store of many nodes' jobs. See docs/fleet.md."""

@@ -1,0 +1,1 @@
+"""The unprivileged agent between the daemon and Kubernetes' API. See docs/kubernetes.md."""

@@ -1,0 +1,75 @@
+"""`rankwatch fleet nodes` as a table, as one node's check, and as metrics."""
+
+from rankwatch.model.fleet import NodeRow
+from rankwatch.model.text import printable
+from rankwatch.render import times
+from rankwatch.render.colour import Paint, Tone
+from rankwatch.render.layout import clip, table, wrap
+
+_SHOWN_ID = 8
+_EXPLAINED = 3
+_TONES: dict[str, Tone] = {"bad": "bad", "suspect": "warning", "silent": "warning"}
+# node-problem-detector keeps no more.
+_CHECK_WIDTH = 80
+_METRICS = {
+    "bad": "1 if the node's own faults ended too many jobs of several users.",
+    "faults": "Root causes that were the node's own fault, in 28 days.",
+    "jobs": "Jobs that the node ran, in 28 days.",
+    "silent": "1 if the node has stopped reporting.",
+}
+
+
+def render_nodes(nodes: list[NodeRow], width: int, paint: Paint) -> str:
+    if not nodes:
+        return "No node has had a fault of its own in 28 days, and none is silent."
+    rows = [
+        [node.host, node.state, *map(str, (node.faults, node.jobs, node.users)), _latest(node)]
+        for node in nodes
+    ]
+    header = ["NODE", "STATE", "FAULTS", "JOBS", "USERS", "LATEST"]
+    tones = {"STATE": [_TONES.get(node.state, "") for node in nodes]}
+    lines = [table(header, rows, width, paint, tones)]
+    for node in [node for node in nodes if node.faults][:_EXPLAINED]:
+        lines += ["", paint(printable(node.host), "strong")]
+        for gpu in node.gpus:
+            lines += wrap(f"{gpu.id}: {gpu.faults} of its {node.faults} faults", "  ")
+        for fault in node.evidence:
+            start = f"{times.brief(fault.time)}, job {fault.job[:_SHOWN_ID]} of {fault.owner}"
+            lines += wrap(f"{start}: {fault.summary}", "  ", "    ")
+    return "\n".join(lines)
+
+
+def render_check(node: NodeRow) -> str:
+    counts = f"faults={node.faults} jobs={node.jobs} users={node.users}"
+    latest = f" {node.evidence[0].reason}" if node.faults else ""
+    return clip(printable(f"{node.host} is {node.state}: {counts}{latest}"), _CHECK_WIDTH)
+
+
+def render_metrics(nodes: list[NodeRow]) -> str:
+    def label(text: str) -> str:
+        return '"' + printable(text).replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+    def family(name: str, meaning: str, values: dict[str, int]) -> list[str]:
+        name = f"rankwatch_fleet_{name}"
+        samples = (f"{name}{{{labels}}} {value}" for labels, value in values.items())
+        return [f"# HELP {name} {meaning}", f"# TYPE {name} gauge", *samples]
+
+    lines = []
+    for name, meaning in _METRICS.items():
+        values = {
+            f"node={label(node.host)}": int(getattr(node, name, node.state == name))
+            for node in nodes
+        }
+        lines += family(f"node_{name}", meaning, values)
+    of_gpus = {
+        f"node={label(node.host)},gpu={label(gpu.id)}": gpu.faults
+        for node in nodes
+        for gpu in node.gpus
+    }
+    return "\n".join(lines + family("gpu_faults", "Those faults, by GPU.", of_gpus))
+
+
+def _latest(node: NodeRow) -> str:
+    if node.faults:
+        return node.evidence[0].summary
+    return f"Last report: {times.brief(node.last_report)}"
