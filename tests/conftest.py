@@ -13,6 +13,7 @@ import pytest
 from rankwatch.sources.base import TierUnavailable, WatchFilter
 from rankwatch.sources.bpf.source import BpfSource
 from rankwatch.sources.netlink import netlink_obstacle
+from support.fleet import Fleet
 from support.machine import CHECKOUT, JITTER, Host
 from support.recording import record, record_guest
 from support.requirements import unavailable
@@ -82,3 +83,16 @@ def wheel(tmp_path_factory):
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, CHECKOUT]
     subprocess.run(build, check=True, capture_output=True)
     return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from support.postgres import running_postgres  # late, since tests/gpu runs without psycopg
+
+    with running_postgres(fsync="off") as server:
+        yield server
+
+
+@pytest.fixture
+def fleet(host, postgres):
+    return Fleet(host, postgres)

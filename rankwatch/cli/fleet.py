@@ -10,12 +10,13 @@ from argparse import Namespace
 from types import ModuleType
 
 from rankwatch.cli.lookup import own_caller
-from rankwatch.cli.output import as_json, complain, paint_for, show, terminal_width
+from rankwatch.cli.output import as_json, complain, describe_error, paint_for, show, terminal_width
 from rankwatch.client import Client, NoDaemon
 from rankwatch.model.errors import BadRequest, RankwatchError, Unreachable
-from rankwatch.model.fleet import ChangePage
+from rankwatch.model.fleet import ChangePage, NodeRow
 from rankwatch.model.listings import JobRow
 from rankwatch.model.report import Report
+from rankwatch.render import fleet as render
 from rankwatch.sources.config import read_settings
 from rankwatch.sources.node import host_name
 
@@ -52,18 +53,9 @@ def ship(arguments: Namespace) -> None:
 
 
 def nodes(arguments: Namespace) -> int:
-    from rankwatch.render import fleet as render
-
-    with _driver().connect(_url()) as database:
-        from rankwatch.fleet.bad_nodes import rank_nodes
-
-        host = None if arguments.check is None else arguments.check or host_name()
-        found = rank_nodes(database, host)
-    if host:
-        if not found:
-            raise Unreachable(f"the fleet has no node {host} that this role may read")
-        show(render.render_check(found[0]), sys.stdout)
-        return found[0].state == "bad"
+    if arguments.check is not None:
+        return _check(arguments.check or host_name())
+    found = _ranked(None)
     if arguments.json:
         show(as_json(found), sys.stdout)
     elif arguments.metrics:
@@ -71,6 +63,25 @@ def nodes(arguments: Namespace) -> int:
     else:
         show(render.render_nodes(found, terminal_width(), paint_for(sys.stdout)), sys.stdout)
     return 0
+
+
+def _check(host: str) -> int:
+    """Status 1 can get the node drained, so no error may end in that."""
+    try:
+        found = _ranked(host)
+        if not found:
+            raise Unreachable(f"the fleet has no node {host} that this role may read")
+        show(render.render_check(found[0]), sys.stdout)
+    except Exception as error:
+        raise Unreachable(describe_error(error)) from None
+    return int(found[0].state == "bad")
+
+
+def _ranked(host: str | None) -> list[NodeRow]:
+    with _driver().connect(_url()) as database:
+        from rankwatch.fleet.bad_nodes import rank_nodes
+
+        return rank_nodes(database, host)
 
 
 def why(url: str, name: str) -> Report:

@@ -1,10 +1,16 @@
 """`rankwatch fleet nodes` as a table, as one node's check, and as metrics."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from rankwatch.model.fleet import NodeRow
 from rankwatch.model.text import printable
 from rankwatch.render import times
-from rankwatch.render.colour import Paint, Tone
 from rankwatch.render.layout import clip, table, wrap
+
+if TYPE_CHECKING:
+    from rankwatch.render.colour import Paint, Tone
 
 _SHOWN_ID = 8
 _EXPLAINED = 3

@@ -38,6 +38,7 @@ class EmulatorFault(Exception):
 class Guest(Machine):
     jobs = "/opt/rankwatch/jobs"
     cpus = NUMA_NODES
+    memory_mib = MEMORY_MIB
     latest = None  # to have been started
 
     def __init__(self, base, disks, kernel, folder):
@@ -81,7 +82,7 @@ class Guest(Machine):
             option
             for node in range(NUMA_NODES)
             for option in (
-                "-object", f"memory-backend-ram,id=m{node},size={MEMORY_MIB // NUMA_NODES}M",
+                "-object", f"memory-backend-ram,id=m{node},size={self.memory_mib // NUMA_NODES}M",
                 "-numa", f"node,cpus={node * cores}-{(node + 1) * cores - 1},memdev=m{node}",
             )
         ]  # fmt: skip
@@ -95,7 +96,7 @@ class Guest(Machine):
             [
                 "setpriv", "--pdeathsig", "KILL",
                 "qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", PROCESSORS[kernel],
-                "-smp", f"{self.cpus},sockets={NUMA_NODES}", "-m", str(MEMORY_MIB), *numa,
+                "-smp", f"{self.cpus},sockets={NUMA_NODES}", "-m", str(self.memory_mib), *numa,
                 "-nodefaults", "-display", "none", "-serial", "stdio",
                 "-kernel", image, "-initrd", initrd,
                 "-append", f"{KERNEL_OPTIONS} {self.kernel_options}",
@@ -116,6 +117,16 @@ class Guest(Machine):
         command = shlex.join(["exec", "env", *settings, *map(str, argv)])
         control = "none" if own_session else self._login(user)
         return Started(self, [*self._ssh(user), "-S", control, command], **options)
+
+    def forward(self, address, port):
+        """Lets the guest reach a port of this machine's loopback at that ADDRESS:PORT."""
+        self.shell("echo GatewayPorts clientspecified > /etc/ssh/sshd_config.d/forward.conf")
+        self.run("systemctl", "reload", "ssh")
+        self.await_true("systemctl is-active -q ssh")
+        options = ["-oExitOnForwardFailure=yes", "-R", f"{address}:127.0.0.1:{port}"]
+        command = [*self._ssh("root"), *options, "echo in; exec cat"]
+        self._logins[address] = Started(self, command, stdin=subprocess.PIPE)
+        self._logins[address].read_line()
 
     def shell(self, script, **options):
         return self.run("bash", "-ec", script, **options).stdout.strip()

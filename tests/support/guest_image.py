@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 from support.cache import cached
@@ -18,6 +19,9 @@ PACKAGES = [
     "earlyoom", "numactl", "runc", "slurmd", "slurmctld", "slurm-client", "munge",
     "python3-bpfcc", "linux-headers-cloud-amd64", "linux-image-cloud-amd64",
     "linux-image-6.12-cloud-amd64",
+]  # fmt: skip
+CLUSTER_PACKAGES = [
+    "containerd", "containernetworking-plugins", "iproute2", "slurmdbd", "mariadb-server",
 ]  # fmt: skip
 TORCH = ["torch==2.13.0", "numpy", "transformers==5.27.1", "accelerate==1.16.0"]
 FILES = {
@@ -51,15 +55,24 @@ def base_image():
     return cached("guest", _build_base, (RELEASE, PACKAGES, FILES, CONFIGURE))
 
 
+def cluster_image():
+    """The same with a container runtime, and with Slurm's accounting."""
+    left_out = ("python3-bpfcc", "linux-headers-cloud-amd64", "linux-image-cloud-amd64")
+    packages = [each for each in PACKAGES if each not in left_out] + CLUSTER_PACKAGES
+    configure = CONFIGURE + "systemctl disable containerd mariadb slurmdbd\n"
+    build = partial(_build_base, packages=packages, configure=configure)
+    return cached("cluster", build, (RELEASE, packages, FILES, configure))
+
+
 def torch_disk():
     """A disk for /opt/torch, which no test in CI needs."""
     return cached("torch", _build_torch, (PYTHON, TORCH)) / "torch.img"
 
 
-def checkout_disk(wheel, folder, libraries=()):
+def checkout_disk(wheel, folder, libraries=(), extra="metrics"):
     """A disk for /opt/rankwatch: an environment with the wheel installed, and the test jobs."""
     tree = folder / "tree"
-    _make_environment(tree, "/opt/rankwatch", [f"{wheel}[metrics]"])
+    _make_environment(tree, "/opt/rankwatch", [f"{wheel}[{extra}]"])
     shutil.copytree(CHECKOUT / "tests/jobs", tree / "jobs")
     for each in libraries:
         shutil.copy(each, tree)
@@ -67,12 +80,12 @@ def checkout_disk(wheel, folder, libraries=()):
     return folder / "checkout.img"
 
 
-def _build_base(output, scratch):
+def _build_base(output, scratch, packages=PACKAGES, configure=CONFIGURE):
     root = scratch / "root"
     output.mkdir()
     apt_options = _output("apt-config", "dump").splitlines()
     _run(
-        "mmdebstrap", "--variant=apt", f"--include={','.join(PACKAGES)}",
+        "mmdebstrap", "--variant=apt", f"--include={','.join(packages)}",
         *(f"--aptopt={line}" for line in apt_options if line.startswith("Acquire::Check-")),
         RELEASE, root, *apt_sources(),
     )  # fmt: skip
@@ -80,7 +93,7 @@ def _build_base(output, scratch):
         (root / name).write_text(text)
     _run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", output / "key")
     shutil.copy(output / "key.pub", root / "etc/ssh/tests.pub")
-    _run("chroot", root, "sh", "-ec", CONFIGURE)
+    _run("chroot", root, "sh", "-ec", configure)
     for boot_file in [*root.glob("boot/vmlinuz-*"), *root.glob("boot/initrd.img-*")]:
         shutil.move(boot_file, output)
     _make_filesystem(root, output / "root.img", "12G")

@@ -2,6 +2,7 @@
 
 from hypothesis import strategies as st
 
+from rankwatch.model.clusters import Pod, PodEnding, Workload
 from rankwatch.model.requests import OPERATIONS
 
 INTEGERS = st.integers(-3, 70) | st.integers(-(1 << 63), (1 << 64) - 1)
@@ -15,7 +16,11 @@ _BY_TYPE = {
     bool: st.booleans(),
     int: INTEGERS,
     int | None: st.none() | INTEGERS,
+    str: TEXT,
     str | None: st.none() | TEXT,
+    Pod: st.builds(Pod, TEXT, TEXT, TEXT),
+    Workload | None: st.none() | st.builds(Workload, TEXT, TEXT),
+    PodEnding | None: st.none() | st.builds(PodEnding, TEXT, TEXT),
     float: st.sampled_from([0.0, 0.001, -1.0, 1e300]),
     list[str]: st.lists(TEXT, max_size=3),
 }

@@ -6,7 +6,7 @@ GUEST_FILES = {"test_bcc_tier.py": "bcc", "test_catalogue_in_tiers.py": "tiers"}
 QUICK_HOST_FILES = {"test_catalogue.py", "test_run.py", "test_logs.py", "test_same_error.py"}
 KERNELS = ["6.1", "6.12", "newest"]
 SUITES = ["ci", "host", "torch", "frameworks", "nccl", "gpu", "systems", *GUEST_FILES.values()]
-SUITES += [f"linux-{kernel}" for kernel in KERNELS]
+SUITES += ["fleet", "kubernetes", *(f"linux-{kernel}" for kernel in KERNELS)]
 
 
 def pytest_addoption(parser):
@@ -24,8 +24,8 @@ def kernel_of(item):
 
 
 def suite_of(item):
-    if item.path.parent.name == "systems":
-        return "systems"
+    if item.path.parent.name in ("systems", "fleet", "kubernetes"):
+        return item.path.parent.name
     for name in ("gpu", "torch", "frameworks", "nccl"):
         if item.get_closest_marker(name):
             return name
