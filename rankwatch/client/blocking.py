@@ -15,7 +15,6 @@ from rankwatch.model.record import Record
 from rankwatch.model.report import Report
 from rankwatch.model.requests import (
     AskStatus,
-    AskStatus,
     DescribePod,
     FollowJobs,
     ListEvents,
@@ -33,7 +32,6 @@ if TYPE_CHECKING:
     from typing import TypeVar
 
     from rankwatch.model.bundle import Bundle
-    from rankwatch.model.checkup import DaemonStatus
     from rankwatch.model.fleet import ChangePage
 
     T = TypeVar("T")
@@ -114,12 +112,6 @@ class Client:
         """Makes a descendant of the caller a rank of the caller's job `name`; returns its id."""
         request = RegisterRank(pid, rank, world_size, local_rank, name, attempt)
         return self._ask(request, Registered).job
-
-    def status(self) -> DaemonStatus:
-        """The daemon's version, tier and troubles."""
-        from rankwatch.model.checkup import DaemonStatus
-
-        return self._ask(AskStatus(), DaemonStatus)
 
     def changes(self, after: str | None = None, *, wait: float = 0) -> ChangePage:
         """The jobs saved since a cursor, as the shipper reads them. Waits for the first."""

@@ -15,7 +15,7 @@ from benchmarks.harness import Result, daemon
 from rankwatch import Client
 from rankwatch.cli.hosts.exchange import READY, REPLY, TIME, Exchange, encode, line
 from rankwatch.diagnosis.nodes import condense, find_job, merge
-from rankwatch.model.nodes import Reply
+from rankwatch.model.nodes import NodeReport, Reply
 from rankwatch.model.report import Finding, Report
 from rankwatch.model.text import timestamp
 from rankwatch.render.answer import render_answer
@@ -26,7 +26,7 @@ JOBS = Path(__file__).resolve().parents[2] / "tests/jobs"
 
 
 def many_nodes() -> Iterator[Result]:
-    bystander, victim = _real_reports()
+    bystander, victim = real_reports()
     for what, reports, budget in (
         ("one crashes", [victim if n == VICTIM else bystander for n in range(NODES)], 2),
         ("all crash", [victim] * NODES, 2),
@@ -42,7 +42,7 @@ def _time_to_answer(replies: list[bytes]) -> float:
     gc.disable()  # as the command does
     heard = []
     for node, reply in enumerate(replies):
-        exchange, now = Exchange(_name(node), b""), time.time_ns()
+        exchange, now = Exchange(name_of(node), b""), time.time_ns()
         exchange.hear(line(READY), now)
         # Every clock is a little off, so that every time has to be corrected.
         exchange.hear(line(TIME, b"%d" % (now + 150_000)), now + 100_000)
@@ -59,7 +59,7 @@ def _time_to_answer(replies: list[bytes]) -> float:
     return seconds
 
 
-def _real_reports() -> tuple[Report, Report]:
+def real_reports() -> tuple[Report, Report]:
     """Of two launchers, whose job ends when the last rank crashes."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -89,6 +89,13 @@ def _real_reports() -> tuple[Report, Report]:
 
 
 def _reply(report: Report, node: int) -> bytes:
+    reply = Reply(name_of(node), timestamp(time.time_ns()), parts=[moved_to(report, node)])
+    return line(REPLY, encode(reply))
+
+
+def moved_to(report: Report, node: int) -> NodeReport:
+    """The same as a part of a large job."""
+
     def moved(finding: Finding) -> Finding:
         return finding.replace(
             id=f"{finding.id}{node}",
@@ -99,15 +106,16 @@ def _reply(report: Report, node: int) -> bytes:
     assert report.root_cause
     copy = report.replace(
         job=report.job.replace(
-            id=f"{report.job.id}{node}", world_size=NODES * RANKS, rendezvous=f"{_name(0)}:29500"
+            id=f"{report.job.id}{node:04}",
+            world_size=NODES * RANKS,
+            rendezvous=f"{name_of(0)}:29500",
         ),
         subject=None,
         root_cause=moved(report.root_cause),
         findings=[moved(each) for each in report.findings],
     )
-    reply = Reply(_name(node), timestamp(time.time_ns()), parts=[condense(copy, _name(node))])
-    return line(REPLY, encode(reply))
+    return condense(copy, name_of(node))
 
 
-def _name(node: int) -> str:
+def name_of(node: int) -> str:
     return f"gpu{node + 1:04}"

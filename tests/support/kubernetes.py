@@ -1,4 +1,4 @@
-"""A real Kubernetes: the kubelet and containerd in the guest, the control plane on loopback here."""
+"""A real Kubernetes: the kubelet and containerd in the guest, the control plane on loopback."""
 
 import json
 import shutil

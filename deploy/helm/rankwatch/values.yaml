@@ -12,6 +12,10 @@ settings: {}
 socketFolder: /run/rankwatch
 stateFolder: /var/lib/rankwatch
 
+# Only a privileged container can open the kernel's log, which tells of errors of NVSwitches, and of
+# a GPU's that NVML misses.
+privileged: false
+
 gpus:
   # Has NVIDIA's container runtime add its management library. It takes no GPU from any pod.
   enabled: false

@@ -46,6 +46,7 @@ spec:
             {{- end }}
           resources: {{ toJson .Values.resources.daemon }}
           securityContext:
+            privileged: {{ .Values.privileged }}
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: true  # Kubernetes implies it by SYS_ADMIN
             # The runtimes' own profiles forbid eBPF, and reading other containers' processes.
@@ -62,6 +63,7 @@ spec:
                 - DAC_OVERRIDE  # the same, of other users
                 - SETUID  # open a job's files with its own rights
                 - SETGID
+                - SYSLOG  # find where the kernel maps memory, for stacks under NUMA balancing
                 - SYS_RESOURCE  # lift the limit on locked memory, for kernels before 5.11
                 - IPC_LOCK  # stay in memory while the node thrashes
           startupProbe: &answers
