@@ -158,7 +158,8 @@ def _merged(database: Database, anchor: _Row, alone: bool = False) -> MergedRepo
 def _checked_part(row: _Row) -> NodeReport:
     """Return the part, under the host and the id that its node was allowed to write."""
     part = part_in(row.body)
-    part.host, part.job.id, part.addresses = row.host, row.job, row.addresses or []
+    job = part.job.replace(id=row.job)
+    part = part.replace(host=row.host, job=job, addresses=row.addresses or [])
     check_times(Reply(row.host, _on_its_clock(row, row.received), parts=[part]))
     return part
 

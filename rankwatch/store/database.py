@@ -133,8 +133,8 @@ class Store:
                     " :ns_pid, :own_namespace, :started)",
                     map(vars, job.processes),
                 )
-                names = ((row[0], name) for name in {*job.job.report.job.names})
-                database.executemany("INSERT INTO names VALUES (?, ?)", names)
+                for name in {*job.job.report.job.names}:
+                    database.execute("INSERT INTO names VALUES (?, ?)", (row[0], name))
 
     def leave_notes(self, jobs: list[WholeJob]) -> set[str]:
         """Note jobs that could not be saved, and return the ids of those that are kept whole.

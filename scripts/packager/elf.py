@@ -28,13 +28,13 @@ def check(root: Path, architecture: Architecture) -> None:
     problems = [
         f"{binary.relative_to(root)} {problem}"
         for binary in binaries(root)
-        for problem in _problems(binary, architecture)
+        for problem in _problems(binary, architecture, root)
     ]
     if problems:
         raise BuildError("\n".join(["the package would not run everywhere:", *problems]))
 
 
-def _problems(binary: Path, architecture: Architecture) -> list[str]:
+def _problems(binary: Path, architecture: Architecture, root: Path) -> list[str]:
     text, problems = _describe(binary), []
     if not re.search(rf"Machine:.*{_MACHINES[architecture.name]}", text):
         problems.append(f"is not for {architecture.name}")
@@ -49,6 +49,8 @@ def _problems(binary: Path, architecture: Architecture) -> list[str]:
     # Root would load whatever a user put into such a folder of the build machine's.
     problems += [f"looks in {path}" for path in paths if path and not path.startswith("$ORIGIN")]
     folders = [Path(path.replace("$ORIGIN", str(binary.parent))) for path in paths if path]
+    # A wheel counts on the system for zlib. The interpreter's RPATH holds for all that it loads.
+    folders += [root / "lib"] * binary.parent.name.endswith(".libs")
     return problems + [
         f"needs {name}"
         for name in sorted(needed(binary))

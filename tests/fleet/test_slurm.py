@@ -114,7 +114,8 @@ def test_shipper_as_a_service(guest_node, host, postgres):
     fleet, node = Fleet(host, postgres), guest_node
     url = postgres.url("guest", "rankwatch_node", address=DATABASE)
     node.shell(
-        f"mkdir -p /etc/rankwatch; umask 77; echo RANKWATCH_FLEET_URL={url} > /etc/rankwatch/fleet.env;"
+        "mkdir -p /etc/rankwatch; umask 77;"
+        f"echo RANKWATCH_FLEET_URL={url} > /etc/rankwatch/fleet.env;"
         "systemctl enable --now rankwatch-fleet"
     )
     node.shell("echo 1 / 0 > train.py; ! python train.py", user="alice")

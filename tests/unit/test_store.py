@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from rankwatch.model.clusters import owner_of_pod
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.lookup import Caller, PidEntry
 from rankwatch.model.requests import Why
@@ -132,6 +133,54 @@ def test_earlier_format_opens_whole_and_counts_towards_the_limits(tmp_path, monk
         store.prune()
         assert kept(store) == list(range(kept(store)[0], 20))
         assert 5 < len(kept(store)) < 15
+
+
+def test_slurm_id_of_format_3_is_found_and_a_reader_needs_no_write(tmp_path, monkeypatch):
+    whole = whole_job(1)
+    report = whole.job.report.replace(job=whole.job.report.job.replace(slurm_job="41"))
+    with monkeypatch.context() as earlier:
+        earlier.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:3])
+        earlier.setattr(schema, "VERSION", 3)
+        earlier.setattr(type(report.job), "names", [])
+        with opened(tmp_path) as store:
+            store.save_all([whole.replace(job=StoredJob(0, report))])
+
+    def ask(job):
+        with contextlib.closing(Store(str(tmp_path), create=False, lock_wait=0)) as reader:
+            return Queries(Caller(0, 1, 1), [], reader).why(Why(job=job))
+
+    with contextlib.closing(sqlite3.connect(store.path)) as other:
+        other.execute("BEGIN IMMEDIATE")  # no more can be written than on a read-only disk
+        assert ask(report.job.id) == report
+    assert ask("41") == report
+
+
+def test_changes_come_in_order_of_writing_and_once(tmp_path):
+    def after(store, cursor, uid=None):
+        found = store.changes(cursor, uid, 10)
+        return [int(job, 16) for job in found.jobs], f"{found.store}:{found.number}"
+
+    with opened(tmp_path) as store, opened(tmp_path / "other") as other:
+        store.save_all([whole_job(1), whole_job(2, uid=5), whole_job(3)])
+        jobs, cursor = after(store, None)
+        assert (jobs, after(store, cursor), after(store, None, 5)[0]) == (
+            [1, 2, 3],
+            ([], cursor),
+            [2],
+        )
+        store.save_all([whole_job(3)])  # SQLite would give the last row's id again
+        assert after(store, cursor)[0] == [3]
+        other.save_all([whole_job(number) for number in range(4, 9)])
+        assert after(other, cursor)[0] == [4, 5, 6, 7, 8]
+        for odd in ("", ":", f"{cursor}000", f"{cursor}x", cursor + "9" * 30):
+            assert after(store, odd)[0] == [1, 2, 3]
+
+
+def test_pods_of_one_job_each_keep_to_the_stores_limit(tmp_path):
+    with opened(tmp_path, store_megabytes=0.1) as store:
+        for number in range(30):
+            store.save_all([whole_job(number, uid=owner_of_pod(f"{number:x}"))])
+        assert kept(store) == list(range(kept(store)[0], 30)) and len(kept(store)) < 15
 
 
 def test_newer_format_is_refused_and_left_alone(tmp_path):

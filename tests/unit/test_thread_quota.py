@@ -26,6 +26,7 @@ WITHOUT_A_UID = {
     ("api/why.py", "process_meant"): "the same",
     ("collect/links.py", "times_down"): "the kernel's counters, one call at a time for the node",
     ("collect/memory.py", "self._sampler.sample"): "the same, in threads of its own",
+    ("collect/pods.py", "find_pod"): "two folders of the kubelet's, four times for a job at most",
     ("collect/processes.py", "proc.user_name"): "the directory, once for each uid",
     ("engine.py", "running_trees"): "all users' processes, at the start and after lost events",
     ("metrics/outlets.py", "_replace"): "the daemon's own file",
