@@ -11,7 +11,8 @@ from types import ModuleType
 
 from rankwatch.cli.lookup import own_caller
 from rankwatch.cli.output import as_json, complain, describe_error, paint_for, show, terminal_width
-from rankwatch.client import Client, NoDaemon
+from rankwatch.client import NoDaemon
+from rankwatch.client.node import NodeClient
 from rankwatch.model.errors import BadRequest, RankwatchError, Unreachable
 from rankwatch.model.fleet import ChangePage, NodeRow
 from rankwatch.model.listings import JobRow
@@ -101,7 +102,7 @@ def jobs(url: str, limit: int) -> list[JobRow]:
 def _changes(after: str | None, wait: float) -> ChangePage:
     """Ask the daemon or, where there is none, read the store that `rankwatch run` has written."""
     try:
-        return Client().changes(after, wait=wait)
+        return NodeClient().changes(after, wait=wait)
     except NoDaemon as absent:
         from rankwatch.query.changes import changes_after
         from rankwatch.store import Store, state_folder

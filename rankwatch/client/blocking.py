@@ -15,8 +15,6 @@ from rankwatch.model.record import Record
 from rankwatch.model.report import Report
 from rankwatch.model.requests import (
     AskStatus,
-    DescribePod,
-    FollowJobs,
     ListEvents,
     ListJobs,
     ListRanks,
@@ -32,7 +30,6 @@ if TYPE_CHECKING:
     from typing import TypeVar
 
     from rankwatch.model.bundle import Bundle
-    from rankwatch.model.fleet import ChangePage
 
     T = TypeVar("T")
 
@@ -112,16 +109,6 @@ class Client:
         """Makes a descendant of the caller a rank of the caller's job `name`; returns its id."""
         request = RegisterRank(pid, rank, world_size, local_rank, name, attempt)
         return self._ask(request, Registered).job
-
-    def changes(self, after: str | None = None, *, wait: float = 0) -> ChangePage:
-        """The jobs saved since a cursor, as the shipper reads them. Waits for the first."""
-        from rankwatch.model.fleet import ChangePage
-
-        return self._ask(FollowJobs(after, wait), ChangePage, wait)
-
-    def describe_pod(self, description: DescribePod) -> None:
-        """Tells the daemon what Kubernetes says of a job's pod. Only for root and the agent."""
-        self._ask(description, type(None))
 
     def _ask(self, request: Record, result_type: type[T], wait: float = 0) -> T:
         connection = Connection(self._finder.connect(), self.timeout + wait)

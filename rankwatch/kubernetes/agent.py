@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import NoReturn
 
-from rankwatch.client import Client
+from rankwatch.client.node import NodeClient
 from rankwatch.kubernetes.api import Api, Object, Refused
 from rankwatch.kubernetes.pods import ending_of, workload_of
 from rankwatch.model.causes import cause_info
@@ -80,7 +80,7 @@ class PodWatch:
 class Agent:
     def __init__(self, api: Api, node: str, warn: Callable[[str], None]) -> None:
         self._api, self._node, self._warn = api, node, warn
-        self._daemon = Client()
+        self._daemon = NodeClient()
         self._pods = PodWatch(api, node, warn)
         self._pending: dict[str, tuple[NodeReport, float]] = {}  # and since when it has ended
         self._posted: dict[str, None] = {}
