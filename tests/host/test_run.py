@@ -5,9 +5,10 @@ import signal
 
 import pytest
 
-from support.processes import children, engine_of, kill_and_await
+from support.processes import children, engine_of, kill_and_await, state_of
 from support.reports import root_cause
 from support.terminal import Terminal
+from support.waiting import wait_until
 
 COUNT_SIGNALS = """
 import signal, sys
@@ -138,7 +139,9 @@ def test_nothing_is_left_running(host):
     helpers = children(job.pid)
     os.kill(pid, signal.SIGUSR1)
     job.wait()
-    assert [each for each in helpers if os.path.exists(f"/proc/{each}")] == []
+    # `run` does not wait while the kernel takes the engine's probes off.
+    assert helpers
+    wait_until(lambda: all(state_of(each) in "XZ" for each in helpers), "its helpers to end")
 
 
 @pytest.fixture
