@@ -90,6 +90,9 @@ class Kubernetes:
         node.write("/etc/cni/net.d/10-pods.conf", NETWORK)
         node.write("/etc/kubernetes/kubelet.json", KUBELET)
         node.write("/etc/kubernetes/client.json", _client_settings(f"https://{API}"))
+        unmanaged = "[Match]\nName=veth* cni*\n[Link]\nUnmanaged=yes\n"
+        node.write("/etc/systemd/network/10-pods.network", unmanaged)
+        node.run("networkctl", "reload")
         node.shell(
             f"ip address add {API} dev lo; ip address add {DATABASE} dev lo;"
             "modprobe -a overlay bridge veth; systemctl start containerd;"

@@ -71,7 +71,7 @@ spec:
               command:
                 - /usr/lib/rankwatch/bin/python3.12
                 - -Ic
-                - import rankwatch; rankwatch.Client(timeout=50).status()
+                - import rankwatch, sys; sys.tracebacklimit = 0; rankwatch.Client(timeout=50).status()
             timeoutSeconds: 60
             periodSeconds: 10
             failureThreshold: 30
