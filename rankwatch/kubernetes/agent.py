@@ -126,7 +126,7 @@ class Agent:
         return True
 
     def _ending(self, found: Object, pod: Pod, stopped: str) -> PodEnding | None:
-        selector = f"involvedObject.uid={pod.uid},reason=Killing"
+        selector = f"involvedObject.uid={pod.uid}"
         events = self._api.call(
             "GET", "namespaces", pod.namespace or "", "events", fieldSelector=selector
         )

@@ -29,7 +29,8 @@ _BY_THE_KUBELET = {
     "Terminated": "pod.node_shutdown",
     "DeadlineExceeded": "pod.deadline",
 }
-_PROBES = ("failed liveness probe", "failed startup probe")
+_RESTARTING = ("failed liveness probe", "failed startup probe")
+_PROBES = ("Liveness probe failed", "Startup probe failed")
 # Kubernetes' times are in whole seconds, and of other machines' clocks.
 _SLACK = 5.0
 
@@ -50,13 +51,18 @@ def ending_of(
     def led_to_it(time: str | None, early: float = 0) -> bool:
         return bool(time) and _seconds(time or "") - early <= stopped + _SLACK
 
-    for event in events:
-        message, time = event.get("message", ""), event.get("lastTimestamp")
-        is_its = event["involvedObject"].get("fieldPath", "").endswith(f"{{{container}}}")
-        is_probe = event.get("reason") == "Killing" and any(each in message for each in _PROBES)
-        is_recent = led_to_it(time) and stopped - _seconds(time or "") <= grace + 2 * _SLACK
-        if is_its and is_probe and is_recent:
-            return PodEnding("pod.probe_failed", message)
+    def probe_failure(reason: str, words: tuple[str, ...]) -> PodEnding | None:
+        for event in events:
+            message, time = event.get("message", ""), event.get("lastTimestamp")
+            is_its = event["involvedObject"].get("fieldPath", "").endswith(f"{{{container}}}")
+            is_probe = event.get("reason") == reason and any(each in message for each in words)
+            is_recent = led_to_it(time) and stopped - _seconds(time or "") <= grace + 2 * _SLACK
+            if is_its and is_probe and is_recent:
+                return PodEnding("pod.probe_failed", message)
+        return None
+
+    if restarted := probe_failure("Killing", _RESTARTING):
+        return restarted
     if status.get("reason") in _BY_THE_KUBELET and _was_last_stop(status, container, stopped):
         return PodEnding(_BY_THE_KUBELET[status["reason"]], status.get("message", ""))
     for condition in status.get("conditions") or []:
@@ -73,7 +79,10 @@ def ending_of(
         metadata.get("deletionTimestamp"), metadata.get("deletionGracePeriodSeconds") or 0
     ):
         return PodEnding("pod.deleted", "")
-    return None
+    # Of a pod that it does not restart, the kubelet only says that it stops it. Any other reason
+    # is known by the time that the pod has ended.
+    has_ended = status.get("phase") in ("Failed", "Succeeded")
+    return probe_failure("Unhealthy", _PROBES) if has_ended else None
 
 
 def _was_last_stop(status: Object, container: str | None, stopped: float) -> bool:

@@ -102,6 +102,11 @@ def test_only_what_came_before_the_stop_explains_it():
     assert reason(deleted_later) is None
     assert reason(deleted_later, [killing(-1)]) == "pod.probe_failed"
     assert reason(pod(), [killing(-600), killing(60), killing(0, "sidecar")]) is None
+    unhealthy = killing(-1) | {"reason": "Unhealthy", "message": "Liveness probe failed: "}
+    assert reason(pod(), [unhealthy]) is None
+    assert reason(pod() | {"status": {"phase": "Failed"}}, [unhealthy]) == "pod.probe_failed"
+    evicted = pod() | {"status": {"phase": "Failed", "reason": "Evicted"}}
+    assert reason(evicted, [unhealthy]) == "pod.evicted"
     asked = {"reason": "EvictionByEvictionAPI", "status": "True", "lastTransitionTime": at(-1)}
     assert reason(pod() | {"status": {"conditions": [asked]}}) == "pod.evicted_by_request"
 
