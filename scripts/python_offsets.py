@@ -69,6 +69,9 @@ LAYOUT: dict[str, dict[int, str]] = {
     "string_ascii_data": {9: "sizeof(PyASCIIObject)"},
     "string_wide_data": {9: "sizeof(PyCompactUnicodeObject)"},
     "line_format": {9: "0", 10: "1", 11: "2"},
+    # Only user space reads these.
+    "interpreter_gc": {9: "offsetof(PyInterpreterState, gc)"},
+    "gc_collecting": {9: "offsetof(struct _gc_runtime_state, collecting)"},
 }
 # Since 3.13 an interpreter publishes these, which follows changes in its patch releases.
 PUBLISHED = {
@@ -83,6 +86,8 @@ PUBLISHED = {
     "frame_code": "interpreter_frame.executable",
     "frame_instruction": "interpreter_frame.instr_ptr",
     "frame_owner": "interpreter_frame.owner",
+    "interpreter_gc": "interpreter_state.gc",
+    "gc_collecting": "gc.collecting",
     "free_threaded": "free_threaded",
 }
 HEADERS = """

@@ -86,7 +86,7 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
     run.add_argument(
         "--on-event",
         metavar="COMMAND",
-        help="a shell command that gets each death, warning and stall as JSON on its input",
+        help="a shell command that gets each event, such as a death, as JSON on its input",
     )
     run.add_argument(
         "--direct-output",
@@ -108,7 +108,7 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
     for watcher in (run, daemon):
         watcher.add_argument("--tier", choices=TIERS, help="default: the best that works here")
 
-    why = add("why", "explain a process, a job, or your latest failure or stall")
+    why = add("why", "explain a process, a job, or your latest failure, stall or slowdown")
     stacks = add("stacks", "show where the ranks of running jobs are, without pausing them")
     bundle = add("bundle", "save the masked evidence of a job, or of your latest failure, to share")
     bundle.add_argument(
@@ -159,7 +159,7 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
     )
     top.add_argument("--once", action="store_true", help="print one frame, with every rank")
     jobs = add("jobs", "list recent jobs and how they ended")
-    events = add("events", "list recent deaths, stalls and memory warnings")
+    events = add("events", "list recent deaths, stalls, slowdowns and memory warnings")
     for lister in (jobs, events):
         lister.add_argument("--limit", metavar="N", type=_positive, default=20, help="default: 20")
     jobs.add_argument("--local", action="store_true", help="of this node, even if a fleet is set")

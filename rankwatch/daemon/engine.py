@@ -17,6 +17,7 @@ from rankwatch.daemon.collect.hook import HookCollector
 from rankwatch.daemon.collect.links import LinkCollector
 from rankwatch.daemon.collect.memory import MemoryCollector, is_dormant, pause_for, usual_interval
 from rankwatch.daemon.collect.output import OutputCollector
+from rankwatch.daemon.collect.pace import PaceCollector
 from rankwatch.daemon.collect.pods import name_pod
 from rankwatch.daemon.collect.processes import ProcessCollector, UserNames
 from rankwatch.daemon.collect.stacks import StackCollector
@@ -93,6 +94,7 @@ class Engine:
             inspector, self.background, self.apply, settings.system_calls
         )
         self.hangs = HangCollector(inspector, self.background, settings, self.apply)
+        self._pace = PaceCollector(settings, self.apply, self.tracker.paces.profile_of)
         self.output = None if inspector else OutputCollector(self.background, self.apply)
         self._dumps = None if inspector else DumpCollector(self.background, self.apply)
         self.hook = None
@@ -159,6 +161,10 @@ class Engine:
                 # Without a diagnosis, a stall is not known to have cleared.
                 case requests.ReviewStall() if report := safe_diagnosis.try_diagnose(request.job):
                     self.apply(self.announcer.stall(request.job, report))
+                case requests.ReviewProfile():
+                    self.apply(self.announcer.slow(request.job, request.profile))
+                case requests.AnnounceRecovery():
+                    self.announcer.recovery(request.job)
                 case requests.AnnounceWarning():
                     self.announcer.warning(request.job, request.warning)
                 case requests.ReadOutput():
@@ -336,7 +342,7 @@ class Engine:
                 self._devices.on_tick(self.tracker.jobs.values())
                 self._links.on_tick(self.tracker.jobs.values())
                 readers = self.processes, self.output, self.hook, self._dumps
-                for observer in (*readers, self.hangs, self._gpus):
+                for observer in (*readers, self.hangs, self._pace, self._gpus):
                     if observer:
                         observer.on_tick(self.tracker.jobs.values())
             except Exception:

@@ -1,4 +1,4 @@
-"""Turns verdicts, stalls and warnings into events, for the feed, the journal and subscribers."""
+"""Turns verdicts, stalls, slowdowns and warnings into events, and sends those out."""
 
 import asyncio
 import logging
@@ -7,9 +7,18 @@ from collections.abc import Callable, Iterable, Mapping
 
 from rankwatch.daemon.store_writer import StoreWriter
 from rankwatch.daemon.threads import LOOKUP_DEADLINE
+from rankwatch.diagnosis.slow.profiles import judge, slow_of
 from rankwatch.model.evidence import JobEvidence
-from rankwatch.model.job_events import Announced, Apply, JobEvent, StallAnnounced, StallReviewed
+from rankwatch.model.job_events import (
+    Announced,
+    Apply,
+    FoundSlow,
+    JobEvent,
+    StallAnnounced,
+    StallReviewed,
+)
 from rankwatch.model.listings import EventRow
+from rankwatch.model.pace import Profile
 from rankwatch.model.report import MemoryWarning, Report
 from rankwatch.model.selftest import PROGRAM
 from rankwatch.model.text import program_name, timestamp
@@ -22,6 +31,7 @@ log = logging.getLogger(__name__)
 VERDICT_ID = "6c1f0b7e52d94a3c8e0d5a9b47f2c310"
 WARNING_ID = "b83a4d6f19c7485e9f2e60c1d7a5b824"
 STALL_ID = "2f7d91c4a6b04e58b1c3e9a05d68f742"
+SLOW_ID = "9d4e27b1c85f4a36a0b7f3e61c2d58a9"
 _ERROR, _WARNING, _NOTICE = 3, 4, 5
 
 # Until a job has ended, a verdict waits this long for evidence that could change it.
@@ -121,6 +131,29 @@ class Announcer:
             self._announce(job, event, STALL_ID, _NOTICE, {})
         self._writer.save(job)
         return [StallAnnounced(job, identity), reviewed]
+
+    def slow(self, job: JobEvidence, profile: Profile) -> list[JobEvent]:
+        """Announce a slowdown that the profile shows, unless the same has been announced."""
+        known, slow = slow_of(job), judge(job, profile)
+        if not slow:
+            return []
+        if not known or known.until or (known.ranks, known.reason) != (slow.ranks, slow.reason):
+            rank, pid = (profile.ranks[0], profile.pid) if slow.ranks else (None, None)
+            now = timestamp(time.time_ns())
+            event = EventRow("slow", now, job.id, job.user, slow.summary, rank, pid, slow=slow)
+            details = {
+                "REASON": slow.reason,
+                "LOST_SHARE": slow.lost_share,
+                "ADVICE": " ".join(slow.advice),
+                "SINCE": slow.since,
+            }
+            self._announce(job, event, SLOW_ID, _WARNING, details)
+        return [FoundSlow(job, profile)]
+
+    def recovery(self, job: JobEvidence) -> None:
+        now = timestamp(time.time_ns())
+        event = EventRow("slow_cleared", now, job.id, job.user, "The job is no longer slow.")
+        self._announce(job, event, SLOW_ID, _NOTICE, {})
 
     def _announce(
         self,

@@ -34,10 +34,26 @@ _NAMED = [
     (re.compile(r"_?(save|write)_(model|checkpoint|ckpt|state|weights)\w*|save"), "saving"),
     (re.compile(r"_?load_(model|checkpoint|ckpt|state|weights|shard|pretrained)\w*"), "loading"),
     (
-        re.compile(r"_?(run_|do_)?(eval|evaluat(e|ion)|validat(e|ion))(_loop|_model|_step)?"),
+        re.compile(r"_?(run_|do_|log_)?(eval|evaluat(e|ion)|validat(e|ion))(_loop|_model|_step)?"),
         "evaluating",
     ),
     (re.compile(r"train(ing)?(_step|_loop|_epoch|_one_epoch)?|backward"), "training"),
+]
+# These happen within the other phases too, and are named only outside them or in training.
+_WITHIN_OTHERS = [
+    (re.compile(rf"({file})\.py$"), re.compile(function), phase)
+    for file, function, phase in (
+        (r"transformers/generation/utils", "generate", "generating"),
+        (r"torch/_dynamo/convert_frame", "_compile", "compiling"),
+        (r"torch/_inductor/compile_fx", "compile_fx", "compiling"),
+        (r"triton/(compiler/compiler|runtime/autotuner)", "compile|_bench", "compiling"),
+        (
+            r"^(?!.*/(site|dist)-packages/).*",
+            r"_?(run_|do_|log_)?(generat(e|ion)|(generate|sample|render|visuali[sz]e)_(sample|image"
+            r"|video|text|audio|example|preview|completion|prediction|response|output)s?\w*)",
+            "generating",
+        ),
+    )
 ]
 _LIBRARY_TRAINING = ("training_step", "backward")
 _FRESH_SAMPLE = 60 * SECOND
@@ -74,10 +90,8 @@ def activity_of(case: Case) -> Activity:
 
 
 def phase_of(stack: list[Frame]) -> Phase | None:
-    for index, frame in reversed(list(enumerate(stack))):
-        for file, function, phase in _KNOWN:
-            if function.fullmatch(frame.function) and file.search(frame.file):
-                return Phase(phase, index)
+    if known := _outermost(stack, _KNOWN):
+        return known
     named = [
         Phase(phase, index)
         for index, frame in enumerate(stack)
@@ -85,7 +99,18 @@ def phase_of(stack: list[Frame]) -> Phase | None:
         if function.fullmatch(frame.function)
         and (not is_library(frame.file) or frame.function in _LIBRARY_TRAINING)
     ]
+    named += filter(None, [_outermost(stack, _WITHIN_OTHERS)])
     return min(named, key=lambda each: each.name == "training", default=None)
+
+
+def _outermost(
+    stack: list[Frame], known: list[tuple[re.Pattern[str], re.Pattern[str], str]]
+) -> Phase | None:
+    for index, frame in reversed(list(enumerate(stack))):
+        for file, function, phase in known:
+            if function.fullmatch(frame.function) and file.search(frame.file):
+                return Phase(phase, index)
+    return None
 
 
 def _stacks_at_the_end(case: Case) -> tuple[list[ThreadStack], float]:

@@ -15,6 +15,7 @@ from rankwatch.diagnosis.retry import with_retry_advice
 from rankwatch.diagnosis.root_cause import Chain
 from rankwatch.diagnosis.rules.gpu import gpus_of
 from rankwatch.diagnosis.rules.link_flaps import link_flaps
+from rankwatch.diagnosis.slow.profiles import pace_of, slow_of
 from rankwatch.model.causes import cause_info
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.identity import finding_id
@@ -223,6 +224,8 @@ def _job(job: JobEvidence, chain: Chain) -> Job:
         other_error=chain.other_error,
         past_failures=past_failures(chain),
         link_flaps=link_flaps(job),
+        slow=slow_of(job),
+        pace=pace_of(job),
     )
 
 

@@ -18,6 +18,7 @@ from rankwatch.model.last_moments import (
 )
 from rankwatch.model.lookup import PastDeath
 from rankwatch.model.memory import MemoryHolders, Surroundings, WorkersReading
+from rankwatch.model.pace import PaceRecord, Slowdown
 from rankwatch.model.process import (
     CLOCK_TICK,
     OomKill,
@@ -239,6 +240,8 @@ class JobEvidence(Record):
     events_lost_at: int | None = None
     ended: bool = False
     discarded: bool = False
+    pace: PaceRecord | None = None
+    slowdown: Slowdown | None = None
 
     @property
     def owner(self) -> int:

@@ -49,3 +49,4 @@ class Gpu(Record):
     errors: list[GpuError] = []
     instance: int | None = None  # this process's under MIG; `used` and `others` are then of that
     recovery: str | None = None  # "reset" or "reboot", if the driver asks for one
+    clock: int | None = None  # of its cores, in MHz

@@ -113,6 +113,7 @@ class Heartbeat(Record):
     ran: int | None = None  # while they are off, when it was last seen to run its script
     backlog: Backlog | None = None
     aborted: int | None = None  # when PyTorch's watchdog gave up on a communicator
+    caller: int = 0  # the thread that calls, as the rank itself numbers it
 
     @property
     def used(self) -> list[Communicator]:

@@ -14,6 +14,7 @@ from rankwatch.model.heartbeats import Network, RankView, Silence
 from rankwatch.model.last_moments import Progress, ThreadStack, Traceback
 from rankwatch.model.lookup import PastDeath
 from rankwatch.model.memory import MemoryHolders
+from rankwatch.model.pace import Interval, Profile
 from rankwatch.model.process import NativeCode, ProcessKey, Trap
 from rankwatch.model.record import Record
 from rankwatch.model.report import LeftFile, Placement
@@ -162,6 +163,17 @@ class StallReviewed(JobEvent):
 
 class StallAnnounced(JobEvent):
     stall: str | None  # identifies it; None once it has cleared
+
+
+class PaceSampled(JobEvent):
+    keys: dict[int, ProcessKey]  # by rank
+    interval: Interval | None  # None if a rank could not be read
+
+
+class FoundSlow(JobEvent):
+    """Diagnosis has found a slowdown in the profile."""
+
+    profile: Profile
 
 
 SilenceEvent: TypeAlias = (

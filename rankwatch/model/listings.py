@@ -16,6 +16,7 @@ from rankwatch.model.report import (
     Phase,
     Placement,
     Report,
+    Slow,
     Stall,
     Step,
     Thread,
@@ -83,10 +84,14 @@ class RankRow(Record):
     failure_summary: str | None = None
     stall_summary: str | None = None
     waiting_summary: str | None = None
+    slow_summary: str | None = None
+    slow: bool = False  # this rank slows its job down
 
 
 class EventRow(Record):
-    kind: str  # "death", "memory_warning", "stall", "stall_cleared" or, in a stream, "gap"
+    # "death", "memory_warning", "stall", "stall_cleared", "slow", "slow_cleared" or, in a stream,
+    # "gap"
+    kind: str
     time: str
     job: str
     user: str
@@ -103,6 +108,7 @@ class EventRow(Record):
     rank_pids: list[int] = []  # of those that were alive
     retry_can_help: bool | None = None
     avoid_node: bool | None = None
+    slow: Slow | None = None
 
 
 class EventPage(Record):
@@ -144,7 +150,7 @@ def grouped(items: "Iterable[T]", stack_of: "Callable[[T], list[Frame]]") -> "li
 def job_row(report: Report) -> JobRow:
     root = report.root_cause
     return JobRow(
-        **vars(report.job),
+        **vars(report.job.replace(pace=None)),
         final=report.final,
         cause=root.cause if root else None,
         summary=root.summary if root else None,
@@ -198,7 +204,7 @@ def level_at(curve: list[tuple[float, int]], moment: float) -> int:
 
 def _rank_row(report: Report, finding: Finding) -> RankRow:
     job, root, memory, gpus = report.job, report.root_cause, finding.memory, finding.gpus
-    hang = job.stall or job.waiting
+    hang, slow = job.stall or job.waiting, job.slow_now
     loads = [each.utilization for each in gpus if each.utilization is not None]
     row = RankRow(
         job=job.id,
@@ -233,6 +239,8 @@ def _rank_row(report: Report, finding: Finding) -> RankRow:
         failure_summary=root.summary if root else None,
         stall_summary=job.stall.summary if job.stall else None,
         waiting_summary=job.waiting.summary if job.waiting else None,
+        slow_summary=slow.summary if slow else None,
+        slow=bool(slow and finding.rank in slow.ranks),
     )
     if curve := held_over_time(memory):
         start, end = curve[0][0], curve[-1][0]

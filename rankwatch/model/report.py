@@ -5,6 +5,8 @@ from rankwatch.model.clusters import Workload as Workload
 from rankwatch.model.clusters import names_of
 from rankwatch.model.gpus import Gpu as Gpu
 from rankwatch.model.record import Record
+from rankwatch.model.slowdowns import Pace as Pace
+from rankwatch.model.slowdowns import Slow as Slow
 from rankwatch.model.stalls import Collective as Collective
 from rankwatch.model.stalls import Stall as Stall
 from rankwatch.model.verdicts import Cause as Cause
@@ -76,7 +78,7 @@ class WorkerStack(Record):
 
 
 class Phase(Record):
-    name: str  # "loading", "saving", "evaluating", "fetching data" or "training"
+    name: str  # such as "loading", "saving", "fetching data" or "training"; see docs/report.md
     frame: int  # the index in the stack of the frame that shows it
 
 
@@ -328,6 +330,12 @@ class Job(Record):
     slurm_array: str | None = None  # as in "41_3"
     pod: Pod | None = None
     workload: Workload | None = None
+    slow: Slow | None = None  # the latest slowdown, also once it is over
+    pace: Pace | None = None
+
+    @property
+    def slow_now(self) -> Slow | None:
+        return self.slow if self.slow and not self.slow.until and self.state == "running" else None
 
     @property
     def names(self) -> list[str]:

@@ -23,6 +23,8 @@ class Settings(Record):
     metrics_port: int = 0
     fleet_url: str = ""
     fleet_seconds: float = 15.0
+    slow_ranks: bool = True
+    pace_seconds: float = 4.0
 
 
 RANGES = {
@@ -35,4 +37,5 @@ RANGES = {
     "store_megabytes": (0.1, 1000000),
     "metrics_port": (0, 65535),
     "fleet_seconds": (1, 3600),
+    "pace_seconds": (0.5, 600),
 }

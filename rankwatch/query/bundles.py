@@ -32,7 +32,7 @@ def make_bundle(job: JobEvidence, subject: str | None) -> Bundle:
 
 
 def verdict_of(report: Report) -> str | None:
-    told = report.root_cause or report.job.stall
+    told = report.root_cause or report.job.stall or report.job.slow
     return told.summary if told else None
 
 

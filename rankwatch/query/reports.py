@@ -194,7 +194,7 @@ class Queries:
         failures = [
             (order(job.uid, _went_wrong(job.report)), job.report)
             for job in known
-            if job.report.root_cause or job.report.job.stall
+            if job.report.root_cause or job.report.job.stall or job.report.job.slow_now
             if job.report.job.id not in outdated
         ]
         place, report = max(failures, key=lambda failure: failure[0], default=(None, None))
@@ -267,7 +267,7 @@ def _beginning(report: Report) -> tuple[str, str]:
 
 
 def _went_wrong(report: Report) -> str:
-    root, stall = report.root_cause, report.job.stall
+    root, stall = report.root_cause, report.job.stall or report.job.slow_now
     return (root.time if root else stall and stall.since) or report.job.started or ""
 
 

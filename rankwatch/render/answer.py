@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _SCREEN = 24
 # How many rows of each section stay, where the answer would not fit on the screen.
 _FIRST_TO_GO = [
+    ("Slow", 0),
     ("Warned", 0),
     ("Clocks", 0),
     ("Then", 1),

@@ -1,7 +1,7 @@
 """What there is to say of a report, for a screen or a page to lay out."""
 
 from rankwatch.model.causes import cause_info, is_failure
-from rankwatch.model.report import Finding, OtherMatch, Report, Sender, Stall
+from rankwatch.model.report import Finding, OtherMatch, Report, Sender, Slow, Stall
 from rankwatch.model.text import duration, gist, seconds_between, sentence
 from rankwatch.model.tiers import WITH_PROBES
 from rankwatch.render import times
@@ -54,6 +54,8 @@ def explain(report: Report) -> Explanation:
         if subject and main is not subject:
             link = "It follows from this:" if subject.caused_by else "Its job failed:"
             told.preface = [subject.summary, link]
+    elif report.job.slow:
+        told = _slow(report, report.job.slow)
     else:
         told = Explanation(subject.summary, {}) if subject else _no_failure(report)
     if not subject:
@@ -108,7 +110,7 @@ def _node_sections(report: Report) -> dict[str, list[str]]:
 def _origin(report: Report, subject: Finding | None) -> Finding | None:
     """The finding that gets the full explanation."""
     root = report.finding(report.root_cause.id) if report.root_cause else None
-    is_held_up = report.job.stall or report.job.waiting
+    is_held_up = report.job.stall or report.job.waiting or report.job.slow
     if not subject or ((root or is_held_up) and not is_failure(subject.cause)):
         return root
     seen = {subject.id}
@@ -138,6 +140,7 @@ def _explanation(report: Report, finding: Finding) -> Explanation:
         "Earlier": _earlier_rows(report, finding),
         "Again": [finding.recurrence.summary] if finding.recurrence else [],
         "Warned": _warnings(report, finding),
+        "Slow": [report.job.slow.summary] if report.job.slow else [],
         "Then": later_events(report, finding),
         "Left": leftover_rows(report.job),
         **_node_sections(report),
@@ -171,6 +174,29 @@ def _stall(report: Report, stall: Stall) -> Explanation:
         "Unknown": stall.missing,
     }
     return Explanation(stall.summary, sections, when, stall.advice, lead, stall)
+
+
+def _slow(report: Report, slow: Slow) -> Explanation:
+    job = report.job
+    elapsed = duration(seconds_between(job.started or slow.since, slow.since))
+    span = f"Since {times.precise(slow.since)}"
+    if slow.until:
+        span = f"From {times.precise(slow.since)} to {times.precise(slow.until)}"
+    outcome = {"running": "is still running", "completed": "completed"}.get(job.state, "has ended")
+    when = f"{span}, {elapsed} into {job.program}. Inferred; the job {outcome}."
+    lead = next(
+        (each for each in report.findings if each.role == "rank" and each.rank in slow.ranks), None
+    )
+    ranks = {each.rank for each in report.findings if each.role == "rank"}
+    has_other_nodes = len(ranks) < (job.world_size or 0) and not spans_nodes(report)
+    other_nodes = f"Whether another node is slower: rankwatch why --job {job.id} --hosts NODES"
+    sections = {
+        "GPU": gpu_rows(job, lead) if lead and lead.gpus else [],
+        **_node_sections(report),
+        "Basis": slow.basis,
+        "Unknown": slow.missing + [other_nodes] * has_other_nodes,
+    }
+    return Explanation(slow.summary, sections, when, slow.advice)
 
 
 def _warnings(report: Report, finding: Finding) -> list[str]:

@@ -22,7 +22,7 @@ _RANK_COLUMNS: dict[str, Callable[[RankRow], str]] = {
     "USER": lambda row: row.user,
     "RANK": lambda row: row.role if row.rank is None else str(row.rank),
     "PID": lambda row: str(row.pid),
-    "STATE": lambda row: "stalled" if row.stalled else "waiting" if row.waiting else row.cause,
+    "STATE": lambda row: _state(row),
     "RSS": lambda row: "?" if row.rss is None else size(row.rss),
     "WORKERS": lambda row: str(row.workers) if row.role == "rank" else "",
     "GPU": lambda row: _gpu(row),
@@ -33,10 +33,16 @@ _OPTIONAL = ("GPU", "LAST COLLECTIVE")
 # On a narrow terminal.
 _FIRST_TO_GO = ("COMMAND", "WORKERS", "USER", "RSS")
 _LABELS = {"memory_warning": "Warning: ", "stall": "Stalled: "}
-_EVENT_TONES: dict[str, Tone] = {"death": "bad", "stall": "bad", "stall_cleared": "good"}
+_EVENT_TONES: dict[str, Tone] = {
+    "death": "bad",
+    "stall": "bad",
+    "stall_cleared": "good",
+    "slow_cleared": "good",
+}
 # Any other is a cause of failure.
 _STATE_TONES: dict[str, Tone] = {
     "running": "",
+    "slow": "warning",
     "completed": "good",
     "waiting": "warning",
     "unknown": "warning",
@@ -108,7 +114,15 @@ def _tones(states: list[str]) -> list[Tone]:
 def _outcome(job: JobRow) -> str:
     if job.cause and job.cause != "unknown":
         return job.cause
-    return "stalled" if job.stall and job.state == "running" else job.state
+    if job.stall and job.state == "running":
+        return "stalled"
+    return "slow" if job.slow_now else job.state
+
+
+def _state(row: RankRow) -> str:
+    if row.stalled or row.waiting:
+        return "stalled" if row.stalled else "waiting"
+    return "slow" if row.slow else row.cause
 
 
 def _gpu(row: RankRow) -> str:

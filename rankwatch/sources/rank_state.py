@@ -31,7 +31,7 @@ _CALLS = {
     "child": ((61, 247), (260, 95)),
 }
 _ARCHITECTURE = {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)
-_CALL_KINDS = {
+CALL_KINDS = {
     number: kind
     for kind, numbers in _CALLS.items()
     for number in (() if _ARCHITECTURE is None else numbers[_ARCHITECTURE])
@@ -170,7 +170,7 @@ def _wait(pid: int, main: str, state: bytes | None) -> Wait | None:
         return None
     wait = None
     if len(call) > 3:
-        wait = _in_call(pid, _CALL_KINDS.get(int(call[0])), int(call[1], 16), int(call[2], 16))
+        wait = _in_call(pid, CALL_KINDS.get(int(call[0])), int(call[1], 16), int(call[2], 16))
         if wait and not rights_of(pid):
             wait = Wait(wait.kind)
     by_function = next(

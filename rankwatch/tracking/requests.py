@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.heartbeats import Silence
+from rankwatch.model.pace import Profile
 from rankwatch.model.process import Process, ProcessKey
 from rankwatch.model.record import Record
 from rankwatch.model.report import MemoryWarning
@@ -82,6 +83,19 @@ class ExamineFailingRanks(Record):
 
 class ReviewStall(Record):
     """Diagnose the job, and announce a stall that began or cleared. Answer with StallReviewed."""
+
+    job: JobEvidence
+
+
+class ReviewProfile(Record):
+    """Answer with FoundSlow if the profile shows a slowdown, and announce one that is new."""
+
+    job: JobEvidence
+    profile: Profile
+
+
+class AnnounceRecovery(Record):
+    """The job is no longer slow."""
 
     job: JobEvidence
 
@@ -171,6 +185,8 @@ Request: TypeAlias = (
     | ExamineRanks
     | ExamineFailingRanks
     | ReviewStall
+    | ReviewProfile
+    | AnnounceRecovery
     | AnnounceWarning
     | ReadOutput
     | NameFaults

@@ -7,7 +7,13 @@ from rankwatch.model import events
 from rankwatch.model.clusters import container_at
 from rankwatch.model.events import Event
 from rankwatch.model.evidence import JobEvidence, Member, Node
-from rankwatch.model.job_events import EarlierDeathsFound, JobEvent, SilenceEvent
+from rankwatch.model.job_events import (
+    EarlierDeathsFound,
+    FoundSlow,
+    JobEvent,
+    PaceSampled,
+    SilenceEvent,
+)
 from rankwatch.model.oom_daemons import memory_watchdog
 from rankwatch.model.process import SECOND, OomLogEntry, Process, ProcessKey
 from rankwatch.model.requests import RegisterRank
@@ -20,6 +26,7 @@ from rankwatch.tracking.job_detection import has_failed, only_hosted_others
 from rankwatch.tracking.job_facts import record_job_event
 from rankwatch.tracking.memory import record_memory
 from rankwatch.tracking.memory_warning import MemoryLimit, warn
+from rankwatch.tracking.pace import Paces
 from rankwatch.tracking.process_facts import (
     Relays,
     follow_clock,
@@ -77,6 +84,7 @@ class Tracker:
         self._gpus = Gpus()
         self._shared = SharedRecords()
         self._silences = Silences(int(self._settings.stall_seconds * SECOND))
+        self.paces = Paces()
 
     @property
     def jobs(self) -> dict[str, JobEvidence]:
@@ -87,6 +95,8 @@ class Tracker:
         match event:
             case JobEvent() if isinstance(event, SilenceEvent):
                 return self._silences.record(event)
+            case PaceSampled() | FoundSlow():
+                return self.paces.record(event)
             case EarlierDeathsFound():
                 return record_job_event(event.replace(deaths=self._shared.deaths(event.deaths)))
             case JobEvent():
@@ -134,6 +144,7 @@ class Tracker:
     def advance(self, now: int) -> list[Request]:
         """Confirm, end and forget the jobs whose time has come."""
         self._silences.keep_only(self.jobs)
+        self.paces.keep_only(self.jobs)
         for job in list(self.jobs.values()):
             if job.tentative:
                 self._roles.slots.confirm(job, now)

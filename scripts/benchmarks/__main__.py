@@ -22,6 +22,7 @@ from benchmarks import (
     scale,
     second_kills,
     sick_store,
+    slow_ranks,
 )
 
 BENCHMARKS = {
@@ -46,6 +47,8 @@ BENCHMARKS = {
     "slowdown": calls.on_the_host,
     "heartbeats": heartbeats.probe_cost,
     "stall": heartbeats.time_to_flag,
+    "slow-ranks": slow_ranks.accuracy,
+    "slow-cost": slow_ranks.cost,
     "catalogue": jobs.catalogue,
     "compositions": compositions.accuracy,
     "guest-slowdown": calls.in_the_guest,

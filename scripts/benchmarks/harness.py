@@ -34,11 +34,16 @@ class Result:
 
 
 @contextmanager
-def daemon(state: str | None = None, tier: str = "libbpf") -> Iterator["subprocess.Popen[str]"]:
-    """One that watches this process's tree, and that clients started from here will find."""
+def daemon(
+    state: str | None = None, tier: str = "libbpf", more: str = ""
+) -> Iterator["subprocess.Popen[str]"]:
+    """One that watches this process's tree, and that clients started from here will find.
+
+    Every feature is on, unless `more` has settings that say otherwise.
+    """
     with tempfile.TemporaryDirectory() as folder:
         settings = Path(folder, "config.toml")
-        settings.write_text(f"metrics_file = '{folder}/rankwatch.prom'")  # all else is on anyway
+        settings.write_text(f"metrics_file = '{folder}/rankwatch.prom'\n{more}")
         os.environ.update(
             RANKWATCH_SOCKET=f"{folder}/socket",
             RANKWATCH_STATE_DIR=state or folder,

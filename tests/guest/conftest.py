@@ -58,7 +58,10 @@ def disks(request, tmp_path_factory):
     wheel = request.getfixturevalue("wheel")
     folder = tmp_path_factory.mktemp("guest")
     disks = [checkout_disk(wheel, folder, [nccl_library(), build_fake_nvml(folder)])]
-    if any(kernel_of(item) and suite_of(item) != "ci" for item in request.session.items):
+    if any(
+        kernel_of(item) and suite_of(item) not in ("ci", "slow-ranks")
+        for item in request.session.items
+    ):
         disks.append(torch_disk())
     return base_image(), disks
 

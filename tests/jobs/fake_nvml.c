@@ -1,7 +1,7 @@
 // A libnvidia-ml.so.1 with two GPUs. Each call reads their state from $FAKE_NVML or /run/fake-nvml:
 //   process GPU PID MIB [INSTANCE] | lost GPU | ecc GPU COUNT | xid GPU NUMBER [INSTANCE]
 //   throttle GPU BITS | idle GPU 1 | unlisted GPU MIB | hang | crash | init ERROR
-//   by_address GPU ERROR
+//   by_address GPU ERROR | clock GPU MHZ
 // To open GPU N it opens $FAKE_NVML.N. It opens all at the start, unless told not to attach.
 #include <fcntl.h>
 #include <stdio.h>
@@ -124,6 +124,7 @@ QUERY(Name, (device gpu, char *text), strcpy(text, "Fake 24GB"))
 QUERY(PciInfo_v3, (device gpu, struct pci *pci), sprintf(pci->address, "00000000:%dB:00.0", 3 + gpu->index))
 QUERY(UtilizationRates, (device gpu, unsigned *rates), rates[0] = setting("idle", gpu) ? 0 : 97, rates[1] = 40)
 QUERY(Temperature, (device gpu, int sensor, unsigned *degrees), *degrees = 61 + gpu->index)
+QUERY(ClockInfo, (device gpu, int kind, unsigned *megahertz), *megahertz = setting("clock", gpu) ?: 1980)
 QUERY(PowerUsage, (device gpu, unsigned *milliwatts), *milliwatts = 310500)
 QUERY(EnforcedPowerLimit, (device gpu, unsigned *milliwatts), *milliwatts = 350000)
 QUERY(CurrentClocksThrottleReasons, (device gpu, u64 *bits), *bits = setting("throttle", gpu))

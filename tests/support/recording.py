@@ -48,8 +48,9 @@ def record(stores, test, folder, is_guest=False):
         bundle = make_bundle(job if is_guest else _without_this_machine(job), None)
         report = diagnose_bundle(bundle)
         told = report.root_cause or report.job.stall
-        if told or report.final or report.job.waiting:
-            by_verdict[told.cause if told else report.job.state, report.tier] = bundle
+        if told or report.final or report.job.waiting or report.job.slow:
+            state = "slow" if report.job.slow else report.job.state
+            by_verdict[told.cause if told else state, report.tier] = bundle
     name = re.sub(r"\W+", "-", re.sub(r"^.*/test_|(?<=::)test_|\.py|@\w+$", "", test)).strip("-")
     for (cause, tier), bundle in by_verdict.items():
         text = json.dumps(bundle.to_dict(), separators=(",", ":"))

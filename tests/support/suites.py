@@ -6,7 +6,7 @@ GUEST_FILES = {"test_bcc_tier.py": "bcc", "test_catalogue_in_tiers.py": "tiers"}
 QUICK_HOST_FILES = {"test_catalogue.py", "test_run.py", "test_logs.py", "test_same_error.py"}
 KERNELS = ["6.1", "6.12", "newest"]
 SUITES = ["ci", "host", "torch", "frameworks", "nccl", "gpu", "systems", *GUEST_FILES.values()]
-SUITES += ["fleet", "kubernetes", *(f"linux-{kernel}" for kernel in KERNELS)]
+SUITES += ["fleet", "kubernetes", "slow-ranks", *(f"linux-{kernel}" for kernel in KERNELS)]
 
 
 def pytest_addoption(parser):
@@ -30,6 +30,8 @@ def suite_of(item):
         if item.get_closest_marker(name):
             return name
     is_extra, kernel = item.get_closest_marker("full"), kernel_of(item)
+    if is_extra and item.path.name == "test_slow_ranks.py":
+        return "slow-ranks"
     if not kernel:
         return "host" if is_extra else "ci"
     in_ci = item.get_closest_marker("ci_kernel")
@@ -61,5 +63,6 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if _is_wanted(item, suites)]
     for item in items:
         # Otherwise each worker would build the wheel and boot the guests for itself.
-        if kernel_of(item) or "wheel" in item.fixturenames:
+        # The ranks of `slow-ranks` would slow each other down.
+        if kernel_of(item) or "wheel" in item.fixturenames or suite_of(item) == "slow-ranks":
             item.add_marker(pytest.mark.xdist_group("guest"))

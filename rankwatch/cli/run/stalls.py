@@ -1,4 +1,4 @@
-"""Tells on `run`'s stderr when its job stalls, and when that clears."""
+"""Tells on `run`'s stderr when its job stalls or is slow, and when that clears."""
 
 import os
 import re
@@ -31,7 +31,7 @@ class StallPrinter:
         for event in self._watcher.client().events(pid=self._pid):
             if self._finished:
                 return
-            if event.kind in ("stall", "stall_cleared"):
+            if event.kind in ("stall", "stall_cleared", "slow", "slow_cleared"):
                 line = stall_line(event)
                 note_own_line(line)
                 # Not through sys.stderr, whose lock a blocked write would hold at the exit.
@@ -40,5 +40,6 @@ class StallPrinter:
 
 def stall_line(event: EventRow) -> str:
     summary = _COUNT.sub(r"\1 no. ", printable(event.summary)[:_MAX_SUMMARY])
-    more = f" See `rankwatch why --job {printable(event.job)}`." if event.kind == "stall" else ""
+    more = f" See `rankwatch why --job {printable(event.job)}`."
+    more *= event.kind in ("stall", "slow")
     return f"rankwatch: {summary}{more}"

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from rankwatch.daemon.api.server import Server
+from rankwatch.diagnosis.slow.profiles import slow_of
 from rankwatch.model.causes import CAUSES, is_failure
 from rankwatch.model.listings import EventRow
 from rankwatch.tracking.memory_warning import memory_limits
@@ -50,6 +51,7 @@ class Collector:
             yield _family(f"{name}_total", "counter", meaning, counts)
         warnings = self._events["memory_warning", None]
         yield _counter("memory_warnings", "Warnings that a job nears a memory limit.", warnings)
+        yield _counter("slowdowns", "Slowdowns found in running jobs.", self._events["slow", None])
         yield _counter("node_faults", "Events that say to avoid this node.", self._node_faults)
 
     def _of_jobs(self) -> Iterator[str]:
@@ -57,9 +59,12 @@ class Collector:
         running = [job for job in jobs if job.is_listed and not job.ended]
         ranks = sum(rank.alive for job in running for rank in job.with_role("rank"))
         stalled = sum(bool(job.announced_stall) for job in running)
+        lost = [slow.lost_share for slow in map(slow_of, running) if slow and not slow.until]
         used = (1 - limit.room / limit.limit for job in running for limit in memory_limits(job))
         yield _gauge("jobs", "Running jobs.", len(running))
         yield _gauge("stalled_jobs", "Running jobs that are stalled.", stalled)
+        yield _gauge("slow_jobs", "Running jobs that are slow.", len(lost))
+        yield _gauge("slow_lost_ratio", "Share of time lost by the slowest.", max(lost, default=0))
         yield _gauge("ranks", "Living ranks.", ranks)
         yield _gauge("memory_limit_ratio", "Use of the fullest limit.", max(used, default=0))
 

@@ -26,7 +26,7 @@ LONG_WAIT_THRESHOLDS = 15
 _RENDEZVOUS_THRESHOLDS = 2
 _TIMES_THE_EARLIER_PAUSE = 3
 _STEPS_OF_A_TRAINER = 3
-_GOOD_REASONS = ("saving", "evaluating")
+_GOOD_REASONS = ("saving", "evaluating", "generating", "compiling")
 # How a server's first rank hands out requests.
 HANDING_OUT = ("broadcast", "recv", "scatter")
 
@@ -67,7 +67,8 @@ class Hang(Record):
     kind: str
     culprits: list[Position]
     waiting: list[Position]
-    # "saving", "evaluating", "starting", "usual", "lock", "idle", "unread", "elsewhere" or "gpus"
+    # One of _GOOD_REASONS, or "own_task", "starting", "usual", "lock", "idle", "unread",
+    # "elsewhere" or "gpus"
     excuse: str | None = None
     calls: dict[int, AnyCall] = {}  # of a mismatch, by rank, where they first differ
 
@@ -162,13 +163,18 @@ def _excuse(position: Position, waiting: list[Position], silence: Silence) -> st
     alone = position.phase == "saving" or all(each.phase != position.phase for each in waiting)
     if position.phase in _GOOD_REASONS and recent and (alone or progressing):
         return position.phase
+    # A barrier is how a script says that the others are meant to wait.
+    at_a_barrier = waiting and all(each.function == "barrier" for each in waiting)
+    is_short = silence.lasted < LONG_WAIT_THRESHOLDS * silence.patience
+    if position.rank == 0 and at_a_barrier and view.working and is_short and not silence.starting:
+        return "own_task"
     # Start-up has broadcasts, barriers and gathers.
     reduces = any(
         each.lacks_ebpf and (each.in_backward or each.op == "all_reduce") for each in waiting
     )
     if (position.lacks_ebpf or view.is_near_limit) and not position.stack and progressing:
         # It may well be saving or evaluating.
-        return "unread" if silence.lasted < LONG_WAIT_THRESHOLDS * silence.patience else None
+        return "unread" if is_short else None
     if silence.starting and progressing and not reduces:
         return "starting"
     rhythm = position.case.job.rhythm

@@ -34,6 +34,9 @@ _STORAGE = "Check the file system and the disk or server behind it (dmesg, mount
 _EXCUSES = {
     "saving": "saving",
     "evaluating": "evaluating",
+    "generating": "generating",
+    "compiling": "compiling",
+    "own_task": "at work on a task of its own",
     "starting": "still starting up",
     "usual": "at a place where it has been slow before",
     "idle": "idle",

@@ -13,6 +13,7 @@ _NOT_THE_GPU = "GPU memory: a lack of that raises an exception, it does not kill
 _RAY_THRESHOLD = 0.15
 _PLENTY = 0.3
 _ROOM = 0.05
+_IN_THE_LOOP = ("training", "generating", "compiling")
 _CURRENT_SAMPLE_SECONDS = 10
 
 
@@ -125,7 +126,7 @@ def memory_pattern(case: Case, shortage: Shortage) -> MemoryPattern:
     phase = activity.phase.name if activity.phase and is_current else None
     # A function named train can do anything, loading included.
     return MemoryPattern(
-        case.job, case.member, case.time or 0, shortage, None if phase == "training" else phase
+        case.job, case.member, case.time or 0, shortage, None if phase in _IN_THE_LOOP else phase
     )
 
 

@@ -9,7 +9,7 @@ from rankwatch.model.text import sentence
 
 Placed = tuple[NodeView, FindingSummary]
 
-_GOOD_REASONS = ("saving", "evaluating", "loading")
+_GOOD_REASONS = ("saving", "evaluating", "generating", "compiling", "loading")
 # A rank may be at work for long before it has entered this many collectives.
 _STARTING = 8
 # A rank that loses a peer this long before the waiting ones give up has lost someone else.

@@ -22,6 +22,7 @@ from rankwatch.diagnosis.nodes.node_report import (
     seconds_of,
 )
 from rankwatch.diagnosis.nodes.root_cause import Blame, is_stopped_by_its_launcher
+from rankwatch.diagnosis.nodes.slow import slow_across
 from rankwatch.diagnosis.retry import with_retry_advice
 from rankwatch.model.causes import cause_info
 from rankwatch.model.folding import some_nodes
@@ -313,6 +314,7 @@ class _Merge:
             state=state,
             stall=stall if stall and stall.cause else None,
             waiting=stall if stall and not stall.cause else None,
+            slow=slow_across(self._views),
             unfinished_checkpoint=next(filter(None, checkpoints), None),
             link_flaps=[
                 flap.replace(last=corrected(flap.last, view.ahead))

@@ -30,10 +30,13 @@ from rankwatch.model.report import (
     Report,
     Sender,
 )
+from rankwatch.model.slowdowns import Pace, PacePoint
 
 _MESSAGE = 300
-_TIMES = ("time", "since", "started")
+_LATEST_POINTS, _OLDER_POINTS = 10, 6
+_TIMES = ("time", "since", "started", "until")
 _LARGEST_WORLD = 1 << 20
+_LONGEST_RUN = 1e9
 UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError)
 
 # From closing its connections to the exit of a rank, and to its peers' noticing.
@@ -71,7 +74,7 @@ def condense(report: Report, host: str, busy: Collection[tuple[int, bool]] = ())
     briefs = [brief(each) for each in report.findings]
     return NodeReport(
         host=host,
-        job=report.job,
+        job=report.job.replace(pace=_in_brief(report.job.pace)),
         briefs=briefs,
         tier=report.tier,
         final=report.final,
@@ -83,6 +86,33 @@ def condense(report: Report, host: str, busy: Collection[tuple[int, bool]] = ())
     )
 
 
+def _in_brief(pace: Pace | None) -> Pace | None:
+    """Keep the latest points and a few of the rest, since a merge reads those of every node."""
+    if not pace:
+        return None
+    older, latest = pace.points[:-_LATEST_POINTS], pace.points[-_LATEST_POINTS:]
+    size = -(-len(older) // _OLDER_POINTS) or 1
+    groups = (older[at : at + size] for at in range(0, len(older), size))
+    return pace.replace(points=[*map(_as_one, groups), *latest])
+
+
+def _as_one(points: list[PacePoint]) -> PacePoint:
+    seconds, paced = (
+        sum(each.seconds for each in points),
+        [each for each in points if each.step_seconds],
+    )
+    steps = sum(each.seconds / (each.step_seconds or 1) for each in paced)
+    waiting = zip(
+        *([share * each.seconds for share in each.waiting] for each in points), strict=True
+    )
+    return PacePoint(
+        points[-1].time,
+        seconds,
+        sum(each.seconds for each in paced) / steps if steps else None,
+        [round(sum(each) / seconds, 2) for each in waiting],
+    )
+
+
 def check_times(reply: Reply) -> None:
     """Raises one of UNREADABLE unless every time and size that a merge relies on makes sense."""
     times: list[str | None] = [reply.time]
@@ -90,7 +120,11 @@ def check_times(reply: Reply) -> None:
         job = part.job
         if not job.started or not 0 <= (job.world_size or 0) <= _LARGEST_WORLD:
             raise Malformed("a job without a start, or of an impossible size")
-        times += [job.started, *(each.since for each in (job.stall, job.waiting) if each)]
+        times += [job.started, *(each.since for each in (job.stall, job.waiting, job.slow) if each)]
+        times += [job.slow.until] if job.slow else []
+        times += [each.time for each in job.pace.points] if job.pace else []
+        if job.pace and not all(0 < each.seconds < _LONGEST_RUN for each in job.pace.points):
+            raise Malformed("a pace over an impossible time")
         times += [each.time for each in job.warnings]
         times += [each.started for each in part.other_matches]
         for brief in part.briefs:

@@ -9,6 +9,7 @@ from rankwatch.model.report import Report
 from rankwatch.render.explanation import Explanation, explain
 from rankwatch.render.page.markup import Markup, bullets, joined, preformatted, section, tag
 from rankwatch.render.page.memory import memory_charts
+from rankwatch.render.page.pace import pace_charts
 from rankwatch.render.page.stacks import stack_section
 from rankwatch.render.page.style import STYLE
 from rankwatch.render.page.timeline import timeline
@@ -40,6 +41,7 @@ def render_page(report: Report, version: str) -> str:
         _verdict(report, told),
         section("Evidence", _evidence(told)),
         section("Memory", charts),
+        section("Pace", pace_charts(report)),
         section("Order of events", timeline(report)),
         stack_section(report, told),
         section(f"Last output of {told.finding.name}", preformatted(output))
@@ -55,7 +57,8 @@ def render_page(report: Report, version: str) -> str:
 
 def _verdict(report: Report, told: Explanation) -> Markup:
     job, about = report.job, told.finding
-    state = "stalled" if job.stall and job.state == "running" else job.state
+    state: str = "slow" if job.slow_now else job.state
+    state = "stalled" if job.stall and job.state == "running" else state
     judged = told.stall if told.stall and not report.root_cause else about
     badges = [tag("span", state, class_="badge")]
     if judged and judged.cause and is_failure(judged.cause):

@@ -1,4 +1,4 @@
-"""Draws bytes over time as SVG."""
+"""Draws a quantity over time as SVG."""
 
 import math
 from typing import NamedTuple
@@ -18,6 +18,16 @@ _TIME_UNITS = [("days", 86400), ("h", 3600), ("min", 60), ("s", 1)]
 _SIZE_UNITS = [("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)]
 
 
+class Quantity(NamedTuple):
+    name: str
+    units: list[tuple[str, int]]  # the largest first
+
+
+BYTES = Quantity("Memory", _SIZE_UNITS)
+STEP_TIME = Quantity("Pace", [("s", 1_000_000), ("ms", 1000)])  # in microseconds
+PER_CENT = Quantity("Waiting", [("%", 100)])  # in hundredths of one
+
+
 class Series(NamedTuple):
     label: str
     curve: Curve
@@ -33,6 +43,7 @@ class Chart(NamedTuple):
     origin: float  # the time that is labelled 0
     start: float
     end: float
+    quantity: Quantity = BYTES
 
 
 class _Scale:
@@ -55,7 +66,7 @@ def draw(chart: Chart) -> Markup:
     highest = max((level for each in series for _, level in each.curve), default=0)
     limit = chart.limit if chart.limit and chart.limit[0] <= _LIMIT_IN_REACH * highest else None
     scale = _Scale(chart.start, chart.end, max(highest, limit[0] if limit else 0))
-    shapes = [*_size_axis(scale), *_time_axis(scale, chart.origin)]
+    shapes = [*_level_axis(scale, chart.quantity), *_time_axis(scale, chart.origin)]
     # The culprit last, so that nothing covers it.
     shapes += [
         _shape(each, scale) for each in sorted(series, key=lambda each: each.style == "culprit")
@@ -68,7 +79,7 @@ def draw(chart: Chart) -> Markup:
     legend = [tag("li", each.label, class_=each.style) for each in series]
     if chart.limit and not limit:
         legend.append(tag("li", f"{chart.limit[1]}, above this chart", class_="beyond"))
-    description = f"Memory over time. {chart.title}"
+    description = f"{chart.quantity.name} over time. {chart.title}"
     return tag(
         "figure",
         tag("h3", chart.title) if chart.title else "",
@@ -101,9 +112,9 @@ def _marks(marks: list[tuple[float, str]], scale: _Scale) -> list[Markup]:
     return shapes
 
 
-def _size_axis(scale: _Scale) -> list[Markup]:
+def _level_axis(scale: _Scale, quantity: Quantity) -> list[Markup]:
     shapes = []
-    for level, label in _ticks(0, scale.top, _SIZE_UNITS):
+    for level, label in _ticks(0, scale.top, quantity.units):
         y = scale.y(level)
         shapes.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y, y2=y, class_="grid"))
         shapes.append(tag("text", label, x=_LEFT - 6, y=y + 4, text_anchor="end"))

@@ -60,6 +60,7 @@ def _of_the_job(report: Report) -> list[_Event]:
     events += [_Event(each.time, f"Warning: {each.summary}") for each in job.warnings]
     if (stall := job.stall or job.waiting) and not (root and root.time == stall.since):
         events.append(_Event(stall.since, stall.summary))
+    events += [_Event(job.slow.since, job.slow.summary)] if job.slow else []
     errors = {
         (error.time, f"GPU {gpu.pci if gpu.index is None else gpu.index}: {error.meaning}"): None
         for finding in report.findings

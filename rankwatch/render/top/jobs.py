@@ -20,12 +20,13 @@ STATE_TONES: dict[str, Tone] = {
     "failed": "bad",
     "stalled": "bad",
     "growing": "warning",
+    "slow": "warning",
     "ended": "warning",
     "waiting": "warning",
     "running": "",
     "done": "good",
 }
-_TROUBLED = ("failed", "stalled", "growing")
+_TROUBLED = ("failed", "stalled", "growing", "slow")
 # Growth that goes on is warned of again after 10 minutes.
 _WARNING_LASTS = 660
 _STALE_SECONDS = 15
@@ -46,7 +47,8 @@ class JobView:
     @property
     def is_troubled(self) -> bool:
         job = self._any
-        return bool(job.failure_summary or job.stall_summary or _warning(job, self.now))
+        told = job.failure_summary or job.stall_summary or job.slow_summary
+        return bool(told or _warning(job, self.now))
 
     def heading(self) -> Line:
         job = self._any
@@ -73,6 +75,8 @@ class JobView:
             notes.append((f"Stalled: {job.stall_summary}", "bad"))
         elif job.waiting_summary:
             notes.append((f"Waiting: {job.waiting_summary}", ""))
+        elif job.slow_summary:
+            notes.append((job.slow_summary, "warning"))
         if warning := _warning(job, self.now):
             age = duration(seconds_between(warning.time, self.now))
             notes.append((f"Warned {age} ago: {warning.summary}", "warning"))
@@ -102,7 +106,7 @@ def state_of(row: RankRow, now: str) -> str:
         return "stalled"
     if (warning := _warning(row, now)) and warning.rank == row.rank:
         return "growing"
-    return "waiting" if row.waiting else "running"
+    return "waiting" if row.waiting else "slow" if row.slow else "running"
 
 
 def is_troubled(row: RankRow, now: str) -> bool:

@@ -5,47 +5,51 @@ import mmap
 import os
 import re
 import struct
-from bisect import bisect_right
 from collections import Counter
+from itertools import starmap
 
 from rankwatch.model.process import SECOND
 from rankwatch.sources import proc
 from rankwatch.sources.bpf import syscalls
+from rankwatch.sources.code_map import CodeMap
 
 _SOFTWARE, _TASK_CLOCK, _WITH_ADDRESS, _SAMPLE = 1, 1, 1, 9
+_WITH_STACK, _STACK_BYTES = 1 << 13, 256
 _ONLY_USER_SPACE = 1 << 5 | 1 << 6
-_BUFFER_SIZE = 4 * mmap.PAGESIZE
+_BUFFER_SIZE = max(32 << 10, mmap.PAGESIZE)
 _HEAD_AND_TAIL, _POSITIONS = 1024, struct.Struct("QQ")
 _RECORD = struct.Struct("IHHQ")
 
-_CODE = re.compile(rb"^(\w+)-(\w+) ..x. \S+ \S+ \d+ +(.+)$", re.M)
-_KINDS = re.compile(
-    rb"(?P<program>(lib)?python)|(?P<driver>libcuda(rt)?[.-]|libnvidia)"
-    rb"|(?P<system>lib(c|pthread|rt|stdc\+\+)[.-]|ld-|\[vdso)"
-)
-_MAX_MAPS = 4 << 20
 _ENOUGH_SAMPLES = 5
 _STRAY_SHARE = 0.2
 
 
 class CodeSamples:
-    """Counts samples as of the "program", the CUDA "driver", the "system" or "other" code."""
+    """Counts samples by the kinds of `CodeMap`.
 
-    def __init__(self, pid: int, threads: list[int], per_second: int) -> None:
-        self._regions = _code_of(pid)
+    Given such a map, a sample in the C library counts for the code that has called it.
+    """
+
+    def __init__(
+        self, pid: int, threads: list[int], per_second: float, code: CodeMap | None = None
+    ) -> None:
+        self._code, self._stack = code or CodeMap(pid), _STACK_BYTES if code else 0
         self._buffers: list[mmap.mmap] = []
         for thread in threads:
             with contextlib.suppress(OSError):
-                self._buffers.append(_start_sampling(thread, per_second))
+                self._buffers.append(_start_sampling(thread, per_second, self._stack))
+
+    @property
+    def works(self) -> bool:
+        return bool(self._buffers)
 
     def take(self) -> list[Counter[str]]:
         """Returns each thread's samples since the last call."""
-        return [Counter(map(self._kind_at, _addresses_in(each))) for each in self._buffers]
+        return [Counter(starmap(self._kind, _samples_in(each))) for each in self._buffers]
 
-    def _kind_at(self, address: int) -> str:
-        index = bisect_right(self._regions, address, key=lambda region: region[0]) - 1
-        is_inside = index >= 0 and address < self._regions[index][1]
-        return self._regions[index][2] if is_inside else "other"
+    def _kind(self, address: int, stack: bytes) -> str:
+        kind = self._code.kind_at(address) or "other"
+        return (kind == "system" and self._code.caller_in(stack)) or kind
 
 
 def waits_for_gpu(samples: Counter[str], did_before: bool) -> bool:
@@ -53,7 +57,8 @@ def waits_for_gpu(samples: Counter[str], did_before: bool) -> bool:
 
     All of a few samples can fall into the clock.
     """
-    strays = samples["program"] or samples["other"] > _STRAY_SHARE * samples.total()
+    elsewhere = samples["other"] + samples["collectives"]
+    strays = samples["program"] or elsewhere > _STRAY_SHARE * samples.total()
     is_held = samples.total() >= _ENOUGH_SAMPLES and not strays
     return is_held and (did_before or samples["driver"] > 0)
 
@@ -68,24 +73,11 @@ def threads_of(pid: int, caller: int) -> list[int]:
     return sorted(found)
 
 
-def _code_of(pid: int) -> list[tuple[int, int, str]]:
-    try:
-        program = os.readlink(b"/proc/%d/exe" % pid)
-        regions = _CODE.findall(proc.read_whole(f"/proc/{pid}/maps", _MAX_MAPS))
-    except OSError:
-        return []
-    return [
-        (int(start, 16), int(end, 16), kind)
-        for start, end, path in regions
-        if (named := _KINDS.match(b"python" if path == program else os.path.basename(path)))
-        if (kind := named.lastgroup)
-    ]
-
-
-def _start_sampling(thread: int, per_second: int) -> mmap.mmap:
+def _start_sampling(thread: int, per_second: float, stack: int) -> mmap.mmap:
     """Returns the buffer. Sampling ends when that is dropped."""
-    event = syscalls.PerfEvent(_SOFTWARE, config=_TASK_CLOCK, period=SECOND // per_second)
-    event.sampled, event.flags = _WITH_ADDRESS, _ONLY_USER_SPACE
+    event = syscalls.PerfEvent(_SOFTWARE, config=_TASK_CLOCK, period=int(SECOND / per_second))
+    event.sampled, event.flags = _WITH_ADDRESS | _WITH_STACK * bool(stack), _ONLY_USER_SPACE
+    event.stack_bytes = stack
     descriptor = syscalls.open_perf_event(event, thread, -1)
     try:
         return mmap.mmap(descriptor, mmap.PAGESIZE + _BUFFER_SIZE)
@@ -93,14 +85,16 @@ def _start_sampling(thread: int, per_second: int) -> mmap.mmap:
         os.close(descriptor)
 
 
-def _addresses_in(buffer: mmap.mmap) -> list[int]:
+def _samples_in(buffer: mmap.mmap) -> list[tuple[int, bytes]]:
+    """Returns each one's address, and the top of its stack if that was asked for."""
     head, tail = _POSITIONS.unpack_from(buffer, _HEAD_AND_TAIL)
     # Twice, for the records that wrap around.
-    data, addresses = buffer[mmap.PAGESIZE :] * 2, []
+    data, samples = buffer[mmap.PAGESIZE :] * 2 if tail < head else b"", []
     while tail < head:
-        kind, _, size, address = _RECORD.unpack_from(data, tail % _BUFFER_SIZE)
-        if kind == _SAMPLE:
-            addresses.append(address)
+        at = tail % _BUFFER_SIZE
+        kind, _, size, address = _RECORD.unpack_from(data, at)
+        if kind == _SAMPLE:  # a stack lies between two sizes
+            samples.append((address, data[at + _RECORD.size + 8 : at + size - 8]))
         tail += size or _BUFFER_SIZE
     struct.pack_into("Q", buffer, _HEAD_AND_TAIL + 8, head)
-    return addresses
+    return samples

@@ -169,6 +169,7 @@ class Heartbeats:
             ran=rank.ran,
             aborted=heartbeat.aborted or None,
             backlog=rank.backlog,
+            caller=heartbeat.caller,
         )
 
     def pause(self, key: ProcessKey) -> None:

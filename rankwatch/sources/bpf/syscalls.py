@@ -39,7 +39,8 @@ class PerfEvent(ctypes.Structure):
         ("breakpoint_type", c_uint32),
         ("name", ctypes.c_char_p),
         ("offset", c_uint64),
-        ("unused", c_uint32 * 5),
+        ("unused", c_uint64 * 2),
+        ("stack_bytes", c_uint32),
         ("clock", c_int),
     ]
 

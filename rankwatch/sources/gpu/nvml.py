@@ -113,6 +113,7 @@ class _Device:
         if rates := self._ask(nvml.nvmlDeviceGetUtilizationRates):
             gpu.utilization = rates.gpu
         gpu.temperature = self._ask(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU)
+        gpu.clock = self._ask(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM)
         gpu.power = _watts(self._ask(nvml.nvmlDeviceGetPowerUsage))
         gpu.power_limit = _watts(self._ask(nvml.nvmlDeviceGetEnforcedPowerLimit))
         reasons = self._ask(nvml.nvmlDeviceGetCurrentClocksEventReasons)

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from rankwatch.model.memory import NO_LIMIT, CgroupReading
 from rankwatch.sources import kernel_files
+from rankwatch.sources.cgroup_files import Hierarchy
 
 _PRESSURE = re.compile(rb"some avg10=([\d.]+)")
 
@@ -24,39 +24,10 @@ _UNIFIED = _Names("memory.current", "memory.peak", b"", b"anon", b"file_dirty")
 _LEGACY = _Names("memory.usage_in_bytes", "memory.max_usage_in_bytes", b"total_", b"rss", b"dirty")
 
 
-class MemoryHierarchy:
-    """The mounted cgroup tree that has the memory controller. Paths are as in /proc/PID/cgroup."""
+class MemoryHierarchy(Hierarchy):
+    """The mounted cgroup tree that has the memory controller."""
 
-    def __init__(self, mount_point: str, mount_root: str, unified: bool) -> None:
-        self._mount_point = mount_point
-        # In a container the mount shows only part of the tree.
-        self._mount_root = mount_root.rstrip("/")
-        self.unified = unified
-
-    @classmethod
-    def find(cls) -> "MemoryHierarchy | None":
-        mounts = kernel_files.mounts(os.getpid())
-        legacy = [
-            mount for mount in mounts if mount.filesystem == "cgroup" and "memory" in mount.options
-        ]
-        found = legacy or [mount for mount in mounts if mount.filesystem == "cgroup2"]
-        return cls(found[0].point, found[0].root, unified=not legacy) if found else None
-
-    def path_in(self, membership: bytes) -> str | None:
-        """Returns the memory cgroup that `membership`, the content of /proc/PID/cgroup, names."""
-        for line in os.fsdecode(membership).split("\n")[:-1]:
-            _, controllers, path = line.split(":", 2)
-            if not controllers if self.unified else "memory" in controllers.split(","):
-                return path
-        return None
-
-    def lineage(self, path: str) -> Iterator[str]:
-        """The cgroup and its visible ancestors, innermost first."""
-        while self._folder(path):
-            yield path
-            if path == "/":
-                return
-            path = os.path.dirname(path)
+    controller = "memory"
 
     def limit(self, path: str) -> int | None:
         limit = self._number(path, "memory.max" if self.unified else "memory.limit_in_bytes")
@@ -117,20 +88,3 @@ class MemoryHierarchy:
             return os.stat(self._folder(path) or "").st_ino
         except OSError:
             return None
-
-    def _folder(self, path: str) -> str | None:
-        if not f"{path}/".startswith(f"{self._mount_root}/") or "/../" in f"{path}/":
-            return None
-        return self._mount_point + path.removeprefix(self._mount_root)
-
-    def _read(self, path: str, name: str) -> bytes | None:
-        folder = self._folder(path)
-        return kernel_files.read_file(f"{folder}/{name}") if folder else None
-
-    def _count(self, path: str, file: str, name: bytes) -> int | None:
-        count = kernel_files.field(b"\n" + (self._read(path, file) or b""), name, b" ")
-        return int(count[0]) if count else None
-
-    def _number(self, path: str, name: str) -> int | None:
-        content = (self._read(path, name) or b"").strip()
-        return int(content) if content.isdigit() else None

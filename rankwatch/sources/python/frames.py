@@ -22,6 +22,7 @@ _DEADLINE = 2 * SECOND
 _MAX_THREADS = 32
 _MAX_LINKS = 1024
 _MAX_FRAMES = 256
+_MAX_KNOWN = 1024
 _MAX_NAME = 400
 _MAX_TABLE = 1 << 20
 _ATTEMPTS = 4
@@ -54,30 +55,72 @@ def read_stacks(key: ProcessKey) -> StacksSampled | None:
     return StacksSampled(key, stacks) if stacks else None
 
 
+class StackFollower:
+    """Reads one thread's stack again and again, at a fraction of the cost of a first reading."""
+
+    def __init__(self, reader: "_Reader", own_thread: int) -> None:
+        self._reader = reader
+        self._interpreter, states = reader.threads()
+        self._state = next(
+            (state for state in states if own_thread and reader.number(state) == own_thread),
+            states[0],
+        )
+
+    @classmethod
+    def of(cls, key: ProcessKey, memory: int, own_thread: int) -> "StackFollower | None":
+        """Follows the thread that the process knows by that id, or else the main one."""
+        with contextlib.suppress(*_UNREADABLE, IndexError):
+            if python := interpreter_in(key, memory):
+                return cls(_Reader(key.pid, memory, python), own_thread)
+        return None
+
+    def frames(self) -> list[Frame]:
+        self._reader.time = time.monotonic_ns()
+        with contextlib.suppress(*_UNREADABLE):
+            return self._reader.stack(self._state)[0]
+        return []
+
+    def is_collecting(self) -> bool:
+        """Whether the garbage collector runs, which holds up every thread."""
+        self._reader.time = time.monotonic_ns()
+        with contextlib.suppress(*_UNREADABLE):
+            return self._reader.is_collecting(self._interpreter)
+        return False
+
+
 class _Reader:
     def __init__(self, pid: int, memory: int, python: Interpreter) -> None:
         self._pid, self._memory, self._python, self._at = pid, memory, python, python.layout
-        self._time = time.monotonic_ns()
+        self.time = time.monotonic_ns()
         self._frames: dict[tuple[int, int], Frame] = {}
 
-    def stacks(self, own_pid: int) -> list[ThreadStack]:
-        """Reads the main interpreter's threads. Both lists have the oldest entry last."""
+    def threads(self) -> tuple[int, list[int]]:
+        """Returns the main interpreter and its threads, oldest first. Its lists have that last."""
         first = self._field(self._python.runtime, "runtime_interpreters")
         *_, interpreter = self._linked(first, "interpreter_next")
         states = self._linked(self._field(interpreter, "interpreter_threads"), "thread_next")
+        return interpreter, states[::-1][:_MAX_THREADS]
+
+    def number(self, state: int) -> int:
+        has_id = self._at["thread_native_id"] != _ABSENT
+        return self._field(state, "thread_native_id", "I") if has_id else 0
+
+    def is_collecting(self, interpreter: int) -> bool:
+        return self._field(interpreter + self._at["interpreter_gc"], "gc_collecting", "i") == 1
+
+    def stacks(self, own_pid: int) -> list[ThreadStack]:
         stacks: list[ThreadStack] = []
-        for index, state in enumerate(states[::-1][:_MAX_THREADS]):
+        for index, state in enumerate(self.threads()[1]):
             with contextlib.suppress(*_UNREADABLE):
-                has_id = self._at["thread_native_id"] != _ABSENT
-                number = self._field(state, "thread_native_id", "I") if has_id else 0
-                frames, complete = self._stack(state)
+                number = self.number(state)
+                frames, complete = self.stack(state)
                 if frames:
                     is_main = not index or number == own_pid
                     name = "MainThread" if is_main else ""
-                    stacks.append(ThreadStack(self._time, number, name, is_main, complete, frames))
+                    stacks.append(ThreadStack(self.time, number, name, is_main, complete, frames))
         return stacks
 
-    def _stack(self, state: int) -> tuple[list[Frame], bool]:
+    def stack(self, state: int) -> tuple[list[Frame], bool]:
         calls = self._steady_calls(state)
         frames = [frame for frame in map(self._describe, calls) if frame]
         return frames[:_MAX_FRAMES], len(calls) < _MAX_LINKS and len(frames) <= _MAX_FRAMES
@@ -140,7 +183,8 @@ class _Reader:
         line = line_at(table, self._at["line_format"], first_line, position)
         file, name = (self._text(self._field(code, each)) for each in ("code_file", "code_name"))
         frame = Frame(file, line if line and 0 < line < 1 << 31 else None, name)
-        self._frames[code, call.instruction] = frame
+        if len(self._frames) < _MAX_KNOWN:
+            self._frames[code, call.instruction] = frame
         return frame
 
     def _text(self, string: int) -> str:
@@ -171,7 +215,7 @@ class _Reader:
         return int(struct.unpack(shape, data)[0])
 
     def _read(self, address: int, size: int) -> bytes:
-        if time.monotonic_ns() - self._time > _DEADLINE:
+        if time.monotonic_ns() - self.time > _DEADLINE:
             raise TimeoutError
         if len(data := proc.read_at(self._pid, self._memory, size, address)) < size:
             raise ValueError("beyond its memory")

@@ -1,0 +1,1 @@
+"""Names the rank that slows a job down, and the reason."""

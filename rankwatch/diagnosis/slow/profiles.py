@@ -1,0 +1,312 @@
+"""Decides whether a profile shows a slow job, and says who is to blame and why."""
+
+from collections import Counter
+from statistics import fmean, median
+
+from rankwatch.diagnosis.slow.time_uses import (
+    CPU,
+    SIDE_WORK,
+    SLEEP,
+    WORK,
+    RankProfile,
+    largest_excess,
+    share_of,
+)
+from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.folding import some_ranks
+from rankwatch.model.pace import (
+    LATE_RANKS,
+    LEAST_LOSS,
+    SLOW_GPU,
+    UNEVEN,
+    WHOLE_JOB,
+    Interval,
+    Profile,
+    gap,
+    gap_error,
+    halves,
+    loss,
+    lowest,
+    merged,
+)
+from rankwatch.model.process import SECOND
+from rankwatch.model.slowdowns import Pace, PacePoint, Slow
+from rankwatch.model.text import duration, sentence, timestamp
+
+_STANDARD_ERRORS = 2.5
+_GPU_ADVICE = {
+    "heat": "Have an administrator check its cooling (nvidia-smi -q -d TEMPERATURE).",
+    "power cap": "Compare its power limit with the others' (nvidia-smi -q -d POWER; -pl sets it).",
+    "power brake": "Have an administrator check the node's power supplies.",
+    "hardware slowdown": "Have an administrator check its cooling and the node's power supplies.",
+    None: "Reset its clocks, which may be locked (nvidia-smi -rgc and -rac, as root).",
+}
+
+
+def slow_of(job: JobEvidence) -> Slow | None:
+    """Return the job's latest slowdown, also one that is over."""
+    if not (slowdown := job.slowdown):
+        return None
+    slow = judge(job, slowdown.profile, is_over=bool(slowdown.until) or job.ranks_are_dead)
+    until = timestamp(slowdown.until + job.node.clock_offset) if slowdown.until else None
+    return slow and slow.replace(until=until)
+
+
+def pace_of(job: JobEvidence) -> Pace | None:
+    if not job.pace or len(job.pace.history) < 2:
+        return None
+    ranks, unit, profile = sorted(job.pace.keys), job.pace.unit, job.pace.node_profile
+    points = [
+        PacePoint(
+            timestamp(each.end + job.node.clock_offset),
+            round((each.end - each.start) / SECOND, 1),
+            (seconds := each.step_seconds(unit)) and float(f"{seconds:.3g}"),
+            [round(each.ranks[rank].waiting, 2) for rank in ranks],
+        )
+        for each in job.pace.history
+    ]
+    uses = RankProfile(job, profile, profile.ranks[0]).uses() if profile else []
+    uses = [each.replace(share=round(each.share, 2)) for each in uses if each.share >= 0.02]
+    return Pace(ranks, unit, points, job.pace.is_pipeline, uses)
+
+
+def judge(job: JobEvidence, profile: Profile, is_over: bool = False) -> Slow | None:
+    """Return what the profile shows, or None if the time that seemed lost has a good reason."""
+    return _Judge(job, profile, is_over).verdict()
+
+
+def percent(share: float) -> str:
+    return f"{max(share, 0):.0%}"
+
+
+class _Judge:
+    def __init__(self, job: JobEvidence, profile: Profile, is_over: bool) -> None:
+        self._job, self._profile, self._whole = job, profile, merged(profile.intervals)
+        self._is, self._costs = ("was", "cost") if is_over else ("is", "costs")
+        self._rank = RankProfile(job, profile, profile.ranks[0])
+        self._peer = None if profile.peer is None else RankProfile(job, profile, profile.peer)
+        self._uses = self._rank.uses(self._peer)
+        self._peer_uses = self._peer.uses() if self._peer else []
+        self._lost = loss(profile, self._whole)
+
+    def verdict(self) -> Slow | None:
+        kind = self._profile.kind
+        parts = halves(self._profile.intervals)
+        if any(loss(self._profile, half) < self._lost / 3 for half in parts):
+            return None
+        if not self._keeps_stepping(parts):
+            return None
+        explain = {
+            LATE_RANKS: self._late_ranks,
+            SLOW_GPU: self._slow_gpu,
+            UNEVEN: self._uneven,
+            WHOLE_JOB: self._whole_job,
+        }
+        slow = explain[kind]()
+        return slow if slow and slow.lost_share >= LEAST_LOSS[kind] else None
+
+    def _keeps_stepping(self, parts: tuple[Interval, Interval]) -> bool:
+        """Whether it is no single long pause. Without any count, a peer has to be seen to move."""
+        if all(half.has_advanced for half in parts):
+            return True
+        samples = self._peer.samples if self._peer else []
+        middle = len(samples) // 2
+        return all(
+            any(each.frames != part[0].frames for each in part)
+            for part in (samples[:middle], samples[middle:])
+        )
+
+    def _late_ranks(self) -> Slow | None:
+        ranks, whole = self._profile.ranks, self._whole
+        lost = self._lost - max(self._side_work(), 0)
+        found = largest_excess(self._uses, self._peer_uses)
+        if not found or lost < _STANDARD_ERRORS * gap_error(whole, ranks):
+            return None
+        bounds = self._bounds_on_a_gpu()
+        lost, is_upper_bound = min([lost, *bounds]), self._uses_gpus and not bounds
+        use, excess = found
+        if not self._rank.has_stacks and use.reason in (WORK, SLEEP) and 0 in ranks:
+            return None  # it may well be saving or evaluating
+        if self._is_pipeline:  # its stages differ by design
+            if use.reason in (WORK, SLEEP):
+                return None
+            lost = min(lost, excess)
+        others = [rank for rank in whole.waits if rank not in ranks]
+        theirs, own = median(whole.waits[n] for n in others), fmean(whole.waits[n] for n in ranks)
+        basis = (
+            f"{sentence(some_ranks(others))} waited {percent(theirs)} of the time, and "
+            f"{some_ranks(ranks)} {percent(own)}, in {self._samples}."
+        )
+        spent = (
+            f"That took {percent(share_of(self._uses, use.reason))} of its time, and "
+            f"{percent(share_of(self._uses, use.reason) - excess)} of rank {self._profile.peer}'s."
+        )
+        blame = self._blame(lost, "up to" if is_upper_bound else "about")
+        summary = f"{blame}: {self._it} {self._is} {use.doing}."
+        slow = self._slow(ranks, lost, use.reason, summary, use.advice, [basis, spent])
+        if not self._rank.has_stacks:
+            slow.missing.append("Its Python stack: `rankwatch doctor` says what that takes.")
+        if is_upper_bound:
+            slow.missing.append(
+                "Whether its GPU had queued work meanwhile, which would lower the cost."
+            )
+        return slow
+
+    def _bounds_on_a_gpu(self) -> list[float]:
+        """Return what the loss cannot exceed. A rank costs nothing while its GPU has work."""
+        profile, whole = self._profile, self._whole
+        load, now = whole.ranks[profile.ranks[0]].utilization, whole.step_seconds(profile.unit)
+        bounds = [] if load is None else [1 - load / 100]
+        return bounds + (
+            [1 - profile.usual / now] if now and profile.usual and self._uses_gpus else []
+        )
+
+    def _slow_gpu(self) -> Slow | None:
+        ranks, times = self._profile.ranks, self._whole.ranks
+        own = times[ranks[0]].clock
+        theirs = [each.clock for rank, each in times.items() if rank not in ranks and each.clock]
+        models = {
+            gpu.name
+            for rank in self._job.current_ranks
+            for gpu in (rank.gpu_sample.gpus if rank.gpu_sample else [])
+        }
+        if not own or not theirs or len(models) > 1:
+            return None
+        details = (each.details for each in self._profile.intervals if each.details)
+        reasons = Counter(name for each in details for name in each.throttling)
+        reason = min(
+            reasons, key=lambda name: (-reasons[name], name == "hardware slowdown"), default=None
+        )
+        why = f"throttled ({reason}) to" if reason else "clocked down to"
+        gpu = "its GPU" if len(ranks) == 1 else f"the GPU of rank {ranks[0]}"
+        summary = (
+            f"{self._blame(self._lost, 'up to')}: {gpu} {self._is} {why} {own:,.0f} MHz, "
+            f"against {median(theirs):,.0f} MHz for the others."
+        )
+        advice = [_GPU_ADVICE.get(reason, _GPU_ADVICE["heat"]), "Until then, use another GPU."]
+        basis = f"NVML's clocks over {self._span}, while the GPUs were busy."
+        slow = self._slow(
+            ranks,
+            self._lost,
+            "slow.gpu_throttled" if reason else "slow.gpu_clock",
+            summary,
+            advice,
+            [basis],
+        )
+        slow.missing.append("How long its kernels take; those bound by memory lose less.")
+        return slow
+
+    def _uneven(self) -> Slow | None:
+        # Ranks that take turns on too few cores wait for each other too.
+        lacking = ("slow.cpu_throttled", "slow.threads", CPU, SIDE_WORK)
+        lost = self._lost - max(
+            sum(share_of(uses, reason) for reason in lacking)
+            for uses in (self._uses, self._peer_uses)
+        )
+        if self._is_pipeline or self._widest_gap > lost / 2:
+            return None
+        summary = (
+            f"The slowest rank changes from step to step, which {self._costs} the job about "
+            f"{percent(lost)} of its time."
+        )
+        basis = (
+            f"A rank waited for another {percent(self._lost)} of the time, and no rank much less "
+            f"than the others, in {self._samples}."
+        )
+        for use in self._uses:
+            both = fmean(share_of(each, use.reason) for each in (self._uses, self._peer_uses))
+            if (
+                use.reason not in (WORK, SLEEP, *lacking)
+                and both >= lost / len(self._whole.ranks) / 2
+            ):
+                summary += f" Rank {self._profile.ranks[0]} {self._is} at times {use.doing}."
+                return self._slow([], lost, "slow.uneven", summary, use.advice, [basis])
+        summary += f" Most likely the data {self._is} uneven."
+        advice = (
+            "Give the ranks batches of equal cost: group samples by length (Trainer: "
+            "group_by_length), pack sequences, or accumulate gradients over more batches."
+        )
+        return self._slow([], lost, "slow.uneven", summary, [advice], [basis])
+
+    def _whole_job(self) -> Slow | None:
+        profile, now = self._profile, self._whole.step_seconds(self._profile.unit)
+        side = share_of(self._uses, SIDE_WORK)
+        if not now or not profile.usual or self._widest_gap >= self._lost / 2:
+            return None
+        lost = 1 - profile.usual / max(now * (1 - side), 1e-9)
+        what = "a step" if profile.unit == "step" else "the time between collectives"
+        summary = (
+            f"The whole job {self._is} slower than before, which {self._costs} about "
+            f"{percent(lost)} of its time: {what} went from {duration(profile.usual)} to "
+            f"{duration(now)}."
+        )
+        waiting, before = fmean(self._whole.waits.values()), profile.usual_waiting or 0
+        basis = f"The ranks waited {percent(waiting)} of the time, and {percent(before)} before."
+        found = largest_excess(self._uses, [])
+        if waiting - before * (1 - lost) >= lost / 2 or not found:
+            summary += " The time goes to collectives, or to the GPUs."
+            advice = [
+                "Check the links and the GPUs (ibstat, nvidia-smi -q -d PERFORMANCE), and whether "
+                "batches or sequences have grown."
+            ]
+        else:
+            rare = (each for each in self._uses if each.reason not in (WORK, SLEEP, SIDE_WORK))
+            use = max(rare, key=lambda each: each.share, default=found[0])
+            use = use if use.share >= lost / 2 else found[0]
+            summary += (
+                f" Rank {profile.ranks[0]} {self._is} {use.doing} {percent(use.share)} of the time."
+            )
+            is_plain = use.reason in (WORK, SLEEP)
+            advice = ["Look at what has changed at that line."] if is_plain else use.advice
+        return self._slow([], lost, "slow.whole_job", summary, advice, [basis])
+
+    def _slow(
+        self,
+        ranks: list[int],
+        lost: float,
+        reason: str,
+        summary: str,
+        advice: list[str],
+        basis: list[str],
+    ) -> Slow:
+        since = timestamp(self._profile.since + self._job.node.clock_offset)
+        return Slow(sorted(ranks), since, round(lost, 2), summary, advice, reason, basis=basis)
+
+    def _blame(self, lost: float, about: str = "about") -> str:
+        ranks, share = self._profile.ranks, f"the job {about} {percent(lost)} of its time"
+        if len(ranks) == 1:
+            name = f"Rank {ranks[0]} (pid {self._profile.pid})"
+            return f"{name} {self._is} slow and {self._costs} {share}"
+        are = "are" if self._is == "is" else "were"
+        return f"{sentence(some_ranks(ranks))} {are} slow and cost {share}"
+
+    def _side_work(self) -> float:
+        return share_of(self._uses, SIDE_WORK) - share_of(self._peer_uses, SIDE_WORK)
+
+    @property
+    def _it(self) -> str:
+        ranks = self._profile.ranks
+        return "it" if len(ranks) == 1 else f"rank {ranks[0]} (pid {self._profile.pid})"
+
+    @property
+    def _widest_gap(self) -> float:
+        return gap(self._whole.waits, lowest(self._whole.waits))
+
+    @property
+    def _is_pipeline(self) -> bool:
+        samples = [*self._rank.samples, *(self._peer.samples if self._peer else [])]
+        return self._profile.is_pipeline or any(each.is_transfer for each in samples)
+
+    @property
+    def _uses_gpus(self) -> bool:
+        beats = (rank.heartbeat for rank in self._job.current_ranks if rank.heartbeat)
+        spins = any(each.waiting > each.asleep for each in self._whole.ranks.values())
+        return spins or any(beat.has_called_nccl for beat in beats)
+
+    @property
+    def _span(self) -> str:
+        return duration((self._whole.end - self._whole.start) / SECOND)
+
+    @property
+    def _samples(self) -> str:
+        return f"{self._whole.rounds:,} samples over {self._span}"

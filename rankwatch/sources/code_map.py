@@ -1,0 +1,50 @@
+"""Tells which kind of library an address in a process belongs to."""
+
+import os
+import re
+from bisect import bisect_right
+
+from rankwatch.sources import proc
+
+_CODE = re.compile(rb"^(\w+)-(\w+) ..x. \S+ \S+ \d+ +(.+)$", re.M)
+_KINDS = re.compile(
+    rb"(?P<program>(lib)?python)|(?P<driver>libcuda(rt)?[.-]|libnvidia)"
+    rb"|(?P<system>lib(c|pthread|rt|stdc\+\+)[.-]|ld-|\[vdso)"
+    rb"|(?P<collectives>lib(torch_(cpu|cuda)|gloo|nccl)[.-])"
+)
+_MAX_MAPS = 4 << 20
+_CALLERS = 3
+
+
+class CodeMap:
+    """Its kinds: "program", the CUDA "driver", "collectives", "system" and "other". Can block."""
+
+    def __init__(self, pid: int) -> None:
+        try:
+            program = os.readlink(b"/proc/%d/exe" % pid)
+            regions = _CODE.findall(proc.read_whole(f"/proc/{pid}/maps", _MAX_MAPS))
+        except OSError:
+            program, regions = b"", []
+        self._starts = [int(start, 16) for start, _, _ in regions]
+        self._ends = [int(end, 16) for _, end, _ in regions]
+        names = (b"python" if path == program else os.path.basename(path) for *_, path in regions)
+        self.kinds = [(named and named.lastgroup) or "other" for named in map(_KINDS.match, names)]
+
+    def kind_at(self, address: int) -> str | None:
+        index = bisect_right(self._starts, address) - 1
+        return self.kinds[index] if index >= 0 and address < self._ends[index] else None
+
+    def caller_in(self, stack: bytes) -> str | None:
+        """Returns the kind of the code that has called the C library, given the top of a stack.
+
+        Some words on a stack are left over from earlier calls, so the first few have a vote.
+        """
+        found = []
+        for word in memoryview(stack)[: len(stack) & ~7].cast("Q"):
+            if word and (kind := self.kind_at(word)) and kind != "system":
+                if kind in found:
+                    return kind
+                found.append(kind)
+                if len(found) == _CALLERS:
+                    break
+        return found[0] if found else None
