@@ -344,8 +344,9 @@ INLINE int note_hit(void *ctx)
 	if (kind == NCCL_WORK)
 		return note_work(pid, given.values[1], site->number_at, site->op_at, site->data);
 	charge(ctx, &key, sites, beat);
-	// Autograd's threads call too, but the script runs in another.
-	if (kind != NCCL_ABORT && start_of_thread_name() != AUTOGRAD)
+	// Autograd's threads call too, and gloo's finish the work, but the script runs in another.
+	if (kind != NCCL_ABORT && kind != GLOO_FINISHED && kind != GLOO_FAILED &&
+	    start_of_thread_name() != AUTOGRAD)
 		beat->caller = own_id(current_task());
 
 	if (kind == NCCL_CALL) {

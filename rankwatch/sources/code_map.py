@@ -3,6 +3,7 @@
 import os
 import re
 from bisect import bisect_right
+from itertools import islice
 
 from rankwatch.sources import proc
 
@@ -10,14 +11,14 @@ _CODE = re.compile(rb"^(\w+)-(\w+) ..x. \S+ \S+ \d+ +(.+)$", re.M)
 _KINDS = re.compile(
     rb"(?P<program>(lib)?python)|(?P<driver>libcuda(rt)?[.-]|libnvidia)"
     rb"|(?P<system>lib(c|pthread|rt|stdc\+\+)[.-]|ld-|\[vdso)"
-    rb"|(?P<collectives>lib(torch_(cpu|cuda)|gloo|nccl)[.-])"
+    rb"|(?P<torch>lib(torch_\w+|c10|gloo|nccl)[.-])"
 )
 _MAX_MAPS = 4 << 20
-_CALLERS = 3
+_NO_CALLER = (None, "system")
 
 
 class CodeMap:
-    """Its kinds: "program", the CUDA "driver", "collectives", "system" and "other". Can block."""
+    """The kinds: "program", the CUDA "driver", "torch" or NCCL, "system", "other". Can block."""
 
     def __init__(self, pid: int) -> None:
         try:
@@ -37,14 +38,9 @@ class CodeMap:
     def caller_in(self, stack: bytes) -> str | None:
         """Returns the kind of the code that has called the C library, given the top of a stack.
 
-        Some words on a stack are left over from earlier calls, so the first few have a vote.
+        Some words on a stack are left over from earlier calls. So the first one counts only if one
+        of the next two agrees with it, or if they disagree with each other.
         """
-        found = []
-        for word in memoryview(stack)[: len(stack) & ~7].cast("Q"):
-            if word and (kind := self.kind_at(word)) and kind != "system":
-                if kind in found:
-                    return kind
-                found.append(kind)
-                if len(found) == _CALLERS:
-                    break
-        return found[0] if found else None
+        kinds = map(self.kind_at, memoryview(stack)[: len(stack) & ~7].cast("Q"))
+        first, *further = [*islice((each for each in kinds if each not in _NO_CALLER), 3)] or [None]
+        return "other" if further[1:] and further[0] == further[1] != first else first

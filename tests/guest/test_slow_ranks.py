@@ -16,10 +16,9 @@ def folder(guest, tmp_path):
     source, library = CHECKOUT / "tests/jobs/barrier.c", tmp_path / "library"
     subprocess.run(["gcc", "-shared", "-fPIC", "-s", "-o", library, source], check=True)
     made = guest.shell("mktemp -d")
-    guest.shell(
-        f"cd {made}; echo {base64.b64encode(library.read_bytes()).decode()} | base64 -d > libnccl.so.2;"
-        f"truncate -s 4096 barrier; {' '.join(guest.job('in_step'))} {made} 0"
-    )
+    text = base64.b64encode(library.read_bytes()).decode()
+    guest.shell(f"cd {made}; echo {text} | base64 -d > libnccl.so.2; truncate -s 4096 barrier")
+    guest.run(*guest.job("in_step"), made, 0)
     return made
 
 

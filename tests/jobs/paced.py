@@ -278,6 +278,7 @@ def main(rank, world):
     dist.destroy_process_group()
 
 
+os.environ["STUB_DIR"] = os.getcwd()  # where the ranks of the pretend GPU meet
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 if "ranks" in GIVEN:
     os.environ |= {"WORLD_SIZE": GIVEN["ranks"], "MASTER_ADDR": "127.0.0.1"}

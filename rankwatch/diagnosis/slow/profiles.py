@@ -119,6 +119,7 @@ class _Judge:
     def _late_ranks(self) -> Slow | None:
         ranks, whole = self._profile.ranks, self._whole
         lost = self._lost - max(self._side_work(), 0)
+        lost -= self._rank.sleep_where_it_waits(self._peer) if self._peer else 0
         found = largest_excess(self._uses, self._peer_uses)
         if not found or lost < _STANDARD_ERRORS * gap_error(whole, ranks):
             return None

@@ -86,6 +86,15 @@ class RankProfile:
     def has_stacks(self) -> bool:
         return any(each.frames for each in self.samples)
 
+    def sleep_where_it_waits(self, peer: "RankProfile") -> float:
+        """Return the share that it slept at lines where the peer waited. That is the same wait."""
+        states = Counter((_line(each), each.state) for each in peer.samples if each.frames)
+        alike = (
+            states[line, pace.WAITING] > 4 * states[line, pace.SLEEPING]
+            for line in (_line(each) for each in self.samples if each.state == pace.SLEEPING)
+        )
+        return sum(alike) / max(len(self.samples), 1)
+
     def uses(self, peer: "RankProfile | None" = None) -> list[TimeUse]:
         """Return what its time goes to. Lines are those at which it exceeds the peer most."""
         side = self._side_work(peer)
@@ -236,6 +245,10 @@ def largest_excess(uses: list[TimeUse], usual: list[TimeUse]) -> tuple[TimeUse, 
     ranked = [each for each in uses if each.reason != SIDE_WORK]
     best = max(ranked, key=lambda each: (excess(each), each.share), default=None)
     return (best, excess(best)) if best else None
+
+
+def _line(activity: Activity) -> tuple[object, ...]:
+    return activity.phase, *((at.file, at.line) for at in activity.frames)
 
 
 def _at(own: list[Activity], theirs: list[Activity]) -> str:

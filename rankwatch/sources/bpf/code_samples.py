@@ -57,7 +57,7 @@ def waits_for_gpu(samples: Counter[str], did_before: bool) -> bool:
 
     All of a few samples can fall into the clock.
     """
-    elsewhere = samples["other"] + samples["collectives"]
+    elsewhere = samples["other"] + samples["torch"]
     strays = samples["program"] or elsewhere > _STRAY_SHARE * samples.total()
     is_held = samples.total() >= _ENOUGH_SAMPLES and not strays
     return is_held and (did_before or samples["driver"] > 0)

@@ -113,9 +113,14 @@ class ProcessStates:
         if kind not in _WAITING_CALLS:
             return self._blocked(kind, call) if in_detail else SLEEPING
         if (place := (call[0], call[-2], call[-1])) not in self._known:
-            caller = self._code.caller_in(self._stack_at(int(call[-2], 16)))
+            caller = self._code.kind_at(int(call[-1], 16))
+            if caller == "system":
+                caller = self._code.caller_in(self._stack_at(int(call[-2], 16)))
+            state = WAITING if caller in ("driver", "torch") else SLEEPING
+            if proc.read_file(f"{folder}/syscall") != line:  # it has woken up meanwhile
+                return state
             self._sleeps_in_driver |= caller == "driver"
-            self._known[place] = WAITING if caller in ("driver", "collectives") else SLEEPING
+            self._known[place] = state
         return self._known[place]
 
     def _stack_at(self, address: int) -> bytes:

@@ -59,7 +59,7 @@ class StackFollower:
     """Reads one thread's stack again and again, at a fraction of the cost of a first reading."""
 
     def __init__(self, reader: "_Reader", own_thread: int) -> None:
-        self._reader = reader
+        self._reader, self._has_been_idle = reader, False
         self._interpreter, states = reader.threads()
         self._state = next(
             (state for state in states if own_thread and reader.number(state) == own_thread),
@@ -84,7 +84,10 @@ class StackFollower:
         """Whether the garbage collector runs, which holds up every thread."""
         self._reader.time = time.monotonic_ns()
         with contextlib.suppress(*_UNREADABLE):
-            return self._reader.is_collecting(self._interpreter)
+            flag = self._reader.is_collecting(self._interpreter)
+            # A build may keep something else there, which would never change.
+            self._has_been_idle |= not flag
+            return flag and self._has_been_idle
         return False
 
 
