@@ -1,5 +1,6 @@
 """Records a job's pace, and decides when it is profiled and when it has recovered."""
 
+import math
 from collections.abc import Collection, Iterator
 from statistics import fmean
 
@@ -146,8 +147,13 @@ def _advance(
 def _extend(history: list[Interval], interval: Interval) -> None:
     history.append(interval)
     if len(history) > _HISTORY:
-        older = range(len(history) - _UNMERGED - 1)
-        at = min(older, key=lambda at: history[at + 1].end - history[at].start)
+
+        def coarseness(at: int) -> float:
+            """Older intervals may be longer."""
+            start = history[at].start
+            return (history[at + 1].end - start) / math.sqrt(interval.end - start)
+
+        at = min(range(len(history) - _UNMERGED - 1), key=coarseness)
         history[at : at + 2] = [merged(history[at : at + 2])]
 
 

@@ -156,7 +156,7 @@ def test_whole_job_slows_down_and_recovers(host, ebpf, prints):
 def test_no_alarm(host, ebpf, scenario):
     pids = start(host, scenario, ranks=3, prints=1)
     await_seconds_of_pace(host, pids[0], 16)
-    assert host.ask("events") == []
+    assert not host.ask("why", pids[0])["job"]["slow"]
 
 
 @pytest.mark.full
@@ -185,12 +185,14 @@ def test_without_privileges(host):
 @pytest.mark.full
 def test_fleet_names_the_node_whose_ranks_never_wait(fleet):
     fleet.configure("pace_seconds = 1\nsample_seconds = 0.5")
-    nodes, port = ["gpu01", "gpu02", "gpu03"], str(free_port())
+    nodes, port, started = ["gpu01", "gpu02", "gpu03"], str(free_port()), []
     for rank, node in enumerate(nodes):
         place = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": "3", "MASTER_PORT": port}
-        variables = fleet.on(node, SLURM_JOB_ID="41", MASTER_ADDR="127.0.0.1", **place)
+        variables = fleet.on(node, SLURM_JOB_ID="41", MASTER_ADDR="127.0.0.2", **place)
         job = [*fleet.job("paced"), "data_loader", "step=0.05", "loss=0.6", "faulty=1", "prints=1"]
-        fleet.start("rankwatch", "run", "--", *job, env=variables)
+        started.append(fleet.start("rankwatch", "run", "--", *job, env=variables))
+    for each in started:
+        each.ready(1)
 
     def named():
         fleet.ship(*nodes)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Iterable
 from datetime import datetime, timedelta, timezone
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from rankwatch.model.folding import some_nodes, some_ranks
@@ -33,7 +34,8 @@ from rankwatch.model.report import (
 from rankwatch.model.slowdowns import Pace, PacePoint
 
 _MESSAGE = 300
-_LATEST_POINTS, _OLDER_POINTS = 10, 6
+# From the latest on. Nodes save at different times, so the last minutes have to be fine enough.
+_POINTS_AS_ONE = (2, 2, 2, 2, 4, 4, 1, 1, 1, 2, 3, 6, 8)
 _TIMES = ("time", "since", "started", "until")
 _LARGEST_WORLD = 1 << 20
 _LONGEST_RUN = 1e9
@@ -87,13 +89,14 @@ def condense(report: Report, host: str, busy: Collection[tuple[int, bool]] = ())
 
 
 def _in_brief(pace: Pace | None) -> Pace | None:
-    """Keep the latest points and a few of the rest, since a merge reads those of every node."""
+    """Keep few points, since a merge reads those of every node."""
     if not pace:
         return None
-    older, latest = pace.points[:-_LATEST_POINTS], pace.points[-_LATEST_POINTS:]
-    size = -(-len(older) // _OLDER_POINTS) or 1
-    groups = (older[at : at + size] for at in range(0, len(older), size))
-    return pace.replace(points=[*map(_as_one, groups), *latest])
+    ends = [len(pace.points)]
+    for size in _POINTS_AS_ONE:
+        ends.append(max(ends[-1] - size, 0))
+    groups = [pace.points[start:end] for end, start in pairwise([*ends, 0]) if start < end]
+    return pace.replace(points=[_as_one(each) for each in reversed(groups)])
 
 
 def _as_one(points: list[PacePoint]) -> PacePoint:

@@ -11,7 +11,7 @@ from rankwatch.model.slowdowns import PacePoint, Slow
 from rankwatch.model.text import duration, sentence, timestamp
 
 # The latest points are compared, and then ever more of the run.
-_WINDOWS = (8, 32, 1 << 20)
+_WINDOWS = (4, 16, 1 << 20)
 # A node's waiting is known to a few per cent, and among hundreds one lies far out by chance.
 _LEAST_GAP = 1.3 * LEAST_LOSS[LATE_RANKS]
 _NEVER_MOVES = 0.98
@@ -48,7 +48,7 @@ def _slow_node(views: list[NodeView]) -> Slow | None:
         return None
     first = max(points[0][0] - points[0][1].seconds for points in timed.values())
     end = min(points[-1][0] for points in timed.values())
-    unit = min(point.seconds for points in timed.values() for _, point in points)
+    unit = min(points[-1][1].seconds for points in timed.values())
     # What a running job did long ago is no answer.
     is_over = all(view.part.final for view in views)
     found = None

@@ -126,6 +126,8 @@ class _Judge:
         bounds = self._bounds_on_a_gpu()
         lost, is_upper_bound = min([lost, *bounds]), self._uses_gpus and not bounds
         use, excess = found
+        if excess < lost / 4:  # then its stacks do not bear the waits out
+            return None
         if not self._rank.has_stacks and use.reason in (WORK, SLEEP) and 0 in ranks:
             return None  # it may well be saving or evaluating
         if self._is_pipeline:  # its stages differ by design
@@ -204,6 +206,7 @@ class _Judge:
             sum(share_of(uses, reason) for reason in lacking)
             for uses in (self._uses, self._peer_uses)
         )
+        lost -= self._rank.share_between_steps - share_of(self._uses, SIDE_WORK)
         if self._is_pipeline or self._widest_gap > lost / 2:
             return None
         summary = (
@@ -231,7 +234,7 @@ class _Judge:
 
     def _whole_job(self) -> Slow | None:
         profile, now = self._profile, self._whole.step_seconds(self._profile.unit)
-        side = share_of(self._uses, SIDE_WORK)
+        side = self._rank.share_between_steps
         if not now or not profile.usual or self._widest_gap >= self._lost / 2:
             return None
         lost = 1 - profile.usual / max(now * (1 - side), 1e-9)

@@ -86,6 +86,11 @@ class RankProfile:
     def has_stacks(self) -> bool:
         return any(each.frames for each in self.samples)
 
+    @property
+    def share_between_steps(self) -> float:
+        """That of the phases which are not part of a step, with the waiting in them."""
+        return len(self._side_work(None)) / max(len(self.samples), 1)
+
     def sleep_where_it_waits(self, peer: "RankProfile") -> float:
         """Return the share that it slept at lines where the peer waited. That is the same wait."""
         states = Counter((_line(each), each.state) for each in peer.samples if each.frames)
@@ -97,7 +102,7 @@ class RankProfile:
 
     def uses(self, peer: "RankProfile | None" = None) -> list[TimeUse]:
         """Return what its time goes to. Lines are those at which it exceeds the peer most."""
-        side = self._side_work(peer)
+        side = {at for at in self._side_work(peer) if self.samples[at].state != pace.WAITING}
         groups: dict[str, list[Activity]] = {}
         for index, each in enumerate(self.samples):
             if index not in side and each.state != pace.WAITING:
