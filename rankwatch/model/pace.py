@@ -1,7 +1,8 @@
 """What is recorded of how a job's ranks spend their time, and the figures that follow from it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from operator import truediv
 from statistics import fmean, median
 from typing import NamedTuple, TypeVar
 
@@ -142,28 +143,25 @@ class Slowdown(Record):
 
 def merged(intervals: Sequence[Interval]) -> Interval:
     """Return one interval that stands for these, without their details."""
+    spans = [each.end - each.start for each in intervals]
 
-    def mean(value: Callable[[Interval], float | None]) -> float | None:
+    def mean(values: Sequence[float | None]) -> float | None:
         known = [
-            (got, each.end - each.start) for each in intervals if (got := value(each)) is not None
+            (got * span, span) for got, span in zip(values, spans, strict=True) if got is not None
         ]
-        span = sum(weight for _, weight in known)
-        return round(sum(got * weight for got, weight in known) / span, 3) if span else None
+        return round(truediv(*map(sum, zip(*known, strict=True))), 3) if known else None
 
     def of_rank(rank: int) -> RankTime:
-        return RankTime(
-            mean(lambda each: each.ranks[rank].waiting) or 0.0,
-            mean(lambda each: each.ranks[rank].asleep) or 0.0,
-            mean(lambda each: each.ranks[rank].clock),
-            mean(lambda each: each.ranks[rank].utilization),
-        )
+        columns = zip(*(each.ranks[rank] for each in intervals), strict=True)
+        waiting, asleep, clock, utilization = map(mean, columns)
+        return RankTime(waiting or 0.0, asleep or 0.0, clock, utilization)
 
     return Interval(
         intervals[0].start,
         intervals[-1].end,
         sum(each.rounds for each in intervals),
         {rank: of_rank(rank) for rank in intervals[0].ranks},
-        mean(lambda each: each.all_asleep) or 0.0,
+        mean([each.all_asleep for each in intervals]) or 0.0,
         Count(*map(sum, zip(*(each.steps for each in intervals), strict=True))),
         Count(*map(sum, zip(*(each.calls for each in intervals), strict=True))),
     )

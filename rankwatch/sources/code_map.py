@@ -42,5 +42,6 @@ class CodeMap:
         of the next two agrees with it, or if they disagree with each other.
         """
         kinds = map(self.kind_at, memoryview(stack)[: len(stack) & ~7].cast("Q"))
-        first, *further = [*islice((each for each in kinds if each not in _NO_CALLER), 3)] or [None]
-        return "other" if further[1:] and further[0] == further[1] != first else first
+        callers = list(islice((each for each in kinds if each not in _NO_CALLER), 3))
+        is_outvoted = len(callers) == 3 and callers[0] != callers[1] == callers[2]
+        return "other" if is_outvoted else next(iter(callers), None)

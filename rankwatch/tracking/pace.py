@@ -32,7 +32,7 @@ from rankwatch.tracking.requests import AnnounceRecovery, Request, ReviewProfile
 
 # All of these count intervals.
 _HISTORY, _UNMERGED = 48, 16
-_WINDOWS = (4, 6, 8, 16)
+_WINDOWS = (4, 8, 16)
 _PROFILE, _LONGEST_PROFILE = 4, 16
 _RECOVERY = 8
 _BASELINE = 5
@@ -83,6 +83,8 @@ class Paces:
             if not event.interval:
                 return []
             job.pace = PaceRecord(event.keys)
+            if job.slowdown:  # of an earlier attempt
+                job.slowdown.until = job.slowdown.until or event.interval.start
         pace, watch = job.pace, self._watches.setdefault(job.id, _Watch())
         if not event.interval:
             watch.profile, watch.since_profile = None, 0
@@ -159,11 +161,14 @@ def _extend(history: list[Interval], interval: Interval) -> None:
 
 def _worth_a_profile(job: JobEvidence, pace: PaceRecord, watch: _Watch) -> Profile | None:
     known = job.slowdown.profile if job.slowdown and not job.slowdown.until else None
-    windows = [pace.history[-size:] for size in _WINDOWS if size <= watch.since_profile]
+    sizes = {min(size, watch.since_profile) for size in _WINDOWS if watch.since_profile >= _PROFILE}
+    # The longest changes slowly.
+    sizes -= {max(_WINDOWS)} if watch.since_profile % _PROFILE else set()
+    windows = [(each, merged(each)) for each in (pace.history[-size:] for size in sorted(sizes))]
     # Once the job is slow, each later kind follows from it.
     for kind in (LATE_RANKS, SLOW_GPU, UNEVEN, WHOLE_JOB):
         is_known = bool(known and known.kind == kind)
-        for profile in filter(None, (_suspicion(kind, pace, window) for window in windows)):
+        for profile in filter(None, (_suspicion(kind, pace, *window) for window in windows)):
             if not known or not is_known:
                 return profile
             if kind in _NAMING_RANKS and profile.ranks[0] not in known.ranks:
@@ -182,9 +187,10 @@ def _worth_a_profile(job: JobEvidence, pace: PaceRecord, watch: _Watch) -> Profi
     return None
 
 
-def _suspicion(kind: str, pace: PaceRecord, window: list[Interval]) -> Profile | None:
+def _suspicion(
+    kind: str, pace: PaceRecord, window: list[Interval], whole: Interval
+) -> Profile | None:
     """Return the profile to take, if both halves of the window show a loss of that kind."""
-    whole = merged(window)
     ranks = lowest(clocks(whole) if kind == SLOW_GPU else whole.waits)
     if (not ranks and kind != WHOLE_JOB) or (kind == UNEVEN and pace.is_pipeline):
         return None
@@ -192,7 +198,7 @@ def _suspicion(kind: str, pace: PaceRecord, window: list[Interval]) -> Profile |
     profile = Profile(kind, ranks or others, others[len(others) // 2] if ranks else None, 0)
     profile.unit, least = pace.unit, _SUSPICIOUS * LEAST_LOSS[kind]
     if kind == WHOLE_JOB:
-        profile.usual, profile.usual_waiting = _usual(pace.history[: -len(window)], pace.unit)
+        profile.usual = _usual(pace.history[: -len(window)], profile.unit)
         least = LEAST_LOSS[kind]
     elif kind == LATE_RANKS:
         least = max(least, _STANDARD_ERRORS * gap_error(whole, ranks))
@@ -204,23 +210,26 @@ def _suspicion(kind: str, pace: PaceRecord, window: list[Interval]) -> Profile |
     key = pace.keys[profile.ranks[0]]
     profile.since, profile.pid = _onset(profile, pace.history, least), key.pid
     before = [each for each in pace.history if each.end <= profile.since]
-    if kind == LATE_RANKS and before and loss(profile, merged(before)) < least / 2:
-        profile.usual, _ = _usual(before, pace.unit)
+    if before:
+        earlier = merged(before)
+        profile.usual_waiting = fmean(earlier.waits.values())
+        if kind == LATE_RANKS and loss(profile, earlier) < least / 2:
+            profile.usual = _usual(before, profile.unit)
     return profile
 
 
-def _usual(earlier: list[Interval], unit: str | None) -> tuple[float | None, float | None]:
-    """Return the median pace over the earlier time, and the ranks' waiting at that."""
+def _usual(earlier: list[Interval], unit: str | None) -> float | None:
+    """Return the median pace over the earlier time."""
     paced = sorted(
-        (seconds, (each.steps if unit == "step" else each.calls).time, index)
-        for index, each in enumerate(earlier)
+        (seconds, (each.steps if unit == "step" else each.calls).time)
+        for each in earlier
         if (seconds := each.step_seconds(unit))
     )
-    left = sum(time for _, time, _ in paced) / 2
-    for seconds, time, _ in paced if len(paced) >= _BASELINE else ():
+    left = sum(time for _, time in paced) / 2
+    for seconds, time in paced if len(paced) >= _BASELINE else ():
         if (left := left - time) <= 0:
-            return seconds, fmean(merged(earlier).waits.values())
-    return None, None
+            return seconds
+    return None
 
 
 def _onset(profile: Profile, history: list[Interval], least: float) -> int:
@@ -251,7 +260,7 @@ def _go_on(
         return []
     # A slow rank slows the whole job too, and that can be the first to show.
     is_general = profile.kind in (UNEVEN, WHOLE_JOB) and len(taken) == 2
-    if is_general and (late := _suspicion(LATE_RANKS, pace, taken)):
+    if is_general and (late := _suspicion(LATE_RANKS, pace, taken, so_far)):
         watch.profile = late
         return []
     needs_steps = profile.unit == "step" and so_far.steps.number < _STEPS_IN_A_PROFILE
