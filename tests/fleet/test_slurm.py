@@ -132,7 +132,7 @@ def test_shipper_as_a_service(guest_node, host, postgres):
 
 def test_oom_kill_on_the_second_node_after_both_stores_are_gone(slurm, host, postgres):
     fleet = Fleet(host, postgres)
-    launcher = f"python {slurm.jobs}/launch_node.py $SLURM_NODEID 2 1 127.0.0.1:29500"
+    launcher = f"python {slurm.jobs}/launch_node.py $SLURM_NODEID 2 1 127.0.0.2:29500"
     second_waits = (
         "[ $SLURM_NODEID = 0 ] || until grep -qs launched slurm-*.out; do sleep 0.2; done"
     )

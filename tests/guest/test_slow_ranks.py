@@ -1,6 +1,7 @@
 """The reasons for a slow rank that take a cgroup or swap."""
 
 import base64
+import shlex
 import subprocess
 
 import pytest
@@ -24,13 +25,17 @@ def folder(guest, tmp_path):
 
 def slow_with(guest, folder, mebibytes, *limits):
     """Runs two ranks, of which the second has these limits. Returns job.slow."""
-    limited = " ".join(guest.scope("limited", *limits))
+    limited = shlex.join(guest.scope("limited", *limits))
     rank = f'[ $RANK = 0 ] && exec "$@" 0; exec {limited} "$@" {mebibytes}'
     job = guest.start(
         *guest.job("launch"), 2, "sh", "-c", rank, "sh", *guest.job("in_step"), folder
     )
     pids = job.ready()
-    return guest.await_report(pids[0], lambda report: report["job"]["slow"])["job"]["slow"], pids
+    # From the journal, since asking again and again would take one of the guest's two cores.
+    guest.start("journalctl", "-fo", "cat", "-u", "rankwatch").await_line(
+        f"(pid {pids[1]}) is slow"
+    )
+    return guest.ask("why", pids[0])["job"]["slow"], pids
 
 
 def test_cpu_quota(guest, folder):
