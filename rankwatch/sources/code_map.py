@@ -38,10 +38,9 @@ class CodeMap:
     def caller_in(self, stack: bytes) -> str | None:
         """Returns the kind of the code that has called the C library, given the top of a stack.
 
-        Some words on a stack are left over from earlier calls. So the first one counts only if one
-        of the next two agrees with it, or if they disagree with each other.
+        Some words on a stack are left over from earlier calls. So the first does not count if the
+        next two are the interpreter's, as when Python itself sleeps just after a call of PyTorch.
         """
         kinds = map(self.kind_at, memoryview(stack)[: len(stack) & ~7].cast("Q"))
         callers = list(islice((each for each in kinds if each not in _NO_CALLER), 3))
-        is_outvoted = len(callers) == 3 and callers[0] != callers[1] == callers[2]
-        return "other" if is_outvoted else next(iter(callers), None)
+        return "program" if callers[1:] == ["program"] * 2 else next(iter(callers), None)
