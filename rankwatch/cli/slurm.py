@@ -11,6 +11,7 @@ import pwd
 import re
 import stat
 import subprocess
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -28,6 +29,7 @@ _SEARCHED = 1 << 20
 _WAIT = 4.0
 _COMMAND_DEADLINE = 10.0
 _COMMENT = 240
+_RETRY_AFTER = (0, 1, 2, 4, 4)
 
 
 def epilog(_: Namespace) -> None:
@@ -101,9 +103,14 @@ def _told_before(output: int, number: str) -> int:
 def _comment(job: str, summary: str) -> None:
     # sacctmgr takes quotes apart, and `sacct -P` divides its columns with a bar.
     text = re.sub(r"""["'`\\|]""", "", printable(f"{host_name()}: {summary}"))[:_COMMENT]
-    _slurm(
-        "sacctmgr", "-i", "modify", "job", "where", f"jobid={job}", "set", f"AdminComment={text}"
-    )
+    modify = ["modify", "job", "where", f"jobid={job}", "set", f"AdminComment={text}"]
+    # A short job reaches the accounting only some seconds after its end.
+    for pause in _RETRY_AFTER:
+        time.sleep(pause)
+        if "Modified" in _slurm("sacctmgr", "-i", *modify):
+            return
+        if "accounting_storage/slurmdbd" not in _slurm("scontrol", "show", "config"):
+            return
 
 
 def _slurm(*command: str) -> str:

@@ -89,6 +89,7 @@ class Interval(Record):
     steps: Count = Count()
     calls: Count = Count()
     details: Details | None = None
+    is_rough: bool = False  # the memory of a rank could not be read, so its waits are guessed
 
     @property
     def waits(self) -> dict[int, float]:
@@ -164,6 +165,7 @@ def merged(intervals: Sequence[Interval]) -> Interval:
         mean([each.all_asleep for each in intervals]) or 0.0,
         Count(*map(sum, zip(*(each.steps for each in intervals), strict=True))),
         Count(*map(sum, zip(*(each.calls for each in intervals), strict=True))),
+        is_rough=any(each.is_rough for each in intervals),
     )
 
 

@@ -113,9 +113,11 @@ def _completed(job: JobEvidence, pace: PaceRecord, watch: _Watch, interval: Inte
     for beat in beats[:1]:
         calls = sum(each.count + each.transfers for each in beat.used)
         watch.call = calls, max(each.time for each in beat.used), beat.blind_until
-    for gpu in _gpus(ranks[watch.profile.ranks[0]]) if watch.profile and interval.details else ():
-        assert interval.details
-        interval.details.throttling = gpu.throttling
+    if watch.profile and (details := interval.details):
+        gpus = _gpus(ranks[watch.profile.ranks[0]])
+        details.throttling = [name for gpu in gpus for name in gpu.throttling]
+        for number, use in details.cpu.items():
+            use.swap = memory.swap if (memory := ranks[number].memory) else 0
     return interval.replace(
         ranks={n: _with_gpu(each, ranks[n], interval) for n, each in interval.ranks.items()},
         steps=_advance(earlier_step, watch.step),

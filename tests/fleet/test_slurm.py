@@ -107,6 +107,7 @@ def submit(slurm, script, *options):
 
 def comment_on(slurm, job):
     slurm.await_true('test -z "$(squeue -h)"')
+    print(slurm.shell("tail -n 30 /var/log/epilog.log /home/alice/slurm-*.out"))
     return slurm.shell(f"sacct -nPX -j {job} -o admincomment").lower()  # as sacctmgr 22.05 does
 
 

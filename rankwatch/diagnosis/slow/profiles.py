@@ -128,9 +128,8 @@ class _Judge:
         use, excess = found
         if excess < lost / 4:  # then its stacks do not bear the waits out
             return None
-        if not self._rank.has_stacks and use.reason in (WORK, SLEEP) and 0 in ranks:
-            return None  # it may well be saving or evaluating
-        if self._is_pipeline:  # its stages differ by design
+        # Stages differ by design, and without stacks any work may be saving or a wait.
+        if self._is_pipeline or whole.is_rough or not self._rank.has_stacks:
             if use.reason in (WORK, SLEEP):
                 return None
             lost = min(lost, excess)
@@ -148,7 +147,10 @@ class _Judge:
         summary = f"{blame}: {self._it} {self._is} {use.doing}."
         slow = self._slow(ranks, lost, use.reason, summary, use.advice, [basis, spent])
         if not self._rank.has_stacks:
-            slow.missing.append("Its Python stack: `rankwatch doctor` says what that takes.")
+            why = "`rankwatch doctor` says what it takes to read that"
+            if use.reason == "slow.swap":
+                why = "that is not read so close to a memory limit"
+            slow.missing.append(f"Its Python stack: {why}.")
         if is_upper_bound:
             slow.missing.append(
                 "Whether its GPU had queued work meanwhile, which would lower the cost."
@@ -207,7 +209,7 @@ class _Judge:
             for uses in (self._uses, self._peer_uses)
         )
         lost -= self._rank.share_between_steps - share_of(self._uses, SIDE_WORK)
-        if self._is_pipeline or self._widest_gap > lost / 2:
+        if self._is_pipeline or self._whole.is_rough or self._widest_gap > lost / 2:
             return None
         summary = (
             f"The slowest rank changes from step to step, which {self._costs} the job about "

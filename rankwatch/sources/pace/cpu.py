@@ -1,6 +1,7 @@
 """Measures whether a rank gets the processor time that it wants, and what keeps that from it."""
 
 import contextlib
+import os
 import time
 from collections.abc import Collection
 from functools import cache
@@ -62,10 +63,9 @@ class CpuMeter:
             for before in [self._threads.get(thread, (0, 0))]
         }
         script = [shares[thread] for thread in self._script if thread in shares]
-        placed = _placement(self._pid)
-        if not script or not placed:
+        if not script:
             return None
-        memory = proc.memory(self._pid)
+        placed = _placement(self._pid) or (-1, os.sched_getaffinity(self._pid))
         use = CpuUse(
             running=round(sum(ran for ran, _ in script), 3),
             delayed=round(sum(waited for _, waited in script), 3),
@@ -73,7 +73,6 @@ class CpuMeter:
             threads=sum(sum(each) >= _BUSY_THREAD for each in shares.values()),
             cores=len(placed[1]),
             read_bytes=max(self._bytes_read() - self._read, 0),
-            swap=memory.swap if memory else 0,
             rival=self._rival(*placed, span / SECOND, peers) if self._others else None,
         )
         for path, now in self._read_quotas().items():

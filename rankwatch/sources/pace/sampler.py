@@ -66,14 +66,13 @@ class PaceSampler:
         self._last_use: CpuUse | None = None
 
     def take(self, order: Order) -> Interval | None:
-        """Returns the next interval. None if a rank could not be read, as near a memory limit."""
+        """Returns the next interval. None if a rank could not be read."""
         start = time.monotonic()
         try:
             # Libraries and threads come late in a start-up, and seldom after it.
             if self._taken >= self._reopen_at:
-                self.close()
                 for rank, key in self._keys.items():
-                    self._ranks[rank] = ProcessStates(key, order.callers.get(rank, 0))
+                    self._reopen(rank, ProcessStates(key, order.callers.get(rank, 0)))
                 self._reopen_at = self._taken + min(2 * self._taken + 2, _MOST_INTERVALS_OPEN)
             self._taken += 1
             return self._sample(order)
@@ -86,6 +85,12 @@ class PaceSampler:
         for each in (*self._ranks.values(), *self._workers.values()):
             each.close()
         self._ranks, self._workers = {}, {}
+
+    def _reopen(self, rank: int, new: ProcessStates) -> None:
+        if old := self._ranks.get(rank):
+            old, new = (new, old) if old.is_whole and not new.is_whole else (old, new)
+            old.close()
+        self._ranks[rank] = new
 
     def _sample(self, order: Order) -> Interval:
         wanted = ROUNDS_IN_A_PROFILE if order.profiled else ROUNDS
@@ -115,6 +120,7 @@ class PaceSampler:
             waiting = asleep + running * each.spinning_share()
             times[rank] = RankTime(round(waiting, 3), round(asleep, 3))
         interval = Interval(start, time.monotonic_ns(), rounds, times, all_asleep / rounds)
+        interval.is_rough = any(each.has_guessed for each in self._ranks.values())
         uses = {rank: use for rank, meter in meters.items() if (use := meter.finish(order.pids))}
         self._last_use = uses.get(order.profiled[0]) if order.profiled else None
         return interval.replace(details=profiler.details(uses)) if order.profiled else interval

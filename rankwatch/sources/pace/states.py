@@ -26,7 +26,10 @@ _IN_STORAGE = re.compile(rb"io_schedule|folio_wait|wait_on_page|rpc_wait|bio_wai
 
 
 class ProcessStates:
-    """Holds a process's files open until it is closed. Raises OSError if it cannot be read."""
+    """Holds a process's files open until it is closed. Raises OSError if it cannot be read.
+
+    Close to an OOM kill, as a rank is that swaps under a limit, only its system calls are read.
+    """
 
     def __init__(self, key: ProcessKey, caller: int = 0) -> None:
         """`caller` is the thread that calls collectives, as the process itself numbers it."""
@@ -38,7 +41,7 @@ class ProcessStates:
         self._spins: CodeSamples | None = None
         self._spin_rate = 0.0
         self._running: Counter[str] = Counter()
-        self._sleeps_in_driver = False
+        self._sleeps_in_driver = self.has_guessed = False
         with contextlib.ExitStack() as files:
             memory = open_memory(key)
             self._memory = files.enter_context(memory) if memory else None
@@ -47,8 +50,11 @@ class ProcessStates:
                 self._sees_calls = True
             except OSError:  # Yama allows that only to an ancestor
                 self._files, self._sees_calls = self._open("wchan", files), False
-            if not self._code.kinds or not rights_of(key.pid) or not proc.is_alive(key):
+            self.is_whole = bool(self._memory and self._code.kinds and rights_of(key.pid))
+            if not proc.is_alive(key):
                 raise ProcessLookupError
+            if not self.is_whole:  # it may be a setuid program by now
+                self._memory = None
             self.close = files.pop_all().close
 
     @property
@@ -64,6 +70,7 @@ class ProcessStates:
         """Starts an interval with about so many samples a second."""
         self._known.clear()
         self._running.clear()
+        self.has_guessed = not self.is_whole
         if self.uses_gpu and per_second != self._spin_rate:
             self._spin_rate = per_second
             self._spins = CodeSamples(self.key.pid, self.threads, per_second, self._code)
@@ -113,9 +120,9 @@ class ProcessStates:
         if kind not in _WAITING_CALLS:
             return self._blocked(kind, call) if in_detail else SLEEPING
         if (place := (call[0], call[-2], call[-1])) not in self._known:
-            caller = self._code.kind_at(int(call[-1], 16))
-            if caller == "system":
-                caller = self._code.caller_in(self._stack_at(int(call[-2], 16)))
+            if not (caller := self._caller_of(call)):
+                self.has_guessed = True
+                return WAITING if kind == "lock" else SLEEPING
             state = WAITING if caller in ("driver", "torch") else SLEEPING
             if proc.read_file(f"{folder}/syscall") != line:  # it has woken up meanwhile
                 return state
@@ -123,10 +130,16 @@ class ProcessStates:
             self._known[place] = state
         return self._known[place]
 
-    def _stack_at(self, address: int) -> bytes:
-        if not self._memory:
-            raise PermissionError
-        return proc.read_at(self.key.pid, self._memory.fileno(), _STACK_BYTES, address)
+    def _caller_of(self, call: list[bytes]) -> str | None:
+        """Returns the kind of code that has made the call, if that can be read."""
+        if (kind := self._code.kind_at(int(call[-1], 16))) != "system":
+            return kind
+        with contextlib.suppress(OSError):
+            if self._memory:
+                memory, top = self._memory.fileno(), int(call[-2], 16)
+                stack = proc.read_at(self.key.pid, memory, _STACK_BYTES, top)
+                return self._code.caller_in(stack) or "other"
+        return None
 
     def _blocked(self, kind: str | None, call: list[bytes]) -> str:
         if call[0] == b"-1":
