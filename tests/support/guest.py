@@ -121,8 +121,7 @@ class Guest(Machine):
     def forward(self, address, port):
         """Lets the guest reach a port of this machine's loopback at that ADDRESS:PORT."""
         self.shell("echo GatewayPorts clientspecified > /etc/ssh/sshd_config.d/forward.conf")
-        self.run("systemctl", "reload", "ssh")
-        self.await_true("systemctl is-active -q ssh")
+        self.run("systemctl", "restart", "ssh")  # a reload would return before it listens again
         options = ["-oExitOnForwardFailure=yes", "-R", f"{address}:127.0.0.1:{port}"]
         command = [*self._ssh("root"), *options, "echo in; exec cat"]
         self._logins[address] = Started(self, command, stdin=subprocess.PIPE)
