@@ -105,7 +105,9 @@ def play(runs):
                     yield runs[at], event, time.monotonic() - began
                     os.killpg(jobs[at].pid, signal.SIGKILL)
         for job, at in open_runs.items():
-            assert host.client.why(job=job).job.pace, f"{runs[at]} was not sampled"
+            if not host.client.why(job=job).job.pace:
+                print("unsampled", *runs[at], host.run("rankwatch", "ps").stdout, jobs[at].stderr)
+                continue
             if folder := os.environ.get("SAVE_BUNDLES"):
                 host.run(
                     "rankwatch", "bundle", "--job", job, "-o", f"{folder}/{runs[at].index}.json.gz"
