@@ -39,15 +39,23 @@ def start(host, scenario, backend="gloo", ranks=2, **options):
     """Returns the ranks' pids, under a daemon."""
     host.start_daemon()
     on_gpu = backend == "nccl"
-    options = {"backend": backend, "ranks": ranks, "port": free_port(), "step": 0.05} | options
-    job = host.start(
-        python_with_cuda("newest") if on_gpu else sys.executable,
-        host.jobs / "paced.py",
-        scenario,
-        *(f"{name}={value}" for name, value in options.items()),
-        env=environment_for("newest") if on_gpu else None,
-    )
-    return job.ready(ranks)
+    options = {"backend": backend, "step": 0.05} | options
+    variables = {
+        "WORLD_SIZE": str(ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
+    started = [
+        host.start(
+            python_with_cuda("newest") if on_gpu else sys.executable,
+            host.jobs / "paced.py",
+            scenario,
+            *(f"{name}={value}" for name, value in options.items()),
+            env=variables | {"RANK": str(rank)} | (environment_for("newest") if on_gpu else {}),
+        )
+        for rank in range(ranks)
+    ]
+    return {rank: each.ready(1)[rank] for rank, each in enumerate(started)}
 
 
 def await_slow(host, pid):

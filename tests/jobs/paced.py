@@ -1,7 +1,8 @@
 """paced.py SCENARIO [NAME=VALUE...]: a training loop with a slow rank, or one that only looks so.
 
-With `ranks=N` it forks them itself. A step takes `step` seconds, in a sleep on gloo and in a kernel
-on the pretend GPU. From `start` seconds in, the rank `faulty` costs the job the share `loss`.
+With `ranks=N` it forks them, to import PyTorch once. A step takes `step` seconds, in a sleep on gloo
+and in a kernel on the pretend GPU.
+From `start` seconds in, the rank `faulty` costs the job the share `loss`.
 """
 
 import ctypes
@@ -274,6 +275,8 @@ class Job:
 
 def main(rank, world):
     os.environ["RANK"] = str(rank)
+    # Without the node's service, a fork that forms its group at once is not known for a rank.
+    time.sleep("ranks" in GIVEN)
     Job(rank, world).train()
     dist.destroy_process_group()
 
