@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import socket
 import subprocess
 import time
@@ -14,7 +13,7 @@ from benchmarks.jobs import CHECKOUT, TORCH_PYTHON
 
 COUNT = 100
 RANKS = 8
-SETTLE_SECONDS, MEASURE_SECONDS = 20, 60
+SETTLE_SECONDS, MEASURE_SECONDS = 30, 60
 
 
 def accuracy() -> Iterator[Result]:
@@ -36,17 +35,24 @@ def cost() -> Iterator[Result]:
 def _daemon_cpu(scenario: str, settings: str = "") -> float:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [str(TORCH_PYTHON), str(CHECKOUT / "tests/jobs/paced.py"), scenario]
-    command += [f"ranks={RANKS}", f"port={port}", "sync=ddp"]
+    command = [str(TORCH_PYTHON), str(CHECKOUT / "tests/jobs/paced.py"), scenario, "sync=ddp"]
+    variables = os.environ | {"WORLD_SIZE": str(RANKS), "MASTER_PORT": str(port)}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with daemon(more=settings) as watcher:
-        job = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
+        ranks = [
+            subprocess.Popen(
+                command, env=variables | {"RANK": str(rank)}, stdout=subprocess.DEVNULL
+            )
+            for rank in range(RANKS)
+        ]
         try:
             time.sleep(SETTLE_SECONDS)
             while scenario == "sleep" and not rankwatch.Client().recent_events():
                 time.sleep(1)
             share = cpu_percent(watcher.pid, MEASURE_SECONDS)
-            assert bool(rankwatch.Client().why(job.pid).job.pace) != bool(settings)
+            assert bool(rankwatch.Client().why(ranks[0].pid).job.pace) != bool(settings)
             return share
         finally:
-            os.killpg(job.pid, signal.SIGKILL)
-            job.wait()
+            for rank in ranks:
+                rank.kill()
+                rank.wait()

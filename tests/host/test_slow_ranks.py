@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 
 import pytest
 
@@ -10,7 +9,7 @@ from rankwatch.model.listings import RankRow
 from rankwatch.render.top.jobs import state_of
 from support.gpus import FakeGpus
 from support.machine import free_port
-from support.pretend_gpu import environment_for, python_with_cuda
+from support.paced_jobs import pids_of, start_ranks
 from support.reports import one_screen
 from support.users import ALICE, as_caller, let_users_in
 from support.waiting import wait_until
@@ -38,24 +37,7 @@ def host(host):
 def start(host, scenario, backend="gloo", ranks=2, **options):
     """Returns the ranks' pids, under a daemon."""
     host.start_daemon()
-    on_gpu = backend == "nccl"
-    options = {"backend": backend, "step": 0.05} | options
-    variables = {
-        "WORLD_SIZE": str(ranks),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-    }
-    started = [
-        host.start(
-            python_with_cuda("newest") if on_gpu else sys.executable,
-            host.jobs / "paced.py",
-            scenario,
-            *(f"{name}={value}" for name, value in options.items()),
-            env=variables | {"RANK": str(rank)} | (environment_for("newest") if on_gpu else {}),
-        )
-        for rank in range(ranks)
-    ]
-    return {rank: each.ready(1)[rank] for rank, each in enumerate(started)}
+    return pids_of(start_ranks(host, scenario, ranks, {"backend": backend, "step": 0.05} | options))
 
 
 def await_slow(host, pid):

@@ -1,8 +1,7 @@
 """paced.py SCENARIO [NAME=VALUE...]: a training loop with a slow rank, or one that only looks so.
 
-With `ranks=N` it forks them, to import PyTorch once. A step takes `step` seconds, in a sleep on gloo
-and in a kernel on the pretend GPU.
-From `start` seconds in, the rank `faulty` costs the job the share `loss`.
+A step takes `step` seconds, in a sleep on gloo and in a kernel on the pretend GPU. From `start`
+seconds in, the rank `faulty` costs the job the share `loss`.
 """
 
 import ctypes
@@ -16,9 +15,12 @@ import threading
 import time
 import zlib
 
-import torch
-import torch.distributed as dist
 from progress import report
+
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # before any thread starts
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
 
 SCENARIO = sys.argv[1]
 GIVEN = dict(each.split("=") for each in sys.argv[2:])
@@ -111,7 +113,7 @@ class Job:
 
     def train(self):
         self.synchronize()
-        report("ready", rank=self.rank)
+        report("ready")
         if "held" in GIVEN:
             signal.sigwait([signal.SIGUSR1])
         self.began = time.monotonic()
@@ -273,20 +275,6 @@ class Job:
                 dist.send(self.data, self.rank + 1)
 
 
-def main(rank, world):
-    os.environ["RANK"] = str(rank)
-    # Without the node's service, a fork that forms its group at once is not known for a rank.
-    time.sleep("ranks" in GIVEN)
-    Job(rank, world).train()
-    dist.destroy_process_group()
-
-
 os.environ["STUB_DIR"] = os.getcwd()  # where the ranks of the pretend GPU meet
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-if "ranks" in GIVEN:
-    os.environ |= {"WORLD_SIZE": GIVEN["ranks"], "MASTER_ADDR": "127.0.0.1"}
-    os.environ["MASTER_PORT"] = GIVEN["port"]
-    ranks = int(GIVEN["ranks"])
-    torch.multiprocessing.start_processes(main, (ranks,), ranks, start_method="fork")
-else:
-    main(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+Job(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])).train()
+dist.destroy_process_group()

@@ -8,15 +8,14 @@ import os
 import random
 import shutil
 import signal
-import sys
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from support.machine import Host, free_port
-from support.pretend_gpu import environment_for, python_with_cuda
+from support.machine import Host
+from support.paced_jobs import pids_of, start_ranks
 
 # Each scenario of tests/jobs/paced.py with its reason, and the share of a core that it burns.
 FAULTS = {
@@ -45,7 +44,7 @@ class Run(NamedTuple):
 
     @property
     def cores(self):
-        spinning = 0.05 * self.ranks * (self.options["backend"] == "nccl")
+        spinning = 0.03 * self.ranks * (self.options["backend"] == "nccl")
         return FAULTS.get(self.scenario, (None, 0.05))[1] + spinning
 
 
@@ -73,25 +72,16 @@ def plan(seed, index, healthy):
     return Run(index, scenario, ranks, options)
 
 
-def start(host, run):
-    on_gpu = run.options["backend"] == "nccl"
-    options = {**run.options, "ranks": run.ranks, "port": free_port(), "held": 1}
-    return host.start(
-        python_with_cuda("newest") if on_gpu else sys.executable,
-        host.jobs / "paced.py",
-        run.scenario,
-        *(f"{name}={value}" for name, value in options.items()),
-        env=environment_for("newest") | {"STUB_SPIN": "5"} if on_gpu else None,
-    )
-
-
 def play(runs):
     """Yields each run with its first event, if any, and the seconds until that."""
     host = Host(Path(tempfile.mkdtemp(prefix="rankwatch-")))
     try:
         host.start_daemon()
-        jobs = [start(host, run) for run in runs]
-        pids = [job.ready(run.ranks) for job, run in zip(jobs, runs, strict=True)]
+        jobs = [
+            start_ranks(host, run.scenario, run.ranks, run.options | {"held": 1}, STUB_SPIN="5")
+            for run in runs
+        ]
+        pids = [pids_of(job) for job in jobs]
         if any(run.scenario == "shared_core" for run in runs):
             host.start("taskset", "-c", os.cpu_count() - 1, "sh", "-c", "while :; do :; done")
         open_runs = {host.client.why(pid=each[0]).job.id: at for at, each in enumerate(pids)}
@@ -103,11 +93,11 @@ def play(runs):
             for event in reversed(host.client.recent_events(1000)):
                 if (at := open_runs.pop(event.job, None)) is not None:
                     yield runs[at], event, time.monotonic() - began
-                    os.killpg(jobs[at].pid, signal.SIGKILL)
+                    for rank in jobs[at]:
+                        os.killpg(rank.pid, signal.SIGKILL)
         for job, at in open_runs.items():
-            if not host.client.why(job=job).job.pace:
-                print("unsampled", *runs[at], host.run("rankwatch", "ps").stdout, jobs[at].stderr)
-                continue
+            pace = host.client.why(job=job).job.pace
+            assert pace and len(pace.ranks) == runs[at].ranks, f"{runs[at]} was not sampled"
             if folder := os.environ.get("SAVE_BUNDLES"):
                 host.run(
                     "rankwatch", "bundle", "--job", job, "-o", f"{folder}/{runs[at].index}.json.gz"
