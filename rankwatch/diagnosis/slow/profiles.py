@@ -126,7 +126,11 @@ class _Judge:
         bounds = self._bounds_on_a_gpu()
         lost, is_upper_bound = min([lost, *bounds]), self._uses_gpus and not bounds
         use, excess = found
-        if excess < lost / 4:  # then its stacks do not bear the waits out
+        # The waits are estimates, so the stacks have to bear them out.
+        is_plain = use.reason in (WORK, SLEEP)
+        if excess < lost / 4 or (
+            self._peer and is_plain and self._rank.excess_at_lines(self._peer) < lost / 2
+        ):
             return None
         # Stages differ by design, and without stacks any work may be saving or a wait.
         if self._is_pipeline or whole.is_rough or not self._rank.has_stacks:

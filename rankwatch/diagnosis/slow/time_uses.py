@@ -100,6 +100,13 @@ class RankProfile:
         )
         return sum(alike) / max(len(self.samples), 1)
 
+    def excess_at_lines(self, peer: "RankProfile") -> float:
+        """Return the share of its steps' time that it spent at lines beyond what the peer did."""
+        side = self._side_work(peer)
+        own = (each for at, each in enumerate(self.samples) if at not in side)
+        excess = Counter(map(_line, own)) - Counter(map(_line, peer.samples))
+        return excess.total() / max(len(self.samples), 1)
+
     def uses(self, peer: "RankProfile | None" = None) -> list[TimeUse]:
         """Return what its time goes to. Lines are those at which it exceeds the peer most."""
         side = {at for at in self._side_work(peer) if self.samples[at].state != pace.WAITING}
