@@ -119,7 +119,7 @@ def grammar() -> tuple[_Parser, dict[str, _Parser]]:
     }
     for subject in subjects.values():
         subject.add_argument(
-            "pid", metavar="PID", type=_positive, nargs="?", help="of a rank, worker or launcher"
+            "pid", metavar="PID", type=_pid, nargs="?", help="of a rank, worker or launcher"
         )
         subject.add_argument(
             "--job",
@@ -226,6 +226,13 @@ def _days(text: str) -> int:
     if (days := _positive(text)) > 36500:
         raise argparse.ArgumentTypeError(f"{days} is more than 36500")
     return days
+
+
+def _pid(text: str) -> int:
+    try:
+        return _positive(text)
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentTypeError(f"{error}; a job's id or name goes after --job") from None
 
 
 def _positive(text: str) -> int:

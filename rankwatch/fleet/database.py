@@ -34,7 +34,8 @@ def connect(url: str, with_schema: bool = True) -> Iterator[Database]:
             yield database
     except psycopg.errors.InsufficientPrivilege as error:
         raise BadRequest(
-            f"the fleet's database refuses this role: {reason_of(error)}; see docs/fleet.md"
+            f"the fleet's database refuses this role: {reason_of(error)}. Jobs take the role "
+            "rankwatch_reader, shipping rankwatch_node, and the list of nodes rankwatch_admin"
         ) from None
     except psycopg.Error as error:
         raise Unreachable(f"cannot use the fleet's database: {reason_of(error)}") from None

@@ -75,7 +75,8 @@ class Job:
         device = torch.device("cuda", rank) if ON_GPU else "cpu"
         if ON_GPU:
             torch.cuda.set_device(device)
-        dist.init_process_group("nccl" if ON_GPU else "gloo")
+        backend, store = "nccl" if ON_GPU else "gloo", os.environ.get("STORE")
+        dist.init_process_group(backend, store, rank=rank, world_size=world)
         self.data = torch.ones(1024, device=device)
         self.model = Scale().to(device)
         if GIVEN.get("sync") == "ddp":
@@ -174,7 +175,7 @@ class Job:
             os.sched_setaffinity(0, [os.cpu_count() - 1])
         elif not self.number:
             os.sched_setaffinity(0, range(os.cpu_count() - 1))
-        compute(EXTRA / 2 if self.world > 2 else EXTRA)
+        compute(EXTRA)
 
     def threads(self):
         def tokenize(text=os.urandom(1 << 20)):  # noqa: B008

@@ -1,19 +1,20 @@
 """Starts tests/jobs/paced.py, on gloo or on the pretend GPU."""
 
+import itertools
 import sys
 
-from support.machine import free_port
 from support.pretend_gpu import environment_for, python_with_cuda
+
+_numbers = itertools.count(29500)
 
 
 def start_ranks(host, scenario, ranks, options, **variables):
     on_gpu = options.get("backend") == "nccl"
     variables |= environment_for("newest") if on_gpu else {}
-    variables |= {
-        "WORLD_SIZE": str(ranks),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-    }
+    # They meet in a file, and the port only tells jobs apart.
+    port = next(_numbers)
+    variables |= {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    variables["STORE"] = f"file://{host.folder}/store-{port}"
     python = python_with_cuda("newest") if on_gpu else sys.executable
     command = [
         python,

@@ -65,8 +65,8 @@ def plan(seed, index, healthy):
         "faulty": chance.randrange(ranks),
         "loss": round(chance.choice([0.15, 0.2, chance.uniform(0.15, 0.5)]), 2),
     }
-    if scenario in ("shared_core", "threads"):  # which cost about half of what is asked
-        options["loss"] = 0.45
+    if scenario in ("shared_core", "threads"):  # for which each rank needs a core
+        ranks, options["faulty"], options["loss"] = 2, options["faulty"] % 2, 0.45
     if chance.random() < 0.5:
         options["prints"] = 1
     return Run(index, scenario, ranks, options)

@@ -80,7 +80,7 @@ class ProcessStates:
         lines = [(os.pread(file.fileno(), 256, 0), folder) for file, folder in self._files]
         if any(line in (b"running\n", b"0") for line, _ in lines):
             return RUNNING
-        # Autograd's threads always wait when they do not run.
+        # PyTorch's own threads always wait when they do not run.
         states = [self._asleep(line, folder, in_detail) for line, folder in lines if folder]
         return min(states, key=lambda state: (state != WAITING, state == SLEEPING))
 
@@ -106,8 +106,8 @@ class ProcessStates:
             file = files.enter_context(proc.open_file(f"{folder}/{name}"))
             file.read(256)  # permission is checked here
             name_of_thread = proc.read_file(f"{folder}/comm") or b""
-            is_autograd = thread != self.key.pid and name_of_thread.startswith(b"pt_autograd")
-            opened.append((file, None if is_autograd else folder))
+            is_pytorchs = thread != self.key.pid and name_of_thread.startswith(b"pt_")
+            opened.append((file, None if is_pytorchs else folder))
         return opened
 
     def _asleep(self, line: bytes, folder: str, in_detail: bool) -> str:
