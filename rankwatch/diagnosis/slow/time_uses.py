@@ -93,10 +93,13 @@ class RankProfile:
 
     def sleep_where_it_waits(self, peer: "RankProfile") -> float:
         """Return the share that it slept at lines where the peer waited. That is the same wait."""
-        states = Counter((_line(each), each.state) for each in peer.samples if each.frames)
+        theirs = Counter((_line(each), each.state) for each in peer.samples if each.frames)
+        own = Counter(_line(each) for each in self.samples if each.state == pace.SLEEPING)
+        # A stack is read a moment after the state, so a few samples have the next line's.
         alike = (
-            states[line, pace.WAITING] > 4 * states[line, pace.SLEEPING]
-            for line in (_line(each) for each in self.samples if each.state == pace.SLEEPING)
+            min(count, theirs[line, pace.WAITING])
+            for line, count in own.items()
+            if theirs[line, pace.WAITING] > 4 * theirs[line, pace.SLEEPING]
         )
         return sum(alike) / max(len(self.samples), 1)
 
