@@ -134,7 +134,7 @@ class ProcessStates:
         """Returns the kind of code that has made the call, if that can be read."""
         if (kind := self._code.kind_at(int(call[-1], 16))) != "system":
             return kind
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, OverflowError):
             if self._memory:
                 memory, top = self._memory.fileno(), int(call[-2], 16)
                 stack = proc.read_at(self.key.pid, memory, _STACK_BYTES, top)
