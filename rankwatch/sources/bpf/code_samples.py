@@ -27,7 +27,7 @@ _STRAY_SHARE = 0.2
 class CodeSamples:
     """Counts samples by the kinds of `CodeMap`.
 
-    Given such a map, a sample in the C library counts for the code that has called it.
+    Given such a map, a sample in the C library or the kernel counts for the code that called it.
     """
 
     def __init__(
@@ -36,8 +36,11 @@ class CodeSamples:
         self._code, self._stack = code or CodeMap(pid), _STACK_BYTES if code else 0
         self._buffers: list[mmap.mmap] = []
         for thread in threads:
-            with contextlib.suppress(OSError):
-                self._buffers.append(_start_sampling(thread, per_second, self._stack))
+            # Only root may sample the kernel.
+            for flags in (0, _ONLY_USER_SPACE) if code else (_ONLY_USER_SPACE,):
+                with contextlib.suppress(OSError):
+                    self._buffers.append(_start_sampling(thread, per_second, self._stack, flags))
+                    break
 
     @property
     def works(self) -> bool:
@@ -48,7 +51,7 @@ class CodeSamples:
         return [Counter(starmap(self._kind, _samples_in(each))) for each in self._buffers]
 
     def _kind(self, address: int, stack: bytes) -> str:
-        kind = self._code.kind_at(address) or "other"
+        kind = "system" if address >> 63 else self._code.kind_at(address) or "other"
         return (kind == "system" and self._code.caller_in(stack)) or kind
 
 
@@ -73,10 +76,10 @@ def threads_of(pid: int, caller: int) -> list[int]:
     return sorted(found)
 
 
-def _start_sampling(thread: int, per_second: float, stack: int) -> mmap.mmap:
+def _start_sampling(thread: int, per_second: float, stack: int, flags: int) -> mmap.mmap:
     """Returns the buffer. Sampling ends when that is dropped."""
     event = syscalls.PerfEvent(_SOFTWARE, config=_TASK_CLOCK, period=int(SECOND / per_second))
-    event.sampled, event.flags = _WITH_ADDRESS | _WITH_STACK * bool(stack), _ONLY_USER_SPACE
+    event.sampled, event.flags = _WITH_ADDRESS | _WITH_STACK * bool(stack), flags
     event.stack_bytes = stack
     descriptor = syscalls.open_perf_event(event, thread, -1)
     try:
