@@ -77,7 +77,9 @@ class RankProfile:
     def __init__(self, job: JobEvidence, profile: Profile, rank: int) -> None:
         self._job, self._rank, self._whole = job, rank, merged(profile.intervals)
         details = [each.details for each in profile.intervals if each.details]
-        self.samples = [d.activities[n] for d in details for n in d.samples.get(rank, [])]
+        self.samples = _with_all_of_io(
+            [d.activities[n] for d in details for n in d.samples.get(rank, [])]
+        )
         is_first = rank == profile.ranks[0]
         self._workers = [d.activities[n] for d in details for n in d.workers if is_first]
         self._cpu = [d.cpu[rank] for d in details if rank in d.cpu]
@@ -260,6 +262,18 @@ def largest_excess(uses: list[TimeUse], usual: list[TimeUse]) -> tuple[TimeUse, 
     ranked = [each for each in uses if each.reason != SIDE_WORK]
     best = max(ranked, key=lambda each: (excess(each), each.share), default=None)
     return (best, excess(best)) if best else None
+
+
+def _with_all_of_io(samples: list[Activity]) -> list[Activity]:
+    """Count as storage the running at a line that often waits for it: that is the kernel's part."""
+    counts = Counter((_line(each), each.state) for each in samples if each.frames)
+    return [
+        each.replace(state=pace.STORAGE)
+        if each.state == pace.RUNNING
+        and 4 * counts[_line(each), pace.STORAGE] > counts[_line(each), pace.RUNNING]
+        else each
+        for each in samples
+    ]
 
 
 def _line(activity: Activity) -> tuple[object, ...]:
