@@ -57,7 +57,7 @@ def test_last_sample_before_a_death(host, gpus):
         "name": "Fake 24GB", "total": 24576 * MIB, "used": 17500 * MIB, "own": 17000 * MIB,
         "utilization": 97, "temperature": 62, "power": 310.5, "power_limit": 350.0,
         "throttling": ["power cap", "overheating"], "ecc_corrected": 5, "ecc_uncorrected": 0,
-        "remapped_rows": 2, "remapping_pending": False, "remapping_failed": False,
+        "clock": 1980, "remapped_rows": 2, "remapping_pending": False, "remapping_failed": False,
         "nvlink_errors": 0, "pcie_replays": 0, "lost": False, "errors": [],
         "instance": None, "recovery": None,
     }  # fmt: skip
