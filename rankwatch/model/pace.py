@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from operator import truediv
-from statistics import fmean, median
 from typing import NamedTuple, TypeVar
 
+from rankwatch.model.averages import mean, median
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.model.record import Record
 from rankwatch.model.report import Frame
@@ -146,7 +146,7 @@ def merged(intervals: Sequence[Interval]) -> Interval:
     """Return one interval that stands for these, without their details."""
     spans = [each.end - each.start for each in intervals]
 
-    def mean(values: Sequence[float | None]) -> float | None:
+    def over_time(values: Sequence[float | None]) -> float | None:
         known = [
             (got * span, span) for got, span in zip(values, spans, strict=True) if got is not None
         ]
@@ -154,7 +154,7 @@ def merged(intervals: Sequence[Interval]) -> Interval:
 
     def of_rank(rank: int) -> RankTime:
         columns = zip(*(each.ranks[rank] for each in intervals), strict=True)
-        waiting, asleep, clock, utilization = map(mean, columns)
+        waiting, asleep, clock, utilization = map(over_time, columns)
         return RankTime(waiting or 0.0, asleep or 0.0, clock, utilization)
 
     return Interval(
@@ -162,7 +162,7 @@ def merged(intervals: Sequence[Interval]) -> Interval:
         intervals[-1].end,
         sum(each.rounds for each in intervals),
         {rank: of_rank(rank) for rank in intervals[0].ranks},
-        mean([each.all_asleep for each in intervals]) or 0.0,
+        over_time([each.all_asleep for each in intervals]) or 0.0,
         Count(*map(sum, zip(*(each.steps for each in intervals), strict=True))),
         Count(*map(sum, zip(*(each.calls for each in intervals), strict=True))),
         is_rough=any(each.is_rough for each in intervals),
@@ -185,12 +185,12 @@ def gap(values: Mapping[K, float], low: Sequence[K]) -> float:
     """Return how far these lie below the middle one of the others."""
     own = [values[key] for key in low if key in values]
     others = [value for key, value in values.items() if key not in low]
-    return median(others) - fmean(own) if own and others else 0.0
+    return median(others) - mean(own) if own and others else 0.0
 
 
 def gap_error(interval: Interval, late: Sequence[int]) -> float:
     """Return the standard error of `gap`, were the ranks all alike."""
-    share, others = fmean(interval.waits.values()), max(len(interval.ranks) - len(late), 1)
+    share, others = mean(interval.waits.values()), max(len(interval.ranks) - len(late), 1)
     variance = share * (1 - share) * (1 / max(len(late), 1) + 1 / others)
     return math.sqrt(variance / max(interval.rounds, 1))
 
@@ -208,7 +208,7 @@ def unevenness(interval: Interval) -> float:
     )
     if asleep < _LEAST_ASLEEP:
         return 0.0
-    return fmean(interval.waits.values()) - interval.all_asleep / asleep
+    return mean(interval.waits.values()) - interval.all_asleep / asleep
 
 
 def loss(profile: Profile, interval: Interval) -> float:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Collection, Iterator
-from statistics import fmean
 
 from rankwatch.model import job_events
+from rankwatch.model.averages import mean
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.gpus import Gpu
 from rankwatch.model.pace import (
@@ -214,7 +214,7 @@ def _suspicion(
     before = [each for each in pace.history if each.end <= profile.since]
     if before:
         earlier = merged(before)
-        profile.usual_waiting = fmean(earlier.waits.values())
+        profile.usual_waiting = mean(earlier.waits.values())
         if kind == LATE_RANKS and loss(profile, earlier) < least / 2:
             profile.usual = _usual(before, profile.unit)
     return profile

@@ -1,10 +1,9 @@
 """Finds the node whose ranks the others wait for. No node can see that by itself."""
 
-from statistics import fmean
-
 from rankwatch.diagnosis.nodes.node_report import NodeView, corrected
 from rankwatch.diagnosis.slow.profiles import percent
 from rankwatch.diagnosis.slow.time_uses import SIDE_WORK, SLEEP, WORK, largest_excess, share_of
+from rankwatch.model.averages import mean
 from rankwatch.model.folding import some_nodes, some_ranks
 from rankwatch.model.pace import LATE_RANKS, LEAST_LOSS, gap, lowest
 from rankwatch.model.slowdowns import PacePoint, Slow
@@ -76,7 +75,7 @@ def _compare(
 
     def waits(low: float, high: float) -> dict[str, float]:
         return {
-            job: sum(fmean(each.waiting) * seconds for each, seconds in points)
+            job: sum(mean(each.waiting) * seconds for each, seconds in points)
             / sum(seconds for _, seconds in points)
             for job in timed
             if (points := within(job, low, high))
@@ -115,7 +114,7 @@ def _compare(
     if use:
         summary += f" Rank {max(own.ranks)} {verb} {use.doing}."
     basis = (
-        f"{sentence(some_ranks(ranks))} waited {percent(fmean(whole[job] for job in late))} of the "
+        f"{sentence(some_ranks(ranks))} waited {percent(mean(whole[job] for job in late))} of the "
         f"time, and a typical node's {percent(whole[typical])}, over {duration(end - start)}."
     )
     advice = f"Compare the CPU load, the storage and the data of {nodes} with another node's."

@@ -1,7 +1,6 @@
 """Decides whether a profile shows a slow job, and says who is to blame and why."""
 
 from collections import Counter
-from statistics import fmean, median
 
 from rankwatch.diagnosis.slow.time_uses import (
     CPU,
@@ -12,6 +11,7 @@ from rankwatch.diagnosis.slow.time_uses import (
     largest_excess,
     share_of,
 )
+from rankwatch.model.averages import mean, median
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.folding import some_ranks
 from rankwatch.model.pace import (
@@ -138,7 +138,7 @@ class _Judge:
                 return None
             lost = min(lost, excess)
         others = [rank for rank in whole.waits if rank not in ranks]
-        theirs, own = median(whole.waits[n] for n in others), fmean(whole.waits[n] for n in ranks)
+        theirs, own = median(whole.waits[n] for n in others), mean(whole.waits[n] for n in ranks)
         basis = (
             f"{sentence(some_ranks(others))} waited {percent(theirs)} of the time, and "
             f"{some_ranks(ranks)} {percent(own)}, in {self._samples}."
@@ -224,7 +224,7 @@ class _Judge:
             f"than the others, in {self._samples}."
         )
         for use in self._uses:
-            both = fmean(share_of(each, use.reason) for each in (self._uses, self._peer_uses))
+            both = mean(share_of(each, use.reason) for each in (self._uses, self._peer_uses))
             if (
                 use.reason not in (WORK, SLEEP, *lacking)
                 and both >= lost / len(self._whole.ranks) / 2
@@ -250,7 +250,7 @@ class _Judge:
             f"{percent(lost)} of its time: {what} went from {duration(profile.usual)} to "
             f"{duration(now)}."
         )
-        waiting, before = fmean(self._whole.waits.values()), profile.usual_waiting or 0
+        waiting, before = mean(self._whole.waits.values()), profile.usual_waiting or 0
         basis = f"The ranks waited {percent(waiting)} of the time, and {percent(before)} before."
         found = largest_excess(self._uses, [])
         if waiting - before * (1 - lost) >= lost / 2 or not found:

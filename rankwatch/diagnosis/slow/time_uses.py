@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 from itertools import groupby
-from statistics import fmean
 
 from rankwatch.model import pace
+from rankwatch.model.averages import mean
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.pace import Activity, CpuUse, Profile, merged
 from rankwatch.model.process import SECOND
@@ -244,7 +244,7 @@ class RankProfile:
         )
 
     def _mean(self, name: str) -> float:
-        return fmean(getattr(each, name) for each in self._cpu) if self._cpu else 0.0
+        return mean(getattr(each, name) for each in self._cpu) if self._cpu else 0.0
 
 
 def share_of(uses: Iterable[TimeUse], reason: str) -> float:
