@@ -55,4 +55,5 @@ def _daemon_cpu(scenario: str, settings: str = "") -> float:
         finally:
             for rank in ranks:
                 rank.kill()
+            for rank in ranks:
                 rank.wait()

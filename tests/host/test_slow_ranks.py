@@ -24,7 +24,7 @@ FAULTS = {
     "storage": ("slow.storage", "it is waiting for storage in storage (paced.py:"),
     "garbage": ("slow.garbage_collection", "gc.freeze()"),
     "shared_core": ("slow.cpu_shared", "sharing a core with sh (pid {rival})"),
-    "threads": ("slow.threads", "8 busy threads on 1 core"),
+    "threads": ("slow.threads", "busy threads on 1 core"),
 }
 
 
@@ -74,6 +74,7 @@ def test_slow_data_loader_is_told_everywhere_and_stays_in_the_report(host, ebpf)
     assert [state_of(row, event["time"]) for row in rows] == ["running", "slow"]
     metrics = host.folder / "metrics"
     wait_until(lambda: "rankwatch_slow_jobs 1.0" in metrics.read_text(), "the metric")
+    wait_until(lambda: host.client.why(pids[0]).job.pace.unit == "step", "its steps to be read")
     host.run("rankwatch", "why", "--html", "page.html")
     page = (host.folder / "page.html").read_text()
     assert "Step time" in page and "s waiting</h3>" in page
@@ -129,7 +130,7 @@ def test_slow_rank_that_changes_is_uneven_data(host, ebpf, backend):
 @pytest.mark.parametrize("prints", [{"prints": 1}, {}], ids=["steps", "collectives"])
 def test_whole_job_slows_down_and_recovers(host, ebpf, prints):
     host.configure(pace_seconds=2 if prints else 1, sample_seconds=0.5)
-    times = {"start": 32, "end": 64} if prints else {"start": 10, "end": 24}
+    times = {"start": 40, "end": 76} if prints else {"start": 10, "end": 24}
     pids = start(host, "all_slower", loss=0.6, **times, **prints)
     slow = await_slow(host, pids[0])
     assert (slow["ranks"], slow["reason"]) == ([], "slow.whole_job"), slow

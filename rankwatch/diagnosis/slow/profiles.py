@@ -92,7 +92,11 @@ class _Judge:
     def verdict(self) -> Slow | None:
         kind = self._profile.kind
         parts = halves(self._profile.intervals)
-        if any(loss(self._profile, half) < self._lost / 3 for half in parts):
+        # Printed steps are read only every few seconds.
+        known = (
+            half for half in parts if kind != WHOLE_JOB or half.step_seconds(self._profile.unit)
+        )
+        if any(loss(self._profile, half) < self._lost / 3 for half in known):
             return None
         if not self._keeps_stepping(parts):
             return None

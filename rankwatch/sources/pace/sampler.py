@@ -72,11 +72,14 @@ class PaceSampler:
             # Libraries and threads come late in a start-up, and seldom after it.
             if self._taken >= self._reopen_at:
                 for rank, key in self._keys.items():
-                    self._reopen(rank, ProcessStates(key, order.callers.get(rank, 0)))
+                    caller = order.callers.get(rank, 0)
+                    if rank not in self._ranks or not self._ranks[rank].is_current(caller):
+                        self._reopen(rank, ProcessStates(key, caller))
                 self._reopen_at = self._taken + min(2 * self._taken + 2, _MOST_INTERVALS_OPEN)
             self._taken += 1
             return self._sample(order)
         except OSError:
+            self.close()
             self._reopen_at = 0
             time.sleep(max(start + self._seconds - time.monotonic(), 0))
             return None

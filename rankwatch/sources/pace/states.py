@@ -34,6 +34,7 @@ class ProcessStates:
     def __init__(self, key: ProcessKey, caller: int = 0) -> None:
         """`caller` is the thread that calls collectives, as the process itself numbers it."""
         self.key, self._caller = key, caller
+        self._thread_count = len(proc.threads(key.pid))
         self.threads = threads_of(key.pid, caller)
         self._code = CodeMap(key.pid)
         # By call, stack pointer and instruction, so that a sample seldom reads the memory.
@@ -56,6 +57,11 @@ class ProcessStates:
             if not self.is_whole:  # it may be a setuid program by now
                 self._memory = None
             self.close = files.pop_all().close
+
+    def is_current(self, caller: int) -> bool:
+        """Whether opening it again would show nothing new. CUDA and autograd bring threads."""
+        now = caller, len(proc.threads(self.key.pid))
+        return now == (self._caller, self._thread_count) and not self.has_guessed
 
     @property
     def uses_gpu(self) -> bool:
