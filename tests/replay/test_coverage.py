@@ -36,3 +36,11 @@ def test_many_failures_in_every_tier(replayed):
     tiers = [report.tier for report in replayed[0] if report.root_cause or report.job.stall]
     assert len(tiers) >= 250
     assert set(tiers) >= set(TIERS)
+
+
+def test_every_reason_for_a_slowdown_that_needs_no_guest(replayed):
+    found = {report.job.slow.reason for report in replayed[0] if report.job.slow}
+    assert {reason.removeprefix("slow.") for reason in found} == {
+        "data_loader", "cpu_shared", "threads", "storage", "garbage_collection", "work", "sleep",
+        "gpu_throttled", "gpu_clock", "uneven", "whole_job",
+    }  # fmt: skip
