@@ -104,11 +104,12 @@ def _changes(after: str | None, wait: float) -> ChangePage:
     try:
         return NodeClient().changes(after, wait=wait)
     except NoDaemon as absent:
-        from rankwatch.query.changes import changes_after
         from rankwatch.store import Store, state_folder
 
         if not os.path.exists(os.path.join(state_folder(), "rankwatch.db")):
             raise RankwatchError(f"{absent}, and {state_folder()} has no records") from None
+    from rankwatch.query.changes import changes_after  # late: all of diagnosis comes with it
+
     time.sleep(min(wait, _SECONDS_BETWEEN_READS_OF_A_STORE))
     store = Store(state_folder(), create=False)
     try:

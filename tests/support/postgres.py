@@ -11,7 +11,6 @@ from pathlib import Path
 
 import psycopg
 
-from support.requirements import unavailable
 from support.waiting import wait_until
 
 PASSWORD = "correct-horse-battery"
@@ -23,6 +22,8 @@ class Postgres:
     def __init__(self, folder):
         programs = sorted(Path("/usr/lib/postgresql").glob("*/bin/postgres"))
         if not programs:
+            from support.requirements import unavailable  # late: the benchmarks have no pytest
+
             unavailable("Debian's package postgresql")
         self._programs, self.folder, self._server = programs[-1].parent, Path(folder), None
         # The server refuses to run as root.
