@@ -373,7 +373,7 @@ class StoreWriter:
 
     async def _write_some(self, waiting: deque[str]) -> None:
         start, backlog = time.thread_time(), len(waiting) // JOBS_IN_A_TRANSACTION
-        enough = start + SECONDS_TO_PREPARE_A_TRANSACTION * (1 + backlog**2 / 16)
+        enough = start + SECONDS_TO_PREPARE_A_TRANSACTION * (1 + backlog) ** 2
         jobs: list[tuple[JobEvidence, Snapshot]] = []
         while waiting and len(jobs) < JOBS_IN_A_TRANSACTION and time.thread_time() < enough:
             if (job_id := waiting.popleft()) not in self._changed:
