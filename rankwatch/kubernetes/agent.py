@@ -4,7 +4,6 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from datetime import datetime
 from typing import NoReturn
 
 from rankwatch.client.node import NodeClient
@@ -17,7 +16,7 @@ from rankwatch.model.identity import digest
 from rankwatch.model.nodes import NodeReport
 from rankwatch.model.report import Report
 from rankwatch.model.requests import RECENT, DescribePod
-from rankwatch.model.text import printable
+from rankwatch.model.text import printable, seconds_of
 
 # A pod's object can go before the verdict on its job has come.
 _KEEP_DELETED = 600.0
@@ -131,7 +130,7 @@ class Agent:
             "GET", "namespaces", pod.namespace or "", "events", fieldSelector=selector
         )
         node = self._api.call("GET", "nodes", self._node)
-        moment = datetime.fromisoformat(stopped).timestamp()
+        moment = seconds_of(stopped)
         is_cordoned = bool(node["spec"].get("unschedulable"))
         return ending_of(found, pod.container, moment, events["items"], is_cordoned)
 
@@ -179,4 +178,4 @@ def event_for(pod: Pod, report: Report, node: str) -> Object | None:
 
 
 def _age(moment: str | None) -> float:
-    return time.time() - datetime.fromisoformat(moment).timestamp() if moment else 0.0
+    return time.time() - seconds_of(moment) if moment else 0.0

@@ -259,6 +259,10 @@ class JobEvidence(Record):
     def names(self) -> list[str]:
         return names_of(self.slurm_job, self.slurm_step, self.slurm_array, self.pod, self.workload)
 
+    def answers_to(self, name: str) -> bool:
+        """Whether that is the start of its id, or one of its scheduler's names for it."""
+        return self.id.startswith(name) or name in self.names
+
     def is_owners(self, process: Process) -> bool:
         """Whether the job's owner may know all about a process outside the job."""
         return process.uid == self.uid and not self.pod

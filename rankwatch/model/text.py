@@ -185,6 +185,11 @@ def timestamp(wall_nanoseconds: int) -> str:
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{rest // 1000:06}+00:00"
 
 
+def seconds_of(moment: str) -> float:
+    """Since 1970."""
+    return datetime.fromisoformat(moment).timestamp()
+
+
 def seconds_between(earlier: str, later: str) -> float:
     return (datetime.fromisoformat(later) - datetime.fromisoformat(earlier)).total_seconds()
 

@@ -112,7 +112,7 @@ def _concerns(query: Query, job: JobEvidence) -> bool:
             query.pid in (key.pid, member.process.ns_pid) for key, member in job.members.items()
         )
     if isinstance(query, Why) and query.job is not None:
-        return job.id.startswith(query.job) or query.job in job.names
+        return job.answers_to(query.job)
     return job.is_listed and not isinstance(query, ListEvents)
 
 

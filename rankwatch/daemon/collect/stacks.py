@@ -188,7 +188,7 @@ def jobs_asked_for(
     subject = "job"
     if query.job is not None:
         subject = f"job '{printable(query.job[:64])}'"
-        found = [job for job in found if job.id.startswith(query.job) or query.job in job.names]
+        found = [job for job in found if job.answers_to(query.job)]
     elif query.pid is not None:
         subject = f"job with pid {query.pid}"
         found = _with_pid(found, query.pid, caller.pid_namespace)

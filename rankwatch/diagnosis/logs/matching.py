@@ -1,7 +1,5 @@
 """Decides whether a recorded job is the one that a log tells of. In doubt it is not."""
 
-from datetime import datetime
-
 from rankwatch.diagnosis.logs.clock import CLOCK_SKEW, falls_within, same_host
 from rankwatch.diagnosis.logs.death import Death
 from rankwatch.diagnosis.logs.root_cause import Failure
@@ -10,7 +8,7 @@ from rankwatch.diagnosis.rules.exits import SIGNAL_CAUSES
 from rankwatch.model.causes import CAUSES, cause_info
 from rankwatch.model.logs import LogTraceback, Stamp
 from rankwatch.model.report import Finding, Job, Report
-from rankwatch.model.text import signal_name
+from rankwatch.model.text import seconds_of, signal_name
 
 # Seconds. torchrun rounds down, and a launcher takes a moment to notice.
 _EARLY, _LATE = 3, 10
@@ -22,7 +20,7 @@ def could_hold(failure: Failure, job: Job) -> bool:
     stamp = _when(failure)
     if not stamp or not job.started or job.state == "completed":
         return False
-    return _seconds(job.started) <= stamp.utc + _LONGEST_DAY
+    return seconds_of(job.started) <= stamp.utc + _LONGEST_DAY
 
 
 def answer_from_record(failure: Failure, from_log: Report, records: list[Report]) -> Report | None:
@@ -130,7 +128,7 @@ def _circumstances_fit(
     failure: Failure, record: Report, finding: Finding, shared_pids: list[int]
 ) -> bool:
     modified = failure.log.modified
-    if modified and finding.time and _seconds(finding.time) > modified + CLOCK_SKEW:
+    if modified and finding.time and seconds_of(finding.time) > modified + CLOCK_SKEW:
         return False
     if shared_pids and failure.stamp:
         return _time_fits(failure.stamp, record, finding, any_zone=True)
@@ -166,7 +164,7 @@ def _time_fits(stamp: Stamp, record: Report, finding: Finding, *, any_zone: bool
     attempts = (finding.attempt,) if finding.attempt not in (None, last) else (None, last)
     together = [each for each in record.findings if each.attempt in attempts]
     times = [each.time for each in together] + [each.exit and each.exit.time for each in together]
-    moments = [_seconds(each) for each in times if each]
+    moments = [seconds_of(each) for each in times if each]
     return bool(moments) and falls_within(
         stamp, min(moments) - _EARLY, max(moments) + _LATE, any_zone=any_zone
     )
@@ -195,7 +193,3 @@ def _completed_by(record: Report, finding: Finding, logged: Finding) -> Report:
         findings=[better if each is finding else each for each in record.findings],
     )
     return with_retry_advice(completed)
-
-
-def _seconds(time: str) -> float:
-    return datetime.fromisoformat(time).timestamp()

@@ -32,6 +32,7 @@ from rankwatch.model.report import (
     Sender,
 )
 from rankwatch.model.slowdowns import Pace, PacePoint
+from rankwatch.model.text import seconds_of as seconds_of
 
 _MESSAGE = 300
 # From the latest on. Nodes save at different times, so the last minutes have to be fine enough.
@@ -135,10 +136,6 @@ def check_times(reply: Reply) -> None:
     for each in times:
         if each is not None:
             _moment(each)
-
-
-def seconds_of(time: str) -> float:
-    return datetime.fromisoformat(time).timestamp()
 
 
 def corrected(time: str, ahead: float) -> str:

@@ -122,8 +122,9 @@ class _Judge:
 
     def _late_ranks(self) -> Slow | None:
         ranks, whole = self._profile.ranks, self._whole
+        assert self._peer  # a rank is late only beside others
         lost = self._lost - max(self._side_work(), 0)
-        lost -= self._rank.sleep_where_it_waits(self._peer) if self._peer else 0
+        lost -= self._rank.sleep_where_it_waits(self._peer)
         found = largest_excess(self._uses, self._peer_uses)
         if not found or lost < _STANDARD_ERRORS * gap_error(whole, ranks):
             return None
@@ -132,13 +133,11 @@ class _Judge:
         use, excess = found
         # The waits are estimates, so the stacks have to bear them out.
         is_plain = use.reason in (WORK, SLEEP)
-        if excess < lost / 4 or (
-            self._peer and is_plain and self._rank.excess_at_lines(self._peer) < lost / 2
-        ):
+        if excess < lost / 4 or (is_plain and self._rank.excess_at_lines(self._peer) < lost / 2):
             return None
         # Stages differ by design, and without stacks any work may be saving or a wait.
         if self._is_pipeline or whole.is_rough or not self._rank.has_stacks:
-            if use.reason in (WORK, SLEEP):
+            if is_plain:
                 return None
             lost = min(lost, excess)
         others = [rank for rank in whole.waits if rank not in ranks]

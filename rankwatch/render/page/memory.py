@@ -1,6 +1,5 @@
 """Which curves show a job's memory against its limit."""
 
-from datetime import datetime
 from statistics import median
 
 from rankwatch.model.causes import cause_info, is_failure
@@ -8,7 +7,7 @@ from rankwatch.model.folding import some_ranks
 from rankwatch.model.listings import Limit, held_over_time, level_at, nearest_limit
 from rankwatch.model.memory import is_within
 from rankwatch.model.report import Finding, Report
-from rankwatch.model.text import name_cgroup, size
+from rankwatch.model.text import name_cgroup, seconds_of, size
 from rankwatch.render.page.chart import COLOURS, Chart, Curve, Series, draw
 from rankwatch.render.page.markup import Markup, joined, tag
 
@@ -56,7 +55,7 @@ def memory_charts(report: Report, about: Finding | None) -> Markup:
 
     curves = [each.curve for series in views.values() for each in series]
     start, end = min(each[0][0] for each in curves), max(each[-1][0] for each in curves)
-    origin = min(_seconds(report.job.started), start) if report.job.started else start
+    origin = min(seconds_of(report.job.started), start) if report.job.started else start
     marks = _marks(report)
     end = max([end, *(time for time, _ in marks if time < end + _CLOSE_UP)])
     line = (limit.size, f"{_name(limit)}: {size(limit.size)}") if limit else None
@@ -101,7 +100,7 @@ def _marks(report: Report) -> list[tuple[float, str]]:
         moments.append((stall.since, "stalled"))
     if root and root.time and not (stall and stall.since == root.time):
         moments.append((root.time, "failure"))
-    return [(_seconds(time), label) for time, label in moments]
+    return [(seconds_of(time), label) for time, label in moments]
 
 
 def _each_rank(ranks: list[Finding], culprit: Finding | None) -> list[Series]:
@@ -157,11 +156,11 @@ def _sums(ranks: list[Finding], lead: Finding, limit: Limit | None) -> list[Seri
     everything: Curve = []
     if limit and not cgroup:
         everything = [
-            (_seconds(each.time), limit.size - each.available) for each in memory.host.history
+            (seconds_of(each.time), limit.size - each.available) for each in memory.host.history
         ]
     elif cgroup and cgroup == memory.cgroup.path:
         everything = [
-            (_seconds(each.time), each.usage - each.page_cache) for each in memory.cgroup.history
+            (seconds_of(each.time), each.usage - each.page_cache) for each in memory.cgroup.history
         ]
     # Far from the limit it explains nothing, and would only flatten the ranks.
     if limit and everything and _peak(everything) > limit.size / 2:
@@ -174,10 +173,10 @@ def _total(ranks: list[Finding], lead: Finding) -> Curve:
     """From when all had been sampled, since a rank that was not has no known size."""
     curves = [held_over_time(each.memory) for each in ranks]
     ends = [
-        _seconds(each.exit.time or each.memory.history[-1].time) if each.exit else float("inf")
+        seconds_of(each.exit.time or each.memory.history[-1].time) if each.exit else float("inf")
         for each in ranks
     ]
-    start, end = max(each[0][0] for each in curves), _seconds(lead.memory.history[-1].time)
+    start, end = max(each[0][0] for each in curves), seconds_of(lead.memory.history[-1].time)
     end = min(end, ends[ranks.index(lead)]) if lead in ranks else end
     return [
         (
@@ -197,7 +196,3 @@ def _moments(start: float, end: float) -> list[float]:
     steps = _MOMENTS // 2
     spans = (end - start, min(end - start, _CLOSE_UP))
     return sorted({end - span * step / steps for span in spans for step in range(steps + 1)})
-
-
-def _seconds(time: str) -> float:
-    return datetime.fromisoformat(time).timestamp()

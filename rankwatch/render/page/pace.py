@@ -1,8 +1,7 @@
 """The charts of a job's step time, and of each rank's waiting."""
 
-from datetime import datetime
-
 from rankwatch.model.report import Report
+from rankwatch.model.text import seconds_of
 from rankwatch.render.page.chart import COLOURS, PER_CENT, STEP_TIME, Chart, Series, draw
 from rankwatch.render.page.markup import Markup, joined, tag
 
@@ -14,10 +13,10 @@ def pace_charts(report: Report) -> Markup:
     pace, slow = report.job.pace, report.job.slow
     if not pace or len(pace.points) < 2:
         return Markup()
-    times = [_seconds(each.time) for each in pace.points]
-    origin = min(_seconds(report.job.started or pace.points[0].time), times[0])
-    marks = [(_seconds(slow.since), "slow")] if slow else []
-    marks += [(_seconds(slow.until), "recovered")] if slow and slow.until else []
+    times = [seconds_of(each.time) for each in pace.points]
+    origin = min(seconds_of(report.job.started or pace.points[0].time), times[0])
+    marks = [(seconds_of(slow.since), "slow")] if slow else []
+    marks += [(seconds_of(slow.until), "recovered")] if slow and slow.until else []
     blank = Chart("", [], None, marks, origin, origin, times[-1])
     points = list(zip(times, pace.points, strict=True))
     steps = [(at, round(each.step_seconds * 1e6)) for at, each in points if each.step_seconds]
@@ -40,7 +39,3 @@ def pace_charts(report: Report) -> Markup:
         blank._replace(title="Each rank's waiting", series=waiting, quantity=PER_CENT)
     ]
     return joined(*map(draw, charts), tag("p", _WAITING, class_="quiet"))
-
-
-def _seconds(time: str) -> float:
-    return datetime.fromisoformat(time).timestamp()
