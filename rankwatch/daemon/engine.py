@@ -108,6 +108,7 @@ class Engine:
         self._verdicts = Verdicts(
             self.announcer,
             self.apply,
+            writer.report_on,
             lambda job: bool(self.output and self.output.is_reading(job)),
         )
         self._user_names = UserNames(self.background, self.apply)

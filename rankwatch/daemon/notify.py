@@ -22,7 +22,6 @@ from rankwatch.model.pace import Profile
 from rankwatch.model.report import MemoryWarning, Report
 from rankwatch.model.selftest import PROGRAM
 from rankwatch.model.text import program_name, timestamp
-from rankwatch.query.safe_diagnosis import report_on
 from rankwatch.system.manager import write_to_journal
 
 log = logging.getLogger(__name__)
@@ -76,7 +75,8 @@ class Announcer:
             "LIMIT_CGROUP": root.memory.limit_cgroup,
         }
         self._announce(job, event, VERDICT_ID, _ERROR, details)
-        self._writer.save(job)
+        if not job.ended:  # so that the next daemon does not announce it again
+            self._writer.save(job)
         return [Announced(job, verdict)]
 
     def warning(self, job: JobEvidence, warning: MemoryWarning) -> None:
@@ -219,10 +219,12 @@ class Verdicts:
         self,
         announcer: Announcer,
         apply: Apply,
+        report_on: Callable[[JobEvidence], Report],
         awaits_evidence: Callable[[JobEvidence], bool] = lambda job: False,
     ) -> None:
         self._awaits_evidence = awaits_evidence
         self._apply = apply
+        self._report_on = report_on
         self._announcer = announcer
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._next_turn = 0.0
@@ -255,4 +257,4 @@ class Verdicts:
     def _announce(self, job: JobEvidence) -> None:
         self._timers.pop(job.id).cancel()
         if not job.discarded and not job.tentative:
-            self._apply(self._announcer.verdict(job, report_on(job)))
+            self._apply(self._announcer.verdict(job, self._report_on(job)))

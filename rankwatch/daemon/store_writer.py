@@ -5,26 +5,30 @@ import contextlib
 import logging
 import os
 import time
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
+from rankwatch.daemon.earlier_deaths import EarlierDeaths
 from rankwatch.daemon.feed import Feed
+from rankwatch.daemon.note_writer import NoteWriter
 from rankwatch.daemon.timed_thread import StoreThread
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.feed import Position
-from rankwatch.model.job_events import Apply, EarlierDeathsFound, Saved
+from rankwatch.model.job_events import Apply, Saved
 from rankwatch.model.listings import EventRow
 from rankwatch.model.process import SECOND
+from rankwatch.model.report import Report
 from rankwatch.model.settings import Settings
 from rankwatch.model.signature import command_signature
 from rankwatch.query import safe_diagnosis
 from rankwatch.query.reports import Snapshot
 from rankwatch.query.snapshot import snapshot
-from rankwatch.store import Locked, Note, Replaced, Store, WholeJob, note_on
+from rankwatch.store import Locked, Replaced, Store, WholeJob
 
 T = TypeVar("T")
 
@@ -51,9 +55,9 @@ _POLL_INTERVAL = 0.02
 # A large job takes long to diagnose, and changes all the time while it starts or ends.
 PAUSE_PER_SECOND_SPENT = 4
 JOBS_IN_A_TRANSACTION = 32
-# An answer waits for the transaction under way. So it is short, unless jobs are piling up.
+# At a stretch; then events and questions get their turn.
 SECONDS_TO_PREPARE_A_TRANSACTION = 0.003
-# The next one waits for the answers under way, but not for ever on a node where people poll.
+# Each waits for the answers under way, but not for ever on a node where people poll.
 WAIT_FOR_ANSWERS = 0.05
 MAX_UNSAVED = 1000
 MAX_UNSAVED_IN_A_BURST = 5000
@@ -87,7 +91,7 @@ class StoreWriter:
         self.dropped_jobs = 0
         self.recoveries = 0
         self.replacements: list[str] = []  # what was said of each damaged store
-        self.kept_in_notes: set[str] = set()
+        self.notes = NoteWriter(store)
         self.feed = _feed_from_now() if open_later else Feed(store)
         self.apply: Apply = lambda events: None  # the engine puts its own here
         self.written = asyncio.Event()  # replaced each time, so that nobody has to clear it
@@ -96,10 +100,10 @@ class StoreWriter:
         self._is_locked = False
         self._events_written: Future[None] | None = None
         self._thread = StoreThread()
-        self._note_thread = StoreThread()  # which a store that hangs does not hold up
         self._changed: dict[str, None] = {}  # a set that keeps its order
         self._to_note: set[str] = set()  # unsaved, and changed since their notes were left
-        self._notes: dict[str, Note] = {}
+        self._prepared: dict[str, WholeJob] = {}  # for the next transaction
+        self._reports: dict[str, Report] = {}  # on ended jobs, until they change or are let go
         self._last_write: dict[str, asyncio.Future[None]] = {}  # by job, while it is under way
         self._awaiting_deaths: dict[str, JobEvidence] = {}
         self._writing = asyncio.Lock()
@@ -145,7 +149,16 @@ class StoreWriter:
             return f"the store {self._store.path} has not answered for {seconds:.0f} s"
         return self._failure
 
+    def report_on(self, job: JobEvidence) -> Report:
+        """Return the job's report. An ended job is diagnosed only once after each change."""
+        report = self._reports.get(job.id) or safe_diagnosis.report_on(job)
+        if job.ended and job.id not in self._reports:
+            self._reports[job.id] = report
+            weakref.finalize(job, self._reports.pop, job.id, None).atexit = False
+        return report
+
     def save(self, job: JobEvidence) -> None:
+        self._reports.pop(job.id, None)
         if not self._store or job.tentative or job.discarded:
             return
         self.unsaved[job.id] = job
@@ -172,8 +185,9 @@ class StoreWriter:
         """Save jobs before their answer is given, unless the store is in trouble."""
         if self.problem or self._thread.seconds_held >= deadline:
             return
-        if changed := [pair for pair in answered if pair[0].id in self._changed]:
-            self._write(changed)
+        changed = [pair for pair in answered if self._is_waiting(pair[0].id)]
+        if changed:
+            self._write([self._as_saved(job, current) for job, current in changed])
         writes = {self._last_write[job.id] for job, _ in answered if job.id in self._last_write}
         if writes:
             await asyncio.wait(writes, timeout=deadline)
@@ -204,11 +218,11 @@ class StoreWriter:
             await self._thread.start(bool)
 
         await asyncio.wait([asyncio.ensure_future(finish())], timeout=deadline)
-        await asyncio.wait([self._note_thread.start(bool)], timeout=NOTE_WAIT)
+        await asyncio.wait([self.notes.leave([])], timeout=NOTE_WAIT)
 
     def discard(self, job: JobEvidence) -> None:
         self._forget(job.id)
-        self._remove_notes([job.id])
+        self.notes.remove([job.id])
         if self._store and job.saved_at:
             self._thread.submit(self._store.delete, job.id)
 
@@ -234,10 +248,6 @@ class StoreWriter:
             if self._store and self.feed.unsaved():
                 await self._attempt(self._write_events)
             await self._write_all_changed()
-            # Only now, since the command's last run may have been among those.
-            if self._awaiting_deaths:
-                await self._find_earlier_deaths()
-                await self._write_all_changed()
             if self._failure:
                 self._leave_notes()
 
@@ -316,21 +326,8 @@ class StoreWriter:
                 current = snapshot(job)
                 if job.ended or current.report.root_cause:
                     whole.append(_whole(job, current))
-                    self._notes[job.id] = note_on(current)
         self._to_note.clear()
-
-        def leave() -> None:
-            if self._store and whole:
-                self.kept_in_notes -= {each.job.report.job.id for each in whole}
-                self.kept_in_notes |= self._store.leave_notes(whole)
-
-        return self._note_thread.start(leave)
-
-    def _remove_notes(self, ids: list[str]) -> None:
-        notes = [note for job_id in ids if (note := self._notes.pop(job_id, None))]
-        if self._store and notes:
-            self._note_thread.submit(self._store.notes.remove, notes)
-            self._note_thread.submit(lambda: self.kept_in_notes.difference_update(ids))
+        return self.notes.leave(whole)
 
     def _write_soon(self) -> None:
         self._timer = self._timer or asyncio.create_task(self._write_until_all_is_saved())
@@ -350,54 +347,60 @@ class StoreWriter:
         finally:
             self._timer = None
 
-    async def _find_earlier_deaths(self) -> None:
-        assert self._store
-        jobs, self._awaiting_deaths = self._awaiting_deaths, {}
-        for job in jobs.values():
-            if signature := command_signature(job):
-                deaths = await self._attempt(partial(self._store.deaths, signature, job.id), False)
-                if deaths:
-                    self.apply([EarlierDeathsFound(job, deaths)])
-
     async def _write_all_changed(self) -> None:
-        waiting = deque(self._changed)
+        deaths, self._awaiting_deaths = EarlierDeaths(self._awaiting_deaths), {}
+        waiting = deque({**self._changed, **deaths.jobs})
+        if self._store and deaths.jobs:
+            await self._attempt(partial(deaths.read, self._store), is_a_write=False)
         while waiting:
-            end = time.monotonic() + WAIT_FOR_ANSWERS
-            while self._answers and (left := end - time.monotonic()) > 0:
-                await asyncio.wait(self._answers.copy(), timeout=left)
-            await self._write_some(waiting)
+            patience = time.monotonic() + WAIT_FOR_ANSWERS
+            start = time.thread_time()
+            while waiting and len(self._prepared) < JOBS_IN_A_TRANSACTION:
+                self._prepare(waiting.popleft(), deaths)
+                if (spent := time.thread_time() - start) > SECONDS_TO_PREPARE_A_TRANSACTION:
+                    self._seconds_spent = max(self._seconds_spent, spent)
+                    await self._let_answers_pass(patience)
+                    start = time.thread_time()
+            if self._prepared:
+                await asyncio.wait([self._write(list(self._prepared.values()))])
             if self._failure:
                 break
         if self._last_write:
             await asyncio.wait(set(self._last_write.values()))
 
-    async def _write_some(self, waiting: deque[str]) -> None:
-        start, backlog = time.thread_time(), len(waiting) // JOBS_IN_A_TRANSACTION
-        enough = start + SECONDS_TO_PREPARE_A_TRANSACTION * (1 + backlog) ** 2
-        jobs: list[tuple[JobEvidence, Snapshot]] = []
-        while waiting and len(jobs) < JOBS_IN_A_TRANSACTION and time.thread_time() < enough:
-            if (job_id := waiting.popleft()) not in self._changed:
-                continue
-            try:
-                jobs.append((self.unsaved[job_id], snapshot(self.unsaved[job_id])))
-            except Exception:
-                log.exception("cannot save job %s", job_id)
-                self._forget(job_id)
-                self.dropped_jobs += 1
-        if jobs:
-            written = self._write(jobs)
-            self._seconds_spent = max(self._seconds_spent, time.thread_time() - start)
-            await asyncio.wait([written])
+    async def _let_answers_pass(self, until: float) -> None:
+        await asyncio.sleep(0)
+        while self._answers and (left := until - time.monotonic()) > 0:
+            await asyncio.wait(self._answers.copy(), timeout=left)
 
-    def _write(self, jobs: list[tuple[JobEvidence, Snapshot]]) -> asyncio.Future[None]:
-        whole = []
-        for job, current in jobs:
-            del self._changed[job.id]
-            self.apply([Saved(job, time.time_ns())])
-            whole.append(_whole(job, current))
-        written = self._thread.start(self._write_jobs, whole)
-        written.add_done_callback(partial(self._after_write, [job.id for job, _ in jobs]))
-        self._last_write.update({job.id: written for job, _ in jobs})
+    def _prepare(self, job_id: str, deaths: EarlierDeaths) -> None:
+        self.apply(deaths.of(job_id))
+        if job_id not in self._changed:
+            return
+        job = self.unsaved[job_id]
+        try:
+            self._prepared[job_id] = self._as_saved(job, snapshot(job, self.report_on(job)))
+            deaths.add(self._prepared[job_id])
+        except Exception:
+            log.exception("cannot save job %s", job_id)
+            self._forget(job_id)
+            self.dropped_jobs += 1
+
+    def _is_waiting(self, job_id: str) -> bool:
+        return job_id in self._changed or job_id in self._prepared
+
+    def _as_saved(self, job: JobEvidence, current: Snapshot) -> WholeJob:
+        self._changed.pop(job.id, None)
+        self.apply([Saved(job, time.time_ns())])
+        return _whole(job, current)
+
+    def _write(self, jobs: list[WholeJob]) -> asyncio.Future[None]:
+        ids = [whole.job.report.job.id for whole in jobs]
+        written = self._thread.start(self._write_jobs, jobs)
+        written.add_done_callback(partial(self._after_write, ids))
+        for job_id in ids:
+            self._prepared.pop(job_id, None)
+            self._last_write[job_id] = written
         return written
 
     def _after_write(self, ids: list[str], written: asyncio.Future[None]) -> None:
@@ -411,11 +414,11 @@ class StoreWriter:
             if error and job_id in self.unsaved:
                 self._changed[job_id] = None
                 self._write_soon()
-            elif job_id not in self._changed:
+            elif not self._is_waiting(job_id):
                 self.unsaved.pop(job_id, None)
                 self._to_note.discard(job_id)
                 saved.append(job_id)
-        self._remove_notes(saved)
+        self.notes.remove(saved)
         self.written.set()
         self.written = asyncio.Event()
 
@@ -490,8 +493,7 @@ class StoreWriter:
         ((uid, _),) = Counter(job.owner for job in self.unsaved.values()).most_common(1)
         oldest = next(job for job in self.unsaved.values() if job.owner == uid)
         self._forget(oldest.id)
-        self._notes.pop(oldest.id, None)  # the file stays
-        self._note_thread.submit(lambda: self.kept_in_notes.discard(oldest.id))
+        self.notes.forget(oldest.id)
         if not self.dropped_jobs:
             log.warning("too many jobs wait for the store; dropping the oldest of uid %d", uid)
         self.dropped_jobs += 1
@@ -499,6 +501,7 @@ class StoreWriter:
     def _forget(self, job_id: str) -> None:
         self.unsaved.pop(job_id, None)
         self._changed.pop(job_id, None)
+        self._prepared.pop(job_id, None)
         self._to_note.discard(job_id)
         self._awaiting_deaths.pop(job_id, None)
 

@@ -2,8 +2,10 @@
 
 from bisect import insort
 
+from rankwatch.model.process import CLOCK_TICK
 from rankwatch.model.record import Record
-from rankwatch.model.report import PastFailure, Report
+from rankwatch.model.report import Job, PastFailure, Report
+from rankwatch.model.text import shifted
 
 MAX_STANDING = 16
 MAX_FAILURES = 100
@@ -46,11 +48,12 @@ class Outcome:
         best = _relevance(self._standing[-1])
         alike = (report for report in self._standing if _relevance(report) == best)
         chosen = min(alike, key=lambda report: report.job.started or "")
-        began, root = chosen.job.started or "", chosen.root_cause
+        root = chosen.root_cause
         past = [
             failure.past.replace(retried=failure.command == chosen.job.command)
             for failure in self._failures
-            if failure.job != chosen.job.id and (failure.past.time or "") < began
+            if failure.job != chosen.job.id
+            and _began_after(chosen.job, failure.started, failure.past.time)
             if not root or (failure.past.pid, failure.past.time) != (root.pid, root.time)
         ]
         job = chosen.job.replace(past_failures=[*past, *chosen.job.past_failures])
@@ -71,7 +74,14 @@ def _is_repeated(report: Report, later: Report) -> bool:
     root, job = report.root_cause, later.job
     if not root or job.command != report.job.command:
         return False
-    return (job.started or "") > max(root.time or "", report.job.started or "")
+    return _began_after(job, report.job.started, root.time)
+
+
+def _began_after(job: Job, started: str | None, failed: str | None) -> bool:
+    """Whether the job began after another's start and failure. Starts are rounded down to ticks."""
+    if not job.started or job.started <= (started or ""):
+        return False
+    return shifted(job.started, CLOCK_TICK) > (failed or "")
 
 
 def _relevance(report: Report) -> tuple[bool, str, bool]:

@@ -1,6 +1,6 @@
 """SQLite: reports, with the evidence that they were made from."""
 
-from rankwatch.store.database import Store, StoredJob, WholeJob, note_on, state_folder
+from rankwatch.store.database import Store, StoredJob, WholeJob, death_in, note_on, state_folder
 from rankwatch.store.file import Locked, NoRoom, Replaced
 from rankwatch.store.unsaved import Note
 
@@ -12,6 +12,7 @@ __all__ = [
     "Store",
     "StoredJob",
     "WholeJob",
+    "death_in",
     "note_on",
     "state_folder",
 ]

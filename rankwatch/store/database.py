@@ -196,14 +196,18 @@ class Store:
 
     def deaths(self, signature: str, other_than: str) -> list[PastDeath]:
         """Of the same command, oldest first."""
+        found = self.deaths_by_job(signature)
+        return [death for job, death in found.items() if job != other_than][-MAX_PAST_DEATHS:]
+
+    def deaths_by_job(self, signature: str) -> dict[str, PastDeath]:
+        """The latest of a command, oldest first, with one to spare for the job that asks."""
         query = (
-            "SELECT cause, seconds_to_failure, step FROM jobs WHERE signature = ? AND id != ?"
-            f" AND failed IS NOT NULL AND cause IS NOT NULL"
-            f" ORDER BY failed DESC LIMIT {MAX_PAST_DEATHS}"
+            "SELECT id, cause, seconds_to_failure, step FROM jobs WHERE signature = ?"
+            " AND failed IS NOT NULL AND cause IS NOT NULL ORDER BY failed DESC LIMIT ?"
         )
         with self._file.using("read") as database:
-            rows = database.execute(query, (signature, other_than)).fetchall()
-            return [PastDeath(*row) for row in rows[::-1]]
+            rows = database.execute(query, (signature, MAX_PAST_DEATHS + 1)).fetchall()
+            return {job: PastDeath(*death) for job, *death in rows[::-1]}
 
     def delete(self, job: str) -> None:
         with self._file.using("write") as database:
@@ -335,6 +339,14 @@ def note_on(job: StoredJob) -> Note:
     return Note(job.uid, report.job.id, (root.time or report.job.started) if root else None)
 
 
+def death_in(report: Report) -> PastDeath | None:
+    root, started = report.root_cause, report.job.started
+    if not (root and root.time and started):
+        return None
+    step = root.step.number if root.step else None
+    return PastDeath(root.cause, seconds_between(started, root.time), step)
+
+
 def _packed_if_final(whole: WholeJob) -> bytes:
     if not whole.job.report.final:
         return b""
@@ -347,15 +359,16 @@ def _packed_if_final(whole: WholeJob) -> bytes:
 
 def _row(whole: WholeJob) -> tuple[object, ...]:
     report = whole.job.report
-    job, root = report.job, report.root_cause
-    failed = note_on(whole.job).failed
-    death = (
-        (root.cause, seconds_between(job.started, root.time), root.step and root.step.number)
-        if root and root.time and job.started
-        else (None, None, None)
+    job, death = report.job, death_in(report)
+    keys = (job.id, whole.job.uid, job.started, note_on(whole.job).failed, report.final)
+    how = (death.cause, death.seconds, death.step) if death else (None, None, None)
+    return (
+        *keys,
+        whole.signature,
+        *how,
+        _pack(report.to_dict()),
+        _pack(whole.evidence),
     )
-    keys = (job.id, whole.job.uid, job.started, failed, report.final, whole.signature)
-    return *keys, *death, _pack(report.to_dict()), _pack(whole.evidence)
 
 
 def _pull_back_the_future(database: sqlite3.Connection, column: str, newest: object) -> None:

@@ -1,9 +1,9 @@
 """Kills 8 ranks of 8 workers, spread over all CPUs, and prints those that lack any evidence."""
 
 import json
-import os
 import subprocess
 import sys
+import time
 
 from rankwatch import Client
 
@@ -54,7 +54,7 @@ client = Client(timeout=300)
 for rank in ranks:
     rank.stdout.readline()
 while sum(bool(row.rss) for row in client.ranks()) < len(ranks):
-    os.sched_yield()
+    time.sleep(1)  # each answer takes the emulated daemon's time
 for rank in ranks:
     rank.stdin.close()
 pids = [int(rank.stdout.readline()) for rank in ranks for _ in range(9)]

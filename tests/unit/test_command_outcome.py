@@ -4,6 +4,7 @@ from rankwatch.diagnosis import diagnose
 from rankwatch.model import events
 from rankwatch.model.evidence import Node
 from rankwatch.model.process import CLOCK_TICK, SECOND, Process, ProcessExit, ProcessKey
+from rankwatch.model.text import shifted
 from rankwatch.query.commands import MAX_FAILURES, Outcome
 from rankwatch.render.answer import render_answer
 from rankwatch.tracking.tracker import KEPT_OF_A_COMMAND, Tracker
@@ -48,6 +49,17 @@ def test_long_loop_lists_its_first_and_last_failures_and_counts_the_rest():
     assert (past[0].pid, past[-1].pid) == (pid_of_run(1), pid_of_run(210))
     assert len(past) <= MAX_FAILURES
     assert "Last of 209 more" in render_answer(report)
+
+
+def test_restart_within_the_clock_tick_of_the_failure_counts():
+    first = play([("train.py", 3)])
+    start = shifted(first.root_cause.time, -CLOCK_TICK // 2)  # as the kernel rounds it down
+    again = first.job.replace(id="again", started=start, state="completed")
+    outcome = Outcome()
+    outcome.add(first)
+    outcome.add(first.replace(job=again, root_cause=None))
+    report = outcome.report()
+    assert (report.job.id, len(report.job.past_failures)) == ("again", 1)
 
 
 def test_loop_that_ends_well_has_recovered():

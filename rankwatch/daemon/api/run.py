@@ -22,7 +22,6 @@ from rankwatch.model.requests import OutputCopied, SignalReceived, WatchCommand,
 from rankwatch.model.text import printable
 from rankwatch.query.commands import Outcome
 from rankwatch.query.reports import as_seen_by
-from rankwatch.query.safe_diagnosis import report_on
 from rankwatch.sources import proc
 from rankwatch.sources.python.memory_access import may_open_memory
 from rankwatch.sources.streams.tails import Copy
@@ -180,7 +179,7 @@ class WatchedCommand:
     def _where_the_report_is(self, report: Report) -> list[str]:
         """Say nothing of a store that is merely slow, if `why` will find the report."""
         writer = self._engine.writer
-        problem, is_kept = writer.problem, report.job.id in writer.kept_in_notes
+        problem, is_kept = writer.problem, report.job.id in writer.notes.kept_whole
         if not problem and (is_kept or not report.final or not self._is_own_engine):
             return []
         if not self._is_own_engine:
@@ -204,7 +203,7 @@ class WatchedCommand:
         sees_all = self._caller.owner == os.geteuid()  # its own engine knows no more than it may
         for job in sorted(jobs, key=lambda job: job.started):
             if sees_all or self._caller.may_see(job.owner):
-                outcome.add(report_on(job))
+                outcome.add(self._engine.writer.report_on(job))
 
     def close(self) -> None:
         self._folding.cancel()
