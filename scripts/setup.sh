@@ -33,7 +33,7 @@ use_environment() {
         python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
         python3 -m venv "$folder"
     fi
-    wanted=$(cat pyproject.toml hatch_build.py bpf/* systemd/* | cksum)
+    wanted=$(cat pyproject.toml hatch_build.py bpf/* po/* systemd/* | cksum)
     if [[ $(cat "$folder/installed" 2>/dev/null) != "$wanted" ]] ||
         [[ ! -e rankwatch/sources/bpf/rankwatch.bpf.o ]]; then
         echo "Installing rankwatch into $1" >&2

@@ -25,6 +25,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
+os.environ["RANKWATCH_LANG"] = "en"
+
 if JITTER:
     importlib.import_module("support.jitter.sitecustomize")
 

@@ -17,7 +17,8 @@ from rankwatch import __version__
 from rankwatch.cli.lookup import own_store
 from rankwatch.cli.output import show, tell
 from rankwatch.cli.saving import save
-from rankwatch.client import Client, NoDaemon
+from rankwatch.client import NoDaemon
+from rankwatch.client.node import NodeClient
 from rankwatch.model.bundle import FORMAT, VERSION, Bundle
 from rankwatch.model.errors import BadRequest, NotFound, Unreachable
 from rankwatch.model.record import Malformed, Record
@@ -41,7 +42,7 @@ DIAGNOSIS_DEADLINE = 60.0
 
 
 def encode(bundle: Bundle) -> str:
-    text = _laid_out(bundle.to_dict(), "\n")
+    text = _laid_out(bundle.to_dict(messages=True), "\n")
     if _is_too_large(text.encode()):
         raise BadRequest(f"the evidence of job {bundle.evidence.id} is too large for a bundle")
     return text
@@ -179,7 +180,7 @@ def explain_bundle(arguments: Namespace) -> Report:
     # Diagnosis relies on what tracking guarantees, and a file need not keep to that.
     try:
         with _deadline():
-            report = Report.from_dict(diagnose_bundle(bundle).to_dict())
+            report = Report.from_dict(diagnose_bundle(bundle).to_dict(messages=True))
             render_answer(report)
     except Exception as error:
         raise BadRequest(
@@ -193,7 +194,7 @@ def explain_bundle(arguments: Namespace) -> Report:
 
 def _ask(query: Why) -> Bundle:
     try:
-        return Client(timeout=_ASKING_DEADLINE).bundle(query.pid, job=query.job)
+        return NodeClient(timeout=_ASKING_DEADLINE).bundle(query.pid, job=query.job)
     except NoDaemon as absent:
         return _from_own_store(query, absent)
     except NotFound as unknown:

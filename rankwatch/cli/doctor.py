@@ -4,7 +4,8 @@ import sys
 from argparse import Namespace
 
 from rankwatch.cli.output import as_json, paint_for, show
-from rankwatch.client import Client, NoDaemon
+from rankwatch.client import NoDaemon
+from rankwatch.client.node import NodeClient
 from rankwatch.model.checkup import Checkup, DaemonStatus, Piece
 from rankwatch.model.errors import RankwatchError
 from rankwatch.model.tiers import TIERS
@@ -28,7 +29,7 @@ def doctor(json: bool) -> None:
 
 def _ask_daemon() -> tuple[DaemonStatus | None, list[Piece]]:
     try:
-        return Client().status(), []
+        return NodeClient().status(), []
     except NoDaemon:
         return None, []
     except RankwatchError as error:

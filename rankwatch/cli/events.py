@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from rankwatch.cli.lookup import own_store
 from rankwatch.cli.output import as_json, complain, paint_for, show
-from rankwatch.client import Client, NoDaemon
+from rankwatch.client import NoDaemon
+from rankwatch.client.node import NodeClient
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.feed import Position
 from rankwatch.model.listings import EventRow
@@ -40,7 +41,7 @@ class _Follower:
     """A daemon and `run` may share a store, so either source can repeat the other's events."""
 
     def __init__(self) -> None:
-        self._client = Client()
+        self._client = NodeClient()
         self._known: set[str] = set()  # cursors
         self._began = time.time_ns()
         # Before every event of a daemon that starts from now on.

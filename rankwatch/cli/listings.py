@@ -8,7 +8,8 @@ from argparse import Namespace
 from rankwatch.cli.by_name import all_jobs
 from rankwatch.cli.lookup import ask_stacks, own_store
 from rankwatch.cli.output import as_json, paint_for, show, terminal_width
-from rankwatch.client import Client, NoDaemon
+from rankwatch.client import NoDaemon
+from rankwatch.client.node import NodeClient
 from rankwatch.model.requests import TakeStacks
 from rankwatch.render.listings import render_events, render_jobs, render_ranks
 
@@ -56,9 +57,9 @@ def list_stacks(arguments: Namespace) -> None:
     _show(stacks, arguments, lambda paint: render_stacks(stacks, paint))
 
 
-def _ask(query: Callable[[Client | Queries], T]) -> T:
+def _ask(query: Callable[[NodeClient | Queries], T]) -> T:
     try:
-        return query(Client())
+        return query(NodeClient())
     except NoDaemon as absent:
         return query(own_store(absent))
 

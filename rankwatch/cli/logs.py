@@ -4,7 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from rankwatch.cli.output import complain
-from rankwatch.client import Client, NoDaemon
+from rankwatch.client import NoDaemon
+from rankwatch.client.node import NodeClient
 from rankwatch.diagnosis.logs import (
     Failure,
     Reading,
@@ -43,7 +44,7 @@ def explain_log(path: str | list[str], open_store: Callable[[Exception], Queries
     from_log = report_from_log(failure, read_traces())
 
     def from_daemon() -> list[Report]:
-        client = Client()
+        client = NodeClient()
         return _records(failure, lambda query: client.why(query.pid, job=query.job), client.jobs)
 
     def from_store() -> list[Report]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 
-from rankwatch.client import Client, NoDaemon
+from rankwatch.client import NoDaemon
+from rankwatch.client.node import NodeClient
 from rankwatch.model.errors import NotFound, Unreachable
 from rankwatch.model.lookup import Caller
 from rankwatch.model.report import Report
@@ -21,7 +22,7 @@ REPLYING = ":reply"
 
 def ask_why(query: Why) -> Report:
     try:
-        return Client().why(query.pid, job=query.job)
+        return NodeClient().why(query.pid, job=query.job)
     except NoDaemon as absent:
         return own_store(absent).why(query)
     except NotFound as unknown:
@@ -34,7 +35,7 @@ def ask_why(query: Why) -> Report:
 
 def ask_stacks(query: TakeStacks, deadline: float) -> list[JobStacks]:
     try:
-        return Client(timeout=deadline).stacks(query.pid, job=query.job)
+        return NodeClient(timeout=deadline).stacks(query.pid, job=query.job)
     except NoDaemon as absent:
         from rankwatch.daemon.collect.stacks import take_without_daemon
 

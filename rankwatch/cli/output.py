@@ -9,6 +9,7 @@ from rankwatch.model.errors import BadRequest, RankwatchError
 from rankwatch.model.record import to_plain
 from rankwatch.model.text import printable
 from rankwatch.render.colour import coloured, plain
+from rankwatch.render.language import translate
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def terminal_width() -> int:
 
 def show(text: str, stream: TextIO | None) -> None:
     if stream:
-        encoding = stream.encoding or "ascii"
+        text, encoding = translate(text), stream.encoding or "ascii"
         try:
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
             stream.flush()
@@ -61,7 +62,7 @@ def tell(text: str) -> None:
 
 
 def complain(problem: str) -> None:
-    line = f"rankwatch: {printable(problem)}"
+    line = f"rankwatch: {printable(translate(problem))}"
     note_own_line(line[:1000])
     tell(line)
 

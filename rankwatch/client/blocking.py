@@ -41,6 +41,9 @@ class Client:
     is how long the daemon may take over an answer, beyond any wait that was asked for.
     """
 
+    # A launcher gets plain `str`, which anything can serialise.
+    _messages = False
+
     def __init__(self, socket: str | os.PathLike[str] | None = None, timeout: float = 10.0) -> None:
         self._finder = Finder(socket)
         self.socket = self._finder.path
@@ -111,7 +114,7 @@ class Client:
         return self._ask(request, Registered).job
 
     def _ask(self, request: Record, result_type: type[T], wait: float = 0) -> T:
-        connection = Connection(self._finder.connect(), self.timeout + wait)
+        connection = Connection(self._finder.connect(), self.timeout + wait, self._messages)
         try:
             return connection.ask(request, result_type)
         finally:

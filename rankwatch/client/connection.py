@@ -20,8 +20,9 @@ LARGEST_READ = 1 << 20
 
 
 class Connection:
-    def __init__(self, channel: socket.socket, timeout: float) -> None:
+    def __init__(self, channel: socket.socket, timeout: float, messages: bool = True) -> None:
         self._channel = channel
+        self._messages = messages
         channel.settimeout(timeout)
 
     @classmethod
@@ -33,7 +34,7 @@ class Connection:
         return self.receive(result_type)
 
     def send(self, request: Record) -> None:
-        send(self._channel, request)
+        send(self._channel, request, self._messages)
 
     def receive(self, result_type: type[T]) -> T:
         return result_of(self._read(reply_size(self._read(protocol.HEADER_SIZE))), result_type)
@@ -58,9 +59,9 @@ class Connection:
         return bytes(received)
 
 
-def send(channel: socket.socket, request: Record) -> None:
+def send(channel: socket.socket, request: Record, messages: bool = False) -> None:
     try:
-        channel.sendall(protocol.encode_request(request), socket.MSG_NOSIGNAL)
+        channel.sendall(protocol.encode_request(request, messages), socket.MSG_NOSIGNAL)
     except OSError as error:
         raise lost(error) from None
 

@@ -16,6 +16,11 @@ DEFAULT_SOCKET = "/run/rankwatch/rankwatch.sock"
 _ERRORS = {error.code: error for error in (BadRequest, NotFound, Unreachable)}
 
 
+class _Problem(Record):
+    code: str = ""
+    message: str | None = None
+
+
 def socket_path() -> str:
     return os.environ.get("RANKWATCH_SOCKET") or DEFAULT_SOCKET
 
@@ -27,10 +32,12 @@ def body_size(header: bytes, limit: int) -> int:
     return size
 
 
-def encode_request(request: Record) -> bytes:
+def encode_request(request: Record, messages: bool = False) -> bytes:
+    """With `messages`, the reply is to keep its sentences translatable."""
     operation = next(name for name, kind in OPERATIONS.items() if kind is type(request))
     try:
-        message = _frame({"version": VERSION, "op": operation, **request.to_dict()})
+        wishes = {"messages": True} if messages else {}
+        message = _frame({"version": VERSION, "op": operation, **request.to_dict(), **wishes})
     except (OverflowError, UnicodeError) as error:
         raise BadRequest(f"cannot send that request: {error}") from None
     except TypeError:
@@ -40,7 +47,10 @@ def encode_request(request: Record) -> bytes:
 
 
 def decode_request(body: bytes) -> Record:
-    message = _unpack(body)
+    return request_in(unpack(body))
+
+
+def request_in(message: dict[str, object]) -> Record:
     version, operation = message.get("version"), message.get("op")
     if version != VERSION:
         raise BadRequest(f"this daemon speaks protocol version {VERSION}, not {version!r:.40}")
@@ -52,23 +62,23 @@ def decode_request(body: bytes) -> Record:
         raise BadRequest(f"bad {operation} request: {error}") from None
 
 
-def encode_result(result: object) -> bytes:
-    return _frame({"result": to_plain(result)})
+def encode_result(result: object, messages: bool = False) -> bytes:
+    return _frame({"result": to_plain(result, messages)})
 
 
-def encode_error(error: RankwatchError) -> bytes:
-    return _frame({"error": {"code": error.code, "message": str(error)}})
+def encode_error(error: RankwatchError, messages: bool = False) -> bytes:
+    return _frame({"error": _Problem(error.code, str(error)).to_dict(messages)})
 
 
 def decode_reply(body: bytes) -> object:
     """The result; raises the error that the daemon sent instead."""
     try:
-        message = _unpack(body)
+        message = unpack(body)
     except BadRequest as error:
         raise Unreachable(f"the daemon's reply cannot be read: {error}") from None
-    problem = message.get("error")
-    if isinstance(problem, dict):
-        raise _ERRORS.get(str(problem.get("code")), RankwatchError)(problem.get("message"))
+    if isinstance(message.get("error"), dict):
+        problem = _Problem.from_dict(message["error"])
+        raise _ERRORS.get(problem.code, RankwatchError)(problem.message)
     return message.get("result")
 
 
@@ -77,7 +87,7 @@ def _frame(message: dict[str, object]) -> bytes:
     return len(body).to_bytes(HEADER_SIZE, "big") + body
 
 
-def _unpack(body: bytes) -> dict[str, object]:
+def unpack(body: bytes) -> dict[str, object]:
     try:
         message = msgpack.unpackb(body)
     except (ValueError, TypeError, msgpack.UnpackException):

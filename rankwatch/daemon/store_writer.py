@@ -507,7 +507,7 @@ class StoreWriter:
 
 
 def _whole(job: JobEvidence, current: Snapshot) -> WholeJob:
-    return WholeJob(current, job.to_dict(), current.processes, command_signature(job))
+    return WholeJob(current, job.to_dict(messages=True), current.processes, command_signature(job))
 
 
 def _feed_from_now() -> Feed:

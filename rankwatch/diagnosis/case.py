@@ -9,10 +9,11 @@ from rankwatch.diagnosis.timeline import OnTimeline, put_at
 from rankwatch.model.evidence import JobEvidence, Member, RankSlot, Role
 from rankwatch.model.gpu_evidence import GpuIncident
 from rankwatch.model.last_moments import STEPS_TO_SURVIVE, Progress, ThreadStack, Traceback
+from rankwatch.model.messages import join, msg, sentence
 from rankwatch.model.process import CountedKill, ProcessKey, Signal, SignalSender
 from rankwatch.model.record import Record
 from rankwatch.model.report import Cause, Confidence, Fault
-from rankwatch.model.text import is_notebook_kernel, printable, program_name, signal_name
+from rankwatch.model.text import is_notebook_kernel, name_pid, printable, program_name, signal_name
 
 
 class Verdict(Record):
@@ -119,35 +120,41 @@ class Case(OnTimeline):
         """'rank 1', 'torchrun', 'a worker of rank 1'; in a job of one, the program."""
         seat, role = self.member.seat, self.member.role
         if self.named_rank is not None:
-            return f"rank {self.named_rank}"
+            return msg("rank {rank}", rank=self.named_rank)
         if is_notebook_kernel(self.member.command) and role == "rank":
-            return "the notebook's kernel"
+            return msg("the notebook's kernel")
         if not seat or self.is_helper or (role != "worker" and not self.job.launcher):
             return self.program
-        owner = f"rank {seat.values.rank}" if self.job.launcher else "the job"
+        if not self.job.launcher:
+            return msg("a worker of the job")
         if role == "rank":
-            return owner
-        return f"a worker of {owner}" if role == "worker" else f"the wrapper of {owner}"
+            return msg("rank {rank}", rank=seat.values.rank)
+        if role == "worker":
+            return msg("a worker of rank {rank}", rank=seat.values.rank)
+        return msg("the wrapper of rank {rank}", rank=seat.values.rank)
 
     @property
     def title(self) -> str:
         """What a summary begins with."""
-        pid, role = self.key.pid, self.member.role
+        role, name = self.member.role, self.short_name
+        details: str = name_pid(self.key.pid)
         if role == "launcher":
-            return f"The launcher {self.program} (pid {pid})"
-        if self.short_name == self.program:
-            return f"{self.program} (pid {pid})"
-        is_rank = role == "rank" or self.named_rank is not None
-        name = "" if is_rank else f"{printable(self.member.process.comm)}, "
-        return f"{self.short_name.capitalize()} ({name}pid {pid})"
+            name = msg("The launcher {program}", program=self.program)
+        elif name != self.program:
+            name = sentence(name)
+            if role != "rank" and self.named_rank is None:
+                details = join([printable(self.member.process.comm), details], ", ")
+        return msg("{name} ({details})", name=name, details=details)
 
     @property
     def how_it_ended(self) -> str:
         if self.member.alive:
-            return "was shutting down"
+            return msg("was shutting down")
         if self.exit_signal:
-            return f"died of {signal_name(self.exit_signal)}"
-        return "ended" if self.exit_code is None else f"exited with status {self.exit_code}"
+            return msg("died of {signal}", signal=signal_name(self.exit_signal))
+        if self.exit_code is None:
+            return msg("ended")
+        return msg("exited with status {code}", code=self.exit_code)
 
     @property
     def last_words(self) -> str:
@@ -166,9 +173,13 @@ class Case(OnTimeline):
 
     def name_sender(self, sender: SignalSender) -> str:
         process = sender.process
-        pid = f"pid {process.key.pid}" if process.key.pid else "outside this pid namespace"
-        user = printable(self.job.user_name(process.uid))
-        return f"{printable(process.comm) or 'a process'} ({pid}, user {user})"
+        where = name_pid(process.key.pid) if process.key.pid else msg("outside this pid namespace")
+        return msg(
+            "{name} ({pid}, user {user})",
+            name=printable(process.comm) or msg("a process"),
+            pid=where,
+            user=printable(self.job.user_name(process.uid)),
+        )
 
 
 def sender_key(signal: Signal | None) -> ProcessKey | None:

@@ -86,7 +86,7 @@ def key_of(name: str) -> str:
 
 def _body(part: NodeReport) -> bytes:
     for kept in (part, part.replace(stacks=[]), part.replace(stacks=[], in_full={})):
-        plain = kept.to_dict()
+        plain = kept.to_dict(messages=True)
         plain["briefs"] = [
             {key: value for key, value in brief.items() if value is not None}
             for brief in plain["briefs"]

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from types import GenericAlias, NoneType, UnionType
 
+from rankwatch.model.messages import Message, with_source
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, ClassVar, TypeVar
@@ -55,11 +57,15 @@ class Record:
     def replace(self, **changes: Any) -> Self:
         return type(self)(**{**vars(self), **changes})
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            name: value if type(value) in _SCALARS else to_plain(value)
-            for name, value in vars(self).items()
-        }
+    def to_dict(self, messages: bool = False) -> dict[str, Any]:
+        """With `messages`, a further key of that name keeps its sentences translatable."""
+        plain = vars(self).copy()
+        for name, value in vars(self).items():
+            if type(value) not in _SCALARS:
+                plain[name] = to_plain(value, messages)
+                if messages and (sources := _sources(value)):
+                    plain.setdefault("messages", {})[name] = sources
+        return plain
 
     @classmethod
     def from_dict(cls, data: object) -> Self:
@@ -76,7 +82,28 @@ class Record:
                     raise Malformed(f"{name}: {error}") from None
             elif name not in cls._defaults:
                 raise Malformed(f"{name} is missing")
+        if isinstance(sources := data.get("messages"), dict):
+            for name in sources.keys() & values.keys():
+                values[name] = _with_sources(values[name], sources[name])
         return cls(**values)
+
+
+def _sources(value: Any) -> Any:
+    if type(value) is Message:
+        return value.source
+    if type(value) is list and value and isinstance(value[0], str):
+        sources = [getattr(each, "source", None) for each in value]
+        return sources if any(sources) else None
+    return None
+
+
+def _with_sources(value: Any, sources: Any) -> Any:
+    """Only `translate` looks into a source, and it trusts none."""
+    if type(sources) is not list:
+        return value
+    if type(value) is list and len(value) == len(sources):
+        return list(map(_with_sources, value, sources))
+    return with_source(value, sources) if type(value) is str else value
 
 
 def _write_constructor(name: str, types: dict[str, Any], defaults: dict[str, Any]) -> Any:
@@ -92,15 +119,18 @@ def _write_constructor(name: str, types: dict[str, Any], defaults: dict[str, Any
     return namespace["__init__"]
 
 
-def to_plain(value: Any) -> Any:
+def to_plain(value: Any, messages: bool = False) -> Any:
     """Lists, maps with text keys, and scalars. A dict field becomes a list of pairs."""
     if type(value) in _SCALARS:
         return value
     if isinstance(value, Record):
-        return value.to_dict()
+        return value.to_dict(messages)
+    if type(value) is Message:
+        return str.__str__(value)
     if isinstance(value, tuple) and type(value) is not tuple:  # a named tuple of scalars
         return list(value)
-    return [to_plain(item) for item in (value.items() if isinstance(value, dict) else value)]
+    items = value.items() if isinstance(value, dict) else value
+    return [to_plain(item, messages) for item in items]
 
 
 def from_plain(kind: type[T], data: object) -> T:

@@ -7,9 +7,12 @@ import time
 from datetime import datetime
 
 from rankwatch.model.clusters import Pod
+from rankwatch.model.messages import edit_values, listed, msg, plural
+from rankwatch.model.messages import sentence as sentence
 
 _UNITS = [("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)]
 _HEADLINE = 158
+_CONTAINER_ID = r"[0-9a-f]{64}"
 _BOILERPLATE = (
     r"\[(?:enforce fail at )?[^\s\]]+\.(?:cc|cpp|cu|h):\d+\]\W*"
     r"| in: \S+\.(?:cc|cpp|h|hpp):\d+| This is typically caused by .*"
@@ -29,6 +32,10 @@ def printable(text: str) -> str:
     """Spells out control, direction and invalid characters, so that a terminal only shows them."""
     if text.isprintable():
         return text
+    return edit_values(text, _spelled_out)
+
+
+def _spelled_out(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -42,16 +49,14 @@ def size(count: float) -> str:
 
 def duration(seconds: float) -> str:
     if seconds < 0.0995:
-        return f"{max(seconds * 1000, 1):.0f} ms"
-    if seconds < 9.95:
-        return f"{seconds:.1f} s"
+        return msg("{number} ms", number=f"{max(seconds * 1000, 1):.0f}")
     if seconds < 120:
-        return f"{seconds:.0f} s"
+        return msg("{number} s", number=f"{seconds:.{int(seconds < 9.95)}f}")
     if seconds < 2 * 3600:
-        return f"{seconds / 60:.0f} min"
+        return msg("{number} min", number=f"{seconds / 60:.0f}")
     if seconds < 2 * 86400:
-        return f"{seconds / 3600:.1f} h"
-    return f"{seconds / 86400:.1f} days"
+        return msg("{number} h", number=f"{seconds / 3600:.1f}")
+    return msg("{number} days", number=f"{seconds / 86400:.1f}")
 
 
 def signal_name(number: int) -> str:
@@ -59,6 +64,10 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"SIGRTMIN{number - signal.SIGRTMIN:+}"
+
+
+def name_pid(pid: int) -> str:
+    return msg("pid {pid}", pid=pid)
 
 
 def rank_list(ranks: list[int]) -> str:
@@ -69,8 +78,8 @@ def rank_list(ranks: list[int]) -> str:
             spans[-1][1] = rank
         else:
             spans.append([rank, rank])
-    listed = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in spans)
-    return f"rank {listed}" if len(set(ranks)) == 1 else f"ranks {listed}"
+    numbers = listed(str(low) if low == high else f"{low}-{high}" for low, high in spans)
+    return plural(len(set(ranks)), "rank {numbers}", "ranks {numbers}", numbers=numbers)
 
 
 def program_name(command: list[str]) -> str | None:
@@ -113,22 +122,26 @@ def unit_of(cgroup: str | None) -> str | None:
 def container_of(cgroup: str) -> str | None:
     """'container 3f2a...' or 'pod ...', if the cgroup itself is one."""
     name = cgroup.rpartition("/")[2]
-    if match := re.search(r"[0-9a-f]{64}", name):
-        return f"container {match[0][:12]}"
+    if match := re.search(_CONTAINER_ID, name):
+        return msg("container {id}", id=match[0][:12])
     match = re.search(r"pod([0-9a-f]{8})[-_][0-9a-f]{4}", name)
-    return f"pod {match[1]}" if match else None
+    return msg("pod {name}", name=match[1]) if match else None
 
 
 def name_cgroup(cgroup: str, pod: Pod | None = None) -> str:
     """As its owner knows it: a container, a pod, a Slurm job or a unit. `pod` is the job's."""
-    if pod and pod.name and pod.uid in cgroup.replace("_", "-") and (kind := container_of(cgroup)):
-        container = f"container {pod.container} of " if pod.container else "a container of "
-        return printable(f"{container * kind.startswith('container')}pod {pod.title}")
     name = cgroup.rpartition("/")[2]
+    if pod and pod.name and pod.uid in cgroup.replace("_", "-") and container_of(cgroup):
+        title = printable(pod.title)
+        if not re.search(_CONTAINER_ID, name):
+            return msg("pod {name}", name=title)
+        if not pod.container:
+            return msg("a container of pod {pod}", pod=title)
+        return msg("container {name} of pod {pod}", name=printable(pod.container), pod=title)
     if not name:  # the true root has no limits, so this is that of a cgroup namespace
-        return "its container"
+        return msg("its container")
     if slurm := re.search(r"slurm[^/]*/(?:uid_\d+/)?job_(\d+)", cgroup):
-        return f"Slurm job {slurm[1]}"
+        return msg("Slurm job {id}", id=slurm[1])
     is_unit = name.endswith((".service", ".scope", ".slice"))
     return container_of(cgroup) or printable(name if is_unit else f"cgroup {cgroup}")
 
@@ -173,10 +186,6 @@ def gist(message: str, room: int) -> str:
         return text
     head, tail = text[: room * 3 // 5], text[5 - room * 2 // 5 :]
     return f"{head.rpartition(' ')[0] or head} ... {tail.partition(' ')[2] or tail}"
-
-
-def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:]
 
 
 def timestamp(wall_nanoseconds: int) -> str:

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import re
+
 from rankwatch.model.text import printable
 from rankwatch.render.colour import plain
+from rankwatch.render.language import translate
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from rankwatch.render.colour import Paint, Tone
 
 WIDTH = 80
 # Of a table's last column.
 NARROWEST = 12
+# Chinese has no spaces. Its lines break anywhere, except that punctuation stays with its word.
+_CJK = "[\u3000-\u9fff\uff00-\uff60]"
+_BESIDE_CJK = (
+    rf"(?<=[^（「《(\"'`])(?:(?<={_CJK})|(?={_CJK}))(?=[^，。、；：？！）」》,.;:?!)%\"'`])"
+)
 
 
 def columns(text: str) -> int:
@@ -24,18 +34,25 @@ def columns(text: str) -> int:
 
 
 def clip(text: str, width: int) -> str:
-    text = printable(text)
+    text = printable(translate(text))
     return text if columns(text) <= width else _head(text, width - 3) + "..."
+
+
+def pad(text: str, width: int) -> str:
+    """Like `ljust`, but in columns."""
+    text = translate(text)
+    return text + " " * (width - columns(text))
 
 
 def wrap(text: str, first: str = "", rest: str | None = None, width: int = WIDTH) -> list[str]:
     """`first` and `rest` are the indents; a word too long for a line is split."""
-    rest = " " * len(first) if rest is None else rest
+    first = translate(first)
+    rest = " " * columns(first) if rest is None else rest
     width = max(width, columns(first) + 2, columns(rest) + 2)  # room for any character
     lines, indent, line = [], first, None
-    for word in printable(text).split(" "):
-        if line is not None and columns(f"{indent}{line} {word}") <= width:
-            line += f" {word}"
+    for gap, word in _words(printable(translate(text))):
+        if line is not None and columns(f"{indent}{line}{gap}{word}") <= width:
+            line += gap + word
             continue
         if line is not None:
             lines.append(indent + line)
@@ -48,6 +65,14 @@ def wrap(text: str, first: str = "", rest: str | None = None, width: int = WIDTH
     return [*lines, (indent + (line or "")).rstrip()]
 
 
+def _words(text: str) -> Iterator[tuple[str, str]]:
+    """Yields the pieces between which a line may break, each after the space before it."""
+    for word in text.split(" "):
+        pieces = [word] if word.isascii() else re.split(_BESIDE_CJK, word)
+        yield " ", pieces[0]
+        yield from (("", piece) for piece in pieces[1:])
+
+
 def table(
     header: list[str],
     rows: list[list[str]],
@@ -56,7 +81,7 @@ def table(
     tones: dict[str, list[Tone]] | None = None,
 ) -> str:
     """Only the last column is clipped. `tones` has one for each row, by a column's name."""
-    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    cells = [[printable(translate(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(columns(row[index]) for row in cells) for index in range(len(header) - 1)]
     room = max(width - sum(widths) - 2 * len(widths), NARROWEST)
     lines = []

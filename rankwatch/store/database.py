@@ -167,7 +167,8 @@ class Store:
 
     def add_events(self, entries: list[FeedEntry]) -> None:
         rows = (
-            (each.uid, _pack(each.event.to_dict()), *each.position, each.pids) for each in entries
+            (each.uid, _pack(each.event.to_dict(messages=True)), *each.position, each.pids)
+            for each in entries
         )
         with self._writing() as database:
             database.executemany(
@@ -351,7 +352,7 @@ def _packed_if_final(whole: WholeJob) -> bytes:
     if not whole.job.report.final:
         return b""
     try:
-        job = StoredJob(whole.job.uid, whole.job.report).to_dict()
+        job = StoredJob(whole.job.uid, whole.job.report).to_dict(messages=True)
         return _pack([job, whole.evidence, to_plain(whole.processes), whole.signature])
     except (OverflowError, TypeError, ValueError):
         return b""
@@ -362,13 +363,8 @@ def _row(whole: WholeJob) -> tuple[object, ...]:
     job, death = report.job, death_in(report)
     keys = (job.id, whole.job.uid, job.started, note_on(whole.job).failed, report.final)
     how = (death.cause, death.seconds, death.step) if death else (None, None, None)
-    return (
-        *keys,
-        whole.signature,
-        *how,
-        _pack(report.to_dict()),
-        _pack(whole.evidence),
-    )
+    packed = _pack(report.to_dict(messages=True)), _pack(whole.evidence)
+    return *keys, whole.signature, *how, *packed
 
 
 def _pull_back_the_future(database: sqlite3.Connection, column: str, newest: object) -> None:

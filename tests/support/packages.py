@@ -11,7 +11,15 @@ from support.machine import CHECKOUT
 from support.requirements import unavailable
 
 PATTERNS = {"deb": "*.deb", "rpm": "*.rpm", "image": "*.tar", "wheel": "*.whl"}
-SOURCES = ["rankwatch", "bpf", "systemd", "scripts/packager", "hatch_build.py", "pyproject.toml"]
+SOURCES = [
+    "rankwatch",
+    "bpf",
+    "po",
+    "systemd",
+    "scripts/packager",
+    "hatch_build.py",
+    "pyproject.toml",
+]
 TOOLS = {"rpm": ["rpmbuild"], "image": ["umoci"]}
 KEPT_SECONDS = 24 * 3600
 

@@ -50,10 +50,10 @@ def as_text(report):
     return "\n".join([answer(report), "", *_lines("", plain), ""])
 
 
-def answer(report):
+def answer(report, language="en"):
     """As `why` prints it in UTC, on another day than the job's."""
     with (
-        mock.patch.dict(os.environ, TZ="UTC"),
+        mock.patch.dict(os.environ, TZ="UTC", RANKWATCH_LANG=language),
         mock.patch("rankwatch.render.times.datetime", _Never),
     ):
         time.tzset()

@@ -45,7 +45,7 @@ def test_runs_saved_together_count_those_before_them_and_are_diagnosed_once(tmp_
 
 def test_change_to_an_ended_job_gives_a_new_report():
     job, writer = replays.bundle(NAME).evidence, StoreWriter(None)
-    assert writer.report_on(job).job.name is None
-    job.name = "renamed"
+    assert writer.report_on(job).job.gpu_note != "new"
+    job.gpu_note = "new"
     writer.save(job)
-    assert writer.report_on(job).job.name == "renamed"
+    assert writer.report_on(job).job.gpu_note == "new"

@@ -48,7 +48,7 @@ def line(kind: bytes, content: bytes = b"") -> bytes:
 
 
 def encode(message: Question | Reply) -> bytes:
-    plain = message.to_dict()
+    plain = message.to_dict(messages=True)
     for part in plain.get("parts", ()):  # what is left out is null, and costs nothing to read
         part["briefs"] = [
             {key: value for key, value in brief.items() if value is not None}

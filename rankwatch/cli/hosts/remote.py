@@ -10,7 +10,8 @@ from contextlib import suppress
 
 from rankwatch.cli.hosts.exchange import MARK, QUESTION, READY, REPLY, TIME, encode, line
 from rankwatch.cli.lookup import ask_stacks, ask_why, own_store
-from rankwatch.client import Client, NoDaemon
+from rankwatch.client import NoDaemon
+from rankwatch.client.node import NodeClient
 from rankwatch.diagnosis.nodes import condense, could_be_one_job
 from rankwatch.model.errors import NotFound, RankwatchError, Unreachable
 from rankwatch.model.listings import JobRow
@@ -98,7 +99,7 @@ def _jobs(limit: int) -> list[tuple[JobRow, Callable[[], Report]]]:
     """Those of the daemon and of the caller's own store, each with the way to its report."""
     rows: dict[str, JobRow] = {}
     with suppress(NoDaemon):
-        rows = {row.id: row for row in Client().jobs(limit)}
+        rows = {row.id: row for row in NodeClient().jobs(limit)}
     with suppress(Unreachable):
         rows = {row.id: row for row in own_store(NoDaemon()).jobs(limit)} | rows
 

@@ -57,4 +57,6 @@ def note_end_in_store(engine: int, pid: int, status: int, ended: int) -> None:
             if not job or job.node.watcher.pid != engine:
                 continue
             current = snapshot(job)
-            store.save(current, job.to_dict(), current.processes, command_signature(job))
+            store.save(
+                current, job.to_dict(messages=True), current.processes, command_signature(job)
+            )

@@ -12,9 +12,9 @@ import time
 
 from rankwatch.cli.output import complain, complaints, describe_error
 from rankwatch.cli.run.signals import start_thread
-from rankwatch.client import Client
 from rankwatch.client.connection import Connection
 from rankwatch.client.locate import engine_address
+from rankwatch.client.node import NodeClient
 from rankwatch.client.protocol import socket_path
 from rankwatch.model.errors import RankwatchError, Unreachable
 from rankwatch.model.finished import Finished
@@ -86,10 +86,10 @@ class Watcher:
         if self._connection:
             self._connection.close()
 
-    def client(self) -> Client:
+    def client(self) -> NodeClient:
         """Returns a client for a further connection to the same engine."""
         own = proc.stat(os.getpid())
-        return Client(engine_address(*own.key) if self._engine and own else socket_path())
+        return NodeClient(engine_address(*own.key) if self._engine and own else socket_path())
 
     def signal_received(self, info: signal.struct_siginfo) -> None:
         if not self._connection or info.si_signo not in _REPORTED_SIGNALS:
@@ -212,7 +212,7 @@ class Watcher:
         return Connection(ours, COMPILING_DEADLINE if may_compile else ENGINE_DEADLINE)
 
     def _ask_restarted_daemon(self) -> Report | None:
-        client, own = Client(), None
+        client, own = NodeClient(), None
         with contextlib.suppress(RankwatchError):
             report = client.why(self._pid)
             subject = report.finding(report.subject)

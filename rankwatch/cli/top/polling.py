@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 
 from rankwatch.cli.lookup import own_store
-from rankwatch.client import Client, NoDaemon
+from rankwatch.client import NoDaemon
+from rankwatch.client.node import NodeClient
 from rankwatch.model.errors import RankwatchError
 from rankwatch.model.text import timestamp
 from rankwatch.render.top import Reading
@@ -13,7 +14,7 @@ from rankwatch.render.top import Reading
 
 def read_ranks() -> Reading:
     try:
-        rows, from_store = Client().ranks(), False
+        rows, from_store = NodeClient().ranks(), False
     except NoDaemon as absent:
         rows, from_store = own_store(absent).ranks(), True
     return Reading(rows, timestamp(time.time_ns()), from_store)

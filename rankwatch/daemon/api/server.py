@@ -123,15 +123,18 @@ class _Conversation:
 
     async def reply_to(self, body: bytes) -> bytes:
         """Return the encoded result or error of one request, or nothing for a mere note."""
+        messages = False
         try:
-            request = protocol.decode_request(body)
+            fields = protocol.unpack(body)
+            messages = fields.get("messages") is True
+            request = protocol.request_in(fields)
             if isinstance(request, SignalReceived | OutputCopied):
                 if self.command:
                     await self.command.take_note(request)
                 return b""
-            return await self._reply(request)
+            return await self._reply(request, messages)
         except RankwatchError as error:
-            return protocol.encode_error(error)
+            return protocol.encode_error(error, messages)
         except ConnectionError:  # the caller has gone
             raise
         except Exception:
@@ -142,7 +145,8 @@ class _Conversation:
         if self.command:
             self.command.close()
 
-    async def _reply(self, request: Record) -> bytes:
+    async def _reply(self, request: Record, messages: bool) -> bytes:
+        encode = partial(protocol.encode_result, messages=messages)
         engine, caller = self._engine, self._caller
         turn = partial(self._server.limits.turn, caller.owner)
         if (
@@ -157,14 +161,14 @@ class _Conversation:
                 async with turn():
                     if self._writer.is_closing():
                         raise ConnectionResetError
-                    return protocol.encode_result(await answer(engine, caller, request))
+                    return encode(await answer(engine, caller, request))
         if isinstance(request, FollowEvents):
             following = next_events(engine, caller, request, turn)
-            return protocol.encode_result(await while_connected(self._writer, following))
+            return encode(await while_connected(self._writer, following))
         if isinstance(request, FollowJobs):
             changes = next_changes(engine, caller, request, turn)
-            return protocol.encode_result(await while_connected(self._writer, changes))
-        return protocol.encode_result(await self._carry_out(request))
+            return encode(await while_connected(self._writer, changes))
+        return encode(await self._carry_out(request))
 
     async def _carry_out(self, request: Record) -> object:
         engine, caller = self._engine, self._caller

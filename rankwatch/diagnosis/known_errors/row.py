@@ -5,12 +5,14 @@ from typing import Literal
 
 from rankwatch.model.causes import Cause, Judgement, cause_info
 from rankwatch.model.last_moments import Resource
+from rankwatch.model.messages import msg
 from rankwatch.model.record import Record
 from rankwatch.model.text import gist, printable
 
 _QUOTED = 120
-MISTAKE = False, "The program or its setup has a mistake."
-TRANSIENT = True, "A port or a connection may work next time."
+_STOPPED = msg("stopped")
+MISTAKE = False, msg("The program or its setup has a mistake.")
+TRANSIENT = True, msg("A port or a connection may work next time.")
 
 
 class KnownError(Record):
@@ -54,7 +56,7 @@ class KnownError(Record):
         """Whether another rank's end can have led to it, as it cannot to a wrong interface."""
         return cause_info(self.cause).lacked_a_peer and bool(self.effect_in)
 
-    def describe(self, words: str, end: str = "stopped") -> str | None:
+    def describe(self, words: str, end: str = _STOPPED) -> str | None:
         """Return what follows the process's name. `words` are the error's own."""
         if not self.quotes:
             return self.summary
@@ -67,4 +69,5 @@ class KnownError(Record):
         found = re.search(self.pattern, line) if self.pattern and len(line) > _QUOTED else None
         if found and found.end() > _QUOTED // 2 and not self.quote:
             line = "... " + line[found.end() - _QUOTED // 2 :].partition(" ")[2]
-        return f'{end} because {self.summary}: "{printable(gist(line, _QUOTED))}"'
+        quoted = printable(gist(line, _QUOTED))
+        return msg('{end} because {reason}: "{error}"', end=end, reason=self.summary, error=quoted)

@@ -144,7 +144,7 @@ def corrected(time: str, ahead: float) -> str:
 
 
 def corrected_job(job: Job, ahead: float) -> Job:
-    return Job.from_dict(_with_corrected_times(job.to_dict(), ahead))
+    return Job.from_dict(_with_corrected_times(job.to_dict(messages=True), ahead))
 
 
 def finding_in_full(part: NodeReport, brief: FindingSummary, ahead: float) -> Finding:
@@ -219,7 +219,7 @@ def _worth_explaining(report: Report) -> list[Finding]:
 
 
 def _as_text(value: object) -> str:
-    return json.dumps(to_plain(value), separators=(",", ":"))
+    return json.dumps(to_plain(value, messages=True), separators=(",", ":"))
 
 
 @lru_cache(maxsize=256)
@@ -245,6 +245,8 @@ def _with_corrected_times(plain: Any, ahead: float) -> Any:
     return {
         key: corrected(value, ahead)
         if key in _TIMES and isinstance(value, str)
+        else value
+        if key == "messages"
         else _with_corrected_times(value, ahead)
         for key, value in plain.items()
     }

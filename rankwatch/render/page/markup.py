@@ -3,6 +3,7 @@
 from html import escape
 
 from rankwatch.model.text import printable
+from rankwatch.render.language import translate
 
 
 class Markup(str):
@@ -12,7 +13,7 @@ class Markup(str):
 def tag(name: str, /, *children: str, **attributes: object) -> Markup:
     """In an attribute's name `_` stands for `-`, or is dropped from its end."""
     written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{escape(printable(str(value)))}"'
+        f' {key.rstrip("_").replace("_", "-")}="{escape(printable(translate(str(value))))}"'
         for key, value in attributes.items()
         if value is not None
     )
@@ -22,7 +23,10 @@ def tag(name: str, /, *children: str, **attributes: object) -> Markup:
 
 def joined(*parts: str) -> Markup:
     return Markup(
-        "".join(each if isinstance(each, Markup) else escape(printable(each)) for each in parts)
+        "".join(
+            each if isinstance(each, Markup) else escape(printable(translate(each)))
+            for each in parts
+        )
     )
 
 
