@@ -1,6 +1,7 @@
 """Errors in a program's arguments and configuration. Most are bare lines."""
 
 from rankwatch.diagnosis.known_errors.row import MISTAKE, KnownError
+from rankwatch.model.messages import msg
 
 ROWS = [
     KnownError(
@@ -9,9 +10,11 @@ ROWS = [
         example="train.py: error: unrecognized arguments: --local-rank=0",
         near_miss="train.py: error: unrecognized arguments: --lora-rank=8",
         pattern=r"(?:unrecognized arguments: |HfArgumentParser: )[^\n]*--local[-_]rank",
-        advice="The launcher passes the local rank as an option that the script does not take. "
-        "Start it with torchrun and read os.environ['LOCAL_RANK'], or accept both --local-rank "
-        "and --local_rank.",
+        advice=msg(
+            "The script does not accept the launcher's option for the local rank. Start it with "
+            "torchrun and read os.environ['LOCAL_RANK'], or accept both --local-rank and "
+            "--local_rank."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -19,8 +22,10 @@ ROWS = [
         [": error: unrecognized arguments:"],
         example="train.py: error: unrecognized arguments: --epoch 3",
         near_miss="WARNING: ignoring unrecognized arguments: --epoch 3",
-        advice="The program does not take those options: compare them with its --help. The "
-        "launcher's options go before the script's name, and the script's after it.",
+        advice=msg(
+            "Compare the unrecognized options with the program's --help. Put the launcher's "
+            "options before the script's name, and the script's options after it."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -28,8 +33,10 @@ ROWS = [
         [": error: the following arguments are required:"],
         example="train.py: error: the following arguments are required: --output_dir",
         near_miss="TypeError: forward() missing 1 required positional argument: 'x'",
-        advice="Add those options. If they are in the command already, look for a line above them "
-        "that lacks its backslash, or has a space after it.",
+        advice=msg(
+            "Add the required options. If they are already in the command, check the lines above "
+            "them for a missing backslash, or a space after a backslash."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -37,8 +44,10 @@ ROWS = [
         [": error: argument "],
         example="train.py: error: argument --lr: expected one argument",
         near_miss="TypeError: argument of type 'NoneType' is not iterable",
-        advice="That option got a value that it does not take, or none. Compare it with --help, "
-        "and check that no shell variable in the command is empty.",
+        advice=msg(
+            "The option has an invalid value, or no value. Compare it with --help, and check that "
+            "no shell variable in the command is empty."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -47,9 +56,11 @@ ROWS = [
         example="ValueError: Some specified arguments are not used by the HfArgumentParser: "
         "['--evaluation_strategy', 'steps']",
         near_miss="Some weights of the model checkpoint were not used when initializing BertModel",
-        advice="The script does not know those arguments. Check their spelling against --help: "
-        "some were renamed between versions of Transformers, such as evaluation_strategy to "
-        "eval_strategy.",
+        advice=msg(
+            "The script does not know those arguments. Check their spelling against --help: some "
+            "were renamed between versions of Transformers, such as evaluation_strategy to "
+            "eval_strategy."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -57,8 +68,10 @@ ROWS = [
         ["could not override '"],
         example="hydra.errors.ConfigCompositionException: Could not override 'trainer.epochs'.",
         near_miss="TypeError: Could not override method forward",
-        advice="The configuration has no such key or group. Check its spelling, or add a new key "
-        "with a plus sign: +key=value.",
+        advice=msg(
+            "The configuration has no such key or group. Check its spelling, or add a new key "
+            "with a plus sign: +key=value."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -67,17 +80,20 @@ ROWS = [
         example="hydra.errors.MissingConfigException: Cannot find primary config 'train'. Check "
         "that it's in your config search path.",
         near_miss="KeyError: 'Cannot find config for layer 3'",
-        advice="Hydra did not find that configuration file. Check --config-name and "
-        "--config-path; a relative path starts at the script's folder, not at the working "
-        "directory.",
+        advice=msg(
+            "Hydra did not find that configuration file. Check --config-name and --config-path; a "
+            "relative path starts at the script's folder, not at the working directory."
+        ),
     ),
     KnownError(
         "hydra.missing_value",
         ["missing mandatory value"],
         example="omegaconf.errors.MissingMandatoryValue: Missing mandatory value: data.path",
         near_miss="ValueError: Input contains a missing value",
-        advice="That key is ??? in the configuration, so it must be given: add key=value to the "
-        "command.",
+        advice=msg(
+            "The key is ??? in the configuration, so it needs a value: add key=value to the "
+            "command."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -85,8 +101,10 @@ ROWS = [
         ["' is not in struct"],
         example="omegaconf.errors.ConfigAttributeError: Key 'warmup' is not in struct",
         near_miss="ValueError: 'warmup' is not in list",
-        advice="The configuration has no such key. Check its spelling and that the file fits this "
-        "version of the code, or add it with +key=value.",
+        advice=msg(
+            "The configuration has no such key. Check its spelling and that the file matches this "
+            "version of the code, or add it with +key=value."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -95,7 +113,9 @@ ROWS = [
         example="hydra.errors.InstantiationException: Error locating target 'models.Net', set env "
         "var HYDRA_FULL_ERROR=1 to see chained exception.",
         near_miss="hydra.errors.InstantiationException: Error in call to target 'models.Net':",
-        advice="Hydra could not import what _target_ names. Check its spelling and PYTHONPATH. "
-        "HYDRA_FULL_ERROR=1 shows the error of the import.",
+        advice=msg(
+            "Hydra could not import the name in _target_. Check its spelling and PYTHONPATH. "
+            "HYDRA_FULL_ERROR=1 shows the error of the import."
+        ),
     ),
 ]

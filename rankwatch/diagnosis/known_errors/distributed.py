@@ -2,6 +2,7 @@
 
 from rankwatch.diagnosis.known_errors.row import TRANSIENT, KnownError
 from rankwatch.model.causes import NODE_UNKNOWN
+from rankwatch.model.messages import msg
 
 DISTRIBUTED = r"gloo|NCCL|nccl|[cC]10d|TCPStore|Dist\w+Error|[/.]distributed[/.]|monitoredBarrier"
 TIMEOUT = (
@@ -39,8 +40,8 @@ ROWS = [
         near_miss="ConnectionResetError: [Errno 104] Connection reset by peer",
         pattern=LOST_CONNECTION,
         cause="peer_lost",
-        summary="failed because another rank went away.",
-        advice="Read the output of the job's other ranks, or try `rankwatch why --hosts`.",
+        summary=msg("failed because it lost its connection to another rank."),
+        advice=msg("Read the output of the job's other ranks, or try `rankwatch why --hosts`."),
         in_chain=True,
         in_group=True,
         effect_in="any process",
@@ -52,11 +53,13 @@ ROWS = [
         "2000 vs 4",
         near_miss="RuntimeError: Detected mismatch between the tokenizer and the model",
         cause="hang_mismatch",
-        summary="the ranks' collectives do not match",
+        summary=msg("the ranks' collectives do not match"),
         quotes=True,
-        advice="Every rank must call the same collectives in the same order and size. Look for "
-        "what only one rank does, such as an evaluation or a metric. "
-        "TORCH_DISTRIBUTED_DEBUG=DETAIL checks each call.",
+        advice=msg(
+            "Every rank must call the same collectives, in the same order and with the same "
+            "sizes. Look for code that only one rank runs, such as an evaluation or a metric. "
+            "TORCH_DISTRIBUTED_DEBUG=DETAIL checks each call."
+        ),
         in_chain=True,
     ),
     KnownError(
@@ -66,8 +69,11 @@ ROWS = [
         "local network address. port: 29500, useIpv6: 0, code: -98, name: EADDRINUSE, message: "
         "address already in use",
         near_miss="OSError: [Errno 99] Cannot assign requested address",
-        advice="Another process has that port, often an earlier run that is still alive: end it, "
-        "or choose another with --master-port (torchrun --standalone picks a free one).",
+        advice=msg(
+            "Another process is using the port, often an earlier run that is still running. Stop "
+            "it, or choose another port with --master-port (torchrun --standalone picks a free "
+            "one)."
+        ),
         retry=TRANSIENT,
         avoid_node=NODE_UNKNOWN,
     ),

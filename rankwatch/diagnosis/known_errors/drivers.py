@@ -2,6 +2,7 @@
 
 from rankwatch.diagnosis.known_errors.row import MISTAKE, KnownError
 from rankwatch.model.causes import NODE_UNKNOWN
+from rankwatch.model.messages import msg
 
 ROWS = [
     KnownError(
@@ -10,9 +11,11 @@ ROWS = [
         example="RuntimeError: The NVIDIA driver on your system is too old (found version 11040).",
         near_miss="RuntimeError: Found GPU0 Tesla K80 which is of cuda capability 3.7. PyTorch no "
         "longer supports this GPU because it is too old.",
-        advice="PyTorch or a library was built for a newer CUDA than the driver has. Compare "
-        "torch.version.cuda with the version that nvidia-smi shows. Install a build for that "
-        "version, or update the driver.",
+        advice=msg(
+            "PyTorch or a library was built for a newer CUDA than the driver supports. Compare "
+            "torch.version.cuda with the version that nvidia-smi shows. Install a build for that "
+            "version, or update the driver."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -24,9 +27,11 @@ ROWS = [
         ],
         example="RuntimeError: No CUDA GPUs are available",
         near_miss="GPU available: True (cuda), used: True",
-        advice="The process sees no GPU. Run nvidia-smi in the same place, and check "
-        "CUDA_VISIBLE_DEVICES and that the job asked for GPUs (docker run --gpus; Slurm: "
-        "--gres=gpu:N).",
+        advice=msg(
+            "The process sees no GPU. Run nvidia-smi where the job runs, and check "
+            "CUDA_VISIBLE_DEVICES and that the job asked for GPUs (docker run --gpus; Slurm: "
+            "--gres=gpu:N)."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -39,9 +44,11 @@ ROWS = [
         example="RuntimeError: Found no NVIDIA driver on your system.",
         near_miss="ImportError: libcudart.so.12: cannot open shared object file: No such file or "
         "directory",
-        advice="The NVIDIA driver's library was not found. Check that this is a GPU node where "
-        "nvidia-smi works, and that a container is started with its GPUs (docker run --gpus all; "
-        "apptainer --nv).",
+        advice=msg(
+            "The NVIDIA driver's library was not found. Check that this is a GPU node where "
+            "nvidia-smi works, and that a container is started with its GPUs (docker run --gpus "
+            "all; apptainer --nv)."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -49,8 +56,10 @@ ROWS = [
         ["torch not compiled with cuda enabled"],
         example="AssertionError: Torch not compiled with CUDA enabled",
         near_miss="AssertionError: Torch not compiled with XPU enabled",
-        advice="This is a build of PyTorch without CUDA. Install a CUDA build into the "
-        "environment that the ranks run in: torch.version.cuda must not be None.",
+        advice=msg(
+            "This is a build of PyTorch without CUDA. Install a CUDA build into the environment "
+            "that the ranks run in: torch.version.cuda must not be None."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -63,9 +72,10 @@ ROWS = [
         ],
         example="Failed to initialize NVML: Driver/library version mismatch",
         near_miss="RuntimeError: Version mismatch: The cluster was started with: Ray: 2.40.0",
-        advice="The driver's libraries do not match its kernel module. After an update of the "
-        "driver, the node needs a restart. In a container, take cuda/compat out of "
-        "LD_LIBRARY_PATH.",
+        advice=msg(
+            "The driver's libraries do not match its kernel module. If the driver was updated, "
+            "reboot the node. In a container, remove cuda/compat from LD_LIBRARY_PATH."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -74,9 +84,11 @@ ROWS = [
         example="RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not "
         "yet initialized",
         near_miss="RuntimeError: CUDA error: initialization error",
-        advice="On a node with NVSwitch, CUDA needs the Fabric Manager. Check `systemctl status "
-        "nvidia-fabricmanager` on the host: it must be running, with the same version as the "
-        "driver.",
+        advice=msg(
+            "On a node with NVSwitch, CUDA needs the Fabric Manager. Check `systemctl status "
+            "nvidia-fabricmanager` on the host: it must be running, with the same version as the "
+            "driver."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -85,8 +97,10 @@ ROWS = [
         example="RuntimeError: CUDA error: the provided PTX was compiled with an unsupported "
         "toolchain.",
         near_miss="RuntimeError: CUDA error: a PTX JIT compilation failed",
-        advice="A kernel was built with a newer CUDA than the driver has. Update the driver, or "
-        "install or build that package for the CUDA version that nvidia-smi shows.",
+        advice=msg(
+            "A GPU kernel was built with a newer CUDA than the driver supports. Update the "
+            "driver, or install or build that package for the CUDA version that nvidia-smi shows."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -101,9 +115,11 @@ ROWS = [
         example="OSError: CUDA_HOME environment variable is not set. Please set it to your CUDA "
         "install root.",
         near_miss="No CUDA runtime is found, using CUDA_HOME='/usr/local/cuda'",
-        advice="Building a GPU extension needs the CUDA toolkit, which does not come with "
-        "PyTorch. Install or load one that fits torch.version.cuda, and set CUDA_HOME to the "
-        "folder that holds bin/nvcc.",
+        advice=msg(
+            "Building a GPU extension needs the CUDA toolkit, which does not come with PyTorch. "
+            "Install or load one that matches torch.version.cuda, and set CUDA_HOME to the folder "
+            "that contains bin/nvcc."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -117,9 +133,11 @@ ROWS = [
         near_miss="Installed CUDA version 12.2 does not match the version torch was compiled with "
         "12.1 but since the APIs are compatible, accepting this combination",
         unless=["detected `ds_skip_cuda_check=1`", "apis are compatible"],
-        advice="The CUDA toolkit is not the one that PyTorch was built with. Set CUDA_HOME to a "
-        "toolkit whose `nvcc --version` fits torch.version.cuda, or install the PyTorch that fits "
-        "the toolkit.",
+        advice=msg(
+            "The CUDA toolkit is not the one that PyTorch was built with. Set CUDA_HOME to a "
+            "toolkit whose `nvcc --version` matches torch.version.cuda, or install the PyTorch "
+            "that matches the toolkit."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -128,8 +146,10 @@ ROWS = [
         example="nvcc fatal   : Unsupported gpu architecture 'compute_120'",
         near_miss="nvcc warning : Support for offline compilation for architectures prior to "
         "sm_75 will be removed",
-        advice="This CUDA toolkit does not know that kind of GPU. Set CUDA_HOME to a toolkit that "
-        "does, or name only architectures that it knows in TORCH_CUDA_ARCH_LIST.",
+        advice=msg(
+            "This CUDA toolkit does not support that GPU architecture. Set CUDA_HOME to a toolkit "
+            "that does, or list only supported architectures in TORCH_CUDA_ARCH_LIST."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -141,9 +161,11 @@ ROWS = [
         "directory",
         pattern=r"lib(?:cu(?:dart|dnn|blas|sparse|solver|fft|rand|pti|file)|nccl|nv(?:rtc|JitLink"
         r"|shmem))\w*\.so[.\d]*: cannot open shared object file",
-        advice="A CUDA library of that version was not found. Install the build of the package "
-        "that fits torch.version.cuda. If the library is installed, add its folder to "
-        "LD_LIBRARY_PATH.",
+        advice=msg(
+            "A CUDA library of that version was not found. Install the build of the package that "
+            "matches torch.version.cuda. If the library is installed, add its folder to "
+            "LD_LIBRARY_PATH."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
 ]

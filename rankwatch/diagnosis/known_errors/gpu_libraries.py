@@ -2,6 +2,7 @@
 
 from rankwatch.diagnosis.known_errors.row import MISTAKE, KnownError
 from rankwatch.model.causes import NODE_UNKNOWN
+from rankwatch.model.messages import msg
 
 ROWS = [
     KnownError(
@@ -11,9 +12,11 @@ ROWS = [
         "`cublasCreate(handle)`",
         near_miss="RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling "
         "`cublasCreate(handle)`",
-        advice="cuBLAS could not start. Most often the GPU's memory is full, or an earlier kernel "
-        "met an index out of range. Check nvidia-smi, and run with CUDA_LAUNCH_BLOCKING=1 to see "
-        "the first error.",
+        advice=msg(
+            "cuBLAS could not start. Most often the GPU's memory is full, or an earlier GPU "
+            "kernel used an index out of range. Check nvidia-smi, and run with "
+            "CUDA_LAUNCH_BLOCKING=1 to see the first error."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -22,9 +25,11 @@ ROWS = [
         example="RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling "
         "`cublasGemmEx(handle, opa, opb, m, n, k)`",
         near_miss="RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED",
-        advice="A matrix product failed on the GPU, often only because an earlier kernel had "
-        "failed. CUDA_LAUNCH_BLOCKING=1 gives the first error. Check token ids and labels against "
-        "their tables, and the free GPU memory.",
+        advice=msg(
+            "A matrix multiplication failed, often only because an earlier GPU kernel had failed. "
+            "Run with CUDA_LAUNCH_BLOCKING=1 to see the first error. Check that token ids and "
+            "labels are in range, and that the GPU has free memory."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -37,9 +42,11 @@ ROWS = [
         example="RuntimeError: CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling "
         "`cublasGemmEx(handle, opa, opb, m, n, k)`",
         near_miss="RuntimeError: cuDNN error: CUDNN_STATUS_NOT_SUPPORTED.",
-        advice="cuBLAS refused a matrix product. Check that this GPU has the dtype (bf16 needs "
-        "Ampere or newer), and that LD_LIBRARY_PATH does not put another cuBLAS before the one "
-        "that came with PyTorch.",
+        advice=msg(
+            "cuBLAS refused a matrix multiplication. Check that this GPU supports the dtype (bf16 "
+            "needs Ampere or newer), and that LD_LIBRARY_PATH does not put another cuBLAS before "
+            "the one that came with PyTorch."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -52,9 +59,11 @@ ROWS = [
         example="RuntimeError: cuDNN version incompatibility: PyTorch was compiled  against (9, "
         "10, 2) but found runtime version (9, 1, 0).",
         near_miss="RuntimeError: cuDNN error: CUDNN_STATUS_BAD_PARAM",
-        advice="The cuDNN that was loaded is incomplete, or not the one that PyTorch needs. Take "
-        "other copies of cuDNN out of LD_LIBRARY_PATH, or install PyTorch's own nvidia-cudnn "
-        "package again.",
+        advice=msg(
+            "The cuDNN that was loaded is incomplete, or not the one that PyTorch needs. Remove "
+            "other copies of cuDNN from LD_LIBRARY_PATH, or reinstall PyTorch's own nvidia-cudnn "
+            "package."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -63,8 +72,10 @@ ROWS = [
         example="RuntimeError: cuDNN error: CUDNN_STATUS_NOT_INITIALIZED",
         near_miss="RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling "
         "`cublasCreate(handle)`",
-        advice="cuDNN could not start. Check that the GPU has free memory, that the driver is new "
-        "enough for this PyTorch, and that LD_LIBRARY_PATH holds no other cuDNN.",
+        advice=msg(
+            "cuDNN could not start. Check that the GPU has free memory, that the driver is new "
+            "enough for this PyTorch, and that LD_LIBRARY_PATH contains no other cuDNN."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -73,9 +84,11 @@ ROWS = [
         example="RuntimeError: GET was unable to find an engine to execute this computation",
         near_miss="ValueError: Unable to find a usable engine; tried using: 'pyarrow', "
         "'fastparquet'.",
-        advice="cuDNN found no way to run this operation. Most often the GPU's memory is nearly "
-        "full, or LD_LIBRARY_PATH holds another cuDNN. Try a smaller batch, and check that the "
-        "GPU has the dtype.",
+        advice=msg(
+            "cuDNN found no algorithm for this operation. Most often the GPU's memory is nearly "
+            "full, or LD_LIBRARY_PATH contains another cuDNN. Try a smaller batch, and check that "
+            "the GPU supports the dtype."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -87,9 +100,11 @@ ROWS = [
         ],
         example="RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED",
         near_miss="RuntimeError: cuDNN error: CUDNN_STATUS_BAD_PARAM",
-        advice="cuDNN failed, often for lack of GPU memory or because an earlier kernel had "
-        "failed. Try a smaller batch. CUDA_LAUNCH_BLOCKING=1 with torch.backends.cudnn.enabled = "
-        "False often gives a clearer error.",
+        advice=msg(
+            "cuDNN failed, often because the GPU ran out of memory or an earlier GPU kernel had "
+            "failed. Try a smaller batch. CUDA_LAUNCH_BLOCKING=1 with "
+            "torch.backends.cudnn.enabled = False often gives a clearer error."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -99,8 +114,10 @@ ROWS = [
         "you passed in a non-contiguous input.",
         near_miss="UserWarning: Plan failed with a cudnnException: cudnnFinalize Descriptor "
         "Failed cudnn_status: CUDNN_STATUS_NOT_SUPPORTED",
-        advice="cuDNN cannot handle this input. Call .contiguous() on it, or try a smaller batch: "
-        "some of its operations refuse very large tensors.",
+        advice=msg(
+            "cuDNN cannot handle this input. Call .contiguous() on it, or try a smaller batch: "
+            "some cuDNN operations do not support very large tensors."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -108,8 +125,10 @@ ROWS = [
         ["flashattention only supports ampere"],
         example="RuntimeError: FlashAttention only supports Ampere GPUs or newer.",
         near_miss="RuntimeError: FlashAttention forward only supports head dimension at most 256",
-        advice="This build of FlashAttention does not run on this GPU. Use another attention, "
-        "such as attn_implementation='sdpa' in Transformers.",
+        advice=msg(
+            "This build of FlashAttention does not run on this GPU. Use another attention "
+            "implementation, such as attn_implementation='sdpa' in Transformers."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -117,8 +136,10 @@ ROWS = [
         ["flashattention only support fp16", "flashattention only supports fp16"],
         example="RuntimeError: FlashAttention only support fp16 and bf16 data type",
         near_miss="RuntimeError: FlashAttention backward only supports head dimension at most 256",
-        advice="FlashAttention got a tensor in another dtype, most often fp32. Load the model in "
-        "torch.bfloat16, or run it under torch.autocast.",
+        advice=msg(
+            "FlashAttention got a tensor that is not fp16 or bf16, most often fp32. Load the "
+            "model in torch.bfloat16, or run it under torch.autocast."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -128,9 +149,11 @@ ROWS = [
         "131072, Hardware limit: 101376.",
         near_miss="RuntimeError: unable to open shared memory object </torch_4250_1_0> in "
         "read-write mode",
-        advice="A Triton kernel needs more on-chip memory than this kind of GPU has; /dev/shm has "
-        "no part in it. Lower the kernel's block sizes or num_stages, or use a kernel that was "
-        "made for this GPU.",
+        advice=msg(
+            "A Triton kernel needs more on-chip shared memory (not /dev/shm) than this kind of "
+            "GPU has. Lower the kernel's block sizes or num_stages, or use a kernel that was made "
+            "for this GPU."
+        ),
     ),
     KnownError(
         "compile.no_compiler",
@@ -139,8 +162,10 @@ ROWS = [
         "variable.",
         near_miss="UserWarning: Your compiler (c++) is not compatible with the compiler Pytorch "
         "was built with",
-        advice="Triton and torch.compile build code while the job runs. Install gcc and g++ where "
-        "the ranks run, or name them in CC and CXX.",
+        advice=msg(
+            "Triton and torch.compile build code while the job runs. Install gcc and g++ where "
+            "the ranks run, or set CC and CXX to their paths."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -149,8 +174,10 @@ ROWS = [
         example="torch._inductor.exc.TritonMissing: Cannot find a working triton installation. "
         "Either the package is not installed or it is too old.",
         near_miss="UserWarning: Triton is not available, falling back to the slow path",
-        advice="torch.compile needs Triton on a GPU. Install the version of triton that your "
-        "torch requires, or run without compiling: TORCHDYNAMO_DISABLE=1.",
+        advice=msg(
+            "torch.compile needs Triton on a GPU. Install the version of triton that your torch "
+            "requires, or run without compiling: TORCHDYNAMO_DISABLE=1."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -159,9 +186,11 @@ ROWS = [
         example="RuntimeError: Error: accessing tensor output of CUDAGraphs that has been "
         "overwritten by a subsequent run.",
         near_miss="skipping cudagraphs due to mutated inputs (2 instances)",
-        advice="CUDA graphs use their output tensors again in the next call. Clone what you keep, "
-        "call torch.compiler.cudagraph_mark_step_begin() before each step, or compile without "
-        "mode='reduce-overhead'.",
+        advice=msg(
+            "CUDA graphs overwrite their output tensors in the next call. Clone the outputs that "
+            "you keep, call torch.compiler.cudagraph_mark_step_begin() before each step, or "
+            "compile without mode='reduce-overhead'."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -169,9 +198,11 @@ ROWS = [
         ["torch._dynamo.exc.unsupported:"],
         example="torch._dynamo.exc.Unsupported: Data-dependent branching",
         near_miss="TypeError: unsupported operand type(s) for +: 'int' and 'NoneType'",
-        advice="torch.compile cannot trace this code as one graph. Compile without "
-        "fullgraph=True, or change the line that the error names. TORCH_LOGS=graph_breaks lists "
-        "all such places.",
+        advice=msg(
+            "torch.compile cannot trace this code as one graph. Compile without fullgraph=True, "
+            "or change the line that the error names. TORCH_LOGS=graph_breaks lists all such "
+            "places."
+        ),
     ),
 ]
 
@@ -184,9 +215,11 @@ VAGUE = [
         "AssertionError",
         near_miss="UserWarning: TensorFloat32 tensor cores are available but not enabled "
         "(torch/_inductor/compile_fx.py)",
-        advice="torch.compile could not build a kernel; the rest of the message says why. "
-        "TORCHDYNAMO_DISABLE=1 runs without compiling. If it names a file in a cache, give each "
-        "node its own TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR.",
+        advice=msg(
+            "torch.compile could not build a kernel: read the rest of the error. "
+            "TORCHDYNAMO_DISABLE=1 runs without compiling. If the error names a cache file, give "
+            "each node its own TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
 ]

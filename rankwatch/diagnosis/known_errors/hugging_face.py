@@ -2,6 +2,7 @@
 
 from rankwatch.diagnosis.known_errors.row import MISTAKE, KnownError
 from rankwatch.model.causes import NODE_UNKNOWN
+from rankwatch.model.messages import msg
 
 ROWS = [
     KnownError(
@@ -9,8 +10,10 @@ ROWS = [
         ["trying to access a gated repo", "cannot access gated repo"],
         example="OSError: You are trying to access a gated repo.",
         near_miss="ValueError: Unknown activation: gated-relu2",
-        advice="That model or dataset needs permission. Accept its terms on its page, and set "
-        "HF_TOKEN for the ranks to a token of that account.",
+        advice=msg(
+            "That model or dataset needs permission. Accept its terms on its Hugging Face page, "
+            "and set HF_TOKEN for the ranks to a token of that account."
+        ),
     ),
     KnownError(
         "hub.unreachable",
@@ -23,9 +26,11 @@ ROWS = [
         example="OSError: We couldn't connect to 'https://huggingface.co' to load the files, and "
         "couldn't find them in the cached files.",
         near_miss="OSError: We couldn't connect to the database",
-        advice="The files are not in the cache, and the Hub is out of reach or HF_HUB_OFFLINE is "
-        "set. Download them first, into an HF_HOME that the nodes see. If you meant a local "
-        "folder, check its path.",
+        advice=msg(
+            "The files are not in the cache, and the Hugging Face Hub is unreachable or "
+            "HF_HUB_OFFLINE is set. Download them first, into an HF_HOME that the nodes see. If "
+            "you meant a local folder, check its path."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -38,9 +43,11 @@ ROWS = [
         example="OSError: team/modle is not a local folder and is not a valid model identifier "
         "listed on 'https://huggingface.co/models'",
         near_miss="ValueError: 'my model' is not a valid identifier",
-        advice="That name is neither a folder here nor a repository that you may read. Check the "
-        "path, on every node and inside the container, or the name's spelling. A private "
-        "repository needs HF_TOKEN.",
+        advice=msg(
+            "The name is not a local folder, and not a repository that you can access. Check the "
+            "path, on every node and inside the container, or the name's spelling. A private "
+            "repository needs HF_TOKEN."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -50,8 +57,10 @@ ROWS = [
         "Transformers does not recognize this architecture.",
         near_miss="UserWarning: You are using a model of type llama to instantiate a model of "
         "type mistral.",
-        advice="This version of Transformers does not know that kind of model. Upgrade it to at "
-        "least the transformers_version in the model's config.json.",
+        advice=msg(
+            "This version of Transformers does not support that model type. Upgrade Transformers "
+            "to at least the transformers_version in the model's config.json."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -59,8 +68,10 @@ ROWS = [
         ["tokenizer does not have a padding token", "if no padding token is defined"],
         example="ValueError: Asking to pad but the tokenizer does not have a padding token.",
         near_miss="Setting `pad_token_id` to `eos_token_id`:2 for open-end generation.",
-        advice="Batches need a padding token. Set tokenizer.pad_token, for example to "
-        "tokenizer.eos_token, and set model.config.pad_token_id to its id.",
+        advice=msg(
+            "Batches need a padding token. Set tokenizer.pad_token, for example to "
+            "tokenizer.eos_token, and set model.config.pad_token_id to its id."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -69,9 +80,11 @@ ROWS = [
         example="OSError: Error no file named model.safetensors found in directory "
         "out/checkpoint-500.",
         near_miss="FileNotFoundError: [Errno 2] No such file or directory: 'model.safetensors'",
-        advice="That folder or repository lacks a file of a whole model. It may hold only an "
-        "adapter, or the shards of DeepSpeed or FSDP, which must be merged first "
-        "(zero_to_fp32.py; accelerate merge-weights).",
+        advice=msg(
+            "A model file is missing from that folder or repository. Check whether it contains "
+            "only an adapter, or DeepSpeed or FSDP shards. Merge those first (zero_to_fp32.py; "
+            "accelerate merge-weights)."
+        ),
     ),
     KnownError(
         "transformers.custom_code",
@@ -79,8 +92,10 @@ ROWS = [
         example="ValueError: The repository team/model contains custom code which must be "
         "executed to correctly load the model.",
         near_miss="A new version of the following files was downloaded: modeling_net.py",
-        advice="It comes with Python code of its own. Read that code, and pass "
-        "trust_remote_code=True if you trust it.",
+        advice=msg(
+            "The repository contains custom Python code. Read that code, and pass "
+            "trust_remote_code=True if you trust it."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -89,9 +104,11 @@ ROWS = [
         example="ValueError: The model did not return a loss from the inputs, only the following "
         "keys: logits.",
         near_miss="KeyError: 'eval_loss'",
-        advice="The model got no labels, or computes no loss. Give the batch a key 'labels' (for "
-        "language models, DataCollatorForLanguageModeling adds it), and use a model class with a "
-        "head for your task.",
+        advice=msg(
+            "The model got no labels, or computes no loss. Give the batch a key 'labels' (for "
+            "language models, DataCollatorForLanguageModeling adds it), and use a model class "
+            "with a head for your task."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -100,9 +117,11 @@ ROWS = [
         example="ValueError: Unable to create tensor, you should probably activate truncation "
         "and/or padding with 'padding=True' 'truncation=True'",
         near_miss="OSError: Unable to create file (unable to lock file)",
-        advice="The samples of a batch differ in length, or hold text. Use a collator that pads "
-        "the field that the error names (DataCollatorForSeq2Seq pads labels), and remove columns "
-        "of text.",
+        advice=msg(
+            "The samples of a batch differ in length, or contain text. Use a collator that pads "
+            "the field that the error names (DataCollatorForSeq2Seq pads labels), and remove "
+            "columns of text."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -112,8 +131,10 @@ ROWS = [
         "`weights_only=True`, we now require users to upgrade torch to at least v2.6",
         near_miss="FutureWarning: You are using `torch.load` with `weights_only=False` (the "
         "current default value)",
-        advice="Transformers loads .bin and .pt files only with torch 2.6 or newer. Upgrade "
-        "torch, or use weights in safetensors files.",
+        advice=msg(
+            "Transformers loads .bin and .pt files only with torch 2.6 or newer. Upgrade torch, "
+            "or use weights in safetensors files."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -123,8 +144,11 @@ ROWS = [
         "`device_map='auto'` in any distributed mode.",
         near_miss="ValueError: You can't move a model that has some modules offloaded to cpu or "
         "disk.",
-        advice="device_map='auto' spreads one model over all GPUs, and each rank needs its own. "
-        "Remove device_map, or pass device_map={'': local_rank}.",
+        advice=msg(
+            "device_map='auto' spreads one model over all GPUs, but each rank needs its own copy. "
+            "Remove device_map, or pass device_map={mapping}.",
+            mapping="{'': local_rank}",
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -133,8 +157,10 @@ ROWS = [
         example="NotImplementedError: Using RTX 4000 series doesn't support faster communication "
         "broadband via P2P or IB.",
         near_miss="NCCL INFO NCCL_P2P_DISABLE set by environment to 1",
-        advice="These GPUs cannot reach each other's memory directly. Set NCCL_P2P_DISABLE=1 and "
-        "NCCL_IB_DISABLE=1, or start with `accelerate launch`.",
+        advice=msg(
+            "These GPUs cannot access each other's memory directly. Set NCCL_P2P_DISABLE=1 and "
+            "NCCL_IB_DISABLE=1, or start with `accelerate launch`."
+        ),
         retry=MISTAKE,
     ),
 ]

@@ -3,13 +3,14 @@
 from rankwatch.diagnosis.known_errors.network import nccl_error
 from rankwatch.diagnosis.known_errors.row import KnownError
 from rankwatch.model.causes import NODE_UNKNOWN
+from rankwatch.model.messages import msg
 
 _NO_SPACE_KEYWORDS = ["no space left", "os error 28", "enospc"]
 _NO_SPACE = r"(?:No space left|os error 28\b|ENOSPC)"
 _IN_SHARED_MEMORY = r"(?:</torch_|shared memory|/dev/shm)"
-_CHECK_THE_DISK = "Check df and your quota where it writes, and keep fewer checkpoints."
-_ALLOCATION_REFUSED = (
-    "One allocation of host memory was refused. Check the size asked for, ulimit -v and "
+_CHECK_THE_DISK = msg("Check df and your quota where the job writes, and keep fewer checkpoints.")
+_ALLOCATION_REFUSED = msg(
+    "One allocation of host memory failed. Check the requested size, ulimit -v and "
     "vm.max_map_count."
 )
 
@@ -27,9 +28,13 @@ ROWS = [
         pattern=r"Error while creating shared memory segment \S+ \(size \d+\)"
         r"(?:, error: (?:No space|Success)|[^,]|$)",
         cause="shm_full",
-        summary="could not create NCCL's segment in /dev/shm, which is most likely full.",
-        advice="Enlarge /dev/shm: docker run --shm-size=8g, or in Kubernetes an emptyDir with "
-        "medium: Memory. NCCL_SHM_DISABLE=1 avoids it, but is slower.",
+        summary=msg(
+            "could not create NCCL's shared memory in /dev/shm, which is most likely full."
+        ),
+        advice=msg(
+            "Enlarge /dev/shm: docker run --shm-size=8g, or in Kubernetes an emptyDir with "
+            "medium: Memory. NCCL_SHM_DISABLE=1 avoids /dev/shm, but is slower."
+        ),
         in_chain=True,
         follows=["space"],
     ),
@@ -41,9 +46,10 @@ ROWS = [
         near_miss="OSError: [Errno 28] No space left on device: '/data/out.pt'",
         pattern=rf"{_IN_SHARED_MEMORY}.{{0,200}}{_NO_SPACE}|{_NO_SPACE}.{{0,200}}/dev/shm",
         cause="shm_full",
-        summary="ran out of shared memory.",
-        advice="Enlarge /dev/shm (docker run --shm-size), or lower num_workers and "
-        "prefetch_factor.",
+        summary=msg("ran out of shared memory."),
+        advice=msg(
+            "Enlarge /dev/shm (docker run --shm-size), or lower num_workers and prefetch_factor."
+        ),
         in_chain=True,
         follows=["space"],
     ),
@@ -54,7 +60,7 @@ ROWS = [
         near_miss="Exception: No such file or directory (os error 2)",
         pattern=_NO_SPACE,
         cause="disk_full",
-        summary="ran out of disk space.",
+        summary=msg("ran out of disk space."),
         advice=_CHECK_THE_DISK,
         in_chain=True,
         follows=["space", "quota"],
@@ -67,7 +73,7 @@ ROWS = [
         # A web service has quotas too.
         pattern=r"(?i:Dis[ck] quota exceeded)|Errno 122\] Quota exceeded|os error 122\b",
         cause="disk_full",
-        summary="ran out of disk space.",
+        summary=msg("ran out of disk space."),
         advice=_CHECK_THE_DISK,
         in_chain=True,
         follows=["space", "quota"],
@@ -78,9 +84,10 @@ ROWS = [
         example="RuntimeError: received 0 items of ancdata",
         near_miss="ValueError: too many values to unpack (expected 2)",
         cause="resource_limit",
-        summary="reached a limit on files or threads.",
-        advice="Raise ulimit -n, or call "
-        "torch.multiprocessing.set_sharing_strategy('file_system').",
+        summary=msg("reached a limit on open files."),
+        advice=msg(
+            "Raise ulimit -n, or call torch.multiprocessing.set_sharing_strategy('file_system')."
+        ),
         in_chain=True,
         follows=["open_files", "node_files"],
     ),
@@ -93,8 +100,8 @@ ROWS = [
         pattern=r"can't start new thread|[Tt]hread creation failed|pthread_create\W{0,4} failed"
         r"|^Resource temporarily unavailable$",  # all that std::thread says
         cause="resource_limit",
-        summary="reached a limit on files or threads.",
-        advice="Raise ulimit -u or the cgroup's pids.max, or start fewer workers and threads.",
+        summary=msg("reached a limit and could not start a thread."),
+        advice=msg("Raise ulimit -u or the cgroup's pids.max, or start fewer workers and threads."),
         in_chain=True,
         follows=["cgroup_tasks", "user_tasks", "node_tasks", "mappings", "address_space"],
     ),
@@ -124,9 +131,11 @@ ROWS = [
         pattern=r"unexpected pos \d+ vs \d+|PytorchStreamWriter failed writing",
         unless=["keyboardinterrupt"],
         cause="disk_full",
-        summary="could not save a file, most likely because the disk is full.",
-        advice="torch.save says that when a write fails. Check df and your quota where it writes, "
-        "and keep fewer checkpoints.",
+        summary=msg("could not save a file, most likely because the disk is full."),
+        advice=msg(
+            "Check df and your quota where the job writes, and keep fewer checkpoints. torch.save "
+            "gives this error when a write fails."
+        ),
         in_chain=True,
         follows=["space", "quota"],
     ),
@@ -135,7 +144,7 @@ ROWS = [
         ["file too large"],
         example="OSError: [Errno 27] File too large",
         near_miss="OSError: [Errno 36] File name too long",
-        advice="A file reached the size limit: raise ulimit -f.",
+        advice=msg("A file reached the size limit: raise ulimit -f."),
         avoid_node=NODE_UNKNOWN,
     ),
 ]

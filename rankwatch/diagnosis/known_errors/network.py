@@ -4,6 +4,7 @@ Those with `effect_in` are also what a dead peer leads to. The others lie in the
 """
 
 from rankwatch.diagnosis.known_errors.row import KnownError
+from rankwatch.model.messages import msg
 
 _NCCL_FAILED = (
     "torch.distributed.DistBackendError: ncclSystemError: System call (e.g. socket, malloc) or "
@@ -12,7 +13,7 @@ _NCCL_FAILED = (
 _COMPLETION = "NCCL WARN NET/IB : Got completion from peer 10.0.0.3<41234> with "
 _COMPLETION_KEYWORDS = ["got completion from peer", "got completion with error"]
 _PEER_AND_STATUS = r"Got completion (?:from peer \S+ )?with (?:status=|error )[\w()]+"
-_TRANSFER_FAILED = "an InfiniBand transfer failed"
+_TRANSFER_FAILED = msg("an InfiniBand transfer failed")
 _VERBS_CALL = r"Call to ibv_\w+ failed[^\n,]{0,60}"
 
 
@@ -36,12 +37,14 @@ ROWS = [
         "refused, retrying (1/34) after sleep for 100 msec",
         pattern=r"[Cc]onnect to \S+<\d+> ?(?:failed|: |returned [\w ]+, exceeded error retry)",
         cause="network_error",
-        summary="NCCL could not connect to a peer",
+        summary=msg("NCCL could not connect to another rank"),
         quotes=True,
         quote=r"[Cc]onnect to \S+<\d+> [^\n,]{0,60}",
-        advice="If that address is not on the network between the nodes (docker0, for example), "
-        "set NCCL_SOCKET_IFNAME to the right interface. Otherwise check the firewall, and that "
-        "peer's output: a dead peer looks the same.",
+        advice=msg(
+            "If that address is not on the network between the nodes (docker0, for example), set "
+            "NCCL_SOCKET_IFNAME to the right interface. Otherwise check the firewall and the "
+            "other rank's output: a dead rank causes the same error."
+        ),
         in_chain=True,
         effect_in="any process",
     ),
@@ -55,9 +58,11 @@ ROWS = [
         summary=_TRANSFER_FAILED,
         quotes=True,
         quote=_PEER_AND_STATUS,
-        advice="Status 12 means that the peer did not answer. A dead peer looks the same, so read "
-        "its output first. Then check the links with ibstat, NCCL_IB_HCA and, on RoCE, "
-        "NCCL_IB_GID_INDEX. On a busy network, raise NCCL_IB_TIMEOUT.",
+        advice=msg(
+            "Status 12 means that the other rank did not answer. Read its output first: it may "
+            "have died. Then check the links with ibstat, NCCL_IB_HCA and, on RoCE, "
+            "NCCL_IB_GID_INDEX. On a busy network, raise NCCL_IB_TIMEOUT."
+        ),
         in_chain=True,
         effect_in="any process",
     ),
@@ -71,9 +76,11 @@ ROWS = [
         summary=_TRANSFER_FAILED,
         quotes=True,
         quote=_PEER_AND_STATUS,
-        advice="Status 4 means that this node's adapter was not allowed to use a buffer. That is "
-        "often GPUDirect RDMA with PCIe ACS or the IOMMU turned on: NCCL_NET_GDR_LEVEL=LOC tests "
-        "that.",
+        advice=msg(
+            "Status 4 means that this node's adapter was not allowed to use a buffer. A common "
+            "cause is GPUDirect RDMA with PCIe ACS or the IOMMU turned on. Set "
+            "NCCL_NET_GDR_LEVEL=LOC to test without GPUDirect RDMA."
+        ),
         in_chain=True,
     ),
     KnownError(
@@ -86,9 +93,11 @@ ROWS = [
         summary=_TRANSFER_FAILED,
         quotes=True,
         quote=_PEER_AND_STATUS,
-        advice="Status 5 only means that the connection had already failed. Look for an earlier "
-        "NCCL WARN here and on that peer, and check the links with ibstat. A dead peer looks the "
-        "same.",
+        advice=msg(
+            "Status 5 only means that the connection had already failed. Look for an earlier NCCL "
+            "WARN in the output of both ranks, and check the links with ibstat. A dead rank "
+            "causes the same error."
+        ),
         in_chain=True,
         effect_in="any process",
     ),
@@ -102,9 +111,11 @@ ROWS = [
         summary=_TRANSFER_FAILED,
         quotes=True,
         quote=_PEER_AND_STATUS,
-        advice="Read that peer's output first, since a dead peer looks the same. Then check both "
-        "ends with ibstat, and that NCCL_IB_HCA names the right adapters. NCCL_IB_DISABLE=1 tests "
-        "without InfiniBand.",
+        advice=msg(
+            "Read the other rank's output first: a dead rank causes the same error. Then run "
+            "ibstat on both nodes, and check that NCCL_IB_HCA names the right adapters. Set "
+            "NCCL_IB_DISABLE=1 to test without InfiniBand."
+        ),
         in_chain=True,
         effect_in="any process",
     ),
@@ -116,12 +127,14 @@ ROWS = [
         pattern=r"Call to ibv_(?:reg_mr\w*|create_[cq][qp]) failed"
         r"(?: with error Cannot allocate memory|\s*$|\n)",
         cause="network_error",
-        summary="NCCL could not set up InfiniBand",
+        summary=msg("NCCL could not set up InfiniBand"),
         quotes=True,
         quote=_VERBS_CALL,
-        advice="InfiniBand needs locked memory, and the limit is most likely too low. `ulimit -l` "
-        "inside the job should say unlimited (docker run --ulimit memlock=-1; Slurm: "
-        "--propagate=NONE).",
+        advice=msg(
+            "InfiniBand needs locked memory, and the limit is most likely too low. Check that "
+            "`ulimit -l` inside the job says unlimited (docker run --ulimit memlock=-1; Slurm: "
+            "--propagate=NONE)."
+        ),
         in_chain=True,
     ),
     KnownError(
@@ -133,11 +146,13 @@ ROWS = [
         pattern=r"Call to ibv_(?:modify_qp|reg_\w+|create_\w+) failed",
         unless=["retrying"],
         cause="network_error",
-        summary="NCCL could not set up InfiniBand",
+        summary=msg("NCCL could not set up InfiniBand"),
         quotes=True,
         quote=_VERBS_CALL,
-        advice="Check with ibstat that NCCL_IB_HCA names only active adapters of one network, and "
-        "on RoCE check NCCL_IB_GID_INDEX. NCCL_IB_DISABLE=1 tests without InfiniBand.",
+        advice=msg(
+            "Check with ibstat that NCCL_IB_HCA names only active adapters of one network, and on "
+            "RoCE check NCCL_IB_GID_INDEX. Set NCCL_IB_DISABLE=1 to test without InfiniBand."
+        ),
         in_chain=True,
         effect_in="any process",  # on RoCE, ibv_modify_qp asks for the peer's address
     ),
@@ -147,11 +162,13 @@ ROWS = [
         example=nccl_error("Bootstrap : no socket interface found"),
         near_miss="NCCL INFO NET/IB : No device found.",
         cause="network_error",
-        summary="NCCL found no network interface",
+        summary=msg("NCCL found no network interface"),
         quotes=True,
         quote=r"(?:Bootstrap|NET/Socket) : no (?:socket )?interface found",
-        advice="Set NCCL_SOCKET_IFNAME to an interface that `ip addr` shows on every node, inside "
-        "the container if there is one, or unset it.",
+        advice=msg(
+            "Set NCCL_SOCKET_IFNAME to an interface that `ip addr` shows on every node, inside "
+            "the container if there is one, or unset it."
+        ),
         in_chain=True,
     ),
     KnownError(
@@ -161,11 +178,13 @@ ROWS = [
         "device.cc:84] ifa != nullptr. Unable to find address for: eth7",
         near_miss="LookupError: Unable to find address for customer 1207",
         cause="network_error",
-        summary="gloo found no network interface",
+        summary=msg("gloo found no network interface"),
         quotes=True,
         quote=r"Unable to find (?:address|interface) for:? \S+",
-        advice="Set GLOO_SOCKET_IFNAME to an interface that `ip addr` shows with an address on "
-        "every node, inside the container if there is one.",
+        advice=msg(
+            "Set GLOO_SOCKET_IFNAME to an interface that `ip addr` shows with an address on every "
+            "node, inside the container if there is one."
+        ),
         in_chain=True,
         in_group=True,
     ),
@@ -180,12 +199,14 @@ ROWS = [
         pattern=r"connectFullMesh failed|gloo/transport/tcp/\S+ connect \[",
         unless=["by peer", "wait timeout", "socket timeout", "got 0 bytes", "broken pipe"],
         cause="network_error",
-        summary="gloo could not connect to a peer",
+        summary=msg("gloo could not connect to another rank"),
         quotes=True,
         quote=r"connect \[[^\n]*|(?:SO_ERROR|timed out connecting|Connect timeout)[^\n]*",
-        advice="Each rank offers the address of its host name, which may be 127.0.1.1 or on the "
-        "wrong network. Set GLOO_SOCKET_IFNAME to the interface between the nodes, and check the "
-        "firewall. A dead peer looks the same.",
+        advice=msg(
+            "Set GLOO_SOCKET_IFNAME to the interface between the nodes, and check the firewall. "
+            "By default a rank uses the address of its host name, which may be 127.0.1.1 or on "
+            "the wrong network. A dead rank causes the same error."
+        ),
         in_chain=True,
         effect_in="any process",
     ),
@@ -201,11 +222,13 @@ ROWS = [
         pattern=r"Call to (?:recv from|send to) \S+<\d+> failed : "
         r"(?:Connection timed out|No route to host|Network is \w+)",
         cause="network_error",
-        summary="NCCL's connection to a peer failed",
+        summary=msg("NCCL's connection to another rank failed"),
         quotes=True,
         quote=r"Call to (?:recv from|send to) \S+ failed : [\w ]{1,24}",
-        advice="That peer stopped answering. A dead node looks the same, so check it first. Then "
-        "check the network between the two, and that NCCL_SOCKET_IFNAME names the right interface.",
+        advice=msg(
+            "The other rank stopped answering. First check that its node is up. Then check the "
+            "network between the two nodes, and that NCCL_SOCKET_IFNAME names the right interface."
+        ),
         in_chain=True,
         effect_in="any process",
     ),
@@ -217,11 +240,13 @@ ROWS = [
         near_miss="NCCL WARN NET/OFI aws-ofi-nccl initialization failed",
         pattern=r"Last error:\s*NET/OFI |NET/OFI Request \S+ completed with error",
         cause="network_error",
-        summary="NCCL's libfabric plugin failed",
+        summary=msg("NCCL's libfabric plugin failed"),
         quotes=True,
         quote=r"NET/OFI [^\n]{0,200}",
-        advice="A dead peer looks the same, so read the other nodes' output first. Then check the "
-        "adapters with fi_info, and run with NCCL_DEBUG=INFO and FI_LOG_LEVEL=warn.",
+        advice=msg(
+            "Read the other nodes' output first: a dead rank causes the same error. Then check "
+            "the adapters with fi_info, and run with NCCL_DEBUG=INFO and FI_LOG_LEVEL=warn."
+        ),
         in_chain=True,
         effect_in="any process",
     ),

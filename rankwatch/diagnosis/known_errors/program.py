@@ -1,6 +1,7 @@
 """Errors of the program and its installation."""
 
 from rankwatch.diagnosis.known_errors.row import MISTAKE, KnownError
+from rankwatch.model.messages import msg
 
 ROWS = [
     KnownError(
@@ -10,7 +11,7 @@ ROWS = [
         near_miss="RuntimeError: The worker ignored a KeyboardInterrupt",
         pattern=r"^KeyboardInterrupt\b",
         cause="interrupted",
-        summary="was interrupted, most likely by Ctrl-C.",
+        summary=msg("was interrupted, most likely by Ctrl-C."),
     ),
     KnownError(
         "python.module_not_found",
@@ -18,8 +19,10 @@ ROWS = [
         example="ModuleNotFoundError: No module named 'flash_attn'",
         near_miss="RuntimeError: A plugin raised ModuleNotFoundError",
         pattern=r"^ModuleNotFoundError",
-        advice="Install it into the environment that the ranks run in, which may not be your "
-        "shell's.",
+        advice=msg(
+            "Install the missing module in the Python environment that the ranks use. It may "
+            "differ from your shell's environment."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -27,7 +30,7 @@ ROWS = [
         ["mark a variable ready only once"],
         example="RuntimeError: Expected to mark a variable ready only once.",
         near_miss="RuntimeError: Expected to have finished reduction in the prior iteration",
-        advice="With DDP, use gradient checkpointing with use_reentrant=False.",
+        advice=msg("With DDP, use gradient checkpointing with use_reentrant=False."),
         retry=MISTAKE,
     ),
     KnownError(
@@ -38,9 +41,11 @@ ROWS = [
         near_miss="UserWarning: find_unused_parameters=True was specified in DDP constructor, but "
         "did not find any unused parameters in the forward pass.",
         unless=["did not find any unused parameters"],
-        advice="Some parameters took no part in the loss. Freeze them, or pass "
-        "find_unused_parameters=True to DistributedDataParallel (Trainer: "
-        "ddp_find_unused_parameters). TORCH_DISTRIBUTED_DEBUG=DETAIL names them.",
+        advice=msg(
+            "Some parameters were not used to compute the loss. Freeze them, or pass "
+            "find_unused_parameters=True to DistributedDataParallel (Trainer: "
+            "ddp_find_unused_parameters). TORCH_DISTRIBUTED_DEBUG=DETAIL names them."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -54,19 +59,23 @@ ROWS = [
         r"|\b(?:nans?|inf|infinite|non-?finite)\b.{0,30}?(?:loss|gradient|grad.norm)"
         r"|training (?:has )?diverged|Backward\d*' returned nan|loss scale already at minimum)",
         cause="diverged",
-        summary="its training diverged",
+        summary=msg("its training diverged"),
         quotes=True,
-        advice="Resume from a checkpoint before that with a lower learning rate or gradient "
-        "clipping, and use bf16 rather than fp16. If it comes at the same step again, look at "
-        "that batch.",
+        advice=msg(
+            "Resume from an earlier checkpoint with a lower learning rate or gradient clipping, "
+            "and use bf16 rather than fp16. If training diverges at the same step again, check "
+            "that step's batch."
+        ),
     ),
     KnownError(
         "tensor.shape_mismatch",
         ["shapes cannot be multiplied", "size mismatch for"],
         example="RuntimeError: mat1 and mat2 shapes cannot be multiplied (4x7 and 8x2)",
         near_miss="ValueError: operands could not be broadcast together with shapes (4,) (8,)",
-        advice="Two shapes do not fit, most often a layer's input and its in_features. Print the "
-        "shapes at that line, and compare them with the model's config.",
+        advice=msg(
+            "Two shapes do not match, most often a layer's input and its in_features. Print the "
+            "shapes at that line, and compare them with the model's config."
+        ),
         retry=MISTAKE,
     ),
 ]

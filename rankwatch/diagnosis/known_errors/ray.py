@@ -2,6 +2,7 @@
 
 from rankwatch.diagnosis.known_errors.row import MISTAKE, KnownError
 from rankwatch.model.causes import NODE_UNKNOWN
+from rankwatch.model.messages import msg
 
 ROWS = [
     KnownError(
@@ -10,8 +11,10 @@ ROWS = [
         example="ConnectionError: Could not find any running Ray instance. Please specify the one "
         "to connect to by setting `--address` flag or `RAY_ADDRESS` environment variable.",
         near_miss="INFO Started a local Ray instance.",
-        advice="No Ray cluster runs here. Start one with `ray start --head`, or set RAY_ADDRESS "
-        "to the head node's address.",
+        advice=msg(
+            "No Ray cluster runs here. Start one with `ray start --head`, or set RAY_ADDRESS to "
+            "the head node's address."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -19,8 +22,11 @@ ROWS = [
         ["no available node types can fulfill resource request", "worker group startup timed out"],
         example="Error: No available node types can fulfill resource requests {'GPU': 8.0}.",
         near_miss="INFO Adding 1 node(s) of type gpu-worker.",
-        advice="Ray could not give the job the CPUs or GPUs that it asks for. Compare the request "
-        "with `ray status`: some nodes may not have joined, or other actors may hold them.",
+        advice=msg(
+            "Ray could not give the job the CPUs or GPUs that it asks for. Compare the request "
+            "with `ray status`: some nodes may not have joined, or other actors may be using the "
+            "resources."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -29,9 +35,11 @@ ROWS = [
         example="ray.exceptions.ObjectStoreFullError: The local object store is full of objects "
         "that are still in scope and cannot be evicted.",
         near_miss="INFO Spilled 4096 MiB, 12 objects, write throughput 800 MiB/s.",
-        advice="Ray's object store is full of objects that are still in use. `ray memory` lists "
-        "them. Keep fewer references, or raise --object-store-memory along with the size of "
-        "/dev/shm.",
+        advice=msg(
+            "Ray's object store is full of objects that are still in use. `ray memory` lists "
+            "them. Keep fewer references, or raise --object-store-memory along with the size of "
+            "/dev/shm."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -39,8 +47,10 @@ ROWS = [
         ["objectlosterror:", "ownerdiederror:"],
         example="ray.exceptions.OwnerDiedError: Failed to retrieve object 00ff01.",
         near_miss="ray.exceptions.GetTimeoutError: Get timed out: some object(s) not ready.",
-        advice="The worker or the node that had this object is gone. Find out why: see `ray list "
-        "nodes`, and raylet.out in /tmp/ray/session_latest/logs on that node.",
+        advice=msg(
+            "The worker or the node that had this object was lost. Run `ray list nodes`, and read "
+            "raylet.out in /tmp/ray/session_latest/logs on that node."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -49,8 +59,10 @@ ROWS = [
         example="RuntimeError: Version mismatch: The cluster was started with: Ray: 2.40.0 "
         "Python: 3.11.9",
         near_miss="RuntimeError: Version mismatch: the checkpoint has format 2",
-        advice="This process has another version of Ray or Python than the cluster. Use the same "
-        "environment on every node, and start Ray again after an upgrade.",
+        advice=msg(
+            "This process and the cluster have different versions of Ray or Python. Use the same "
+            "environment on every node, and start Ray again after an upgrade."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -63,9 +75,11 @@ ROWS = [
         ],
         example="TypeError: Could not serialize the function train.step:",
         near_miss="TypeError: Object of type Tensor is not JSON serializable",
-        advice="Ray must pickle what it sends to a worker. ray.util.inspect_serializability finds "
-        "the part that fails, such as a lock or an open file: create that inside the task or the "
-        "actor.",
+        advice=msg(
+            "Ray must pickle what it sends to a worker. ray.util.inspect_serializability finds "
+            "the part that fails, such as a lock or an open file: create that inside the task or "
+            "the actor."
+        ),
         retry=MISTAKE,
     ),
 ]

@@ -5,9 +5,10 @@ A store that is lost or times out later on is a matter of distributed.py.
 
 from rankwatch.diagnosis.known_errors.row import MISTAKE, KnownError
 from rankwatch.model.causes import NOT_THE_NODE
+from rankwatch.model.messages import msg
 
-_NEVER_MET = "the ranks never met"
-_START_THEM_ALL = (
+_NEVER_MET = msg("the rendezvous failed")
+_START_THEM_ALL = msg(
     "Some ranks did not join in time. Check that every node has started, with the same "
     "MASTER_ADDR, MASTER_PORT and world size, and read the output of the missing ones."
 )
@@ -26,8 +27,11 @@ ROWS = [
         summary=_NEVER_MET,
         quotes=True,
         quote=r"The (?:IPv4 )?network addresses of \([^()]*\) cannot be retrieved",
-        advice="This node cannot look up that name. Try it with `getent hosts`, and give "
-        "MASTER_ADDR or --rdzv-endpoint an IP address or a name that every node knows.",
+        advice=msg(
+            "This node cannot resolve the host name. Test the name with `getent hosts`, and set "
+            "MASTER_ADDR or --rdzv-endpoint to an IP address or a name that every node can "
+            "resolve."
+        ),
         in_chain=True,
         effect_in="any process",  # a pod's name goes with the pod
     ),
@@ -47,9 +51,11 @@ ROWS = [
         quotes=True,
         quote=r"The client socket has (?:timed out after|failed to connect to any)"
         r"[^()\n]*(?:\([^()]*\))?",
-        advice="Nothing answered at that address. Check that the first node has started, that "
-        "MASTER_ADDR and MASTER_PORT (or --rdzv-endpoint) name it, that `getent hosts` finds "
-        "that name, and that no firewall blocks the port.",
+        advice=msg(
+            "Nothing answered at that address. Check that the first node has started, that "
+            "MASTER_ADDR and MASTER_PORT (or --rdzv-endpoint) point to it, that `getent hosts` "
+            "finds that name, and that no firewall blocks the port."
+        ),
         in_chain=True,
         effect_in="any process",
     ),
@@ -76,7 +82,7 @@ ROWS = [
         near_miss="Waiting in store based barrier to initialize process group for rank: 0, key: "
         "store_based_barrier_key:1 (world_size=8, worker_count=4, timeout=0:30:00)",
         cause="rendezvous_failed",
-        summary="not all ranks joined its group",
+        summary=msg("not all ranks joined its process group"),
         quotes=True,
         quote=r"world_size=\d+, \w+=\d+, timeout=[\d:]+",
         advice=_START_THEM_ALL,
@@ -91,10 +97,12 @@ ROWS = [
         "rendezvous 'job' due to an error of type RendezvousTimeoutError.",
         unless=["due to an error of type"],
         cause="rendezvous_failed",
-        summary="gave up waiting for the other nodes to join the rendezvous.",
-        advice="Fewer nodes joined than --nnodes asks for. Check that torchrun has started on each "
-        "one, with the same --rdzv-id and --rdzv-endpoint. For slow starts, raise join_timeout in "
-        "--rdzv-conf.",
+        summary=msg("timed out waiting for the other nodes to join the rendezvous."),
+        advice=msg(
+            "Fewer nodes joined than --nnodes asks for. Check that torchrun has started on each "
+            "one, with the same --rdzv-id and --rdzv-endpoint. For slow starts, raise "
+            "join_timeout in --rdzv-conf."
+        ),
         in_chain=True,
         effect_in="any process",
     ),
@@ -106,9 +114,11 @@ ROWS = [
         near_miss="torch.distributed.DistStoreError: wait timeout after 300000ms, keys: "
         "/none/torchelastic/agent/terminal_state/last_member",
         cause="rendezvous_failed",
-        summary="gave up waiting for the other nodes, so the ranks never met.",
-        advice="Check that torchrun has started on every node, each with its own --node-rank and "
-        "with the same --nnodes, --master-addr and --master-port.",
+        summary=msg("timed out waiting for the other nodes, so the rendezvous failed."),
+        advice=msg(
+            "Check that torchrun has started on every node, each with its own --node-rank and "
+            "with the same --nnodes, --master-addr and --master-port."
+        ),
         in_chain=True,
         effect_in="any process",
     ),
@@ -123,9 +133,11 @@ ROWS = [
         example_stack=["/venv/site-packages/torch/distributed/elastic/rendezvous/registry.py"],
         unless=["already in use"],
         cause="rendezvous_failed",
-        summary="could not join the rendezvous, so the ranks never met.",
-        advice="Check that the first node has started and is still running, that MASTER_ADDR or "
-        "--rdzv-endpoint names it, and that no firewall blocks the port.",
+        summary=msg("could not connect to the rendezvous."),
+        advice=msg(
+            "Check that the first node has started and is still running, that MASTER_ADDR or "
+            "--rdzv-endpoint points to it, and that no firewall blocks the port."
+        ),
         effect_in="any process",
         in_chain=True,
     ),
@@ -139,8 +151,10 @@ ROWS = [
         summary=_NEVER_MET,
         quotes=True,
         quote=r"environment variable \w+ expected, but not set",
-        advice="Start the script with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and "
-        "MASTER_PORT for every process.",
+        advice=msg(
+            "Start the script with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT "
+            "for every process."
+        ),
         retry=MISTAKE,
         avoid_node=NOT_THE_NODE,
     ),

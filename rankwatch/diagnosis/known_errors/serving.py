@@ -2,6 +2,7 @@
 
 from rankwatch.diagnosis.known_errors.row import MISTAKE, KnownError
 from rankwatch.model.causes import NODE_UNKNOWN
+from rankwatch.model.messages import msg
 
 ROWS = [
     KnownError(
@@ -11,8 +12,11 @@ ROWS = [
         "desired GPU memory utilization (0.9, 71.3 GiB).",
         near_miss="INFO Free memory on device (78.6/79.2 GiB) on startup. Desired GPU memory "
         "utilization is (0.9, 71.3 GiB).",
-        advice="Less of the GPU is free than vLLM is told to take. See with nvidia-smi what holds "
-        "it, such as an earlier run or a trainer. End that, or lower --gpu-memory-utilization.",
+        advice=msg(
+            "The GPU has less free memory than vLLM is set to use. Run nvidia-smi to see which "
+            "process uses it, such as an earlier run or a trainer. Stop that process, or lower "
+            "--gpu-memory-utilization."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -21,9 +25,11 @@ ROWS = [
         example="ValueError: The model's max seq len (32768) is larger than the maximum number of "
         "tokens that can be stored in KV cache (9120).",
         near_miss="INFO GPU KV cache size: 91,200 tokens",
-        advice="The GPU memory that the weights leave does not hold one request of the longest "
-        "length. Lower --max-model-len, raise --gpu-memory-utilization, or use more GPUs with "
-        "--tensor-parallel-size.",
+        advice=msg(
+            "The GPU memory left for the KV cache is too small for one request of the maximum "
+            "length. Lower --max-model-len, raise --gpu-memory-utilization, or use more GPUs with "
+            "--tensor-parallel-size."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -32,9 +38,11 @@ ROWS = [
         example="ValueError: No available memory for the cache blocks. Try increasing "
         "`gpu_memory_utilization` when initializing the engine.",
         near_miss="INFO Available KV cache memory: 12.40 GiB",
-        advice="The model fills all the GPU memory that vLLM may use. Raise "
-        "--gpu-memory-utilization, lower --max-num-batched-tokens, or use more GPUs with "
-        "--tensor-parallel-size.",
+        advice=msg(
+            "The model fills all the GPU memory that vLLM may use. Raise "
+            "--gpu-memory-utilization, lower --max-num-batched-tokens, or use more GPUs with "
+            "--tensor-parallel-size."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -44,8 +52,10 @@ ROWS = [
         "max_model_len (max_position_embeddings=32768)",
         near_miss="ValueError: The prompt (length 9000) is longer than the maximum model length "
         "of 8192.",
-        advice="--max-model-len is more than the model's config allows. Lower it, or set the RoPE "
-        "scaling that the model's authors give for longer inputs.",
+        advice=msg(
+            "--max-model-len is more than the model's config allows. Lower it, or set the RoPE "
+            "scaling that the model's authors give for longer inputs."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -55,9 +65,11 @@ ROWS = [
         "dummy requests.",
         near_miss="torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.",
         cause="cuda_oom",
-        summary="ran out of GPU memory while vLLM warmed up.",
-        advice="vLLM's trial run with its largest batch did not fit. Lower --max-num-seqs or "
-        "--gpu-memory-utilization.",
+        summary=msg("ran out of GPU memory while vLLM warmed up."),
+        advice=msg(
+            "Lower --max-num-seqs or --gpu-memory-utilization. vLLM's warm-up with its largest "
+            "batch did not fit in GPU memory."
+        ),
         in_chain=True,
     ),
     KnownError(
@@ -67,9 +79,11 @@ ROWS = [
         near_miss="RuntimeError: CUDA Error: invalid argument at /src/csrc/cumem_allocator.cpp:96",
         pattern=r"out of memory at \S*cumem_allocator\.cpp",
         cause="cuda_oom",
-        summary="ran out of GPU memory as vLLM took back its share of the GPU.",
-        advice="The trainer and vLLM do not fit on the GPU together. Lower gpu_memory_utilization, "
-        "or offload the trainer (verl: param_offload and optimizer_offload).",
+        summary=msg("ran out of GPU memory while vLLM woke up from sleep mode."),
+        advice=msg(
+            "The trainer and vLLM do not fit on the GPU together. Lower gpu_memory_utilization, "
+            "or offload the trainer (verl: param_offload and optimizer_offload)."
+        ),
         in_chain=True,
     ),
     KnownError(
@@ -77,8 +91,10 @@ ROWS = [
         ["prefill out of memory", "decode out of memory"],
         example="RuntimeError: Prefill out of memory. Try to lower your batch size.",
         near_miss="INFO Prefill batch. #new-seq: 1, #new-token: 7, #cached-token: 0",
-        advice="SGLang's KV cache has no room for this batch. Lower --chunked-prefill-size or "
-        "--max-running-requests, or raise --mem-fraction-static.",
+        advice=msg(
+            "SGLang's KV cache has no room for this batch. Lower --chunked-prefill-size or "
+            "--max-running-requests, or raise --mem-fraction-static."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -86,8 +102,10 @@ ROWS = [
         ["watchdog timeout (self.watchdog_timeout"],
         example="Watchdog timeout (self.watchdog_timeout=300)",
         near_miss="ServerArgs(watchdog_timeout=300)",
-        advice="One batch took so long that SGLang ended itself: a rank hung, or a kernel was "
-        "being compiled. Read the stacks that it printed, or raise --watchdog-timeout.",
+        advice=msg(
+            "One batch timed out, so SGLang exited: a rank hung, or a kernel was being compiled. "
+            "Read the stacks that SGLang printed, or raise --watchdog-timeout."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -98,10 +116,12 @@ ROWS = [
         stack=r"/vllm/",
         example_stack=["/venv/site-packages/vllm/v1/worker/gpu_worker.py"],
         cause="cuda_oom",
-        summary="ran out of GPU memory.",
-        advice="If vLLM was loading the weights, use more GPUs with --tensor-parallel-size, or a "
-        "quantized model. Otherwise lower --gpu-memory-utilization, --max-num-seqs or "
-        "--max-num-batched-tokens.",
+        summary=msg("ran out of GPU memory."),
+        advice=msg(
+            "If vLLM was loading the weights, use more GPUs with --tensor-parallel-size, or a "
+            "quantized model. Otherwise lower --gpu-memory-utilization, --max-num-seqs or "
+            "--max-num-batched-tokens."
+        ),
         in_chain=True,
     ),
     KnownError(
@@ -112,9 +132,11 @@ ROWS = [
         stack=r"/sglang/",
         example_stack=["/venv/site-packages/sglang/srt/managers/scheduler.py"],
         cause="cuda_oom",
-        summary="ran out of GPU memory.",
-        advice="If SGLang was loading the weights, use more GPUs with --tp-size. Otherwise lower "
-        "--mem-fraction-static, --chunked-prefill-size or --max-running-requests.",
+        summary=msg("ran out of GPU memory."),
+        advice=msg(
+            "If SGLang was loading the weights, use more GPUs with --tp-size. Otherwise lower "
+            "--mem-fraction-static, --chunked-prefill-size or --max-running-requests."
+        ),
         in_chain=True,
     ),
     KnownError(
@@ -122,9 +144,11 @@ ROWS = [
         ["try to increase --mem-fraction-static"],
         example="RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.",
         near_miss="Possible solutions: 1. set --mem-fraction-static to a smaller value",
-        advice="The weights fill all the GPU memory that SGLang may use. Raise "
-        "--mem-fraction-static, use more GPUs with --tp-size, or end what else holds memory on "
-        "them.",
+        advice=msg(
+            "The weights fill all the GPU memory that SGLang may use. Raise "
+            "--mem-fraction-static, use more GPUs with --tp-size, or stop other processes that "
+            "use their memory."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -134,8 +158,10 @@ ROWS = [
         "other processes.",
         near_miss="WARNING The memory capacity is unbalanced. Some GPUs may be occupied by other "
         "processes.",
-        advice="One of the GPUs has much less free memory than another. See with nvidia-smi what "
-        "holds it. End that, or choose other GPUs with CUDA_VISIBLE_DEVICES.",
+        advice=msg(
+            "One of the GPUs has much less free memory than another. Run nvidia-smi to see which "
+            "process uses it. Stop that process, or choose other GPUs with CUDA_VISIBLE_DEVICES."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -146,9 +172,11 @@ ROWS = [
         near_miss="Exception: Capture cuda graph failed: CUDA error: invalid argument",
         pattern=r"Capture cuda graph failed: [^\n]{0,40}out of memory",
         cause="cuda_oom",
-        summary="ran out of GPU memory while it captured CUDA graphs.",
-        advice="Too little GPU memory was left for SGLang's CUDA graphs. Lower "
-        "--mem-fraction-static or --cuda-graph-max-bs.",
+        summary=msg("ran out of GPU memory while it captured CUDA graphs."),
+        advice=msg(
+            "Too little GPU memory was left for SGLang's CUDA graphs. Lower --mem-fraction-static "
+            "or --cuda-graph-max-bs."
+        ),
         in_chain=True,
     ),
 ]
@@ -160,9 +188,10 @@ VAGUE = [
         ["capture cuda graph failed"],
         example="Exception: Capture cuda graph failed: CUDA error: invalid argument",
         near_miss="Capture cuda graph begin. This can take up to several minutes.",
-        advice="The model failed in its first run, in which SGLang records CUDA graphs; the rest "
-        "of the message says how. --disable-cuda-graph shows whether the graphs are to blame, but "
-        "is slower.",
+        advice=msg(
+            "The model failed while SGLang captured CUDA graphs: read the rest of the error. Run "
+            "with --disable-cuda-graph (slower) to test whether the graphs are the cause."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
 ]

@@ -2,6 +2,7 @@
 
 from rankwatch.diagnosis.known_errors.row import MISTAKE, KnownError
 from rankwatch.model.causes import NODE_UNKNOWN
+from rankwatch.model.messages import msg
 
 ROWS = [
     KnownError(
@@ -15,7 +16,7 @@ ROWS = [
         ],
         example="train.sh: line 2: $'\\r': command not found",
         near_miss="train.sh: line 2: torchrun: command not found",
-        advice="The script has Windows line ends. Convert it with dos2unix.",
+        advice=msg("The script has Windows line endings (CRLF). Convert it with dos2unix."),
         retry=MISTAKE,
     ),
     KnownError(
@@ -24,8 +25,10 @@ ROWS = [
         example="train.sh: line 9: --batch_size: command not found",
         near_miss="train.sh: line 9: nvidia-smi: command not found",
         pattern=r": --[\w=./-]+: command not found",
-        advice="The shell took an option for a command. The line above it lacks its backslash, "
-        "has a space after it, or is a comment.",
+        advice=msg(
+            "The shell ran an option as a command. Check the line above it: its backslash is "
+            "missing or followed by a space, or the line is a comment."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -34,9 +37,10 @@ ROWS = [
         example="train.sh: line 7: torchrun: command not found",
         near_miss="KeyError: 'tokenizer: not found'",
         pattern=r"\S: command not found|\bsh: \d+: \S+: not found",
-        advice="That program is not in the job's PATH. Activate its environment inside the "
-        "script, since a batch job or ssh may not read your shell's settings, or give its full "
-        "path.",
+        advice=msg(
+            "The program is not in the job's PATH. Use its full path, or activate its environment "
+            "inside the script: a batch job or ssh may not read your shell's settings."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -45,9 +49,11 @@ ROWS = [
         example="bash: /venv/bin/torchrun: /old/venv/bin/python: bad interpreter: No such file or "
         "directory",
         near_miss="bash: ./train: cannot execute binary file: Exec format error",
-        advice="The program named in that file's first line (#!) cannot be run. If the "
-        "environment was moved or copied, create it again. Check also that the file has no "
-        "Windows line ends.",
+        advice=msg(
+            "The program named in that file's first line (#!) cannot be run. If the environment "
+            "was moved or copied, create it again. Check also that the file has no Windows line "
+            "endings (CRLF)."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -56,8 +62,10 @@ ROWS = [
         example="bash: ./train.sh: Permission denied",
         near_miss="git@example.org: Permission denied (publickey).",
         pattern=r"(?:\b(?:ba|z)?sh(?:: \d+)?|: line \d+|execve\(\)): \S+: Permission denied",
-        advice="That file may not be run or written. Check it with `ls -l`: a script needs `chmod "
-        "+x`, and a file system that is not mounted noexec.",
+        advice=msg(
+            "The job has no permission to run or write that file. Check it with `ls -l`. A script "
+            "needs `chmod +x`, and its file system must not be mounted noexec."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -66,8 +74,10 @@ ROWS = [
         example="/usr/bin/python3: can't open file '/job/trian.py': [Errno 2] No such file or "
         "directory",
         near_miss="cv2.error: imread_('a.jpg'): can't open/read file: check file path/integrity",
-        advice="Python could not open the script. Check its path from the job's working "
-        "directory, on every node and inside the container if there is one.",
+        advice=msg(
+            "Python could not open the script. Check its path from the job's working directory, "
+            "on every node and inside the container if there is one."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -77,8 +87,10 @@ ROWS = [
         near_miss="ImportError: No module named trainer",
         pattern=r"(?:^|[/ ])python[\d.]*: (?:No module named"
         r"|Error while finding module specification)",
-        advice="`python -m` did not find that module. Check that this is the right Python, and "
-        "start in the folder that holds the package, or add that folder to PYTHONPATH.",
+        advice=msg(
+            "`python -m` did not find that module. Check that this is the right Python, and start "
+            "in the folder that contains the package, or add that folder to PYTHONPATH."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -87,8 +99,10 @@ ROWS = [
         example="RuntimeError: An attempt has been made to start a new process before the current "
         "process has finished its bootstrapping phase.",
         near_miss="RuntimeError: cannot start a process twice",
-        advice="Each new process imports the script again, and so starts more processes. Put the "
-        "script's work under `if __name__ == '__main__':`.",
+        advice=msg(
+            "Each new process imports the script again, and so starts more processes. Put the "
+            "script's main code under `if __name__ == '__main__':`."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -97,8 +111,10 @@ ROWS = [
         example="KeyError: 'LOCAL_RANK'",
         near_miss="KeyError: 'rank'",
         pattern=r"KeyError: '(?:LOCAL_RANK|RANK|WORLD_SIZE)'",
-        advice="The script expects a launcher to set that variable. Start it with torchrun, or "
-        "set LOCAL_RANK, RANK and WORLD_SIZE yourself.",
+        advice=msg(
+            "The script expects a launcher to set that variable. Start it with torchrun, or set "
+            "LOCAL_RANK, RANK and WORLD_SIZE yourself."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -107,8 +123,10 @@ ROWS = [
         example="ValueError: You set `devices=4` in Lightning, but the number of tasks per node "
         "configured in SLURM `--ntasks-per-node=1` does not match.",
         near_miss="UserWarning: The `srun` command is available on your system but is not used.",
-        advice="Under Slurm, Lightning needs one task for each GPU. Make --ntasks-per-node equal "
-        "to devices, and --nodes equal to num_nodes.",
+        advice=msg(
+            "Under Slurm, Lightning needs one task for each GPU. Make --ntasks-per-node equal to "
+            "devices, and --nodes equal to num_nodes."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -117,9 +135,10 @@ ROWS = [
         example="slurmstepd: error: execve(): torchrun: No such file or directory",
         near_miss="slurmstepd: error: execve(): train.sh: Exec format error",
         pattern=r"execve\(\): \S+: No such file or directory",
-        advice="Slurm did not find that program, or the interpreter in its first line, on the "
-        "node. Activate the environment before srun, or give a full path that exists on every "
-        "node.",
+        advice=msg(
+            "Slurm did not find that program, or the interpreter in its first line, on the node. "
+            "Activate the environment before srun, or give a full path that exists on every node."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -131,8 +150,11 @@ ROWS = [
         "completed",
         pattern=r"Unable to create step for job \d+: (?:More processors requested"
         r"|Requested node configuration|Memory required|Invalid generic resource)",
-        advice="srun asked for more than the job was given. Compare its tasks, CPUs, GPUs and "
-        "memory with the #SBATCH lines, and look for SLURM_ variables left over from an outer job.",
+        advice=msg(
+            "srun asked for more resources than the job has. Compare its tasks, CPUs, GPUs and "
+            "memory with the #SBATCH lines, and look for SLURM_ variables left over from an outer "
+            "job."
+        ),
         retry=MISTAKE,
     ),
     KnownError(
@@ -141,8 +163,10 @@ ROWS = [
         example="sbatch: error: Batch job submission failed: Requested node configuration is not "
         "available",
         near_miss="srun: job 777 queued and waiting for resources",
-        advice="Slurm did not accept the job, for the reason in that line. Compare the partition, "
-        "account, time, GPUs and memory with what `sinfo` and `scontrol show partition` allow.",
+        advice=msg(
+            "Slurm rejected the job. Compare the partition, account, time, GPUs and memory with "
+            "what `sinfo` and `scontrol show partition` allow."
+        ),
     ),
     KnownError(
         "pyxis.import_failed",
@@ -150,9 +174,11 @@ ROWS = [
         example="slurmstepd: error: pyxis: failed to import docker image: "
         "registry.example.org#team/train:1",
         near_miss="pyxis: imported docker image: registry.example.org#team/train:1",
-        advice="enroot could not fetch the image; its lines nearby say why. Check the name "
-        "(REGISTRY#IMAGE:TAG), the login in enroot's .credentials file, and the free space in "
-        "ENROOT_CACHE_PATH.",
+        advice=msg(
+            "The image could not be pulled: read enroot's messages near this error. Check the "
+            "name (REGISTRY#IMAGE:TAG), the login in enroot's .credentials file, and the free "
+            "space in ENROOT_CACHE_PATH."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
     KnownError(
@@ -165,9 +191,11 @@ ROWS = [
         ],
         example="slurmstepd: error: pyxis: container start failed with error code: 1",
         near_miss="pyxis: creating container filesystem: pyxis_777.0",
-        advice="The container did not start; enroot's lines nearby say why. Check that the image "
-        "and every path in --container-mounts exist on that node, and that ENROOT_DATA_PATH has "
-        "space.",
+        advice=msg(
+            "The container did not start: read enroot's messages near this error. Check that the "
+            "image and every path in --container-mounts exist on that node, and that "
+            "ENROOT_DATA_PATH has space."
+        ),
         avoid_node=NODE_UNKNOWN,
     ),
 ]

@@ -3,9 +3,12 @@
 import re
 
 from rankwatch.diagnosis.known_errors.row import KnownError
+from rankwatch.model.messages import msg
 
-_WORKER_LOST = "failed because a data worker went away."
-_FIND_ITS_ERROR = "Run with num_workers=0 to see the worker's error, and check dmesg for a kill."
+_WORKER_LOST = msg("failed because a data worker exited.")
+_FIND_ITS_ERROR = msg(
+    "Run with num_workers=0 to see the worker's error, and check dmesg for an OOM kill."
+)
 # These have no row, since they have no cause of their own: the child's end is the failure.
 _RELAYED = (
     r"(?:ChildFailedError|SignalException|Process(?:Exited|Raised)Exception|ActorDiedError"
