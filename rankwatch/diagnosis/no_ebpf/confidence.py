@@ -9,13 +9,16 @@ from rankwatch.diagnosis.memory.oom_limit import Shortage
 from rankwatch.diagnosis.no_ebpf.order import signal_behind_status, signal_told_by
 from rankwatch.diagnosis.no_ebpf.survival import made_steps_after, was_survived
 from rankwatch.diagnosis.raised import got_no_answer, is_lost_connection
+from rankwatch.diagnosis.rules.exits import NO_KILL_IN_CGROUP, READ_ITS_OUTPUT, unseen_sender
 from rankwatch.diagnosis.symptoms import PROMPTLY, SHUTDOWN_SIGNALS
 from rankwatch.model.memory import CgroupReading
+from rankwatch.model.messages import join, msg
 from rankwatch.model.process import SECOND
 from rankwatch.model.text import (
     duration,
     headline,
     name_cgroup,
+    name_pid,
     printable,
     rank_list,
     sentence,
@@ -24,13 +27,18 @@ from rankwatch.model.text import (
     size,
 )
 
-_DOCTOR = "`rankwatch doctor` says what it takes to see that next time."
-_NO_SIGKILL = "A SIGKILL or an OOM kill: it exited by itself."
+_DOCTOR = msg("Run `rankwatch doctor`: it shows what is needed to see more next time.")
+_NO_SIGKILL = msg("A SIGKILL or an OOM kill: the process exited by itself.")
+_FIND_THE_SENDER = msg(
+    "Check whether a user, a scheduler or a memory watchdog stopped the job on purpose."
+)
 _USUAL_SENDER: dict[int, str] = {
-    SIGHUP: "That most often comes from a terminal that closed. Start it in tmux or with setsid; "
-    "nohup does not protect torchrun.",
-    SIGINT: "That is most often Ctrl-C.",
-    SIGTERM: "Something ended it on purpose: a user, a scheduler or a memory watchdog.",
+    SIGHUP: msg(
+        "Start the job in tmux or with setsid: SIGHUP usually means that the terminal closed. "
+        "nohup does not protect torchrun."
+    ),
+    SIGINT: msg("Check whether someone pressed Ctrl-C, the usual source of SIGINT."),
+    SIGTERM: _FIND_THE_SENDER,
 }
 
 # With its limit near, a job is saved twice a second; a full cgroup slows that down.
@@ -38,9 +46,9 @@ _SECONDS_UNSEEN = 3
 _RECENT_SAMPLES = 10
 _NO_ROOM = 0.005
 _NEAR = 0.85
-_ASK_THE_PLATFORM = (
-    "Ask what ran it: `docker inspect` and `kubectl describe pod` say OOMKilled after an OOM "
-    "kill, and `sacct` gives Slurm's reason."
+_ASK_THE_PLATFORM = msg(
+    "Look for OOMKilled in `docker inspect` or `kubectl describe pod`, or for Slurm's reason in "
+    "`sacct`."
 )
 
 
@@ -58,7 +66,7 @@ def doubt_root(root: Case, cases: list[Case]) -> None:
         root.verdict, root.raised = _either(root, earlier), None
     elif cause == "python_exception" and peers and root.raised and is_lost_connection(root.raised):
         if any(each.failed for each in peers):
-            root.verdict = _first_to_notice(root, "lost a connection")
+            root.verdict = _first_to_notice(root, msg("lost a connection"))
     elif cause == "exit_status" and root.member.role == "rank":
         _doubt_exit(root, root.verdict, peers)
     elif cause == "unknown" and root.exit_signal in _USUAL_SENDER and root.member.role == "rank":
@@ -66,7 +74,11 @@ def doubt_root(root: Case, cases: list[Case]) -> None:
     if root.overtaken_by and root.verdict.confidence == "observed" and not root.is_oom_victim:
         root.verdict.confidence = "inferred"
         root.verdict.basis.append(
-            f"{sentence(root.overtaken_by.short_name)} failed sooner, but as if it had lost a peer."
+            msg(
+                "{other} failed earlier, but apparently because it lost the connection to another "
+                "rank.",
+                other=sentence(root.overtaken_by.short_name),
+            )
         )
     _show_survived_signal(root, root.verdict)
 
@@ -78,7 +90,13 @@ def _show_survived_signal(root: Case, verdict: Verdict) -> None:
         is_near = sent.number in SHUTDOWN_SIGNALS and 0 <= end - sent.time <= PROMPTLY
         if is_near and was_survived(job, sent) and not made_steps_after(job, sent):
             delay = duration((end - sent.time) / SECOND)
-            verdict.basis.append(f"The job had outlived a {signal_name(sent.number)} by {delay}.")
+            verdict.basis.append(
+                msg(
+                    "The job got {signal} {duration} earlier, and kept running.",
+                    signal=signal_name(sent.number),
+                    duration=delay,
+                )
+            )
             if verdict.confidence == "observed":
                 verdict.confidence = "inferred"
             return
@@ -86,14 +104,33 @@ def _show_survived_signal(root: Case, verdict: Verdict) -> None:
 
 def _either(root: Case, earlier: Case) -> Verdict:
     raised = root.raised
-    what = f"raised {headline(raised.type, raised.message)}" if raised else f"{root.how_it_ended}."
+    if raised:
+        what = msg("raised {error}", error=headline(raised.type, raised.message))
+        other = msg("{process} {predicate}", process=root.short_name, predicate=what)
+    else:
+        other = msg("{process} {predicate}.", process=root.short_name, predicate=root.how_it_ended)
     return Verdict(
         "unknown",
         "unknown",
-        f"{earlier.title} {earlier.how_it_ended}, and at the same moment {root.short_name} {what}",
-        advice=[f"Either can have brought down the other: read the output of both. {_DOCTOR}"],
+        msg(
+            "{process} {ended}, and at the same moment {other_failure}",
+            process=earlier.title,
+            ended=earlier.how_it_ended,
+            other_failure=other,
+        ),
+        advice=[
+            join(
+                [
+                    msg(
+                        "Read the output of both processes: either one can have made the other "
+                        "fail."
+                    ),
+                    _DOCTOR,
+                ]
+            )
+        ],
         ruled_out=[_NO_SIGKILL],
-        missing=["Which came first: only eBPF sees that."],
+        missing=[msg("Which process failed first: only eBPF sees that.")],
     )
 
 
@@ -101,10 +138,15 @@ def _probably_signalled(root: Case, number: int) -> Verdict:
     return Verdict(
         "unknown",
         "unknown",
-        f"{root.title} {root.how_it_ended}, which by convention means {signal_name(number)}.",
+        msg(
+            "{process} {ended}, which by convention means {signal}.",
+            process=root.title,
+            ended=root.how_it_ended,
+            signal=signal_name(number),
+        ),
         advice=[_USUAL_SENDER[number], _DOCTOR],
         ruled_out=[] if root.member.process.is_wrapper else [_NO_SIGKILL],
-        missing=[f"Who sent it: the {root.job.node.tier} tier cannot see senders."],
+        missing=[unseen_sender(root.job.node.tier)],
     )
 
 
@@ -114,9 +156,13 @@ def _doubt_signal(root: Case, verdict: Verdict, peers: list[Case]) -> None:
     if peers and all(each.exit_signal == number for each in peers):
         slots = (each.member.seat for each in (root, *peers))
         ranks = sentence(rank_list([each.values.rank for each in slots if each]))
-        verdict.summary = (
-            f"{ranks} died of {signal_name(number)}, as when the whole job or its launcher is "
-            f"stopped. The first to go was {root.short_name} (pid {root.key.pid})."
+        verdict.summary = msg(
+            "{ranks} died of {signal}, which suggests that the whole job or its launcher was "
+            "stopped. The first was {process} ({pid}).",
+            ranks=ranks,
+            signal=signal_name(number),
+            process=root.short_name,
+            pid=name_pid(root.key.pid),
         )
 
 
@@ -124,16 +170,23 @@ def _doubt_exit(root: Case, verdict: Verdict, peers: list[Case]) -> None:
     job, unread = root.job, not root.member.output
     if job.node.tier is None:  # `run` has only its command's status
         verdict.ruled_out = []
-        verdict.missing = ["Whether a process that it started failed or was killed first."]
-        verdict.advice = ["Save its output, and ask `rankwatch why --log FILE`."]
+        verdict.missing = [msg("Whether a child process failed or was killed first.")]
+        verdict.advice = [
+            msg("Save the job's output to a file, and run `rankwatch why --log FILE`.")
+        ]
         return
     if verdict.ruled_out and not root.member.signals:
         verdict.ruled_out = [_NO_SIGKILL]
-        verdict.advice = ["Its last output, or its own log, should say why it gave up."]
-        verdict.missing.append("Whether a signal asked it to stop: only eBPF sees that.")
+        verdict.advice = [READ_ITS_OUTPUT]
+        verdict.missing.append(
+            msg("Whether a signal asked the process to stop: only eBPF sees that.")
+        )
     if unread:
         verdict.missing.append(
-            "Its output, which is read here only from a file or under `rankwatch run`."
+            msg(
+                "The process's output: without eBPF, it is read only from a file or under "
+                "`rankwatch run`."
+            )
         )
     if peers:  # its reason may be among lines that could not be told from theirs
         verdict.confidence = "inferred"
@@ -142,20 +195,36 @@ def _doubt_exit(root: Case, verdict: Verdict, peers: list[Case]) -> None:
     stray = [each for each in job.stray_tracebacks if not is_lost_connection(each)]
     if stray:
         raised = stray[0]
-        where = [printable(short_place(each.file, each.line)) for each in raised.frames[:1]]
+        advice = msg("Fix the exception. The job's output has the whole traceback.")
+        if raised.frames:
+            place = printable(short_place(raised.frames[0].file, raised.frames[0].line))
+            advice = msg(
+                "Fix the exception, starting at {place}. The job's output has the whole traceback.",
+                place=place,
+            )
         root.verdict = Verdict(
             "unknown",
             "unknown",
-            f"One of the ranks raised {headline(raised.type, raised.message)}",
-            advice=[f"Fix the exception{' at '.join(['', *where])}. The output has the traceback."],
-            basis=[f"{root.title} was the first to exit, but may only have lost its peer."],
+            msg("One of the ranks raised {error}", error=headline(raised.type, raised.message)),
+            advice=[advice],
+            basis=[
+                msg(
+                    "{process} exited first, but maybe only because another rank had failed.",
+                    process=root.title,
+                )
+            ],
             ruled_out=verdict.ruled_out,
-            missing=["Which rank printed it: they share one stream, and it has no label."],
+            missing=[
+                msg(
+                    "Which rank printed the exception: the ranks share one output, without rank "
+                    "labels."
+                )
+            ],
         )
     elif not (unread or got_no_answer(root)) and all(each.exit_code != 1 for each in peers):
-        verdict.basis.append("It was the first to exit, and no rank told of a lost connection.")
+        verdict.basis.append(msg("This rank exited first, and no rank reported a lost connection."))
     elif any(each.failed and not each.raised for each in peers):
-        root.verdict = _first_to_notice(root, "exited with status 1")
+        root.verdict = _first_to_notice(root, root.how_it_ended)
         root.verdict.missing += verdict.missing
 
 
@@ -163,10 +232,14 @@ def _first_to_notice(root: Case, what: str) -> Verdict:
     return Verdict(
         "unknown",
         "unknown",
-        f"{root.title} {what} first, but may only have lost a peer that was already leaving.",
-        advice=[f"Read every rank's output. {_DOCTOR}"],
-        ruled_out=["A kill or an OOM kill of this rank: it left by itself."],
-        missing=["Which rank closed its connections first: only eBPF sees that."],
+        msg(
+            "{process} {predicate} first, but maybe only because another rank was already exiting.",
+            process=root.title,
+            predicate=what,
+        ),
+        advice=[join([msg("Read every rank's output."), _DOCTOR])],
+        ruled_out=[msg("An OOM kill or other kill: the process exited by itself.")],
+        missing=[msg("Which rank closed its connections first: only eBPF sees that.")],
     )
 
 
@@ -178,11 +251,15 @@ def explain_signal_told(root: Case) -> Verdict | None:
     return Verdict(
         "unknown",
         "unknown",
-        f"{root.title} got {signal_name(number)}, and stopped its ranks.",
-        advice=[_USUAL_SENDER.get(number, "Something ended the job on purpose."), _DOCTOR],
-        basis=["It says so in its output."],
-        ruled_out=["A failure of a rank, or an OOM kill by the kernel."],
-        missing=[f"Who sent it: the {root.job.node.tier} tier cannot see senders."],
+        msg(
+            "{process} got {signal}, and stopped its ranks.",
+            process=root.title,
+            signal=signal_name(number),
+        ),
+        advice=[_USUAL_SENDER.get(number, _FIND_THE_SENDER), _DOCTOR],
+        basis=[msg("The launcher reported this signal.")],
+        ruled_out=[msg("A failure of a rank, or an OOM kill by the kernel.")],
+        missing=[unseen_sender(root.job.node.tier)],
     )
 
 
@@ -202,7 +279,10 @@ def explain_vanishing(case: Case, cases: list[Case]) -> Verdict | None:
     if case is lead:
         return verdict
     case.follows = lead
-    return Verdict(verdict.cause, verdict.confidence, f"{case.title} went with {lead.short_name}.")
+    summary = msg(
+        "{process} was ended together with {other}.", process=case.title, other=lead.short_name
+    )
+    return Verdict(verdict.cause, verdict.confidence, summary)
 
 
 def _of_the_lead(case: Case) -> Verdict:
@@ -212,33 +292,43 @@ def _of_the_lead(case: Case) -> Verdict:
     verdict = Verdict(
         "unknown",
         "unknown",
-        f"{case.title} is gone, and rankwatch was killed before it could see how.",
+        msg(
+            "{process} has ended, but rankwatch was killed before it could see how.",
+            process=case.title,
+        ),
         advice=[_ASK_THE_PLATFORM],
-        basis=["This is the last that was saved of it. It may have run on after that."],
-        missing=["Its exit status."],
+        basis=[
+            msg("This is the last saved state of the process. It may have kept running after that.")
+        ],
+        missing=[msg("The exit status.")],
     )
     if kills == 0:
-        verdict.ruled_out = ["An OOM kill by the kernel: its cgroup's count of them did not rise."]
+        verdict.ruled_out = [NO_KILL_IN_CGROUP]
     if not around or not limit or not limit.limit or kills == 0:
         return verdict
-    held = f"{name_cgroup(limit.path)} held {size(limit.held)} of {size(limit.limit)}"
+    held = msg(
+        "When last seen, {cgroup} was using {used} of {limit}.",
+        cgroup=name_cgroup(limit.path),
+        used=size(limit.held),
+        limit=size(limit.limit),
+    )
     is_near = limit.held >= _NEAR * limit.limit
     if (kills and is_near) or (around.dies_together and _was_about_to_fill(case, limit)):
         proof = (
-            "; its count of OOM kills has risen"
+            msg("Its count of OOM kills has risen.")
             if kills
-            else " and was growing, and memory.oom.group is set on it"
+            else msg("Its memory use was growing, and memory.oom.group is set on it.")
         )
-        basis = f"When last seen, {held}{proof}."
+        basis = join([held, proof])
         shortage = Shortage("cgroup", False, basis, limit.limit, limit.path, limit.usage)
         verdict = explain_shortage_of_memory(
-            case, shortage, f"{case.title} was killed, and rankwatch with it"
+            case, shortage, msg("{process} was killed together with rankwatch", process=case.title)
         )
-        verdict.missing = ["The kill itself, and which process the kernel chose first."]
+        verdict.missing = [msg("The kill itself, and which process the kernel chose first.")]
     elif kills:
-        verdict.basis.append(f"By then {held}, and it has had an OOM kill since.")
+        verdict.basis.append(join([held, msg("It has had an OOM kill since then.")]))
     elif is_near:
-        verdict.basis.append(f"By then {held}, so an OOM kill is a likely reason.")
+        verdict.basis.append(join([held, msg("So an out-of-memory (OOM) kill is likely.")]))
     return verdict
 
 

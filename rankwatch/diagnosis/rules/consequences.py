@@ -19,8 +19,9 @@ from rankwatch.diagnosis.symptoms import (
     SHUTDOWN_SIGNALS,
     ended_by_itself,
 )
+from rankwatch.model.messages import msg
 from rankwatch.model.process import SECOND, ProcessKey
-from rankwatch.model.text import duration, headline, signal_name
+from rankwatch.model.text import duration, headline, name_pid, signal_name
 
 
 def explain_teardown(case: Case, origin: Case, stoppers: list[Case]) -> Verdict | None:
@@ -36,14 +37,21 @@ def explain_teardown(case: Case, origin: Case, stoppers: list[Case]) -> Verdict 
         if key in by_key and stops and (origin.time or 0) <= sent.time <= case.time:
             stopper = by_key[key]
             case.begin_with(sent)
-            reason = "it got a signal" if origin is stopper else f"{origin.short_name} failed"
             signal = signal_name(sent.number)
             name = "Lightning" if stopper.member.role == "rank" else stopper.program
             return Verdict(
                 "launcher_teardown",
                 "observed",
-                f"{case.title} was stopped by {name} after {reason}.",
-                basis=[f"{name} sent {signal}.", *filter(None, [escalation(case)])],
+                msg(
+                    "{process} was stopped by {launcher} after {reason}.",
+                    process=case.title,
+                    launcher=name,
+                    reason=_reason_to_stop(origin, stopper, name),
+                ),
+                basis=[
+                    msg("{sender} sent {signal}.", sender=name, signal=signal),
+                    *filter(None, [escalation(case)]),
+                ],
             )
     return None
 
@@ -54,13 +62,24 @@ def _presumed_teardown(case: Case, origin: Case, stopper: Case) -> Verdict | Non
         return None
     if _gap(origin, case) > INTERPRETER_SHUTDOWN:
         return None
-    reason = "it got a signal" if origin is stopper else f"{origin.short_name} failed"
+    reason = _reason_to_stop(origin, stopper, stopper.program)
     return Verdict(
         "launcher_teardown",
         "inferred",
-        f"{case.title} was most likely stopped by {stopper.program} after {reason}.",
-        basis=[f"It {case.how_it_ended} {_after(origin, case)}."],
+        msg(
+            "{process} was probably stopped by {launcher} after {reason}.",
+            process=case.title,
+            launcher=stopper.program,
+            reason=reason,
+        ),
+        basis=[_ended_after(origin, case)],
     )
+
+
+def _reason_to_stop(origin: Case, stopper: Case, name: str) -> str:
+    if origin is stopper:
+        return msg("{launcher} got a signal", launcher=name)
+    return msg("{process} failed", process=origin.short_name)
 
 
 def explain_lost_peer(case: Case, origin: Case) -> Verdict | None:
@@ -80,13 +99,20 @@ def explain_lost_peer(case: Case, origin: Case) -> Verdict | None:
         return None
     if lost.member.role == "launcher" and lost.member.alive:
         return None
-    basis = [f"It {case.how_it_ended} {_after(origin, case)}."]
+    basis = [_ended_after(origin, case)]
     if disconnected:
-        basis.append(f"Its connection to {lost.short_name} had been closed from the other end.")
+        basis.append(
+            msg(
+                "The connection to {other} had been closed from the other end.",
+                other=lost.short_name,
+            )
+        )
     return Verdict(
         "peer_lost",
         "inferred",
-        f"{case.title} failed after {lost.short_name} went away.",
+        msg(
+            "{process} failed after {other} had failed.", process=case.title, other=lost.short_name
+        ),
         basis=basis,
         reason="peer.failed",
     )
@@ -111,17 +137,29 @@ def explain_early_leaver(case: Case) -> Verdict | None:
     if not says_so:
         return None
     peer = case.left_by.short_name
-    advice = "Check that all ranks run the same number of steps, and the same collectives."
+    advice = msg("Check that all ranks run the same number of steps, and the same collectives.")
     if (output := case.left_by.member.output) and (printed := output.traceback):
-        advice = (
-            f"Before it exited with 0, {peer} printed {headline(printed.type, printed.message)}"
+        advice = msg(
+            "Fix the exception that {other} printed before it exited with status 0: {error}",
+            other=peer,
+            error=headline(printed.type, printed.message),
         )
     return Verdict(
         "peer_lost",
         "inferred",
-        f"{case.title} failed because {peer} had finished and left.",
+        msg(
+            "{process} failed because {other} had already finished and exited.",
+            process=case.title,
+            other=peer,
+        ),
         advice=[advice],
-        basis=[f"It lost a connection that {peer} had closed without failing."],
+        basis=[
+            msg(
+                "The process lost a connection that {other} had closed. No failure was seen in "
+                "{other}.",
+                other=peer,
+            )
+        ],
         reason="peer.finished",
     )
 
@@ -139,29 +177,48 @@ def explain_peer_lost_elsewhere(case: Case) -> Verdict | None:
     return Verdict(
         "peer_lost",
         "inferred",
-        f"{case.title} failed after a peer on another node went away.",
-        advice=["The cause is most likely not here: ask all nodes with `rankwatch why --hosts`."],
-        basis=["No rank here had failed when a connection to it was closed from outside."],
-        missing=["Which rank that was, and why it ended."],
+        # Older nodes search for "a peer on another node".
+        msg(
+            "{process} failed after it lost the connection to a peer on another node.",
+            process=case.title,
+        ),
+        advice=[
+            msg(
+                "Ask all nodes with `rankwatch why --hosts`. The cause is probably on another node."
+            )
+        ],
+        basis=[
+            msg(
+                "The connection was closed from outside the node, before any local rank had failed."
+            )
+        ],
+        missing=[msg("Which rank closed the connection, and why.")],
         reason="peer.other_node",
     )
 
 
 def explain_lost_worker(case: Case, worker: Case) -> Verdict:
-    who = worker.program if worker.is_helper else "its worker"
-    what = "failed" if ended_by_itself(case) else "was stopped"
+    who, pid = worker.program if worker.is_helper else msg("its worker"), name_pid(worker.key.pid)
+    values = {"process": case.title, "worker": who, "pid": pid}
     return Verdict(
         "worker_lost",
         "inferred",
-        f"{case.title} {what} after {who} (pid {worker.key.pid}) died.",
-        basis=[f"It {case.how_it_ended} {_after(worker, case)}."],
+        msg("{process} failed after {worker} ({pid}) died.", **values)
+        if ended_by_itself(case)
+        else msg("{process} was stopped after {worker} ({pid}) died.", **values),
+        basis=[_ended_after(worker, case)],
     )
 
 
 def explain_launcher_exit(case: Case, origin: Case) -> Verdict | None:
     if not ended_by_itself(case) or case.exit_signal or case.member.alive:
         return None
-    summary = f"{case.title} {case.how_it_ended} after {origin.short_name} failed."
+    summary = msg(
+        "{process} {ended} after {other} failed.",
+        process=case.title,
+        ended=case.how_it_ended,
+        other=origin.short_name,
+    )
     return Verdict("exit_status", "observed", summary)
 
 
@@ -169,6 +226,13 @@ def _gap(earlier: Case, later: Case) -> int:
     return 0 if earlier.time is None or later.time is None else later.time - earlier.time
 
 
-def _after(earlier: Case, later: Case) -> str:
-    delay = f"{duration(_gap(earlier, later) / SECOND)} " if earlier.time else ""
-    return f"{delay}after the first symptom in {earlier.short_name}"
+def _ended_after(earlier: Case, later: Case) -> str:
+    values = {"ended": later.how_it_ended, "other": earlier.short_name}
+    if not earlier.time:
+        return msg("The process {ended} after the first symptom in {other}.", **values)
+    delay = duration(_gap(earlier, later) / SECOND)
+    return msg(
+        "The process {ended}, {duration} after the first symptom in {other}.",
+        duration=delay,
+        **values,
+    )

@@ -11,8 +11,9 @@ from rankwatch.diagnosis.symptoms import PROMPTLY, ended_by_itself
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.gpu_evidence import GpuIncident
 from rankwatch.model.gpus import Gpu, GpuError, GpuProcess
+from rankwatch.model.messages import listed, msg
 from rankwatch.model.process import SECOND
-from rankwatch.model.text import printable, size
+from rankwatch.model.text import name_pid, printable, rank_list, size
 from rankwatch.model.xids import CANCELLED, RECOVERIES, advice_for, reason_of_xid
 
 # NVML is asked every few seconds, so it can tell of a fault after the rank has met it.
@@ -21,10 +22,10 @@ _LAG = 5 * SECOND
 _UNTIL_NOTICED = 1800 * SECOND
 _UNTIL_STOPPED = 60 * SECOND
 BLAME = {
-    "hardware": "The hardware is to blame.",
-    "driver": "The driver or the hardware is to blame.",
-    "program": "The program is most likely to blame.",
-    "unclear": "Either the program or the GPU can be to blame.",
+    "hardware": msg("The cause is the hardware."),
+    "driver": msg("The cause is the driver or the hardware."),
+    "program": msg("The cause is probably the program."),
+    "unclear": msg("The cause can be the program or the GPU."),
 }
 
 _MAX_OTHERS = 8
@@ -110,9 +111,17 @@ def recovery_of(incidents: Iterable[GpuIncident], pci: str | None) -> str | None
 
 def chain_remarks(incident: GpuIncident, recovery: str | None) -> list[str]:
     """Say what the driver's further Xids add to this one."""
-    cancelled = f"Xid {CANCELLED} says that work was cancelled for Xid {incident.previous}."
-    asked = f"The driver asks for a {recovery} (Xid 154)."
-    return [cancelled] * bool(incident.previous) + [asked] * bool(recovery)
+    cancelled = msg(
+        "Xid {xid} says that work was cancelled because of Xid {previous}.",
+        xid=CANCELLED,
+        previous=incident.previous,
+    )
+    asked = (
+        msg("The driver asks for a reboot (Xid 154).")
+        if recovery == "reboot"
+        else msg("The driver asks for a reset (Xid 154).")
+    )
+    return [*[cancelled] * bool(incident.previous), *[asked] * bool(recovery)]
 
 
 def explain_gpu_fault(case: Case) -> Verdict | None:
@@ -127,10 +136,14 @@ def explain_gpu_fault(case: Case) -> Verdict | None:
     return Verdict(
         "gpu_fault",
         "inferred",
-        f"{case.title} {known.summary or 'met an error on its GPU.'}",
+        msg(
+            "{process} {predicate}",
+            process=case.title,
+            predicate=known.summary or msg("had an error on its GPU."),
+        ),
         advice=[known.advice] if known.advice else [],
-        basis=["CUDA says so in its last output."],
-        missing=["Which GPU: neither the kernel log nor NVML showed an error."],
+        basis=[msg("CUDA reported this error in the process's last output.")],
+        missing=[msg("Which GPU: neither the kernel log nor NVML showed an error.")],
         reason=known.reason,
     )
 
@@ -141,28 +154,44 @@ def explain_incident(case: Case, incident: GpuIncident) -> Verdict:
         return Verdict(
             "gpu_fault",
             "inferred",
-            f"{case.title} was stopped by {meaning.text} ({incident.label}). {BLAME['hardware']}",
+            msg(
+                "{process} was stopped by {error} ({label}). {blame}",
+                process=case.title,
+                error=meaning.text,
+                label=incident.label,
+                blame=BLAME["hardware"],
+            ),
             advice=[meaning.action or ""],
-            basis=[f"The driver logged that for the switch at {incident.pci}."],
-            missing=["Whether the job's GPUs used that part of the switch."],
+            basis=[msg("The driver logged this error for the switch at {pci}.", pci=incident.pci)],
+            missing=[msg("Whether the job's GPUs used the failed part of the switch.")],
             reason=reason_of_xid(None, sxid=incident.sxid),
         )
     known = (each.index for each in (sample.gpus if sample else []) if each.pci == incident.pci)
     index = next(known, None)
-    gpu = f"GPU at {incident.pci}" if index is None else f"GPU {index}"
-    xid = f" (Xid {incident.xid})" if incident.xid else ""
+    gpu = msg("the GPU at {pci}", pci=incident.pci) if index is None else f"GPU {index}"
+    error = meaning.text
+    if incident.xid:
+        error = msg("{error} (Xid {xid})", error=error, xid=incident.xid)
     rows = all_matches(case.last_words) if meaning.blame == "program" else []
     specific = next((row.advice for row in rows if row.in_kernel), None)
     named = incident.pid and (meaning.one_process or incident.previous)
     recovery = recovery_of(case.member.gpu_incidents, incident.pci)
-    source = "NVML showed that" if not incident.xid else "The driver logged that"
+    subject = msg("this process") if named else msg("the GPU that the process was using")
     return Verdict(
         "gpu_fault",
         "observed" if named and ended_by_itself(case) else "inferred",
-        f"{case.title} had a fault on {gpu}: {meaning.text}{xid}. {BLAME[meaning.blame]}",
+        msg(
+            "{process} had a fault on {gpu}: {error}. {blame}",
+            process=case.title,
+            gpu=gpu,
+            error=error,
+            blame=BLAME[meaning.blame],
+        ),
         advice=[advice_for(specific or meaning.action or "", recovery)],
         basis=[
-            f"{source} for {'this process' if named else 'the GPU that it was using'}.",
+            msg("The driver logged this error for {subject}.", subject=subject)
+            if incident.xid
+            else msg("NVML showed this error for {subject}.", subject=subject),
             *chain_remarks(incident, recovery),
         ],
         reason=reason_of_xid(incident.xid, incident.lost),
@@ -222,18 +251,29 @@ def rivals_for_memory(case: Case) -> tuple[str, str] | None:
     rivals = [each for each in _others(case, gpu) if (each.used or 0) >= notable]
     if not rivals:
         return None
-    named = ", ".join(f"{_name(each)} held {size(each.used or 0)}" for each in rivals[:2])
-    which = f"GPU {gpu.index}" + ("" if own else ", which may be its GPU")
+    holders = listed(
+        msg("{process} held {size}", process=_name(each), size=size(each.used or 0))
+        for each in rivals[:2]
+    )
     if any(each.key.pid == rivals[0].pid for each in case.job.seated(case.member.seat)):
-        advice = "That is its own worker: keep the GPU out of datasets and collate functions."
+        advice = msg(
+            "Do not use the GPU in datasets or collate functions: the process's own worker held "
+            "the memory."
+        )
     elif rivals[0].rank is not None:
-        advice = (
+        advice = msg(
             "Give each rank its own GPU: call torch.cuda.set_device(local_rank) first, and pass "
             "map_location to torch.load."
         )
     else:
-        advice = "Use a free GPU, or have that process ended if it is left over from another run."
-    return f"On {which}, {named}.", advice
+        advice = msg(
+            "Use a free GPU, or stop the other process if it is left over from an earlier run."
+        )
+    if own:
+        return msg("On GPU {index}, {holders}.", index=gpu.index, holders=holders), advice
+    return msg(
+        "On GPU {index}, which may be its GPU, {holders}.", index=gpu.index, holders=holders
+    ), advice
 
 
 def _others(case: Case, gpu: Gpu) -> list[GpuProcess]:
@@ -249,6 +289,10 @@ def _rank_of(job: JobEvidence, pid: int) -> int | None:
 
 def _name(process: GpuProcess) -> str:
     if process.rank is not None:
-        return f"rank {process.rank} (pid {process.pid})"
-    user = f", user {printable(process.user)}" if process.user else ""
-    return f"{printable(process.name or 'a process')} (pid {process.pid}{user})"
+        return msg(
+            "{name} ({details})", name=rank_list([process.rank]), details=name_pid(process.pid)
+        )
+    name, pid = printable(process.name or msg("a process")), name_pid(process.pid)
+    if not process.user:
+        return msg("{name} ({details})", name=name, details=pid)
+    return msg("{name} ({pid}, user {user})", name=name, pid=pid, user=printable(process.user))

@@ -8,6 +8,7 @@ from rankwatch.diagnosis.memory.patterns import surroundings_of
 from rankwatch.diagnosis.rules.signals import (
     stopped_by,
 )
+from rankwatch.model.messages import msg
 from rankwatch.model.oom_daemons import memory_watchdog
 from rankwatch.model.process import SECOND
 from rankwatch.model.text import printable
@@ -33,10 +34,15 @@ def find_incidents(cases: list[Case]) -> list[tuple[Case, list[Case]]]:
 
 def explain_as_part_of(case: Case, lead: Case) -> Verdict:
     assert lead.verdict
-    why = ""
+    values = {"process": case.title, "other": lead.short_name}
+    summary = msg("{process} was ended together with {other}.", **values)
     if case.is_oom_victim:
-        why = f", since memory.oom.group is set on {printable(_dying_group(case) or '')}"
-    summary = f"{case.title} was ended together with {lead.short_name}{why}."
+        summary = msg(
+            "{process} was killed together with {other}, because memory.oom.group is set on "
+            "{cgroup}.",
+            cgroup=printable(_dying_group(case) or ""),
+            **values,
+        )
     return Verdict(lead.verdict.cause, lead.verdict.confidence, summary, reason=lead.verdict.reason)
 
 

@@ -5,12 +5,14 @@ from rankwatch.diagnosis.known_errors import all_matches
 from rankwatch.diagnosis.raised import known_error_of
 from rankwatch.diagnosis.symptoms import INTERPRETER_SHUTDOWN, ended_by_itself
 from rankwatch.model.last_moments import FailedSyscall
+from rankwatch.model.messages import join, msg
 from rankwatch.model.process import FileLocation
 from rankwatch.model.text import duration, name_cgroup, printable, size
 
 _LINES_AS_ERROR = 4
-_LEAKING_TENSORS = (
-    "A DataLoader takes one for each tensor of a batch that is kept, so clone() what you keep."
+NOT_KILLED = msg("An OOM kill or other kill: the process failed by itself.")
+_KEPT_BATCHES = msg(
+    "If you keep tensors from DataLoader batches, clone() them: each one counts against this limit."
 )
 
 
@@ -22,7 +24,7 @@ def explain_shortage(case: Case) -> Verdict | None:
     error = case.raised.text if case.raised else last_words
     if syscall := failed_syscall_behind(case, error):
         verdict = _of_failed_syscall(case, syscall)
-        verdict.basis = ["The kernel refused one of its system calls for that, and it then failed."]
+        verdict.basis = [msg("A system call failed for this reason, and then the process failed.")]
         return verdict
     return _from_text(case, error)
 
@@ -49,13 +51,19 @@ def explain_cpu_limit(case: Case) -> Verdict | None:
     return Verdict(
         "cpu_limit",
         "observed",
-        f"{case.title} used up its CPU time limit of {duration(limit)}.",
+        msg(
+            "{process} used up its CPU time limit of {duration}.",
+            process=case.title,
+            duration=duration(limit),
+        ),
         advice=[
-            "Raise ulimit -t (LimitCPU= in a unit), or run it on a compute node: login nodes "
-            "often set this limit. It counts the time of all threads together."
+            msg(
+                "Raise ulimit -t (LimitCPU= in a unit), or run the job on a compute node: login "
+                "nodes often set this limit. It counts the time of all threads together."
+            )
         ],
-        basis=["The kernel sent the signal when its CPU time reached RLIMIT_CPU."],
-        ruled_out=["An OOM kill, or a signal from another process."],
+        basis=[msg("The kernel sent the signal when the process's CPU time reached RLIMIT_CPU.")],
+        ruled_out=[msg("An OOM kill, or a signal from another process.")],
     )
 
 
@@ -64,16 +72,25 @@ def is_shared_memory(place: FileLocation) -> bool:
 
 
 def shared_memory_full(case: Case, place: FileLocation | None) -> Verdict:
-    capacity = f", which holds {size(place.tmpfs_size)}," if place and place.tmpfs_size else ""
+    summary = msg("{process} failed because /dev/shm is full.", process=case.title)
+    if place and place.tmpfs_size:
+        summary = msg(
+            "{process} failed because /dev/shm, which holds {size}, is full.",
+            process=case.title,
+            size=size(place.tmpfs_size),
+        )
     return Verdict(
         "shm_full",
         "observed",
-        f"{case.title} failed because /dev/shm{capacity} is full.",
+        summary,
         advice=[
-            "Make it larger (Docker: --shm-size; Kubernetes: an emptyDir with medium: Memory), "
-            "or lower the DataLoader's num_workers or prefetch_factor."
+            msg(
+                "Make /dev/shm (shared memory) larger (Docker: --shm-size; Kubernetes: an "
+                "emptyDir with medium: Memory), or lower the DataLoader's num_workers or "
+                "prefetch_factor."
+            )
         ],
-        ruled_out=["An OOM kill: /dev/shm has a size of its own, whatever RAM is free."],
+        ruled_out=[msg("An OOM kill: /dev/shm has its own size limit, even when RAM is free.")],
         reason="shm.no_space",
     )
 
@@ -83,32 +100,49 @@ def _of_failed_syscall(case: Case, syscall: FailedSyscall) -> Verdict:
         return shared_memory_full(case, syscall.place)
     if syscall.resource in ("space", "quota"):
         return _disk_full(case, syscall.place, syscall.resource == "quota")
-    use = f"{syscall.used:,} of " if syscall.used else ""
-    count = f"{use}{syscall.limit:,}" if syscall.limit else "all"
+    count = f"{syscall.limit:,}" if syscall.limit else msg("all in use")
+    if syscall.limit and syscall.used:
+        count = msg("{used} of {limit} in use", used=f"{syscall.used:,}", limit=count)
     match syscall.resource:
         case "open_files":
-            what = f"open files: {count} (ulimit -n)"
-            advice = f"Raise ulimit -n, and look for files that are not closed. {_LEAKING_TENSORS}"
+            what = msg("open files: {number} (ulimit -n)", number=count)
+            advice = join(
+                [msg("Raise ulimit -n, and look for files that are not closed."), _KEPT_BATCHES]
+            )
         case "node_files":
-            what = "open files on the whole node (fs.file-max)"
-            advice = "Find what holds them with lsof, or raise fs.file-max."
+            what = msg("open files on the whole node (fs.file-max)")
+            advice = msg("Use lsof to find what holds so many files open, or raise fs.file-max.")
         case "cgroup_tasks":
-            owner = name_cgroup(syscall.cgroup, case.job.pod) if syscall.cgroup else "its cgroup"
-            what = f"processes and threads: {count} (pids.max of {owner})"
-            advice = "Raise TasksMax= (Docker: --pids-limit), or start fewer threads and workers."
+            owner = (
+                name_cgroup(syscall.cgroup, case.job.pod) if syscall.cgroup else msg("its cgroup")
+            )
+            what = msg(
+                "processes and threads: {number} (pids.max of {cgroup})", number=count, cgroup=owner
+            )
+            advice = msg(
+                "Raise TasksMax= (Docker: --pids-limit), or start fewer threads and workers."
+            )
         case "user_tasks":
-            what = f"processes and threads for its user: {count} (ulimit -u)"
-            advice = "Raise ulimit -u, or lower OMP_NUM_THREADS and num_workers."
+            what = msg("processes and threads for its user: {number} (ulimit -u)", number=count)
+            advice = msg("Raise ulimit -u, or lower OMP_NUM_THREADS and num_workers.")
         case "node_tasks":
-            what = "processes and threads on the whole node"
-            advice = "Compare `ps -eL | wc -l` with kernel.threads-max and kernel.pid_max."
+            what = msg("processes and threads on the whole node")
+            advice = msg("Compare `ps -eL | wc -l` with kernel.threads-max and kernel.pid_max.")
         case "mappings":
-            what = f"memory mappings: {count} (vm.max_map_count)"
-            advice = f"Raise vm.max_map_count, or map fewer files at once. {_LEAKING_TENSORS}"
+            what = msg("memory mappings: {number} (vm.max_map_count)", number=count)
+            advice = join(
+                [msg("Raise vm.max_map_count, or map fewer files at once."), _KEPT_BATCHES]
+            )
         case _:
             taken, limit = size(syscall.used or 0), size(syscall.limit or 0)
-            what = f"address space: it asked for more at {taken} of {limit} (ulimit -v)"
-            advice = "Remove ulimit -v: CUDA and threads reserve far more addresses than they use."
+            what = msg(
+                "address space: it had {used} of {limit} and asked for more (ulimit -v)",
+                used=taken,
+                limit=limit,
+            )
+            advice = msg(
+                "Remove ulimit -v: CUDA and threads reserve far more addresses than they use."
+            )
     return _limit_reached(case, f"limit.{syscall.resource}", what, advice)
 
 
@@ -116,27 +150,44 @@ def _limit_reached(case: Case, reason: str, what: str, advice: str) -> Verdict:
     return Verdict(
         "resource_limit",
         "observed",
-        f"{case.title} reached the limit on {what}.",
+        # Translators: the translation of each resource can include the word for "limit".
+        msg("{process} reached the limit on {resource}.", process=case.title, resource=what),
         advice=[advice],
-        ruled_out=["A lack of RAM, or a kill: it failed by itself."],
+        ruled_out=[msg("Out of memory (RAM), or a kill: the process failed by itself.")],
         reason=reason,
     )
 
 
 def _disk_full(case: Case, place: FileLocation | None, quota: bool) -> Verdict:
-    disk = printable(place.mount) if place else "a disk"
-    file = f" {printable(place.path)}" if place else ""
-    state = f"its user's quota on {disk} is used up" if quota else f"{disk} is full"
+    disk = printable(place.mount) if place else msg("the disk")
+    state = (
+        msg("the user's quota on {mount} is used up", mount=disk)
+        if quota
+        else msg("{mount} is full", mount=disk)
+    )
+    summary = msg("{process} could not write: {reason}.", process=case.title, reason=state)
+    if place:
+        summary = msg(
+            "{process} could not write {path}: {reason}.",
+            process=case.title,
+            path=printable(place.path),
+            reason=state,
+        )
     return Verdict(
         "disk_full",
         "observed",
-        f"{case.title} could not write{file}: {state}.",
+        summary,
         advice=[
-            f"Free space on {disk} or write elsewhere, and keep fewer checkpoints (Trainer: "
-            "save_total_limit). If df shows room, df -i may show that it is out of inodes."
+            msg(
+                "Free space on {mount} or write elsewhere, and keep fewer checkpoints (Trainer: "
+                "save_total_limit). If df shows free space, check for free inodes with df -i.",
+                mount=disk,
+            )
         ],
-        ruled_out=["A bug in the code that was writing, whatever its message says."],
-        missing=[] if place else ["Which file system: the call that failed had no open file."],
+        ruled_out=[
+            msg("A bug in the code that was writing, even if the error message suggests one.")
+        ],
+        missing=[] if place else [msg("Which file system: the call that failed had no open file.")],
         reason="disk.quota" if quota else "disk.no_space",
     )
 
@@ -153,17 +204,25 @@ def _from_text(case: Case, error: str) -> Verdict | None:
     elif reason in ("disk.no_space", "disk.quota"):
         verdict = _disk_full(case, None, reason == "disk.quota")
         if not case.job.node.sees_signals:
-            verdict.missing = ["Which file system, which may be a tmpfs: only eBPF sees the call."]
+            verdict.missing = [
+                msg("Which file system (it may be a tmpfs): only eBPF sees the failed system call.")
+            ]
     elif reason == "limit.open_files":
         limit = case.member.exit and case.member.exit.file_limit
-        what = f"open files: {limit:,} (ulimit -n)" if limit else "open files (ulimit -n)"
-        verdict = _limit_reached(case, reason, what, f"Raise ulimit -n. {_LEAKING_TENSORS}")
+        what = (
+            msg("open files: {number} (ulimit -n)", number=f"{limit:,}")
+            if limit
+            else msg("open files (ulimit -n)")
+        )
+        verdict = _limit_reached(case, reason, what, join([msg("Raise ulimit -n."), _KEPT_BATCHES]))
     elif reason == "limit.threads":
-        what = "threads, or on the address space for their stacks"
-        advice = (
+        what = msg("threads, or on the address space for their stacks")
+        advice = msg(
             "Start fewer threads and workers, or raise ulimit -u or the container's pids limit."
         )
         verdict = _limit_reached(case, reason, what, advice)
     else:
         return None
-    return verdict.replace(confidence="inferred", basis=["Its exception says so."])
+    return verdict.replace(
+        confidence="inferred", basis=[msg("The exception's message shows this cause.")]
+    )

@@ -3,6 +3,7 @@
 from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.model.causes import cause_info
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.messages import msg
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import LinkFlap
 from rankwatch.model.stalls import Stall
@@ -44,8 +45,18 @@ def _add(job: JobEvidence, verdict: Verdict | Stall, began: int) -> None:
         if (times := [time for time in history.downs if time <= began + _LAG])
     ]
     for ahead, name in sorted(downs)[:_SHOWN]:
-        when = f"{duration(ahead / SECOND)} earlier" if ahead > _LAG else "at about that time"
-        verdict.basis = [*verdict.basis, f"The link {name} went down during the job, {when}."]
+        went_down = (
+            msg(
+                "The link {link} went down during the job, {duration} earlier.",
+                link=name,
+                duration=duration(ahead / SECOND),
+            )
+            if ahead > _LAG
+            else msg("The link {link} went down during the job, at about the same time.", link=name)
+        )
+        verdict.basis = [*verdict.basis, went_down]
     if downs and min(downs)[0] <= _UNTIL_NOTICED:
-        check = f"Have an administrator check {min(downs)[1]}, its cable and its switch."
+        check = msg(
+            "Ask an administrator to check {link}, its cable and its switch.", link=min(downs)[1]
+        )
         verdict.advice = [*verdict.advice, check]

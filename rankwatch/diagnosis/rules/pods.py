@@ -2,40 +2,49 @@
 
 from rankwatch.diagnosis.case import Verdict
 from rankwatch.model.clusters import Pod, PodEnding
+from rankwatch.model.messages import join, msg
 from rankwatch.model.text import gist, printable
 
-_RESUME = "Have the job resume from a checkpoint"
+_RESUME = msg("Make the job resume from a checkpoint.")
 # What happened to the pod, and the advice.
 _WORDS = {
     "pod.evicted": (
-        "was evicted by the kubelet",
-        "Raise the pod's request and limit for the resource that Kubernetes names, or use less.",
+        msg("was evicted by the kubelet"),
+        msg(
+            "Raise the pod's request and limit for the resource that Kubernetes names, or use less."
+        ),
     ),
     "pod.preempted": (
-        "was preempted by a pod of higher priority",
-        f"{_RESUME}, or give it a higher priorityClassName.",
+        msg("was preempted by a pod of higher priority"),
+        msg("Make the job resume from a checkpoint, or give it a higher priorityClassName."),
     ),
     "pod.drained": (
-        "was evicted as its node was drained",
-        f"{_RESUME}. A PodDisruptionBudget makes a drain wait for it.",
+        msg("was evicted when its node was drained"),
+        join([_RESUME, msg("A PodDisruptionBudget makes a drain wait for the job.")]),
     ),
     "pod.evicted_by_request": (
-        "was evicted on request, as by an autoscaler or a descheduler",
-        f"{_RESUME}. A PodDisruptionBudget keeps such requests off.",
+        msg("was evicted on request, for example by an autoscaler or a descheduler"),
+        join([_RESUME, msg("A PodDisruptionBudget blocks such requests.")]),
     ),
     "pod.tainted": (
-        "was removed because its node got a NoExecute taint",
-        "kubectl describe node shows the taint. If it is harmless, add a toleration.",
+        msg("was removed after its node got a NoExecute taint"),
+        msg("Find the taint with kubectl describe node. If it is harmless, add a toleration."),
     ),
-    "pod.node_shutdown": ("was stopped as its node shut down", f"{_RESUME}."),
-    "pod.deadline": ("reached its deadline", "Raise activeDeadlineSeconds, or save in time."),
+    "pod.node_shutdown": (msg("was stopped when its node shut down"), _RESUME),
+    "pod.deadline": (
+        msg("reached its deadline"),
+        msg("Raise activeDeadlineSeconds, or save a checkpoint before the deadline."),
+    ),
     "pod.probe_failed": (
-        "failed a probe, so the kubelet stopped its container",
-        "Raise the probe's timeoutSeconds or failureThreshold, or see why it did not pass.",
+        msg("failed a probe, so the kubelet stopped its container"),
+        msg(
+            "Raise the probe's timeoutSeconds or failureThreshold, or read the probe's error in "
+            "kubectl describe pod."
+        ),
     ),
     "pod.deleted": (
-        "was deleted",
-        "If nobody deleted it, its job's controller did: look at the job's other pods.",
+        msg("was deleted"),
+        msg("Check the job's other pods: if no user deleted this pod, the job's controller did."),
     ),
 }
 _QUOTED = 200
@@ -45,12 +54,23 @@ def stopped_pod(pod: Pod, ending: PodEnding | None, verdict: Verdict) -> str:
     """Add the reason and the advice to the verdict, and return what happened to the process."""
     name = printable(pod.title)
     if not ending or ending.reason not in _WORDS:
-        verdict.missing = ["Why: an eviction, a failed probe or a deletion."]
+        verdict.missing = [
+            msg("Why the container was stopped: an eviction, a failed probe or a deletion.")
+        ]
         where = f"-n {printable(pod.namespace)}" if pod.namespace else "-A"
-        verdict.advice = [f"kubectl get events {where} says why, for about an hour."]
-        return f"ended because Kubernetes stopped its container in pod {name}"
+        verdict.advice = [
+            msg(
+                "Look for the reason in kubectl get events {options}. Events are kept for about "
+                "an hour.",
+                options=where,
+            )
+        ]
+        return msg("ended because Kubernetes stopped its container in pod {pod}", pod=name)
     what, advice = _WORDS[ending.reason]
     verdict.reason, verdict.advice = ending.reason, [advice]
     if ending.message:
-        verdict.basis = [f'Kubernetes: "{gist(ending.message, _QUOTED)}"', *verdict.basis]
-    return f"ended because pod {name} {what}"
+        verdict.basis = [
+            msg('Kubernetes: "{message}"', message=gist(ending.message, _QUOTED)),
+            *verdict.basis,
+        ]
+    return msg("ended because pod {pod} {event}", pod=name, event=what)

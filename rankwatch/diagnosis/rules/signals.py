@@ -8,12 +8,13 @@ from rankwatch.diagnosis.case import Case, Verdict, sender_key
 from rankwatch.diagnosis.memory.patterns import surroundings_of
 from rankwatch.diagnosis.raised import is_uncaught, known_errors_in
 from rankwatch.diagnosis.rules.pods import stopped_pod
+from rankwatch.model.messages import join, msg
 from rankwatch.model.process import SECOND, Process, Signal, SignalSender
 from rankwatch.model.report import Cause, Confidence
 from rankwatch.model.text import container_of, duration, name_cgroup, printable, signal_name, size
 
 _KILLS_BY_PATTERN = ("pkill", "killall")
-_NO_KILL = "An OOM kill, or a kill that someone meant."
+_NO_KILL = msg("An OOM kill, or a deliberate kill.")
 
 _RUNTIMES = re.compile(r"(runc|crun|conmon|podman|dockerd|crio|containerd|runsc|youki)\b")
 # By the words in Slurm's message.
@@ -24,20 +25,33 @@ SLURM_REASONS = {
     "JOB REQUEUE": "slurm.requeued",
     "TASK FAILURE": "slurm.task_failure",
 }
+# Older nodes search for these predicates.
 _SLURM_WORDS = {
     "slurm.time_limit": (
-        "reached its time limit",
-        "Ask for more with --time, or save in time: --signal=B:USR1@300 warns five minutes ahead.",
+        msg("reached its time limit"),
+        msg(
+            "Ask for more time with --time, or save a checkpoint before the limit: "
+            "--signal=B:USR1@300 warns five minutes ahead."
+        ),
     ),
     "slurm.preempted": (
-        "was preempted",
-        "Save checkpoints and submit with --requeue, or use a partition without preemption.",
+        msg("was preempted"),
+        msg("Save checkpoints and submit with --requeue, or use a partition without preemption."),
     ),
-    "slurm.node_failure": ("lost one of its nodes", "sinfo -R says which node failed, and why."),
-    "slurm.requeued": ("was requeued", "It will start again; have it resume from a checkpoint."),
-    "slurm.task_failure": ("had a task fail", "Ask all of its nodes with `rankwatch why --hosts`."),
+    "slurm.node_failure": (
+        msg("lost one of its nodes"),
+        msg("Run sinfo -R to see which node failed, and why."),
+    ),
+    "slurm.requeued": (
+        msg("was requeued"),
+        msg("Make the job resume from a checkpoint: Slurm will start it again."),
+    ),
+    "slurm.task_failure": (
+        msg("had a task fail"),
+        msg("Ask all of the job's nodes with `rankwatch why --hosts`."),
+    ),
 }
-_NOT_THE_JOB = "An OOM kill by the kernel, or a fault of its own."
+_NOT_THE_JOB = msg("An OOM kill by the kernel, or an error in the process itself.")
 
 
 def explain_keyboard_interrupt(case: Case) -> Verdict | None:
@@ -52,13 +66,17 @@ def explain_keyboard_interrupt(case: Case) -> Verdict | None:
     verdict = Verdict(
         "interrupted",
         "inferred",
-        f"{case.title} {known.summary}",
-        basis=[f"It raised {printed.type}."],
+        msg("{process} {predicate}", process=case.title, predicate=known.summary),
+        basis=[msg("The process raised {error}.", error=printed.type)],
         reason=known.reason,
     )
     if case.trigger:
-        verdict.summary = f"{case.title} was interrupted by its own code: it raised {printed.type}."
-        verdict.ruled_out = ["Ctrl-C, or a signal from another process."]
+        verdict.summary = msg(
+            "{process} was interrupted by its own code: it raised {error}.",
+            process=case.title,
+            error=printed.type,
+        )
+        verdict.ruled_out = [msg("Ctrl-C, or a signal from another process.")]
     return verdict
 
 
@@ -68,19 +86,24 @@ def explain_sent_signal(case: Case) -> Verdict | None:
         return None
     if sent.origin == "kernel" and sent.number == SIGINT:
         return Verdict(
-            "interrupted", "observed", f"{case.title} was interrupted with Ctrl-C.",
-            basis=["The terminal sent it SIGINT."], ruled_out=["A fault of its own."],
-        )  # fmt: skip
+            "interrupted",
+            "observed",
+            msg("{process} was interrupted with Ctrl-C.", process=case.title),
+            basis=[msg("The terminal sent SIGINT.")],
+            ruled_out=[msg("An error in the process itself.")],
+        )
     if sent.origin == "kernel" and sent.number == SIGHUP:
         return Verdict(
             "terminal_hangup",
             _confidence(case, sent),
-            f"{case.title} was stopped by SIGHUP when its terminal closed.",
+            msg("{process} was stopped by SIGHUP when its terminal closed.", process=case.title),
             advice=[
-                "Start it in tmux or with setsid. nohup does not protect torchrun, "
-                "which installs its own SIGHUP handler."
+                msg(
+                    "Start the job in tmux or with setsid. nohup does not protect torchrun, which "
+                    "installs its own SIGHUP handler."
+                )
             ],
-            basis=_basis(case, sent, "The kernel"),
+            basis=_basis(case, sent, msg("The kernel")),
             ruled_out=[_NO_KILL],
         )
     if not sent.sender:
@@ -97,36 +120,56 @@ def escalation(case: Case) -> str | None:
     if sender_key(first) != sender_key(fatal):
         return None
     delay = duration((fatal.time - first.time) / SECOND)
-    return f"It had not exited {delay} after {signal_name(first.number)}, so SIGKILL followed."
+    return msg(
+        "The process was still running {duration} after {signal}, so SIGKILL followed.",
+        duration=delay,
+        signal=signal_name(first.number),
+    )
 
 
 def _killed_by_process(case: Case, sent: Signal, sender: SignalSender) -> Verdict:
     name, signal = case.name_sender(sender), signal_name(sent.number)
-    verb = "stopped" if sent.handled and not case.exit_signal else "killed"
+    was_handled = sent.handled and not case.exit_signal
     relative = case.job.members.get(sender.process.key)
     below_the_job = any(
         each.key in case.job.members and not each.is_shell for each in sender.ancestors
     )
+    summary: str
+    advice: str
     if case.sent_by_itself(sent) and sent.origin == "process":
-        reason, summary = "kill.self", f"{case.title} killed itself with {signal}."
-        advice = "Look in its code and libraries for os.kill, os.killpg or signal.raise_signal."
+        reason = "kill.self"
+        summary = msg("{process} killed itself with {signal}.", process=case.title, signal=signal)
+        advice = msg(
+            "Search the job's code and libraries for os.kill, os.killpg or signal.raise_signal."
+        )
     elif relative and relative.role == "launcher" and not sender.process.is_shell:
-        reason, summary = "kill.launcher", f"{case.title} was {verb} by its own launcher, {name}."
-        advice = (
-            "No rank on this node had failed. Read the launcher's log: it also stops its ranks "
-            "when another node fails or joins, or when it fails itself."
+        reason = "kill.launcher"
+        summary = _ended_by(case, msg("its own launcher, {sender}", sender=name), was_handled)
+        advice = msg(
+            "Read the launcher's log. No rank on this node had failed, but a launcher also stops "
+            "its ranks when another node fails or joins, or when it fails itself."
         )
     else:
-        how = " through cgroup.kill" if sent.origin == "cgroup_kill" else ""
         # A shell may be the user's own, unless the job has started it.
         own = bool(below_the_job or (relative and not sender.process.is_shell))
         reason = "kill.own_job" if own else "kill.outside"
-        summary = f"{case.title} was {verb} by {name}{how}{', a part of the job itself' * own}."
+        by = (
+            msg("{sender} through cgroup.kill", sender=name)
+            if sent.origin == "cgroup_kill"
+            else name
+        )
+        if own:  # older nodes search for these words at the summary's end
+            by = msg("{sender}, a part of the job itself", sender=by)
+        summary = _ended_by(case, by, was_handled)
         advice = _advice_about(case, sender, own)
 
-    ruled_out = [f"An OOM kill by the kernel: a process sent the {signal}."]
+    ruled_out: list[str] = [
+        msg("An OOM kill by the kernel: a process sent the {signal}.", signal=signal)
+    ]
     if sent.number in (SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT):
-        ruled_out = [f"A crash: this {signal} was sent, not raised by a fault."]
+        ruled_out = [
+            msg("A crash: a process sent this {signal}, and no fault caused it.", signal=signal)
+        ]
     return Verdict(
         "killed_by_process",
         _confidence(case, sent),
@@ -138,35 +181,62 @@ def _killed_by_process(case: Case, sent: Signal, sender: SignalSender) -> Verdic
     )
 
 
+def _ended_by(case: Case, sender: str, was_handled: bool) -> str:
+    if was_handled:
+        return msg("{process} was stopped by {sender}.", process=case.title, sender=sender)
+    return msg("{process} was killed by {sender}.", process=case.title, sender=sender)
+
+
 def _advice_about(case: Case, sender: SignalSender, own: bool) -> str:
     process = sender.process
-    program = printable(process.comm) or "the sender"
+    program = printable(process.comm) or msg("the sender")
     if process.program == "timeout":
-        return "Its time limit ran out: give timeout a longer one."
+        return msg("Give the timeout command a longer duration: the job reached its time limit.")
     if own:
-        return f"Find the code in the job that sends it: pid {process.key.pid} ran as {program}."
+        return msg(
+            "Find the code in the job that sends the signal: pid {pid} ran as {program}.",
+            pid=process.key.pid,
+            program=program,
+        )
     if process.uid != case.job.uid:
         user = printable(case.job.user_name(process.uid))
-        return (
-            f"Ask {user} why {program} sent it. An administrator sees its command and ancestry "
-            f"with: sudo rankwatch why {case.key.pid}"
+        return msg(
+            "Ask {user} why {program} sent the signal. An administrator can see its command and "
+            "parent processes with: sudo rankwatch why {pid}",
+            user=user,
+            program=program,
+            pid=case.key.pid,
         )
     if process.comm in _KILLS_BY_PATTERN:
-        return f"{program} kills whatever matches a pattern. If it meant another job, narrow that."
-    return "A command ended it, not a fault of its own. Find out why that command was run."
+        return msg(
+            "If {program} was meant for another job, use a narrower pattern: it kills every "
+            "process that matches.",
+            program=program,
+        )
+    return msg(
+        "Find out who or what ran {program}, and why. The process did not fail by itself.",
+        program=program,
+    )
 
 
 def _parent_death(case: Case, sent: Signal, sender: SignalSender) -> Verdict:
     return Verdict(
         "parent_death",
         _confidence(case, sent),
-        f"{case.title} got {signal_name(sent.number)} because the thread that started it, "
-        f"in {case.name_sender(sender)}, ended.",
+        msg(
+            "{process} got {signal} because the thread that started it, in {parent}, ended.",
+            process=case.title,
+            signal=signal_name(sent.number),
+            parent=case.name_sender(sender),
+        ),
         advice=[
-            "A parent-death signal fires when the starting thread ends, even if its process "
-            "lives on. Start the process from a thread that outlives it."
+            msg(
+                "Start the process from a thread that runs as long as the process does. A "
+                "parent-death signal is sent when the starting thread ends, even if the parent "
+                "process still runs."
+            )
         ],
-        basis=_basis(case, sent, "The kernel"),
+        basis=_basis(case, sent, msg("The kernel")),
         ruled_out=[_NO_KILL],
     )
 
@@ -183,13 +253,21 @@ def _confidence(case: Case, sent: Signal) -> Confidence:
 
 
 def _basis(case: Case, sent: Signal, sender: str) -> list[str]:
-    basis = [f"{sender} sent {signal_name(sent.number)}."]
+    basis: list[str] = [
+        msg("{sender} sent {signal}.", sender=sender, signal=signal_name(sent.number))
+    ]
     end = case.member.exit
     if later := escalation(case):
         basis.append(later)
     elif sent.handled and end and end.time:
         delay = duration((end.time - sent.time) / SECOND)
-        basis.append(f"It handled the signal, and {delay} later {case.how_it_ended}.")
+        basis.append(
+            msg(
+                "The process handled the signal, and {duration} later {ended}.",
+                duration=delay,
+                ended=case.how_it_ended,
+            )
+        )
     return basis
 
 
@@ -220,7 +298,9 @@ def explain_stop(case: Case, origin: Case | None) -> Verdict | None:
     verdict = Verdict(cause, "observed", "", ruled_out=[_NOT_THE_JOB])
     if case.trigger.origin != "namespace_end":
         sender = case.name_sender(case.trigger.sender)
-        verdict.basis = [f"{sender} sent {signal_name(case.trigger.number)}."]
+        verdict.basis = [
+            msg("{sender} sent {signal}.", sender=sender, signal=signal_name(case.trigger.number))
+        ]
         verdict.basis += filter(None, [escalation(case)])
     # Each of these adds its advice to the verdict, and returns what happened to the process.
     if cause == "scheduler":
@@ -228,11 +308,12 @@ def explain_stop(case: Case, origin: Case | None) -> Verdict | None:
     else:
         what = (_by_systemd if cause == "service_stop" else _with_its_container)(case, verdict)
     if origin and not stopped_by(origin):
-        what, verdict.advice = f"{what} after {origin.short_name} failed", []
+        what = msg("{predicate} after {other} failed", predicate=what, other=origin.short_name)
+        verdict.advice = []
     if origin and cause == "scheduler" and not _slurm_reason(case):
         verdict.cause, verdict.reason = "launcher_teardown", None
-        what = f"was stopped by Slurm after {origin.short_name} failed"
-    verdict.summary = f"{case.title} {what}."
+        what = msg("was stopped by Slurm after {other} failed", other=origin.short_name)
+    verdict.summary = msg("{process} {predicate}.", process=case.title, predicate=what)
     return verdict
 
 
@@ -240,23 +321,35 @@ def explain_restart(case: Case) -> Verdict | None:
     job, member = case.job, case.member
     if job.next_boot is None or not member.exit or member.exit.time is not None:
         return None
-    basis = []
+    basis: list[str] = []
     if job.saved_at:
         seconds = (job.next_boot - job.saved_at) / SECOND
-        gap = duration(seconds) if seconds >= 1 else "just"  # the clock is set anew at a boot
-        held = f", holding {size(member.memory.rss)}" if member.memory else ""
-        basis.append(f"It was last seen running {gap} before the node booted again{held}.")
+        basis.append(
+            msg(
+                "The process was last seen running {duration} before the node rebooted.",
+                duration=duration(seconds),
+            )
+            if seconds >= 1  # the clock is set anew at a boot
+            else msg("The process was last seen running just before the node rebooted.")
+        )
+        if member.memory:
+            basis = [
+                join([*basis, msg("It was using {size} of memory.", size=size(member.memory.rss))])
+            ]
     return Verdict(
         "node_restart",
         "inferred",
-        f"{case.title} went down with its node, which has restarted.",
+        msg("{process} ended when its node went down. The node has rebooted.", process=case.title),
         advice=[
-            "journalctl -b -1 -e shows how the last boot ended. If it just breaks off, suspect "
-            "the power supply, a kernel panic, or a cloud machine that was taken back."
+            msg(
+                "Read the end of the previous boot's log: journalctl -b -1 -e. If it stops "
+                "suddenly, check for a power failure, a kernel panic, or a preempted cloud "
+                "machine."
+            )
         ],
         basis=basis,
-        ruled_out=["A kill or a crash before it was last seen."],
-        missing=["Its last minutes: a running job is saved every two."],
+        ruled_out=[msg("A kill or a crash before the process was last seen.")],
+        missing=[msg("The job's last minutes: rankwatch saves a running job every two minutes.")],
     )
 
 
@@ -265,32 +358,40 @@ def _by_systemd(case: Case, verdict: Verdict) -> str:
     unit = printable(around.unit) if around and around.unit else None
     if unit and unit.startswith("session-"):
         verdict.advice = [
-            "Start it outside the session: run loginctl enable-linger once, then "
-            "systemd-run --user --scope COMMAND."
+            msg(
+                "Start the job outside the login session: run loginctl enable-linger once, then "
+                "systemd-run --user --scope COMMAND."
+            )
         ]
-        return f"ended with the login session that started it, {unit}"
+        return msg("ended with the login session that started it, {unit}", unit=unit)
     sender = case.trigger and case.trigger.sender
     option = "--user-unit" if sender and sender.process.key.pid > 1 else "-u"
     verdict.advice = [
-        f"journalctl {option} {unit or 'UNIT'} says why: a stop or restart, a time limit, "
-        "a shutdown, or an OOM kill of another process in the unit."
+        msg(
+            "Look for the reason in journalctl {option} {unit}: a stop or restart, a time limit, "
+            "a shutdown, or an OOM kill of another process in the unit.",
+            option=option,
+            unit=unit or "UNIT",
+        )
     ]
-    return f"ended because systemd stopped {unit or 'its unit'}"
+    return msg("ended because systemd stopped {unit}", unit=unit or msg("its unit"))
 
 
 def _by_slurm(case: Case, verdict: Verdict) -> str:
     number = printable(case.job.slurm_job) if case.job.slurm_job else None
-    job = f"job {number}" if number else "its job"
+    job = msg("job {id}", id=number) if number else msg("its job")
     ask = f"sacct -j {number or 'JOB'} -o state%30"
     if reason := _slurm_reason(case):
         what, advice = _SLURM_WORDS[reason]
     elif case.job.slurm_message:
-        reason, what, advice = "slurm.cancelled", "was cancelled", f"{ask} says by whom."
+        reason, what = "slurm.cancelled", msg("was cancelled")
+        advice = msg("Run {command} to see who cancelled the job.", command=ask)
     else:
-        reason, what, advice = "slurm.unstated", "or its step was ended", f"{ask} says why."
-        verdict.missing = ["Slurm's reason, which it gives only on the job's first node."]
+        reason, job, what = "slurm.unstated", msg("{job} or its step", job=job), msg("was ended")
+        advice = msg("Run {command} to see the reason.", command=ask)
+        verdict.missing = [msg("Slurm's reason, which it gives only on the job's first node.")]
     verdict.reason, verdict.advice = reason, [advice]
-    return f"was stopped by Slurm: {job} {what}"
+    return msg("was stopped by Slurm: {job} {event}", job=job, event=what)
 
 
 def _slurm_reason(case: Case) -> str | None:
@@ -305,24 +406,44 @@ def _with_its_container(case: Case, verdict: Verdict) -> str:
     around = surroundings_of(case.job, case.member)
     cgroup = around.cgroup.path if around and around.cgroup else "/"
     lineage = [cgroup, os.path.dirname(cgroup), os.path.dirname(os.path.dirname(cgroup))]
-    container = " in ".join(filter(None, map(container_of, lineage)))
+    container = ""
+    for outer in filter(None, map(container_of, lineage)):
+        container = (
+            msg("{container} in {pod}", container=container, pod=outer) if container else outer
+        )
     container = name_cgroup(cgroup, case.job.pod) if case.job.pod else container
     is_namespace_end = case.trigger.origin == "namespace_end"
     if case.job.pod and (case.job.pod_ending or not is_namespace_end):
         return stopped_pod(case.job.pod, case.job.pod_ending, verdict)
     if is_namespace_end:
         init = printable(sender.process.comm)
-        verdict.basis = ["The kernel kills all of a pid namespace when its first process exits."]
-        verdict.advice = [
-            f"Either the container was stopped, or {init} finished while the job ran in the "
-            "background. Have it exec the job, which then also gets the SIGTERM of a stop."
+        verdict.basis = [
+            msg("The kernel kills every process in a pid namespace when the first one exits.")
         ]
-        return f"was killed when the init process of {container or 'its container'}, {init}, ended"
-    container = container or f"its container ({printable(os.path.basename(cgroup) or '/')})"
+        verdict.advice = [
+            msg(
+                "Make {init} exec the job, so that the job also gets SIGTERM when the container "
+                "stops. Either the container was stopped, or {init} finished while the job ran in "
+                "the background.",
+                init=init,
+            )
+        ]
+        return msg(
+            "was killed when the init process of {container}, {init}, ended",
+            container=container or msg("its container"),
+            init=init,
+        )
+    container = container or msg(
+        "{name} ({details})",
+        name=msg("its container"),
+        details=printable(os.path.basename(cgroup) or "/"),
+    )
     verdict.advice = [
-        "kubectl describe pod and kubectl get events say why: an eviction, a failed probe or a "
-        "deletion."
+        msg(
+            "Look for the reason in kubectl describe pod and kubectl get events: an eviction, a "
+            "failed probe or a deletion."
+        )
         if "kubepods" in cgroup
-        else "The runtime's events say who asked for that (docker events, podman events)."
+        else msg("Check docker events or podman events to see who stopped the container.")
     ]
-    return f"ended because {container} was stopped"
+    return msg("ended because {container} was stopped", container=container)
