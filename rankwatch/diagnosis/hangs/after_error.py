@@ -8,6 +8,7 @@ from rankwatch.diagnosis.job_cases import JobCases
 from rankwatch.diagnosis.raised import first_in_chain, is_its_own, other_tracebacks
 from rankwatch.model.causes import cause_info
 from rankwatch.model.last_moments import Traceback
+from rankwatch.model.messages import join, msg
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import Stall
 
@@ -63,7 +64,9 @@ def _make_root(ends: JobCases, case: Case, error: Traceback, root: Case) -> Case
     case.follows, case.failed = None, True
     timeline.put_before(case, root)
     case.verdict = explain_alone(case).replace(confidence="inferred")
-    case.verdict.basis = [f"It did not exit, and the job hung. {then}"]
+    case.verdict.basis = [
+        join([msg("The rank did not exit after this exception, and the job hung."), then])
+    ]
     for other in ends.cases:
         if other is not case and (other is root or other.follows is root):
             other.follows = case

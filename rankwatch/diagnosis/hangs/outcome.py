@@ -12,6 +12,7 @@ from rankwatch.diagnosis.symptoms import PROMPTLY
 from rankwatch.model.causes import CAUSES, cause_info
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.heartbeats import Silence
+from rankwatch.model.messages import join, msg
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import Stall
 from rankwatch.model.text import duration, headline, timestamp
@@ -73,7 +74,7 @@ def weigh_silence(
         _make_root(lead, verdict, hang, silence, first, cases)
     elif timed_out:
         first.verdict.advice, first.verdict.basis = verdict.advice, verdict.basis
-        first.verdict.missing = ["Which rank never arrived: it is on another node."]
+        first.verdict.missing = [msg("Which rank never arrived: it is on another node.")]
     else:
         first.verdict.basis.append(verdict.summary)
     return stall
@@ -95,7 +96,8 @@ def _live(job: JobEvidence, hang: Hang, silence: Silence) -> Stall:
     verdict, _ = _explain(hang, silence, over=False)
     for each in hang.culprits[:1]:
         if error := last_error_of(each.case, silence.since):
-            verdict.summary += f" Its last error: {headline(error.type, error.message)}"
+            last = msg("Its last error: {error}", error=headline(error.type, error.message))
+            verdict.summary = join([verdict.summary, last])
     stall = _stall(job, hang, silence, verdict)
     return stall.replace(cause=None) if hang.excuse and verdict.cause != "gpu_fault" else stall
 
@@ -111,7 +113,7 @@ def _explain(hang: Hang, silence: Silence, over: bool) -> tuple[Verdict, Case]:
                 [other for other in everyone if other is not each],
             )
             verdict = explain_incident(each.case, incident)
-            verdict.basis.append("The job has entered no collective since.")
+            verdict.basis.append(msg("The job has entered no collective since the GPU error."))
             return verdict, each.case
     lead = (
         hang.culprits[0]
@@ -161,7 +163,9 @@ def _make_root(
     timeline.put_ahead_of(first, [(lead, _began(hang, silence))])
     lasted = duration((ended - (lead.time or 0)) / SECOND)
     if lead is first:
-        verdict.basis.append(f"After {lasted}: {first.verdict.summary}")
+        verdict.basis.append(
+            msg("After {duration}: {summary}", duration=lasted, summary=first.verdict.summary)
+        )
     stopped = _was_stopped(first.verdict) and lead is not first
     for each in cases:
         if each is not lead and (each is first or (each.follows is first and not stopped)):

@@ -12,6 +12,7 @@ from rankwatch.diagnosis.raised import (
     parting_error,
     uncaught_in_cpp,
 )
+from rankwatch.model.messages import msg
 from rankwatch.model.text import duration
 
 STUCK_AT_EXIT = "group.stuck_at_exit"
@@ -60,16 +61,31 @@ def explain_timeout(case: Case) -> Verdict | None:
     if is_last and case.exit_signal and has_all_ranks_here(case):
         return _stuck_at_exit(case)
     limit = _LIMIT.search(case.last_words)
-    after = f" after {duration(int(limit[1] or limit[2]) / 1000)}" if limit else ""
+    summary = msg("{process} timed out waiting for other ranks.", process=case.title)
+    if limit:
+        summary = msg(
+            "{process} timed out after {duration} waiting for other ranks.",
+            process=case.title,
+            duration=duration(int(limit[1] or limit[2]) / 1000),
+        )
     known, aborted = known_error_of(case), case.exit_signal and not case.raised
     return Verdict(
         "collective_timeout",
         "inferred",
-        f"{case.title} timed out{after} waiting for other ranks.",
-        advice=["A rank that times out is usually a victim: look for one that logged no timeout."],
-        basis=["NCCL's watchdog aborted it." if aborted else "Its error is a timeout."],
-        ruled_out=["A kill or an OOM kill of a rank on this node."],
-        missing=["Which rank never arrived, and why."],
+        summary,
+        advice=[
+            msg(
+                "Look for a rank that logged no timeout: a rank that times out is usually not the "
+                "cause."
+            )
+        ],
+        basis=[
+            msg("NCCL's watchdog aborted the process.")
+            if aborted
+            else msg("Its error is a timeout.")
+        ],
+        ruled_out=[msg("An out-of-memory (OOM) kill or other kill of a rank on this node.")],
+        missing=[msg("Which rank never arrived, and why.")],
         reason=known.reason if known and known.cause == "collective_timeout" else None,
     )
 
@@ -80,11 +96,21 @@ def _stuck_at_exit(case: Case) -> Verdict:
     return Verdict(
         "collective_timeout",
         "inferred",
-        f"{case.title} was stuck at its exit (teardown), after the other ranks had finished.",
+        msg(
+            "{process} was stuck at its exit (teardown), after the other ranks had finished.",
+            process=case.title,
+        ),
         advice=[
-            "Call barrier() and then destroy_process_group() on every rank before it exits, and "
-            "check that all ranks run the same collectives."
+            msg(
+                "Call barrier() and then destroy_process_group() on every rank before it exits, "
+                "and check that all ranks run the same collectives."
+            )
         ],
-        basis=["NCCL's watchdog aborted it, and every other rank had exited with status 0."],
+        basis=[
+            msg(
+                "NCCL's watchdog aborted the process, and every other rank had exited with status "
+                "0."
+            )
+        ],
         reason=STUCK_AT_EXIT,
     )

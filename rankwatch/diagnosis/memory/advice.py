@@ -4,16 +4,22 @@ import os
 
 from rankwatch.diagnosis.memory.frameworks import frameworks_of, is_sharded, setting_for
 from rankwatch.diagnosis.memory.patterns import MemoryPattern
+from rankwatch.model.messages import join, msg, plural
+from rankwatch.model.report import Growth
 from rankwatch.model.text import container_of, duration, printable, size, unit_of
 
 _PINNED_MATTERS = 0.2  # of the limit
+_USE_LESS = msg(
+    "Lower the job's use of RAM, with fewer data workers or a smaller dataset in memory."
+)
 
 
 def advise(usage: MemoryPattern) -> list[str]:
     frameworks = frameworks_of(usage.job)
-    advice = _for_pattern(usage, frameworks)
+    advice: list[str] = [join(_for_pattern(usage, frameworks))]
     if usage.limit and (pinned := usage.held_by("pinned")) >= _PINNED_MATTERS * usage.limit:
-        advice.append(f"{size(pinned)} was pinned: {setting_for('pinned', frameworks)}.")
+        fact = msg("{size} was pinned memory.", size=size(pinned))
+        advice.append(join([fact, setting_for("pinned", frameworks)]))
     if usage.pattern in ("replicas", "spike", "steady", "start_up"):
         advice += _fewer_ranks(usage, frameworks)
     if usage.pattern in ("replicas", "spike", "steady", "start_up", None):
@@ -22,126 +28,224 @@ def advise(usage: MemoryPattern) -> list[str]:
 
 
 def _for_pattern(usage: MemoryPattern, frameworks: set[str]) -> list[str]:
+    """Return the sentences of one piece of advice: what took the memory, and what to do."""
     growth, own = usage.growth, usage.own
     largest = usage.holders[0] if usage.holders else None
-    another = own and own.member.seat != usage.victim.seat
-    memory = f"The memory of rank {own.rank}" if own and another else "Memory"
+    fewer_workers = setting_for("fewer_workers", frameworks)
     match usage.pattern:
         case "neighbour":
-            job, others = size(usage.held_by("rank", "workers")), size(usage.held_by("process"))
-            top = next(
-                (each for each in usage.holders if each.kind == "process" and each.pid), None
-            )
-            who = f"other processes held {others}"
-            if top and top.size >= usage.held_by("process") / 2:
-                name = f"{top.name} (pid {top.pid}, user {top.user})"
-                who = f"{printable(name)} held {size(top.size)}"
-            return [
-                f"The job held only {job}, while {who}.",
-                "Stop or limit that, or run elsewhere.",
-            ]
+            return _neighbour(usage)
         case "launcher":
             return [
-                f"The launcher itself held {size(usage.held_by('launcher'))}. Look at what it "
-                "loads or keeps before it starts the ranks."
+                msg(
+                    "The launcher itself held {size}. Check what it loads or keeps before it "
+                    "starts the ranks.",
+                    size=size(usage.held_by("launcher")),
+                )
             ]
         case "tmpfs":
             files = next(each for each in usage.holders if each.kind == "tmpfs")
             return [
-                f"What is in a tmpfs is RAM, even with no process using it: delete "
-                f"{printable(files.name)} ({size(files.size)}), or keep that on a disk."
+                msg(
+                    "Delete {files} ({size}), or move that data to a disk. Files in a tmpfs take "
+                    "RAM, even when no process uses them.",
+                    files=printable(files.name),
+                    size=size(files.size),
+                )
             ]
         case "shared_memory":
             return [
-                f"{size(usage.held_by('shmem'))} was shared memory: batches on their way from data "
-                f"workers, pinned buffers, or files in /dev/shm. Check df /dev/shm, and "
-                f"{setting_for('fewer_workers', frameworks)}."
+                msg(
+                    "{size} was shared memory: batches from data workers, pinned buffers, or "
+                    "files in /dev/shm. Check df /dev/shm.",
+                    size=size(usage.held_by("shmem")),
+                ),
+                fewer_workers,
             ]
         case "copy_on_write":
             return [
-                f"The workers had copied {size(usage.held_by('workers'))} of their rank's memory: "
-                "reading a Python object writes its reference count, which unshares its page. Keep "
-                "the dataset in a numpy array or an Arrow table, not in lists or dicts, or "
-                f"{setting_for('fewer_workers', frameworks)}."
+                msg(
+                    "The workers had copied {size} of their rank's memory (copy-on-write): even "
+                    "reading a Python object changes its reference count. Keep the dataset in a "
+                    "numpy array or an Arrow table, not in lists or dicts.",
+                    size=size(usage.held_by("workers")),
+                ),
+                fewer_workers,
             ]
         case "workers":
             return [
-                f"The workers held {size(usage.held_by('workers'))} of their own: check what the "
-                f"dataset caches, or {setting_for('fewer_workers', frameworks)}."
+                msg(
+                    "The workers held {size} of their own: check what the dataset caches.",
+                    size=size(usage.held_by("workers")),
+                ),
+                fewer_workers,
             ]
         case "replicas" if own:
-            shard = f" ({_name(usage.loading.path)})" if usage.loading else ""
+            weights = msg("the weights")
+            if usage.loading:
+                weights = msg("the weights ({file})", file=_name(usage.loading.path))
             return [
-                f"Each of the {len(usage.ranks)} ranks was loading its own copy of the weights"
-                f"{shard}, {size(own.size)} so far.",
+                msg(
+                    "Each of the {count} ranks was loading its own copy of {weights}, {size} so "
+                    "far.",
+                    count=len(usage.ranks),
+                    weights=weights,
+                    size=size(own.size),
+                ),
                 setting_for("loading", frameworks),
             ]
         case "spike" if growth:
-            flat = (
-                f" was flat for {duration(growth.flat_seconds)}, then"
-                if growth.flat_seconds
-                else ""
-            )
-            spike = f"{memory}{flat} rose {size(growth.size)} in {duration(growth.seconds)}"
-            if usage.saving or usage.phase == "saving":
-                file = f" {_name(usage.saving.path)}" if usage.saving else ""
-                return [f"{spike} while saving{file}.", setting_for("saving", frameworks)]
-            if usage.phase in ("evaluating", "loading"):
-                return [f"{spike} while {usage.phase}.", setting_for(usage.phase, frameworks)]
-            situation = "known_place" if usage.phase else "new_phase"
-            return [f"{spike}.", setting_for(situation, frameworks)]
+            return _spike(usage, growth, frameworks)
         case "leak" if growth:
-            rate = size(growth.size / growth.seconds * 60)
-            # A slow evaluation after a short training shows no level stretch.
-            if usage.phase == "evaluating":
-                return [
-                    f"{memory} grew by {rate} a minute, and ran out while evaluating.",
-                    setting_for("evaluating", frameworks),
-                    "If it grew in training too, look for what is kept from every step.",
-                ]
-            unless = (
-                "More" if usage.phase or not usage.is_early else "Unless it was still loading, more"
+            return _leak(usage, growth, frameworks)
+        case "start_up" if growth:
+            took = msg(
+                "The job was still starting, and took {size} in {duration}",
+                size=size(growth.size),
+                duration=duration(growth.seconds),
             )
             return [
-                f"{memory} grew steadily, by {rate} a minute.",
-                f"{unless} memory only delays the kill.",
-                "Look for what is kept from every step: a list of losses or outputs (store "
-                "loss.item()), or a cache in the dataset.",
-            ]
-        case "start_up" if growth:
-            what = f" while reading {_name(usage.loading.path)}" if usage.loading else ""
-            return [
-                f"It was still starting, and took {size(growth.size)} "
-                f"in {duration(growth.seconds)}{what}.",
-                *(
-                    [setting_for("loading", frameworks)]
-                    if usage.loading or usage.phase == "loading"
-                    else []
-                ),
+                msg(
+                    "{memory_grew} while reading {file}.",
+                    memory_grew=took,
+                    file=_name(usage.loading.path),
+                )
+                if usage.loading
+                else msg("{clause}.", clause=took),
+                setting_for("loading", frameworks)
+                if usage.loading or usage.phase == "loading"
+                else msg("Check what the script loads before its first step."),
             ]
         case "steady" if largest:
-            return ["Its size had settled, too close to the limit to leave room for anything else."]
+            return [msg("Memory use was stable, but too close to the limit."), _USE_LESS]
     if largest and usage.limit and (held := usage.held_by("rank", "workers")) < usage.limit / 2:
         return [
-            f"The job's ranks were seen to hold only {size(held)}. Look at what else takes memory "
-            "there: a process that came and went, huge pages, or a driver (see /proc/meminfo)."
+            msg(
+                "The job's ranks were seen to hold only {size}. Check what else takes memory "
+                "there: a short-lived process, huge pages, or a driver (see /proc/meminfo).",
+                size=size(held),
+            )
         ]
-    return ["Lower the job's use of RAM, with fewer data workers or a smaller dataset in memory."]
+    return [_USE_LESS]
+
+
+def _neighbour(usage: MemoryPattern) -> list[str]:
+    job, others = size(usage.held_by("rank", "workers")), usage.held_by("process")
+    top = next((each for each in usage.holders if each.kind == "process" and each.pid), None)
+    if top and top.size >= others / 2:
+        return [
+            msg(
+                "The job held only {job_size}, while {name} (pid {pid}, user {user}) held {size}.",
+                job_size=job,
+                name=printable(top.name),
+                pid=top.pid,
+                user=printable(str(top.user)),
+                size=size(top.size),
+            ),
+            msg("Stop that process, limit its memory, or run the job elsewhere."),
+        ]
+    return [
+        msg(
+            "The job held only {job_size}, while other processes held {size}.",
+            job_size=job,
+            size=size(others),
+        ),
+        msg("Stop those processes, limit their memory, or run the job elsewhere."),
+    ]
+
+
+def _spike(usage: MemoryPattern, growth: Growth, frameworks: set[str]) -> list[str]:
+    rise = {
+        "memory": _whose(usage),
+        "size": size(growth.size),
+        "duration": duration(growth.seconds),
+    }
+    if flat := growth.flat_seconds:
+        rose = msg(
+            "{memory} was flat for {flat}, then rose {size} in {duration}",
+            flat=duration(flat),
+            **rise,
+        )
+    else:
+        rose = msg("{memory} rose {size} in {duration}", **rise)
+    if usage.saving:
+        fact = msg(
+            "{memory_grew} while saving {file}.", memory_grew=rose, file=_name(usage.saving.path)
+        )
+        return [fact, setting_for("saving", frameworks)]
+    by_phase = {
+        "saving": msg("{memory_grew} while saving.", memory_grew=rose),
+        "evaluating": msg("{memory_grew} while evaluating.", memory_grew=rose),
+        "loading": msg("{memory_grew} while loading.", memory_grew=rose),
+    }
+    if usage.phase in by_phase:
+        return [by_phase[usage.phase], setting_for(usage.phase, frameworks)]
+    situation = "known_place" if usage.phase else "new_phase"
+    return [msg("{clause}.", clause=rose), setting_for(situation, frameworks)]
+
+
+def _leak(usage: MemoryPattern, growth: Growth, frameworks: set[str]) -> list[str]:
+    memory, rate = _whose(usage), size(growth.size / growth.seconds * 60)
+    # A slow evaluation after a short training shows no level stretch.
+    if usage.phase == "evaluating":
+        return [
+            msg(
+                "{memory} grew by {size} a minute, and ran out while evaluating.",
+                memory=memory,
+                size=rate,
+            ),
+            setting_for("evaluating", frameworks),
+            msg(
+                "If memory grew in training too, look for a memory leak: data kept from every step."
+            ),
+        ]
+    return [
+        msg("{memory} grew steadily, by {size} a minute.", memory=memory, size=rate),
+        msg("More memory only delays the kill.")
+        if usage.phase or not usage.is_early
+        else msg("Unless the job was still loading, more memory only delays the kill."),
+        msg(
+            "Look for a memory leak: a list that keeps every step's loss or outputs (store "
+            "loss.item()), or a cache in the dataset."
+        ),
+    ]
+
+
+def _whose(usage: MemoryPattern) -> str:
+    if usage.own and usage.own.member.seat != usage.victim.seat:
+        return msg("The memory of rank {rank}", rank=usage.own.rank)
+    return msg("Memory")
 
 
 def _fewer_ranks(usage: MemoryPattern, frameworks: set[str]) -> list[str]:
     if not usage.limit or not usage.ranks_are_alike or usage.saving or usage.phase == "saving":
         return []
     if is_sharded(frameworks):
-        return ["Fewer ranks will not help: the model is sharded, so each would hold more."]
+        return [msg("Do not run fewer ranks: the model is sharded, so each would hold more.")]
     largest = max(each.size for each in usage.ranks)
     room = usage.limit - usage.held_by("launcher", "process", "tmpfs", "shmem")
     fitting = min(room // max(largest, 1), len(usage.ranks) - 1)
     if fitting < 1:
         return []
-    still = "" if usage.pattern == "steady" else ", though they were still growing"
-    count = "1 rank" if fitting == 1 else f"{fitting} ranks"
-    return [f"If each is a full replica (DDP), {count} of this size would fit{still}."]
+    if usage.pattern == "steady":
+        return [
+            plural(
+                fitting,
+                "If each rank is a full replica (DDP), run fewer: {count} rank of this size would "
+                "fit.",
+                "If each rank is a full replica (DDP), run fewer: {count} ranks of this size "
+                "would fit.",
+            )
+        ]
+    return [
+        plural(
+            fitting,
+            "If each rank is a full replica (DDP), run fewer: {count} rank of this size would "
+            "fit, but they were still growing.",
+            "If each rank is a full replica (DDP), run fewer: {count} ranks of this size would "
+            "fit, but they were still growing.",
+        )
+    ]
 
 
 def _more_memory(usage: MemoryPattern) -> list[str]:
@@ -149,15 +253,17 @@ def _more_memory(usage: MemoryPattern) -> list[str]:
     if not cgroup:
         return []
     if usage.job.pod and container_of(cgroup):
-        return ["Or raise resources.limits.memory of its container."]
+        return [msg("To get more memory, raise resources.limits.memory of the container.")]
     if cgroup == "/" or container_of(cgroup):
-        return ["Or give the container more memory."]
+        return [msg("To get more memory, raise the container's limit (Docker: --memory).")]
     if "slurmstepd" in cgroup or "/slurm" in cgroup:
-        return ["Or ask Slurm for more with --mem."]
+        return [msg("To get more memory, raise Slurm's --mem.")]
     name = os.path.basename(cgroup)
     if name == unit_of(cgroup) or name.endswith(".slice"):
-        return [f"Or raise MemoryMax= of {printable(name)}."]
-    return [f"Or raise the limit of {printable(cgroup)}."]
+        return [msg("To get more memory, raise MemoryMax= of {unit}.", unit=printable(name))]
+    return [
+        msg("To get more memory, raise the limit of the cgroup {path}.", path=printable(cgroup))
+    ]
 
 
 def _name(path: str) -> str:

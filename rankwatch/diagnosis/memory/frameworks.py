@@ -3,6 +3,7 @@
 import re
 
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.messages import msg
 
 _IN_COMMAND = {
     "deepspeed": re.compile(r"deepspeed|ds_config|zero[-_]?(stage|[123])", re.I),
@@ -19,62 +20,85 @@ _SETTINGS: dict[str, list[tuple[str | None, str]]] = {
     "loading": [
         (
             "deepspeed",
-            "With ZeRO-3, build the model under deepspeed.zero.Init (with Trainer: create "
-            "TrainingArguments before from_pretrained), so that each rank holds only its part.",
+            msg(
+                "With ZeRO-3, build the model under deepspeed.zero.Init (with Trainer: create "
+                "TrainingArguments before from_pretrained), so that each rank holds only its part."
+            ),
         ),
         (
             "fsdp",
-            "Load on rank 0 only: fsdp_cpu_ram_efficient_loading with fsdp_sync_module_states.",
+            msg(
+                "Load on rank 0 only: fsdp_cpu_ram_efficient_loading with fsdp_sync_module_states."
+            ),
         ),
         (
             "transformers",
-            "Load straight to the GPU with from_pretrained(device_map=local_rank, dtype='auto').",
+            msg(
+                "Load straight to the GPU with from_pretrained(device_map=local_rank, "
+                "dtype='auto')."
+            ),
         ),
         (
             None,
-            "Load one rank at a time, or straight to the GPU, or with torch.load(mmap=True), "
-            "which shares one copy.",
+            msg(
+                "Load one rank at a time, or straight to the GPU, or with torch.load(mmap=True), "
+                "which shares one copy."
+            ),
         ),
     ],
     "saving": [
         (
             "deepspeed",
-            "With ZeRO-3, set stage3_gather_16bit_weights_on_model_save to false, and merge the "
-            "shards afterwards with zero_to_fp32.py.",
+            msg(
+                "With ZeRO-3, set stage3_gather_16bit_weights_on_model_save to false, and merge "
+                "the shards afterwards with zero_to_fp32.py."
+            ),
         ),
-        ("fsdp", "Save shards instead of a gathered copy: state dict type SHARDED_STATE_DICT."),
-        ("transformers", "Save from one rank only, in smaller pieces (max_shard_size)."),
-        (None, "Save from one rank only, or in shards with torch.distributed.checkpoint."),
+        (
+            "fsdp",
+            msg("Save shards instead of a gathered copy: state dict type SHARDED_STATE_DICT."),
+        ),
+        ("transformers", msg("Save from one rank only, in smaller pieces (max_shard_size).")),
+        (None, msg("Save from one rank only, or in shards with torch.distributed.checkpoint.")),
     ],
     "evaluating": [
         (
             "transformers",
-            "Trainer keeps every logit: reduce them per batch with preprocess_logits_for_metrics, "
-            "or set batch_eval_metrics.",
-        ),
-        (None, "Reduce each batch's outputs to what the metric needs, instead of keeping them."),
-    ],
-    "known_place": [(None, "Look at what the lines under Doing allocate.")],
-    "new_phase": [
-        (
-            "transformers",
-            "If that is when evaluation begins: Trainer keeps every logit. Reduce them per batch "
-            "with preprocess_logits_for_metrics, or set batch_eval_metrics.",
+            msg(
+                "Trainer keeps every logit: reduce them per batch with "
+                "preprocess_logits_for_metrics, or set batch_eval_metrics."
+            ),
         ),
         (
             None,
-            "Look at what the job begins then: loading data or weights, or an evaluation that "
-            "keeps all its outputs.",
+            msg("Reduce each batch's outputs to what the metric needs, instead of keeping them."),
+        ),
+    ],
+    "known_place": [(None, msg("Check what the lines in the rank's Python stack allocate."))],
+    "new_phase": [
+        (
+            "transformers",
+            msg(
+                "If evaluation begins at that time, note that Trainer keeps every logit: reduce "
+                "them per batch with preprocess_logits_for_metrics, or set batch_eval_metrics."
+            ),
+        ),
+        (
+            None,
+            msg(
+                "Check what the job starts at that time: loading data or weights, or an "
+                "evaluation that keeps all its outputs."
+            ),
         ),
     ],
     "fewer_workers": [
-        ("transformers", "lower dataloader_num_workers or dataloader_prefetch_factor"),
-        (None, "lower the DataLoader's num_workers or prefetch_factor"),
+        ("transformers", msg("Lower dataloader_num_workers or dataloader_prefetch_factor.")),
+        (None, msg("Lower the DataLoader's num_workers or prefetch_factor.")),
     ],
     "pinned": [
-        ("deepspeed", "set pin_memory to false under offload_optimizer and offload_param"),
-        ("transformers", "set dataloader_pin_memory to False"),
-        (None, "set the DataLoader's pin_memory to False"),
+        ("deepspeed", msg("Set pin_memory to false under offload_optimizer and offload_param.")),
+        ("transformers", msg("Set dataloader_pin_memory to False.")),
+        (None, msg("Set the DataLoader's pin_memory to False.")),
     ],
 }
 

@@ -3,6 +3,7 @@
 from rankwatch.diagnosis.memory.growth import Point
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.memory import MemoryHolders, Surroundings, is_within
+from rankwatch.model.messages import msg
 from rankwatch.model.process import SECOND, ProcessMemory
 from rankwatch.model.record import Record
 from rankwatch.model.report import Holder
@@ -123,12 +124,18 @@ def list_holders(
     """Largest first. No byte is in two of them, except that `pinned` is a part of its rank."""
     holders = []
     for use in ranks:
-        name = f"rank {use.rank}" if job.launcher else program_name(use.member.command) or "the job"
+        name = (
+            msg("rank {rank}", rank=use.rank)
+            if job.launcher
+            else program_name(use.member.command) or msg("the job")
+        )
         holders.append(Holder("rank", name, use.own, use.member.key.pid, use.rank))
         if use.workers:
-            holders.append(Holder("workers", f"workers of {name}", use.workers, rank=use.rank))
+            workers = msg("workers of {process}", process=name)
+            holders.append(Holder("workers", workers, use.workers, rank=use.rank))
         if use.pinned >= _WORTH_NAMING * limit:
-            holders.append(Holder("pinned", f"pinned by {name}", use.pinned, rank=use.rank))
+            pinned = msg("pinned by {process}", process=name)
+            holders.append(Holder("pinned", pinned, use.pinned, rank=use.rank))
     if (launcher := job.launcher_member) and (memory := launcher.memory):
         name = program_name(launcher.command) or launcher.process.comm
         holders.append(Holder("launcher", name, memory.anon, launcher.key.pid))
@@ -157,7 +164,7 @@ def list_holders(
         left -= neighbour.size
     holders += [each for each in neighbours[:_MAX_NEIGHBOURS] if each.size >= _WORTH_NAMING * limit]
     if rest := sum(each.size for each in neighbours if each not in holders):
-        holders.append(Holder("process", "smaller processes", rest))
+        holders.append(Holder("process", msg("smaller processes"), rest))
     return sorted(holders, key=lambda each: -each.size)
 
 
@@ -165,10 +172,13 @@ def _shared_memory(size: int, holders: MemoryHolders | None) -> list[Holder]:
     """A tmpfs is named only if it can account for most of it: others may have filled it."""
     mounts = holders.tmpfs if holders else []
     mount = min(mounts, key=lambda each: abs(each.used - size), default=None)
+    unnamed = Holder("shmem", msg("shared memory"), size)
     if not mount or mount.in_files < size / 2:
-        return [Holder("shmem", "shared memory", size)]
-    named = Holder("tmpfs", f"files in {mount.mount_point}", min(mount.in_files, size))
+        return [unnamed]
+    named = Holder(
+        "tmpfs", msg("files in {path}", path=mount.mount_point), min(mount.in_files, size)
+    )
     if mount.largest_file and _MOST * mount.in_files <= mount.largest_size:
         named = Holder("tmpfs", mount.largest_file, mount.largest_size)
     rest = size - named.size
-    return [named, Holder("shmem", "shared memory", rest)] if rest > (1 - _MOST) * size else [named]
+    return [named, unnamed.replace(size=rest)] if rest > (1 - _MOST) * size else [named]

@@ -5,10 +5,11 @@ from rankwatch.diagnosis.case import Case, Verdict
 from rankwatch.diagnosis.memory.advice import advise
 from rankwatch.diagnosis.memory.oom_limit import COUNTED, Shortage, counted_shortage, find_shortage
 from rankwatch.diagnosis.memory.patterns import MemoryPattern, surroundings_of
+from rankwatch.model.messages import msg
 from rankwatch.model.oom_daemons import memory_watchdog
 from rankwatch.model.text import name_cgroup, size
 
-_NOT_THE_GPU = "GPU memory: a lack of that raises an exception, it does not kill."
+_NOT_THE_GPU = msg("GPU memory: CUDA out of memory raises an exception, not a kill.")
 # Ray's monitor acts at 95% by default; with more free than this, raylet had another reason.
 _RAY_THRESHOLD = 0.15
 _PLENTY = 0.3
@@ -18,7 +19,7 @@ _CURRENT_SAMPLE_SECONDS = 10
 
 
 def explain_oom_kill(case: Case) -> Verdict | None:
-    killed = f"{case.title} was killed by the kernel"
+    killed = msg("{process} was killed by the kernel", process=case.title)
     shortage = find_shortage(case.member)
     if not shortage and case.counted_kill:
         shortage = counted_shortage(case.counted_kill, surroundings_of(case.job, case.member))
@@ -30,9 +31,17 @@ def explain_oom_kill(case: Case) -> Verdict | None:
         return Verdict(
             "unknown",
             "unknown",
-            f"{killed}'s OOM killer, which was set off on request.",
-            basis=["The OOM killer ran for SysRq-f, not for a failed allocation."],
-            missing=["Who triggered SysRq-f; see the kernel log and any memory watchdog's."],
+            msg(
+                "{process} was killed by the kernel's out-of-memory (OOM) killer, which was "
+                "triggered on request.",
+                process=case.title,
+            ),
+            basis=[msg("The OOM killer ran because of SysRq-f, not because an allocation failed.")],
+            missing=[
+                msg(
+                    "Who triggered SysRq-f. See the kernel log, and the log of any memory watchdog."
+                )
+            ],
         )
     return explain_shortage_of_memory(case, shortage, killed)
 
@@ -42,7 +51,8 @@ def explain_shortage_of_memory(case: Case, shortage: Shortage, killed: str) -> V
     verdict = Verdict(
         "oom_host",
         "observed" if shortage.observed else "inferred",
-        f"{killed}: the host ran out of memory.",
+        # Translators: {was_killed} is a clause such as "Rank 1 was killed by the kernel".
+        msg("{was_killed}: the host ran out of memory (OOM).", was_killed=killed),
         advice=advise(pattern),
         basis=[shortage.basis],
         ruled_out=[_NOT_THE_GPU],
@@ -50,23 +60,51 @@ def explain_shortage_of_memory(case: Case, shortage: Shortage, killed: str) -> V
     host = pattern.around.host if pattern.around else None
     free = size(host.available) if host and host.available > _ROOM * host.total else None
     if shortage.scope == "cgroup":
-        limit = f" of {size(shortage.limit)}" if shortage.limit else ""
-        owner = name_cgroup(shortage.cgroup, pattern.job.pod) if shortage.cgroup else "its cgroup"
+        owner = (
+            name_cgroup(shortage.cgroup, pattern.job.pod) if shortage.cgroup else msg("its cgroup")
+        )
         verdict.cause = "oom_cgroup"
-        verdict.summary = f"{killed}: {owner} reached its memory limit{limit}."
         if free:
-            verdict.ruled_out.insert(0, f"The host's RAM: {free} was available there.")
-        if not shortage.limit:
-            verdict.missing = ["Which cgroup's limit it was: the kernel log left that line out."]
+            verdict.ruled_out.insert(
+                0, msg("The host's RAM: {size} was available there.", size=free)
+            )
+        if shortage.limit:
+            verdict.summary = msg(
+                "{was_killed}: {cgroup} ran out of memory (OOM) at its limit of {size}.",
+                was_killed=killed,
+                cgroup=owner,
+                size=size(shortage.limit),
+            )
+        else:
+            verdict.summary = msg(
+                "{was_killed}: {cgroup} ran out of memory (OOM) at its limit.",
+                was_killed=killed,
+                cgroup=owner,
+            )
+            verdict.missing = [
+                msg("Which cgroup's limit was reached: the kernel log lacks that line.")
+            ]
     elif shortage.scope != "host":
         verdict.cause = "oom_numa"
-        verdict.summary = f"{killed}: the NUMA nodes that it is bound to ran out of memory."
+        verdict.summary = msg(
+            "{was_killed}: the NUMA nodes that it is bound to ran out of memory (OOM).",
+            was_killed=killed,
+        )
         if free:
-            verdict.ruled_out.insert(0, f"The whole host: other nodes had room, {free} in all.")
+            verdict.ruled_out.insert(
+                0,
+                msg("The host's RAM: {size} was available in all, on other NUMA nodes.", size=free),
+            )
         verdict.advice = [
-            "A cpuset confines it: widen AllowedMemoryNodes= or cpuset.mems (Slurm: --mem-bind)."
+            msg(
+                "Add NUMA nodes to the process's cpuset: AllowedMemoryNodes= or cpuset.mems "
+                "(Slurm: --mem-bind)."
+            )
             if shortage.scope == "cpuset"
-            else "A memory policy confines it: use numactl --preferred instead of --membind."
+            else msg(
+                "Change the process's NUMA memory policy: use numactl --preferred instead of "
+                "--membind."
+            )
         ]
     return verdict
 
@@ -78,10 +116,20 @@ def explain_watchdog_kill(case: Case) -> Verdict | None:
         return None
     around = surroundings_of(case.job, case.member)
     shortage = Shortage("host", False, "", ahead_of_it=True)
-    state, free_share = "", None
+    killed = msg(
+        "{process} was killed by the out-of-memory (OOM) watchdog {watchdog}",
+        process=case.title,
+        watchdog=watchdog.name,
+    )
+    summary, free_share = msg("{clause}.", clause=killed), None
     if around:
         host, tightest = around.host, around.tightest if watchdog.sees_cgroups else None
-        state = f" while {size(host.available)} of the host's {size(host.total)} was available"
+        summary = msg(
+            "{was_killed} while {available} of the host's {total} was available.",
+            was_killed=killed,
+            available=size(host.available),
+            total=size(host.total),
+        )
         free_share = host.available / host.total
         if tightest and tightest.limit and tightest.room / tightest.limit < free_share:
             shortage = shortage.replace(
@@ -92,16 +140,23 @@ def explain_watchdog_kill(case: Case) -> Verdict | None:
         return None
 
     pattern = case.memory_pattern = memory_pattern(case, shortage)
-    advice = [f"If that much may be used, change {watchdog.setting}."]
+    advice: list[str] = [
+        msg("If the job may use that much memory, change {setting}.", setting=watchdog.setting)
+    ]
     if free_share is None or free_share < _PLENTY:
-        advice = [*advise(pattern), f"{watchdog.name}'s threshold is {watchdog.setting}."]
+        threshold = msg(
+            "To adjust when {watchdog} kills, change {setting}.",
+            watchdog=watchdog.name,
+            setting=watchdog.setting,
+        )
+        advice = [*advise(pattern), threshold]
     return Verdict(
         "oom_daemon",
         "observed" if watchdog.kills_for_nothing_else else "inferred",
-        f"{case.title} was killed by the memory watchdog {watchdog.name}{state}.",
+        summary,
         advice=advice,
-        basis=[f"{case.name_sender(sender)} sent the signal."],
-        ruled_out=["The kernel's OOM killer, so dmesg has nothing on it.", _NOT_THE_GPU],
+        basis=[msg("{sender} sent the signal.", sender=case.name_sender(sender))],
+        ruled_out=[msg("The kernel's OOM killer, so dmesg does not show this kill."), _NOT_THE_GPU],
     )
 
 
@@ -109,14 +164,24 @@ def _at_an_unseen_limit(killed: str) -> Verdict:
     return Verdict(
         "unknown",
         "unknown",
-        f"{killed} for lack of memory, at a limit that cannot be seen from here.",
+        msg(
+            "{was_killed}: out of memory (OOM), at a limit that rankwatch cannot see.",
+            was_killed=killed,
+        ),
         advice=[
-            "Use less memory, or find the limit: that of a pod or a slice around its cgroup, or a "
-            "NUMA binding. The host's kernel log names it."
+            msg(
+                "Use less memory, or find the limit in the host's kernel log (dmesg). It can be "
+                "that of a pod, a parent slice or a NUMA binding."
+            )
         ],
         basis=[COUNTED],
-        ruled_out=["Its own cgroup's limit, which was not hit.", _NOT_THE_GPU],
-        missing=["Whose limit it was: the host still had room when it was last sampled."],
+        ruled_out=[
+            msg("The limit of the process's own cgroup, which was not reached."),
+            _NOT_THE_GPU,
+        ],
+        missing=[
+            msg("Which limit was reached: the host still had free memory at the last sample.")
+        ],
     )
 
 

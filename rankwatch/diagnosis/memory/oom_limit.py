@@ -4,6 +4,7 @@ from signal import SIGKILL
 
 from rankwatch.model.evidence import Member
 from rankwatch.model.memory import Surroundings
+from rankwatch.model.messages import join, msg
 from rankwatch.model.process import CountedKill, OomKill, OomScope
 from rankwatch.model.record import Record
 
@@ -11,8 +12,7 @@ from rankwatch.model.record import Record
 _AT_THE_LIMIT = 0.98
 # By the last sample, which is a moment older.
 _NEARLY_FULL = 0.85
-_COUNT_ROSE = "Its cgroup's count of OOM kills rose as it was killed"
-COUNTED = f"{_COUNT_ROSE}."
+COUNTED = msg("The cgroup's count of OOM kills rose when the process was killed.")
 
 
 class Shortage(Record):
@@ -34,22 +34,28 @@ def find_shortage(member: Member) -> Shortage | None:
         return None
     kill = kill or OomKill(time=0)
     if kill.scope:
-        basis = "The kernel's OOM killer was seen choosing and killing it."
+        basis = msg("The kernel's OOM killer was seen choosing and killing this process.")
         return Shortage(kill.scope, True, basis, kill.limit, kill.limit_cgroup, kill.usage)
 
     full = bool(kill.limit and kill.usage and kill.usage >= _AT_THE_LIMIT * kill.limit)
     fullest = (kill.limit, kill.limit_cgroup, kill.usage) if full else (None, None, None)
     if logged and logged.scope:
-        basis = "The kernel log names it as the OOM killer's victim."
+        basis = msg("The kernel log says that the OOM killer killed this process.")
         if logged.scope != "cgroup":
             return Shortage(logged.scope, True, basis)
         if logged.limit_cgroup in (None, kill.limit_cgroup) and full:
             return Shortage("cgroup", True, basis, *fullest)
         return Shortage("cgroup", True, basis, logged.limit, logged.limit_cgroup)
     if full and not logged:
-        basis = "The OOM killer killed it while the allocating cgroup was at its limit."
+        basis = msg(
+            "The OOM killer killed this process while the cgroup that asked for memory was at its "
+            "limit."
+        )
         return Shortage("cgroup", False, basis, *fullest)
-    basis = "The OOM killer killed it while no cgroup was at its limit; a NUMA node may have been."
+    basis = msg(
+        "The OOM killer killed this process while no cgroup was at its limit. A NUMA node may "
+        "have been full."
+    )
     return Shortage("host", False, basis)
 
 
@@ -64,5 +70,5 @@ def counted_shortage(kill: CountedKill, around: Surroundings | None) -> Shortage
     if kill.limit_cgroup and (kill.limit_is_certain or is_full or (had_room and not host_is_full)):
         return Shortage("cgroup", False, COUNTED, kill.limit, kill.limit_cgroup, kill.limit)
     if host_is_full:
-        return Shortage("host", False, f"{_COUNT_ROSE}, with the host's RAM used up.")
+        return Shortage("host", False, join([COUNTED, msg("The host's RAM was used up.")]))
     return None

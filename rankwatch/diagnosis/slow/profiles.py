@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from rankwatch.diagnosis.hangs.messages import NO_STACK, NO_STACK_NEAR_LIMIT
 from rankwatch.diagnosis.slow.time_uses import (
     CPU,
     SIDE_WORK,
@@ -14,6 +15,7 @@ from rankwatch.diagnosis.slow.time_uses import (
 from rankwatch.model.averages import mean, median
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.folding import some_ranks
+from rankwatch.model.messages import join, msg, plural
 from rankwatch.model.pace import (
     LATE_RANKS,
     LEAST_LOSS,
@@ -31,15 +33,26 @@ from rankwatch.model.pace import (
 )
 from rankwatch.model.process import SECOND
 from rankwatch.model.slowdowns import Pace, PacePoint, Slow
-from rankwatch.model.text import duration, sentence, timestamp
+from rankwatch.model.text import duration, name_pid, sentence, timestamp
 
 _STANDARD_ERRORS = 2.5
+_THROTTLING = {
+    "heat": msg("overheating"),
+    "power cap": msg("power cap"),
+    "power brake": msg("power brake"),
+    "hardware slowdown": msg("hardware slowdown"),
+}
 _GPU_ADVICE = {
-    "heat": "Have an administrator check its cooling (nvidia-smi -q -d TEMPERATURE).",
-    "power cap": "Compare its power limit with the others' (nvidia-smi -q -d POWER; -pl sets it).",
-    "power brake": "Have an administrator check the node's power supplies.",
-    "hardware slowdown": "Have an administrator check its cooling and the node's power supplies.",
-    None: "Reset its clocks, which may be locked (nvidia-smi -rgc and -rac, as root).",
+    "heat": msg("Ask an administrator to check the GPU's cooling (nvidia-smi -q -d TEMPERATURE)."),
+    "power cap": msg(
+        "Compare the GPU's power limit with that of the others (nvidia-smi -q -d POWER; -pl sets "
+        "it)."
+    ),
+    "power brake": msg("Ask an administrator to check the node's power supplies."),
+    "hardware slowdown": msg(
+        "Ask an administrator to check the GPU's cooling and the node's power supplies."
+    ),
+    None: msg("Reset the GPU's clocks, which may be locked (nvidia-smi -rgc and -rac, as root)."),
 }
 
 
@@ -82,7 +95,7 @@ def percent(share: float) -> str:
 class _Judge:
     def __init__(self, job: JobEvidence, profile: Profile, is_over: bool) -> None:
         self._job, self._profile, self._whole = job, profile, merged(profile.intervals)
-        self._is, self._costs = ("was", "cost") if is_over else ("is", "costs")
+        self._is_over = is_over
         self._rank = RankProfile(job, profile, profile.ranks[0])
         self._peer = None if profile.peer is None else RankProfile(job, profile, profile.peer)
         self._uses = self._rank.uses(self._peer)
@@ -142,25 +155,31 @@ class _Judge:
             lost = min(lost, excess)
         others = [rank for rank in whole.waits if rank not in ranks]
         theirs, own = median(whole.waits[n] for n in others), mean(whole.waits[n] for n in ranks)
-        basis = (
-            f"{sentence(some_ranks(others))} waited {percent(theirs)} of the time, and "
-            f"{some_ranks(ranks)} {percent(own)}, in {self._samples}."
+        basis = msg(
+            "{others} waited {their_share} of the time, and {late} {share}, in {samples}.",
+            others=sentence(some_ranks(others)),
+            their_share=percent(theirs),
+            late=some_ranks(ranks),
+            share=percent(own),
+            samples=self._samples,
         )
-        spent = (
-            f"That took {percent(share_of(self._uses, use.reason))} of its time, and "
-            f"{percent(share_of(self._uses, use.reason) - excess)} of rank {self._profile.peer}'s."
+        share = share_of(self._uses, use.reason)
+        spent = msg(
+            "Rank {rank} spent {share} of its time on this, and rank {other} {their_share}.",
+            rank=ranks[0],
+            share=percent(share),
+            other=self._profile.peer,
+            their_share=percent(share - excess),
         )
-        blame = self._blame(lost, "up to" if is_upper_bound else "about")
-        summary = f"{blame}: {self._it} {self._is} {use.doing}."
+        # Translators: the slow rank, as in "it is waiting for storage".
+        subject = msg("it") if len(ranks) == 1 else self._first_rank
+        summary = self._blame(lost, is_upper_bound, self._is(subject, use.doing))
         slow = self._slow(ranks, lost, use.reason, summary, use.advice, [basis, spent])
         if not self._rank.has_stacks:
-            why = "`rankwatch doctor` says what it takes to read that"
-            if use.reason == "slow.swap":
-                why = "that is not read so close to a memory limit"
-            slow.missing.append(f"Its Python stack: {why}.")
+            slow.missing.append(NO_STACK_NEAR_LIMIT if use.reason == "slow.swap" else NO_STACK)
         if is_upper_bound:
             slow.missing.append(
-                "Whether its GPU had queued work meanwhile, which would lower the cost."
+                msg("Whether the rank's GPU had queued work meanwhile, which would lower the cost.")
             )
         return slow
 
@@ -189,14 +208,26 @@ class _Judge:
         reason = min(
             reasons, key=lambda name: (-reasons[name], name == "hardware slowdown"), default=None
         )
-        why = f"throttled ({reason}) to" if reason else "clocked down to"
-        gpu = "its GPU" if len(ranks) == 1 else f"the GPU of rank {ranks[0]}"
-        summary = (
-            f"{self._blame(self._lost, 'up to')}: {gpu} {self._is} {why} {own:,.0f} MHz, "
-            f"against {median(theirs):,.0f} MHz for the others."
+        clocks = {"clock": f"{own:,.0f}", "theirs": f"{median(theirs):,.0f}"}
+        if reason:
+            state = msg(
+                "throttled ({reason}) to {clock} MHz, against {theirs} MHz for the others",
+                reason=_THROTTLING.get(reason, reason),
+                **clocks,
+            )
+        else:
+            state = msg(
+                "running at only {clock} MHz, against {theirs} MHz for the others", **clocks
+            )
+        gpu = msg("its GPU") if len(ranks) == 1 else msg("the GPU of rank {rank}", rank=ranks[0])
+        summary = self._blame(self._lost, True, self._is(gpu, state))
+        advice: list[str] = [
+            _GPU_ADVICE.get(reason, _GPU_ADVICE["heat"]),
+            msg("Use another GPU until this one is fixed."),
+        ]
+        basis = msg(
+            "NVML's clock readings over {duration}, while the GPUs were busy.", duration=self._span
         )
-        advice = [_GPU_ADVICE.get(reason, _GPU_ADVICE["heat"]), "Until then, use another GPU."]
-        basis = f"NVML's clocks over {self._span}, while the GPUs were busy."
         slow = self._slow(
             ranks,
             self._lost,
@@ -205,7 +236,9 @@ class _Judge:
             advice,
             [basis],
         )
-        slow.missing.append("How long its kernels take; those bound by memory lose less.")
+        slow.missing.append(
+            msg("How long the GPU's kernels take. Memory-bound kernels lose less time.")
+        )
         return slow
 
     def _uneven(self) -> Slow | None:
@@ -218,13 +251,24 @@ class _Judge:
         lost -= self._rank.share_between_steps - share_of(self._uses, SIDE_WORK)
         if self._is_pipeline or self._whole.is_rough or self._widest_gap > lost / 2:
             return None
-        summary = (
-            f"The slowest rank changes from step to step, which {self._costs} the job about "
-            f"{percent(lost)} of its time."
+        changes = (
+            msg(
+                "The slowest rank changed from step to step, which cost the job about {share} of "
+                "its time.",
+                share=percent(lost),
+            )
+            if self._is_over
+            else msg(
+                "The slowest rank changes from step to step, which costs the job about {share} of "
+                "its time.",
+                share=percent(lost),
+            )
         )
-        basis = (
-            f"A rank waited for another {percent(self._lost)} of the time, and no rank much less "
-            f"than the others, in {self._samples}."
+        basis = msg(
+            "The ranks waited for each other {share} of the time, and no rank much less than the "
+            "others, in {samples}.",
+            share=percent(self._lost),
+            samples=self._samples,
         )
         for use in self._uses:
             both = mean(share_of(each, use.reason) for each in (self._uses, self._peer_uses))
@@ -232,10 +276,11 @@ class _Judge:
                 use.reason not in (WORK, SLEEP, *lacking)
                 and both >= lost / len(self._whole.ranks) / 2
             ):
-                summary += f" Rank {self._profile.ranks[0]} {self._is} at times {use.doing}."
+                doing = self._first_is(msg("sometimes {doing}", doing=use.doing))
+                summary = join([changes, msg("{clause}.", clause=doing)])
                 return self._slow([], lost, "slow.uneven", summary, use.advice, [basis])
-        summary += f" Most likely the data {self._is} uneven."
-        advice = (
+        summary = join([changes, msg("The likely cause is uneven data.")])
+        advice = msg(
             "Give the ranks batches of equal cost: group samples by length (Trainer: "
             "group_by_length), pack sequences, or accumulate gradients over more batches."
         )
@@ -247,31 +292,58 @@ class _Judge:
         if not now or not profile.usual or self._widest_gap >= self._lost / 2:
             return None
         lost = 1 - profile.usual / max(now * (1 - side), 1e-9)
-        what = "a step" if profile.unit == "step" else "the time between collectives"
-        summary = (
-            f"The whole job {self._is} slower than before, which {self._costs} about "
-            f"{percent(lost)} of its time: {what} went from {duration(profile.usual)} to "
-            f"{duration(now)}."
+        times = {"before": duration(profile.usual), "now": duration(now)}
+        change = (
+            msg("a step went from {before} to {now}", **times)
+            if profile.unit == "step"
+            else msg("the time between collectives went from {before} to {now}", **times)
+        )
+        slower = (
+            msg(
+                "The whole job was slower than before, which cost about {share} of its time: "
+                "{change}.",
+                share=percent(lost),
+                change=change,
+            )
+            if self._is_over
+            else msg(
+                "The whole job is slower than before, which costs about {share} of its time: "
+                "{change}.",
+                share=percent(lost),
+                change=change,
+            )
         )
         waiting, before = mean(self._whole.waits.values()), profile.usual_waiting or 0
-        basis = f"The ranks waited {percent(waiting)} of the time, and {percent(before)} before."
+        basis = msg(
+            "The ranks waited {share} of the time, and {before} before.",
+            share=percent(waiting),
+            before=percent(before),
+        )
         found = largest_excess(self._uses, [])
         if waiting - before * (1 - lost) >= lost / 2 or not found:
-            summary += " The time goes to collectives, or to the GPUs."
-            advice = [
-                "Check the links and the GPUs (ibstat, nvidia-smi -q -d PERFORMANCE), and whether "
-                "batches or sequences have grown."
+            where = msg("The time is spent in collectives, or on the GPUs.")
+            advice: list[str] = [
+                msg(
+                    "Check the network links and the GPUs (ibstat, nvidia-smi -q -d PERFORMANCE), "
+                    "and whether batches or sequences have grown."
+                )
             ]
         else:
             rare = (each for each in self._uses if each.reason not in (WORK, SLEEP, SIDE_WORK))
             use = max(rare, key=lambda each: each.share, default=found[0])
             use = use if use.share >= lost / 2 else found[0]
-            summary += (
-                f" Rank {profile.ranks[0]} {self._is} {use.doing} {percent(use.share)} of the time."
+            where = msg(
+                "{rank_is_doing} {share} of the time.",
+                rank_is_doing=self._first_is(use.doing),
+                share=percent(use.share),
             )
             is_plain = use.reason in (WORK, SLEEP)
-            advice = ["Look at what has changed at that line."] if is_plain else use.advice
-        return self._slow([], lost, "slow.whole_job", summary, advice, [basis])
+            advice = (
+                [msg("Check what has changed in the code or the data at that line.")]
+                if is_plain
+                else use.advice
+            )
+        return self._slow([], lost, "slow.whole_job", join([slower, where]), advice, [basis])
 
     def _slow(
         self,
@@ -285,21 +357,45 @@ class _Judge:
         since = timestamp(self._profile.since + self._job.node.clock_offset)
         return Slow(sorted(ranks), since, round(lost, 2), summary, advice, reason, basis=basis)
 
-    def _blame(self, lost: float, about: str = "about") -> str:
-        ranks, share = self._profile.ranks, f"the job {about} {percent(lost)} of its time"
-        if len(ranks) == 1:
-            name = f"Rank {ranks[0]} (pid {self._profile.pid})"
-            return f"{name} {self._is} slow and {self._costs} {share}"
-        are = "are" if self._is == "is" else "were"
-        return f"{sentence(some_ranks(ranks))} {are} slow and cost {share}"
+    def _blame(self, lost: float, is_upper_bound: bool, why: str) -> str:
+        ranks = self._profile.ranks
+        values = {
+            "who": sentence(self._first_rank if len(ranks) == 1 else some_ranks(ranks)),
+            "share": msg("up to {percent}", percent=percent(lost))
+            if is_upper_bound
+            else msg("about {percent}", percent=percent(lost)),
+            "why": why,
+        }
+        if self._is_over:
+            return plural(
+                len(ranks),
+                "{who} was slow and cost the job {share} of its time: {why}.",
+                "{who} were slow and cost the job {share} of its time: {why}.",
+                **values,
+            )
+        return plural(
+            len(ranks),
+            "{who} is slow and costs the job {share} of its time: {why}.",
+            "{who} are slow and cost the job {share} of its time: {why}.",
+            **values,
+        )
+
+    def _is(self, subject: str, doing: str) -> str:
+        if self._is_over:
+            # Translators: {doing} is a phrase such as "waiting for storage".
+            return msg("{subject} was {doing}", subject=subject, doing=doing)
+        return msg("{subject} is {doing}", subject=subject, doing=doing)
+
+    def _first_is(self, doing: str) -> str:
+        return self._is(sentence(msg("rank {rank}", rank=self._profile.ranks[0])), doing)
 
     def _side_work(self) -> float:
         return share_of(self._uses, SIDE_WORK) - share_of(self._peer_uses, SIDE_WORK)
 
     @property
-    def _it(self) -> str:
-        ranks = self._profile.ranks
-        return "it" if len(ranks) == 1 else f"rank {ranks[0]} (pid {self._profile.pid})"
+    def _first_rank(self) -> str:
+        name, pid = msg("rank {rank}", rank=self._profile.ranks[0]), self._profile.pid
+        return msg("{name} ({details})", name=name, details=name_pid(pid)) if pid else name
 
     @property
     def _widest_gap(self) -> float:
@@ -322,4 +418,9 @@ class _Judge:
 
     @property
     def _samples(self) -> str:
-        return f"{self._whole.rounds:,} samples over {self._span}"
+        return plural(
+            self._whole.rounds,
+            "{count} sample over {duration}",
+            "{count} samples over {duration}",
+            duration=self._span,
+        )

@@ -7,6 +7,7 @@ from itertools import groupby
 from rankwatch.model import pace
 from rankwatch.model.averages import mean
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.messages import join, msg, plural
 from rankwatch.model.pace import Activity, CpuUse, Profile, merged
 from rankwatch.model.process import SECOND
 from rankwatch.model.slowdowns import TimeUse
@@ -19,53 +20,65 @@ _A_PAUSE = SECOND // 2
 _THROTTLED = 0.1
 _OVERSUBSCRIBED = 1.3
 
-_STORAGE = "Copy the data to a local disk, or check the file system and its server (iostat -x)."
-_BY_STATE = {
-    pace.COLLECTING: (
-        "slow.garbage_collection",
-        "in Python's garbage collector",
-        "Call gc.freeze() after the set-up, or gc.disable() and then gc.collect() at the same "
-        "step on every rank (Megatron: --manual-gc).",
-    ),
-    pace.STORAGE: ("slow.storage", "waiting for storage{at}", _STORAGE),
-    pace.PAGING: ("slow.storage", "waiting for the pages of a mapped file{at}", _STORAGE),
-    pace.NETWORK: (
-        "slow.network",
-        "waiting on a network connection{at}",
-        "Move that call to a background thread, or make it less often.",
-    ),
-    pace.STOPPED: (
-        "slow.stopped",
-        "being paused again and again",
-        "Detach the profiler or debugger (py-spy has --nonblocking), or end the tool that sends "
-        "it SIGSTOP.",
-    ),
-    pace.SLEEPING: (
-        SLEEP,
-        "sleeping or blocked{at}",
-        "Remove the wait{at}, or move it to a background thread.",
-    ),
-    pace.RUNNING: (
-        WORK,
-        "computing{at}",
-        "Share the work{at} evenly among the ranks, or move it out of the training step.",
-    ),
-}
-_MORE_WORKERS = (
+_STORAGE = msg(
+    "Copy the data to a local disk, or check the file system and its server (iostat -x)."
+)
+_MORE_WORKERS = msg(
     "Raise the DataLoader's num_workers (Trainer: dataloader_num_workers) if cores are free, or "
     "prepare the data ahead of time."
 )
-_WORKERS = {
-    pace.RUNNING: ("computing", _MORE_WORKERS),
-    pace.COLLECTING: ("collecting garbage", "Call gc.freeze() before the DataLoader starts."),
-    pace.STORAGE: ("waiting for storage", f"{_STORAGE} A higher num_workers reads more at once."),
+# Translators: these follow "Rank 1 is", or "its workers are".
+_DOING = {
+    pace.COLLECTING: msg("in Python's garbage collector"),
+    pace.STORAGE: msg("waiting for storage"),
+    pace.PAGING: msg("waiting for the pages of a mapped file"),
+    pace.NETWORK: msg("waiting on a network connection"),
+    pace.STOPPED: msg("being paused again and again"),
+    pace.SLEEPING: msg("sleeping or blocked"),
+    pace.RUNNING: msg("computing"),
+}
+_BY_STATE = {
+    pace.COLLECTING: (
+        "slow.garbage_collection",
+        msg(
+            "Call gc.freeze() after the set-up, or gc.disable() and then gc.collect() at the same "
+            "step on every rank (Megatron: --manual-gc)."
+        ),
+    ),
+    pace.STORAGE: ("slow.storage", _STORAGE),
+    pace.PAGING: ("slow.storage", _STORAGE),
     pace.NETWORK: (
-        "waiting on a network connection",
-        "Keep a local copy of the data, or raise the DataLoader's num_workers and prefetch_factor.",
+        "slow.network",
+        msg("Move the network call to a background thread, or make it less often."),
+    ),
+    pace.STOPPED: (
+        "slow.stopped",
+        msg(
+            "Detach the profiler or debugger (py-spy has --nonblocking), or end the tool that "
+            "sends SIGSTOP to the rank."
+        ),
+    ),
+}
+_WORKERS = {
+    pace.RUNNING: (_DOING[pace.RUNNING], _MORE_WORKERS),
+    pace.COLLECTING: (
+        msg("collecting garbage"),
+        msg("Call gc.freeze() before the DataLoader starts."),
+    ),
+    pace.STORAGE: (
+        _DOING[pace.STORAGE],
+        join([_STORAGE, msg("A higher num_workers reads more at once.")]),
+    ),
+    pace.NETWORK: (
+        _DOING[pace.NETWORK],
+        msg(
+            "Keep a local copy of the data, or raise the DataLoader's num_workers and "
+            "prefetch_factor."
+        ),
     ),
     pace.SLEEPING: (
-        "sleeping or blocked",
-        "Raise the DataLoader's num_workers and prefetch_factor.",
+        _DOING[pace.SLEEPING],
+        msg("Raise the DataLoader's num_workers and prefetch_factor."),
     ),
 }
 _WORKERS[pace.PAGING] = _WORKERS[pace.STORAGE]
@@ -154,25 +167,48 @@ class RankProfile:
             return TimeUse("slow.data_loader", share, *self._data_loader(group))
         swap = max((each.swap for each in self._cpu), default=0)
         if key == pace.PAGING and swap:
-            advice = "Give the job more memory, or turn swap off for it (memory.swap.max=0)."
-            return TimeUse("slow.swap", share, f"swapping, with {size(swap)} in swap", [advice])
-        reason, doing, advice = _BY_STATE[key]
+            advice = msg("Give the job more memory, or turn swap off for it (memory.swap.max=0).")
+            return TimeUse(
+                "slow.swap", share, msg("swapping, with {size} in swap", size=size(swap)), [advice]
+            )
         theirs = [each for each in peer.samples if each.state == key] if peer else []
-        at = _at(group, theirs)
-        return TimeUse(reason, share, doing.format(at=at), [advice.format(at=at)])
+        place = None if key in (pace.COLLECTING, pace.STOPPED) else _busiest_place(group, theirs)
+        if key == pace.SLEEPING:
+            reason = SLEEP
+            advice = msg(
+                "Remove {the_wait}, or move it to a background thread.",
+                the_wait=_at(msg("the wait"), place),
+            )
+        elif key == pace.RUNNING:
+            reason = WORK
+            advice = msg(
+                "Share {the_work} evenly among the ranks, or move it out of the training step.",
+                the_work=_at(msg("the work"), place),
+            )
+        else:
+            reason, advice = _BY_STATE[key]
+        return TimeUse(reason, share, _at(_DOING[key], place), [advice])
 
     def _data_loader(self, group: list[Activity]) -> tuple[str, list[str]]:
         loading = [each for each in self._workers if each.phase == "fetching data"]
         ((state, _),) = Counter(each.state for each in loading or group).most_common(1)
-        doing, advice = _WORKERS.get(state, _WORKERS[pace.SLEEPING])
-        at = _at([each for each in loading or group if each.state == state], [])
+        what, advice = _WORKERS.get(state, _WORKERS[pace.SLEEPING])
+        doing = _at(
+            what, _busiest_place([each for each in loading or group if each.state == state], [])
+        )
         if loading:
-            return f"waiting for its DataLoader, whose workers are {doing}{at}", [advice]
+            return msg("waiting for its DataLoader, whose workers are {doing}", doing=doing), [
+                advice
+            ]
         if self._workers:
-            keep = "Set the DataLoader's persistent_workers=True, and raise its prefetch_factor."
-            return "waiting for its DataLoader", [keep]
-        use_workers = "Set the DataLoader's num_workers above 0 (Trainer: dataloader_num_workers)."
-        return f"loading data without workers, {doing}{at}", [use_workers]
+            keep = msg(
+                "Set the DataLoader's persistent_workers=True, and raise its prefetch_factor."
+            )
+            return msg("waiting for its DataLoader"), [keep]
+        use_workers = msg(
+            "Set the DataLoader's num_workers above 0 (Trainer: dataloader_num_workers)."
+        )
+        return msg("loading data without workers, {doing}", doing=doing), [use_workers]
 
     def _with_cpu(self, uses: list[TimeUse], peer: "RankProfile | None") -> list[TimeUse]:
         """Take from its computing the time in which it spun for its GPU, or had no core."""
@@ -199,16 +235,23 @@ class RankProfile:
 
     def _lack_of_cpu(self, share: float, peer: "RankProfile | None") -> TimeUse:
         latest: CpuUse = max(reversed(self._cpu), key=lambda each: each.throttled)
-        cores = _count(latest.cores, "core")
+        cores = _cores(latest.cores)
         if self._mean("throttled") >= _THROTTLED and latest.cgroup:
             where = name_cgroup(latest.cgroup, self._job.pod)
             return TimeUse(
                 "slow.cpu_throttled",
                 share,
-                f"throttled by the CPU limit of {where} ({_count(latest.quota or 0, 'core')})",
+                msg(
+                    "throttled by the CPU limit of {cgroup} ({cores})",
+                    cgroup=where,
+                    cores=_cores(latest.quota or 0),
+                ),
                 [
-                    "Raise that limit (Kubernetes: resources.limits.cpu; Docker: --cpus; systemd: "
-                    "CPUQuota), or lower OMP_NUM_THREADS and the DataLoader's num_workers."
+                    msg(
+                        "Raise the CPU limit (Kubernetes: resources.limits.cpu; Docker: --cpus; "
+                        "systemd: CPUQuota), or lower OMP_NUM_THREADS and the DataLoader's "
+                        "num_workers."
+                    )
                 ],
             )
         wanted = self._mean("runnable")
@@ -221,26 +264,39 @@ class RankProfile:
             return TimeUse(
                 "slow.threads",
                 share,
-                f"running {latest.threads} busy threads on {cores}",
+                msg(
+                    "running {threads} busy threads on {cores}", threads=latest.threads, cores=cores
+                ),
                 [
-                    f"Set OMP_NUM_THREADS (or torch.set_num_threads) to at most {latest.cores}, "
-                    "lower the DataLoader's num_workers, or give the rank more cores."
+                    msg(
+                        "Set OMP_NUM_THREADS (or torch.set_num_threads) to at most {number}, "
+                        "lower the DataLoader's num_workers, or give the rank more cores.",
+                        number=latest.cores,
+                    )
                 ],
             )
-        binding = (
+        binding = msg(
             "Give each rank cores of its own (Slurm: --cpus-per-task and --cpu-bind; taskset)."
         )
         rivals = [each.rival for each in self._cpu if each.rival]
         if not rivals:
-            return TimeUse(CPU, share, f"waiting for a free core; it may use {cores}", [binding])
+            doing = msg("waiting for a free CPU core (it is allowed {cores})", cores=cores)
+            return TimeUse(CPU, share, doing, [binding])
         rival = max(rivals, key=lambda each: (rivals.count(each), each.share))
         ranks = (
             {key.pid: rank for rank, key in self._job.pace.keys.items()} if self._job.pace else {}
         )
-        name = f"rank {ranks[rival.pid]}" if rival.pid in ranks else printable(rival.name)
-        move = [] if rival.pid in ranks else [f"Stop pid {rival.pid}, or move it to other cores."]
+        if rival.pid in ranks:
+            name: str = msg("rank {rank}", rank=ranks[rival.pid])
+            advice: list[str] = [binding]
+        else:
+            name = printable(rival.name)
+            advice = [msg("Stop pid {pid}, or move it to other cores.", pid=rival.pid), binding]
         return TimeUse(
-            CPU, share, f"sharing a core with {name} (pid {rival.pid})", [*move, binding]
+            CPU,
+            share,
+            msg("sharing a core with {name} (pid {pid})", name=name, pid=rival.pid),
+            advice,
         )
 
     def _mean(self, name: str) -> float:
@@ -280,8 +336,8 @@ def _line(activity: Activity) -> tuple[object, ...]:
     return activity.phase, *((at.file, at.line) for at in activity.frames)
 
 
-def _at(own: list[Activity], theirs: list[Activity]) -> str:
-    """Return ' in f (file:line)' for the function, and its line, with the largest excess."""
+def _busiest_place(own: list[Activity], theirs: list[Activity]) -> tuple[str, str] | None:
+    """Return the function, and its file:line, with the largest excess."""
 
     def counts(samples: list[Activity]) -> Counter[tuple[str, str, int | None]]:
         return Counter(
@@ -294,10 +350,18 @@ def _at(own: list[Activity], theirs: list[Activity]) -> str:
         by_function[file, function] += count
     for (file, function), _ in by_function.most_common(1):
         line = next(key[2] for key, _ in by_line.most_common() if key[:2] == (file, function))
-        place = short_place(file, line)
-        return printable(f" at {place}" if function == "<module>" else f" in {function} ({place})")
-    return ""
+        return printable(function), printable(short_place(file, line))
+    return None
 
 
-def _count(number: float, noun: str) -> str:
-    return f"{number:.3g} {noun}{'' if number == 1 else 's'}"
+def _at(activity: str, place: tuple[str, str] | None) -> str:
+    if not place:
+        return activity
+    function, line = place
+    if function == "<module>":
+        return msg("{activity} at {line}", activity=activity, line=line)
+    return msg("{activity} in {function} ({line})", activity=activity, function=function, line=line)
+
+
+def _cores(number: float) -> str:
+    return plural(1 if number == 1 else 2, "{cores} core", "{cores} cores", cores=f"{number:.3g}")
