@@ -9,7 +9,7 @@ from rankwatch.model.messages import msg
 from rankwatch.model.oom_daemons import memory_watchdog
 from rankwatch.model.text import name_cgroup, size
 
-_NOT_THE_GPU = msg("GPU memory: CUDA out of memory raises an exception, not a kill.")
+_NOT_THE_GPU = msg("GPU memory: a full GPU causes an exception, not a kill.")
 # Ray's monitor acts at 95% by default; with more free than this, raylet had another reason.
 _RAY_THRESHOLD = 0.15
 _PLENTY = 0.3
