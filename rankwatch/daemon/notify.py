@@ -18,6 +18,7 @@ from rankwatch.model.job_events import (
     StallReviewed,
 )
 from rankwatch.model.listings import EventRow
+from rankwatch.model.messages import msg
 from rankwatch.model.pace import Profile
 from rankwatch.model.report import MemoryWarning, Report
 from rankwatch.model.selftest import PROGRAM
@@ -127,7 +128,9 @@ class Announcer:
             }
             self._announce(job, event, STALL_ID, _WARNING, details)
         else:
-            event = EventRow("stall_cleared", now, job.id, user, "The job is no longer stalled.")
+            event = EventRow(
+                "stall_cleared", now, job.id, user, msg("The job is no longer stalled.")
+            )
             self._announce(job, event, STALL_ID, _NOTICE, {})
         self._writer.save(job)
         return [StallAnnounced(job, identity), reviewed]
@@ -152,7 +155,7 @@ class Announcer:
 
     def recovery(self, job: JobEvidence) -> None:
         now = timestamp(time.time_ns())
-        event = EventRow("slow_cleared", now, job.id, job.user, "The job is no longer slow.")
+        event = EventRow("slow_cleared", now, job.id, job.user, msg("The job is no longer slow."))
         self._announce(job, event, SLOW_ID, _NOTICE, {})
 
     def _announce(

@@ -2,15 +2,16 @@
 
 import re
 
+from rankwatch.model.messages import listed, msg
 from rankwatch.model.text import size
 
 _SIZE = r"(\d[\d.]{0,12} (?:[KMGT]iB|bytes))"
 _FIGURES = {
     "requested": rf"Tried to allocate {_SIZE}",
     "free": rf"{_SIZE} (?:is )?free",
-    "in all": rf"total capac\w+ of {_SIZE}|{_SIZE} total capacity",
+    "total": rf"total capac\w+ of {_SIZE}|{_SIZE} total capacity",
     "allocated": rf"{_SIZE} (?:is allocated by PyTorch|already allocated)",
-    "reserved but unused": rf"{_SIZE} is reserved by PyTorch but unallocated",
+    "unused": rf"{_SIZE} is reserved by PyTorch but unallocated",
     "reserved": rf"{_SIZE} reserved in total",
 }
 _SCALES = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
@@ -21,19 +22,26 @@ _TELLING_SHARE = 0.2
 def figures_in(message: str) -> tuple[str, str]:
     """Return the GPU's name, and the figures as a list."""
     found = {name: _figure(message, name) for name in _FIGURES}
+    shown = {
+        "requested": msg("{size} requested", size=found["requested"]),
+        "free": msg("{size} free", size=found["free"]),
+        "total": msg("{size} in total", size=found["total"]),
+        "allocated": msg("{size} allocated", size=found["allocated"]),
+        "unused": msg("{size} reserved but unused", size=found["unused"]),
+        "reserved": msg("{size} reserved", size=found["reserved"]),
+    }
     gpu = re.search(r"GPU (\d+)", message)
-    listed = ", ".join(f"{figure} {name}" for name, figure in found.items() if figure)
-    return gpu[0] if gpu else "its GPU", listed
+    return gpu[0] if gpu else msg("its GPU"), listed(shown[name] for name in found if found[name])
 
 
 def others_on_the_gpu(message: str) -> tuple[str, str] | None:
     """Return who else held much of the GPU by that message, and what to do about it."""
-    total, free = _bytes(_figure(message, "in all")), _bytes(_figure(message, "free"))
+    total, free = _bytes(_figure(message, "total")), _bytes(_figure(message, "free"))
     own = _bytes(_figure(message, "reserved")) or sum(
-        _bytes(_figure(message, name)) for name in ("allocated", "reserved but unused")
+        _bytes(_figure(message, name)) for name in ("allocated", "unused")
     )
-    listed = re.findall(rf"Process (\d+) has {_SIZE} memory in use", message)
-    holders = sorted((_bytes(held), pid) for pid, held in listed)
+    named = re.findall(rf"Process (\d+) has {_SIZE} memory in use", message)
+    holders = sorted((_bytes(held), pid) for pid, held in named)
     if whole := re.search(rf"this process has {_SIZE}", message):
         own = max(own, _bytes(whole[1]))
     elif holders:  # in a container, PyTorch does not recognise its own pid among them
@@ -46,15 +54,20 @@ def others_on_the_gpu(message: str) -> tuple[str, str] | None:
     if not total or others < _TELLING_SHARE * total:
         return None
     if not holders:
-        told = f"{size(others)} was held outside this process's PyTorch."
+        told = msg("{size} was in use outside this process's PyTorch.", size=size(others))
     elif len(holders) == 1:
-        told = f"Process {holders[0][1]} held {size(others)}."
+        told = msg("Process {pid} held {size}.", pid=holders[0][1], size=size(others))
     else:
-        told = f"{len(holders)} other processes held {size(others)}, pid {holders[-1][1]} the most."
-    advice = (
-        "See with nvidia-smi who else is on that GPU. End what is left of another run, or choose "
-        "a free GPU with CUDA_VISIBLE_DEVICES. If it is this job's, give each rank its own GPU, "
-        "or each part a smaller share."
+        told = msg(
+            "{count} other processes held {size}, pid {pid} the most.",
+            count=len(holders),
+            size=size(others),
+            pid=holders[-1][1],
+        )
+    advice = msg(
+        "Run nvidia-smi to see the other processes on that GPU. Kill any left from another run, "
+        "or choose a free GPU with CUDA_VISIBLE_DEVICES. If they belong to this job, give each "
+        "rank its own GPU, or each process less memory."
     )
     return told, advice
 

@@ -11,6 +11,7 @@ from rankwatch.diagnosis.raised import first_in_chain
 from rankwatch.diagnosis.rules import consequences
 from rankwatch.diagnosis.symptoms import PROMPTLY
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.messages import msg
 from rankwatch.model.process import SECOND, ProcessKey
 
 # One signal to a process group reaches a wrapper and its rank within this.
@@ -40,7 +41,10 @@ class JobCases:
             if case.member.seat:
                 self._families[case.member.seat.first].append(case)
             if case.member.role == "rank" and self.job.discovered and _is_done_with(case):
-                summary = f"{case.title} was stopped by its script, which had done its work."
+                summary = msg(
+                    "{process} was stopped by its script, which had finished its work.",
+                    process=case.title,
+                )
                 case.failed, case.verdict = False, Verdict("completed", "inferred", summary)
         self.cases = [
             case for case in everyone if case.member.role != "worker" and self._matters(case)

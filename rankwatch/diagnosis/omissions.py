@@ -3,21 +3,24 @@
 from rankwatch.diagnosis.case import Case
 from rankwatch.model.causes import cause_info
 from rankwatch.model.evidence import Member
+from rankwatch.model.messages import msg
 from rankwatch.model.process import SECOND, Omission
 from rankwatch.model.redaction import is_closed
 from rankwatch.model.text import duration
 
 _OWN: dict[Omission, str] = {
-    "output": "Some of its output: too many processes were writing.",
-    "children": "Some of its child processes: its job had too many to watch.",
-    "failed_call": "A system call that failed: another process's was being recorded.",
-    "collectives": "Its collectives: too many ranks were being counted.",
-    "system_calls": "Its output and failed calls: the probes on system calls were off.",
+    "output": msg("Some of its output: too many processes were writing."),
+    "children": msg("Some of its child processes: the job had too many to watch."),
+    "failed_call": msg(
+        "One of its failed system calls: rankwatch was busy recording another process."
+    ),
+    "collectives": msg("Its collectives: there were too many ranks to count them all."),
+    "system_calls": msg("Its output and failed system calls: the probes on system calls were off."),
 }
 # Those of other processes that could hide an earlier failure.
 _OF_OTHERS: dict[Omission, str] = {
-    "output": "Some output of the job's other processes: too many were writing.",
-    "children": "Some of the job's processes: it had too many to watch.",
+    "output": msg("Some output of the job's other processes: too many were writing."),
+    "children": msg("Some of the job's processes: there were too many to watch."),
 }
 
 
@@ -43,11 +46,23 @@ def _missing_stack(case: Case) -> list[str]:
         return []
     if around and around.unread_since:
         lasted = duration(((case.time or around.time) - around.unread_since) / SECOND)
-        what = "stack" if has_probes else "stack and exact size"
-        return [f"Its {what} in the last {lasted}: it was too near a limit to read."]
+        if has_probes:
+            return [
+                msg(
+                    "Its stack in the last {duration}: memory was too near the limit to read it.",
+                    duration=lasted,
+                )
+            ]
+        return [
+            msg(
+                "Its stack and exact size in the last {duration}: memory was too near the limit "
+                "to read them.",
+                duration=lasted,
+            )
+        ]
     was_due = has_probes and member.process.is_interpreter and case.exit_signal
     is_missing = "stack" in _omitted(member) or (was_due and not member.sampled_stacks)
-    return ["Its Python stack, which could not be read."] if is_missing else []
+    return [msg("Its Python stack, which could not be read.")] if is_missing else []
 
 
 def _omitted(member: Member) -> set[str]:

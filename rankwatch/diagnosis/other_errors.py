@@ -19,6 +19,7 @@ from rankwatch.diagnosis.raised import (
 from rankwatch.diagnosis.rules.exceptions import describe_raise
 from rankwatch.diagnosis.symptoms import PROMPTLY
 from rankwatch.model.last_moments import STEPS_TO_SURVIVE, Traceback
+from rankwatch.model.messages import msg
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import OtherError, PastFailure
 from rankwatch.model.text import duration, gist, headline, printable, timestamp
@@ -52,7 +53,9 @@ def weigh_other_errors(ends: JobCases, root: Case) -> OtherError | None:
     if rivals and (root.raised or says_nothing(root)) and root.verdict.confidence == "observed":
         error, root.verdict.confidence = rivals[0], "inferred"
         lead = duration((until - error.time) / SECOND)
-        root.verdict.missing.append(f"Whether the error {lead} earlier led to it.")
+        root.verdict.missing.append(
+            msg("Whether the error {duration} earlier caused this failure.", duration=lead)
+        )
     when = timestamp(error.time + job.node.clock_offset)
     return OtherError(when, error.pid or None, error.summary, survived=not open_ended)
 
@@ -77,16 +80,19 @@ def _errors(ends: JobCases, root: Case) -> Iterator[_Error]:
             # mpirun and tee repeat what others wrote.
             if printed is not case.raised and case.member.process.is_interpreter:
                 what = describe_raise(printed) if printed.thread else _printed(printed)
-                yield _Error(printed.time, case.key.pid, f"{case.title} {what}")
+                summary = msg("{process} {predicate}", process=case.title, predicate=what)
+                yield _Error(printed.time, case.key.pid, summary)
     for printed in filter(is_news, ends.job.other_tracebacks):
-        yield _Error(printed.time, 0, f"The job {_printed(printed)}")
+        error = headline(printed.type, printed.message)
+        yield _Error(printed.time, 0, msg("The job printed {error}", error=error))
     # Without probes a command that fails at once is not seen, but what it wrote is.
     # An error of the network follows PyTorch's own warnings about it, which are no news.
     output = None if could_not_reach_a_peer(root) else root.member.output
     if root.raised and could_follow_a_workers_death(root.raised) and output and root.time:
         for line in output.error_lines[:1] if not ends.job.node.sees_signals else ():
             if root.raised.type.rpartition(".")[2] not in line:
-                yield _Error(root.time, 0, f'The job printed "{printable(gist(line, _LINE))}"')
+                line = printable(gist(line, _LINE))
+                yield _Error(root.time, 0, msg('The job printed "{line}"', line=line))
 
 
 def _of_a_worker(case: Case) -> Iterator[_Error]:
@@ -97,11 +103,12 @@ def _of_a_worker(case: Case) -> Iterator[_Error]:
         yield _Error(case.time, case.key.pid, explain_alone(case).summary, is_a_death=True)
     elif case.exit_code and case.member.output and case.member.output.error_lines:
         line = printable(gist(case.member.output.error_lines[-1], _LINE))
-        yield _Error(case.time, case.key.pid, f'{case.program} failed: "{line}"')
+        summary = msg('{program} failed: "{line}"', program=case.program, line=line)
+        yield _Error(case.time, case.key.pid, summary)
 
 
 def _printed(printed: Traceback) -> str:
-    return f"printed {headline(printed.type, printed.message)}"
+    return msg("printed {error}", error=headline(printed.type, printed.message))
 
 
 def past_failures(ends: JobCases) -> list[PastFailure]:

@@ -21,6 +21,7 @@ from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.identity import finding_id
 from rankwatch.model.last_moments import Traceback
 from rankwatch.model.lookup import MAX_PAST_DEATHS, REGISTERED
+from rankwatch.model.messages import msg
 from rankwatch.model.process import SECOND, SignalSender
 from rankwatch.model.redaction import without_secrets_of_members
 from rankwatch.model.report import (
@@ -74,7 +75,9 @@ def core_of(case: Case) -> str | None:
     kernel_pid = process.kernel_pid or process.key.pid
     if core.pattern.startswith(("|", "@")):
         collector = os.path.basename(core.pattern.lstrip("|@ ").partition(" ")[0])
-        return _COLLECTORS.get(collector, "handed to {name}").format(pid=kernel_pid, name=collector)
+        if collector in _COLLECTORS:
+            return _COLLECTORS[collector].format(pid=kernel_pid)
+        return msg("sent to {program}", program=collector)
     thread = case.fatal and case.fatal.thread_name
     values = {
         "%": "%",
@@ -153,15 +156,24 @@ def find_recurrence(
     steps = [*(each.step for each in earlier), step]
     typical = sorted(times)[len(times) // 2]
     if step and all(each == step for each in steps):
-        when = f"always at step {step:,}"
+        when = msg("always at step {step}", step=f"{step:,}")
     elif step and all(each and abs(each - step) <= _ABOUT_THE_STEP * step for each in steps):
-        when = f"always near step {step:,}"
+        when = msg("always near step {step}", step=f"{step:,}")
     elif all(abs(each - typical) <= _ABOUT * typical for each in times):
-        when = f"each about {duration(typical)} in"
+        when = msg("each time about {duration} after the start", duration=duration(typical))
     else:
-        when = f"from {duration(min(times))} to {duration(max(times))} in"
-    at_least = "at least " * (len(job.earlier_deaths) >= MAX_PAST_DEATHS)
-    summary = f"This command has died this way {at_least}{len(times)} times, {when}."
+        least, most = duration(min(times)), duration(max(times))
+        when = msg("from {shortest} to {longest} after the start", shortest=least, longest=most)
+    if len(job.earlier_deaths) >= MAX_PAST_DEATHS:
+        summary = msg(
+            "This command has died this way at least {count} times, {when}.",
+            count=len(times),
+            when=when,
+        )
+    else:
+        summary = msg(
+            "This command has died this way {count} times, {when}.", count=len(times), when=when
+        )
     return Recurrence(len(times), times, summary, steps)
 
 
@@ -205,7 +217,7 @@ def _job(job: JobEvidence, chain: Chain) -> Job:
         world_size=values.world_size if values else None,
         user=job.user,
         command=shlex.join(command) or None,
-        program=program_name(job.script_command or command) or "the job",
+        program=program_name(job.script_command or command) or msg("the job"),
         started=timestamp(job.started),
         within=job.within,
         stall=chain.stall if chain.stall and chain.stall.cause else None,
@@ -284,7 +296,7 @@ def _finding(case: Case, chain: Chain, in_full: bool) -> Finding:
         memory=describe_memory(case, when, _POINTS if in_full else points, in_full),
         recurrence=recurrence,
         placement=job.record_of(member).placement
-        or Placement(False, None if slot else "it is the launcher"),
+        or Placement(False, None if slot else msg("it is the launcher")),
         workers=sum(each.member.alive for each in workers) if member.role == "rank" else 0,
         exception=_exception(case.raised),
         wrapped_exception=_exception(case.raised and first_in_chain(case.raised)),

@@ -20,6 +20,7 @@ from rankwatch.model.causes import (
     ReasonInfo,
     cause_info,
 )
+from rankwatch.model.messages import msg
 from rankwatch.model.report import Finding, Report, Stall
 from rankwatch.model.text import printable, size
 from rankwatch.model.xids import meaning_of_reason
@@ -37,7 +38,9 @@ class RetryAdvice(NamedTuple):
     avoid: Answer
 
 
-_SHARED_NODE = None, "The node is sound, but the other process may still be there."
+_SHARED_NODE = None, msg("The node is healthy, but the other process may still be running.")
+_NEEDS_REBOOT = msg("The driver of one of the node's GPUs asks for a reboot.")
+_NEEDS_RESET = msg("The driver of one of the node's GPUs asks for a reset.")
 # Of a limit, or of a GPU's memory.
 _TELLING_SHARE = 0.25
 
@@ -51,11 +54,13 @@ def with_retry_advice(report: R) -> R:
         )
     retry, avoid = _judge(report, verdict)
     if report.root_cause and not avoid.value and _has_a_broken_gpu(report, report.root_cause):
-        avoid = Answer(True, "One of its GPUs is lost, or has memory that cannot be remapped.")
+        avoid = Answer(
+            True, msg("One of the node's GPUs is lost, or has memory that cannot be remapped.")
+        )
     if not avoid.value and (recovery := _recovery_asked(report)):
-        avoid = Answer(True, f"The driver of one of its GPUs asks for a {recovery}.")
+        avoid = Answer(True, _NEEDS_REBOOT if recovery == "reboot" else _NEEDS_RESET)
         if verdict.cause == "gpu_fault" and retry.value is False:
-            retry = Answer(None, "The program seems at fault, but its GPU has failed too.")
+            retry = Answer(None, msg("The program seems at fault, but its GPU has failed too."))
     return report.replace(
         retry_can_help=retry.value,
         retry_reason=retry.reason,
@@ -101,18 +106,19 @@ def _of_gpu_error(reason: str) -> ReasonInfo | None:
     meaning, xid = meaning_of_reason(reason)
     if not meaning or not meaning.action:
         return None
-    what = f"{meaning.text} (Xid {xid})" if xid else meaning.text
+    what = msg("{error} (Xid {xid})", error=meaning.text, xid=xid) if xid else meaning.text
     retry: Judgement = NODE_AT_FAULT
-    avoid: Judgement = True, f"One of its GPUs failed: {what}."
+    avoid: Judgement = True, msg("One of the node's GPUs failed: {error}.", error=what)
     if reason.startswith("gpu.sxid_"):
-        avoid = True, f"It had {what}."
+        avoid = True, msg("The node had {error}.", error=what)
     if meaning.blame == "program":
-        retry, avoid = (False, f"The program is most likely at fault: {what}."), NOT_THE_NODE
+        retry = False, msg("The program is most likely at fault: {error}.", error=what)
+        avoid = NOT_THE_NODE
     elif meaning.blame == "unclear":
-        retry = True, f"It may have been the GPU: {what}."
-        avoid = None, "Either the program or the GPU can be to blame."
+        retry = True, msg("The GPU may be at fault: {error}.", error=what)
+        avoid = None, msg("Either the program or the GPU may be at fault.")
     elif meaning.one_process:
-        avoid = False, f"The GPU remains usable after {what}."
+        avoid = False, msg("The GPU remains usable after {error}.", error=what)
     return ReasonInfo("gpu_fault", retry, avoid)
 
 
@@ -130,7 +136,8 @@ def _recovery_asked(report: Report) -> str | None:
 def _of_transport(report: Report, advice: RetryAdvice) -> RetryAdvice:
     for link in report.job.stall.links if report.job.stall else []:
         if not link.up:
-            return advice._replace(avoid=Answer(True, f"Its link {printable(link.name)} is down."))
+            why = msg("The node's network link {link} is down.", link=printable(link.name))
+            return advice._replace(avoid=Answer(True, why))
     return advice
 
 
@@ -145,7 +152,11 @@ def _of_oom_kill(root: Finding) -> RetryAdvice | None:
     if strangers >= _TELLING_SHARE * memory.limit:
         # With more room, a job that keeps growing only dies later.
         helps = None if memory.pattern == "leak" and own > strangers else True
-        why = f"Processes outside the job held {size(strangers)} of the {size(memory.limit)}."
+        why = msg(
+            "Processes outside the job held {size} of the {limit}.",
+            size=size(strangers),
+            limit=size(memory.limit),
+        )
         return _advice((helps, why), _SHARED_NODE)
     return _filled_by_the_job(root) if own >= (1 - _TELLING_SHARE) * memory.limit else None
 
@@ -158,16 +169,17 @@ def _of_cuda_oom(report: Report, root: Finding) -> RetryAdvice | None:
     held = sum(rival.used or 0 for rival in rivals)
     if held < _TELLING_SHARE * (gpu.total or 0):
         return _filled_by_the_job(root)
+    why = msg("Other processes held {size} of the GPU's memory.", size=size(held))
     # The workers of a job of one have no rank to tell them by.
     if not report.job.launcher and root.workers:
-        return _advice((None, f"Other processes held {size(held)} of it."), NODE_UNKNOWN)
-    return _advice((True, f"Other processes held {size(held)} of its GPU."), _SHARED_NODE)
+        return _advice((None, why), NODE_UNKNOWN)
+    return _advice((True, why), _SHARED_NODE)
 
 
 def _filled_by_the_job(root: Finding) -> RetryAdvice:
     if root.phase and root.phase.name == "loading" and not root.stack_age:
-        return _advice((False, "What it loads does not fit."), NOT_THE_NODE)
-    why = "The job itself filled the memory, and may well do so again."
+        return _advice((False, msg("What the job loads does not fit in memory.")), NOT_THE_NODE)
+    why = msg("The job itself filled the memory, and may do so again.")
     return _advice((None, why), NOT_THE_NODE)
 
 

@@ -22,6 +22,7 @@ from rankwatch.diagnosis.rules.signals import (
 from rankwatch.diagnosis.symptoms import PROMPTLY, find_symptoms
 from rankwatch.model.causes import cause_info
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.messages import msg
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import OtherError, Stall
 from rankwatch.model.text import rank_list
@@ -73,10 +74,9 @@ def _weigh_unknown_exits(ends: JobCases) -> None:
         elif not case.status_unknown or case is launcher or case.failed:
             continue
         elif launcher and launcher.exit_code == 0 and not launcher.member.process.is_shell:
-            case.verdict = Verdict(
-                "completed", "inferred", f"{case.title} has ended.",
-                basis=["Its launcher exited with status 0."],
-            )  # fmt: skip
+            summary = msg("{process} has ended.", process=case.title)
+            basis: list[str] = [msg("Its launcher exited with status 0.")]
+            case.verdict = Verdict("completed", "inferred", summary, basis=basis)
         else:
             case.failed = others_failed
 
@@ -133,7 +133,12 @@ def _doubt_link(ends: JobCases, worker: Case) -> None:
         return
     if worker.verdict and worker.verdict.confidence == "observed" and not is_proven(case, worker):
         worker.verdict.confidence = "inferred"
-        worker.verdict.missing.append(f"Whether {case.short_name} failed of that, or by itself.")
+        worker.verdict.missing.append(
+            msg(
+                "Whether {process} failed because of this, or for another reason.",
+                process=case.short_name,
+            )
+        )
 
 
 def _add_ranks_that_raised_alike(ends: JobCases, root: Case) -> None:
@@ -146,9 +151,11 @@ def _add_ranks_that_raised_alike(ends: JobCases, root: Case) -> None:
         if case.raised and case.attempt == root.attempt
     )
     if 1 < alike == len(ends.job.current_ranks):
-        where = " on this node" * (alike < slot.values.world_size)
-        who = "Both ranks" if alike == 2 else f"All {alike} ranks"
-        root.verdict.summary = f"{who}{where} {describe_raise(raised)}"
+        who = msg("Both ranks") if alike == 2 else msg("All {count} ranks", count=alike)
+        if alike < slot.values.world_size:
+            who = msg("{ranks} on this node", ranks=who)
+        what = describe_raise(raised)
+        root.verdict.summary = msg("{process} {predicate}", process=who, predicate=what)
 
 
 def _add_what_is_out_of_sight(ends: JobCases, root: Case) -> None:
@@ -164,17 +171,22 @@ def _add_what_is_out_of_sight(ends: JobCases, root: Case) -> None:
     if root is ends.launcher and not root.member.alive and orphans:
         names = rank_list([slot.values.rank for _, slot in orphans])
         pids = " ".join(str(case.key.pid) for case, _ in orphans[:16])
-        root.verdict.advice.append(f"It left {names} running. To end that: kill {pids}")
+        root.verdict.advice.append(
+            msg(
+                "Stop {ranks}, which the launcher left running: kill {pids}", ranks=names, pids=pids
+            )
+        )
     if not root.verdict.ruled_out and root.verdict.cause == "peer_lost":
-        root.verdict.ruled_out = ["A kill or an OOM kill of a rank on this node."]
+        root.verdict.ruled_out = [
+            msg("A rank on this node being killed, by a process or by the OOM killer.")
+        ]
     gave_up = cause_info(root.verdict.cause).output_says_why and root.verdict.cause != "unknown"
     if not gave_up or root.member.role != "rank":
         return
     if ranks and len(ranks) < ranks[0][1].values.world_size:
         root.verdict.confidence = "inferred"
         root.verdict.missing.append(
-            "The ranks on other nodes, one of which may have failed first: try "
-            "`rankwatch why --hosts`."
+            msg("Whether ranks on other nodes failed first: try `rankwatch why --hosts`.")
         )
 
 
@@ -189,7 +201,7 @@ def admit_losses(root: Case) -> None:
     if verdict.confidence == "observed":
         verdict.confidence = "inferred"
     verdict.missing.append(
-        "Some events of that moment, such as a worker's end: too many came at once."
+        msg("Some events at that time, such as a worker's exit: too many came at once.")
     )
 
 

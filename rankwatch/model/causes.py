@@ -4,6 +4,7 @@ Code asks these tables what a cause implies, and keeps no list of causes itself.
 imports this module, so it imports next to nothing. docs/extending.md shows how to add a row.
 """
 
+from rankwatch.model.messages import msg
 from rankwatch.model.record import Record
 from rankwatch.model.verdicts import Cause as Cause
 from rankwatch.model.verdicts import Confidence as Confidence
@@ -34,20 +35,20 @@ else:
 # Yes, no or not known, and the sentence that says why.
 Judgement = tuple[bool | None, str]
 
-CAUSE_UNKNOWN = None, "What began the failure is not known."
-NODE_UNKNOWN = None, "Nothing shows whether the node had a part in it."
-NOT_THE_NODE = False, "The cause does not lie in the node."
-NODE_AT_FAULT = True, "The node was at fault, not the job."
-_OTHER_RANK = None, "The cause lies with another rank, and was not seen here."
-_OTHER_NODE = None, "The node to avoid, if there is one, was not identified."
-_EITHER_END = None, "The fault may be at either end, or in between."
-_FROM_OUTSIDE = None, "It was stopped from outside, perhaps on purpose."
-_ON_PURPOSE = False, "Someone ended it on purpose."
-_MOVED_AWAY = True, "It only had to leave its node."
-_CRASH = None, "A crash in native code may or may not come again."
-_IF_IT_RESUMES = None, "Only if it resumes from a checkpoint."
-_WHAT_FILLED_IT = None, "It depends on what filled the memory."
-SENT_BY_THE_JOB = None, "It depends on why the job itself sent that."
+CAUSE_UNKNOWN = None, msg("The root cause is not known.")
+NODE_UNKNOWN = None, msg("It is not known whether the node is at fault.")
+NOT_THE_NODE = False, msg("The node is not the cause.")
+NODE_AT_FAULT = True, msg("The node was at fault, not the job.")
+_OTHER_RANK = None, msg("The cause is in another rank, and was not seen here.")
+_OTHER_NODE = None, msg("The node to avoid, if there is one, was not identified.")
+_EITHER_END = None, msg("The fault may be in either node, or in the network between them.")
+_FROM_OUTSIDE = None, msg("The job was stopped from outside, perhaps on purpose.")
+_ON_PURPOSE = False, msg("Someone stopped the job on purpose.")
+_MOVED_AWAY = True, msg("The pod only had to leave its node.")
+_CRASH = None, msg("A crash in native code may or may not happen again.")
+_IF_IT_RESUMES = None, msg("A retry helps only if the job resumes from a checkpoint.")
+_WHAT_FILLED_IT = None, msg("It depends on what filled the memory.")
+SENT_BY_THE_JOB = None, msg("It depends on why the job itself sent the signal.")
 
 
 class CauseInfo(Record):
@@ -92,20 +93,26 @@ CAUSES = {
     "oom_host": _OOM_KILL,
     "oom_cgroup": _OOM_KILL.replace(avoid_node=NOT_THE_NODE),
     "oom_numa": _OOM_KILL,
-    "oom_daemon": _OOM_KILL.replace(by_oom_killer=False, stopper="the watchdog"),
+    "oom_daemon": _OOM_KILL.replace(by_oom_killer=False, stopper=msg("the watchdog")),
 
     "killed_by_process": CauseInfo("stop", _FROM_OUTSIDE, is_sudden=True),
-    "scheduler": CauseInfo("stop", (None, "It depends on Slurm's reason."), stopper="Slurm"),
-    "container_stop": CauseInfo("stop", _FROM_OUTSIDE, stopper="the container's end"),
+    "scheduler": CauseInfo("stop", (None, msg("It depends on Slurm's reason.")), stopper="Slurm"),
+    "container_stop": CauseInfo("stop", _FROM_OUTSIDE, stopper=msg("the container's end")),
     "service_stop": CauseInfo("stop", _FROM_OUTSIDE, stopper="systemd"),
-    "terminal_hangup": CauseInfo("stop", (True, "Only its terminal went away."), NOT_THE_NODE),
+    "terminal_hangup": CauseInfo(
+        "stop", (True, msg("The job stopped only because its terminal was closed.")),
+        NOT_THE_NODE,
+    ),
     "interrupted": CauseInfo("stop", _ON_PURPOSE, NOT_THE_NODE),
-    "parent_death": CauseInfo("stop", (None, "It depends on why its parent ended."), NOT_THE_NODE),
+    "parent_death": CauseInfo(
+        "stop", (None, msg("It depends on why the parent process ended.")),
+        NOT_THE_NODE,
+    ),
 
     "segfault": CauseInfo("crash", _CRASH, NOT_THE_NODE, repeats=True, is_sudden=True),
     "illegal_instruction": CauseInfo(
-        "crash", (False, "Not on the same kind of CPU."),
-        (None, "A node with a newer CPU may have the instruction."),
+        "crash", (False, msg("The job will crash again on the same kind of CPU.")),
+        (None, msg("A node with a newer CPU may have the instruction.")),
         is_sudden=True, shows_memory=False,
     ),
     "arithmetic_fault": CauseInfo(
@@ -117,55 +124,61 @@ CAUSES = {
     ),
 
     "bus_error": CauseInfo(
-        "storage", (None, "It depends on what befell the file."),
+        "storage", (None, msg("It depends on what happened to the file.")),
         is_sudden=True, shows_memory=False,
     ),
     "shm_full": CauseInfo(
-        "storage", (False, "Not until /dev/shm is larger or has been emptied."), NOT_THE_NODE,
+        "storage",
+        (False, msg("The job will fail again until /dev/shm is larger or has been emptied.")),
+        NOT_THE_NODE,
         shows_fault=False,
     ),
     "disk_full": CauseInfo(
-        "storage", (False, "Not until space has been freed."),
-        (None, "The full disk may be the node's own or a shared one."),
+        "storage", (False, msg("The job will fail again until disk space is freed.")),
+        (None, msg("The full disk may be the node's own or a shared one.")),
         shows_memory=False,
     ),
 
     "cpu_limit": CauseInfo(
-        "limit", (False, "It would meet the same limit."), NOT_THE_NODE,
+        "limit", (False, msg("The job would reach the same limit again.")), NOT_THE_NODE,
         is_sudden=True, shows_memory=False,
     ),
     "resource_limit": CauseInfo(
-        "limit", (None, "The limit stays, and others may have used a part of it."),
+        "limit", (None, msg("The limit stays, but other processes may have used a part of it.")),
         repeats=True, shows_memory=False,
     ),
 
     "python_exception": CauseInfo(
-        "exception", (None, "The exception may depend on the data or on chance."), NOT_THE_NODE,
+        "exception", (None, msg("The exception may depend on the data or on chance.")),
+        NOT_THE_NODE,
         repeats=True, is_vague=True, may_follow_a_kill=True,
         shows_memory=False, shows_exception=False,
     ),
     "cuda_oom": CauseInfo(
-        "exception", (None, "Who else used the GPU is not known."),
+        "exception", (None, msg("It is not known whether other processes used the GPU.")),
         repeats=True, shows_memory=False, shows_exception=False,
     ),
     "diverged": CauseInfo(
-        "exception", (None, "With the same seed and data it will diverge again."),
-        (None, "That is rarely the hardware."),
+        "exception", (None, msg("With the same seed and data, training will diverge again.")),
+        (None, msg("Hardware rarely makes training diverge.")),
         repeats=True, output_says_why=True, shows_memory=False,
     ),
 
     "hang_blocked": CauseInfo(
-        "hang", (True, "What it was waiting for may be there next time."), shows_memory=False,
+        "hang", (True, msg("What the rank was waiting for may be available next time.")),
+        shows_memory=False,
     ),
     "hang_straggler": CauseInfo(
-        "hang", (None, "A rank was slow or in a loop, and may be so again."), shows_memory=False,
+        "hang", (None, msg("A rank was slow or in a loop, and may be so again.")),
+        shows_memory=False,
     ),
     "hang_mismatch": CauseInfo(
-        "hang", (False, "The program makes its ranks call different collectives."), NOT_THE_NODE,
+        "hang", (False, msg("The program makes its ranks call different collectives.")),
+        NOT_THE_NODE,
         shows_memory=False,
     ),
     "hang_transport": CauseInfo(
-        "hang", (True, "The ranks agreed on the collective, and it did not get through."),
+        "hang", (True, msg("The ranks called the same collective, but it did not complete.")),
         _EITHER_END,
         by_a_link=True, shows_memory=False, shows_links=True,
     ),
@@ -176,27 +189,27 @@ CAUSES = {
     ),
 
     "rendezvous_failed": CauseInfo(
-        "network", (None, "A node may only have been late, or a setting may be wrong."),
+        "network", (None, msg("A node may only have been late, or a setting may be wrong.")),
         _OTHER_NODE,
         lacked_a_peer=True, may_hide_another=True, may_follow_a_kill=True, shows_memory=False,
     ),
     "network_error": CauseInfo(
-        "network", (None, "A fault of the network may pass, and a wrong setting will not."),
+        "network", (None, msg("A network fault may be temporary, but a wrong setting is not.")),
         _EITHER_END,
         lacked_a_peer=True, may_hide_another=True, may_follow_a_kill=True, shows_memory=False,
         by_a_link=True,
     ),
 
     "gpu_fault": CauseInfo(
-        "hardware", (None, "It depends on the GPU's error."), shows_memory=False,
+        "hardware", (None, msg("It depends on the GPU's error.")), shows_memory=False,
     ),
     "hardware_memory": CauseInfo(
-        "hardware", NODE_AT_FAULT, (True, "Its RAM had an uncorrectable error."),
+        "hardware", NODE_AT_FAULT, (True, msg("The node's RAM had an uncorrectable error.")),
         is_sudden=True, shows_fault=False,
     ),
     "node_restart": CauseInfo(
-        "hardware", (True, "The node went down under it."),
-        (None, "Whether the restart was planned is not known."),
+        "hardware", (True, msg("The node went down while the job was running.")),
+        (None, msg("Whether the restart was planned is not known.")),
     ),
 
     "launcher_teardown": CauseInfo("consequence"),
@@ -206,7 +219,7 @@ CAUSES = {
     ),
 
     "exit_status": CauseInfo(
-        "undecided", (None, "Only its exit status is known."),
+        "undecided", (None, msg("Only the exit status is known.")),
         repeats=True, is_vague=True, may_hide_another=True, may_follow_a_kill=True,
         output_says_why=True,
     ),
@@ -221,27 +234,38 @@ CAUSES = {
 # of an error of the GPU in model/xids.py.
 REASONS = {
     "slurm.time_limit": ReasonInfo("scheduler", _IF_IT_RESUMES, NOT_THE_NODE),
-    "slurm.preempted": ReasonInfo("scheduler", (True, "Slurm preempted it."), NOT_THE_NODE),
-    "slurm.requeued": ReasonInfo("scheduler", (True, "Slurm starts it again by itself.")),
-    "slurm.node_failure": ReasonInfo("scheduler", (True, "A node failed under it."), _OTHER_NODE),
+    "slurm.preempted": ReasonInfo(
+        "scheduler", (True, msg("Slurm preempted the job.")),
+        NOT_THE_NODE,
+    ),
+    "slurm.requeued": ReasonInfo("scheduler", (True, msg("Slurm restarts the job automatically."))),
+    "slurm.node_failure": ReasonInfo(
+        "scheduler", (True, msg("One of the job's nodes failed.")),
+        _OTHER_NODE,
+    ),
     "slurm.task_failure": ReasonInfo("scheduler"),
     "slurm.cancelled": ReasonInfo("scheduler", _ON_PURPOSE, NOT_THE_NODE),
     "slurm.memory": ReasonInfo("scheduler"),
     "slurm.unstated": ReasonInfo("scheduler"),
 
-    "pod.evicted": ReasonInfo("container_stop", (None, "It depends on who used what ran short.")),
+    "pod.evicted": ReasonInfo(
+        "container_stop", (None, msg("It depends on who used up the resource.")),
+    ),
     "pod.evicted_by_request": ReasonInfo("container_stop", _MOVED_AWAY, NOT_THE_NODE),
-    "pod.preempted": ReasonInfo("container_stop", (True, "It was preempted."), NOT_THE_NODE),
+    "pod.preempted": ReasonInfo(
+        "container_stop", (True, msg("The pod was preempted.")),
+        NOT_THE_NODE,
+    ),
     "pod.drained": ReasonInfo("container_stop", _MOVED_AWAY),
     "pod.tainted": ReasonInfo("container_stop", _MOVED_AWAY),
     "pod.node_shutdown": ReasonInfo("container_stop", _MOVED_AWAY),
     "pod.deadline": ReasonInfo("container_stop", _IF_IT_RESUMES, NOT_THE_NODE),
-    "pod.probe_failed": ReasonInfo("container_stop", (None, "The probe may fail again.")),
+    "pod.probe_failed": ReasonInfo("container_stop", (None, msg("The probe may fail again."))),
     "pod.deleted": ReasonInfo("container_stop", avoid_node=NOT_THE_NODE),
 
     "kill.outside": ReasonInfo(
         "killed_by_process",
-        (True, "The job did nothing wrong, though the sender may have meant to end it."),
+        (True, msg("The job was not at fault, but the signal may have been sent on purpose.")),
         NOT_THE_NODE,
     ),
     "kill.timeout": ReasonInfo("killed_by_process", _IF_IT_RESUMES, NOT_THE_NODE),

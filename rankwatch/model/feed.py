@@ -2,6 +2,7 @@
 
 from rankwatch.model.errors import BadRequest
 from rankwatch.model.listings import EventRow
+from rankwatch.model.messages import msg
 from rankwatch.model.record import Record
 
 _LARGEST = (1 << 63) - 1  # that SQLite takes
@@ -24,7 +25,9 @@ class Position(tuple[int, int]):
             position = cls(int(parts[0], 16), int(parts[1], 16))
             if max(position) <= _LARGEST:
                 return position
-        raise BadRequest(f"{cursor!r:.60} is not a cursor; each event has one")
+        raise BadRequest(
+            msg("{text} is not a cursor; use the cursor field of an event", text=f"{cursor!r:.60}")
+        )
 
     @property
     def epoch(self) -> int:

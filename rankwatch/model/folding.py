@@ -6,6 +6,7 @@ ClusterShell folds names too, but it is an extra, and reads its settings when it
 import re
 from collections.abc import Iterable
 
+from rankwatch.model.messages import join, msg, plural
 from rankwatch.model.text import rank_list
 
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)", re.S)
@@ -32,15 +33,17 @@ def some_nodes(names: Iterable[str], room: int = _ROOM_FOR_NODES) -> str:
     folded = fold_names(distinct)
     if len(folded) <= room or len(distinct) == 1:
         return folded
-    count = f"... ({len(distinct):,} nodes)"
+    count = msg("... ({count} nodes)", count=f"{len(distinct):,}")
     head = folded[: room - len(count)]
     start = head.rpartition(",")[0] + "," if "," in head else head
-    return start + count
+    return join([start, count], "")
 
 
 def some_ranks(ranks: list[int]) -> str:
-    listed = rank_list(ranks)
-    return listed if len(listed) <= _ROOM_FOR_RANKS else f"{len(set(ranks)):,} ranks"
+    named = rank_list(ranks)
+    if len(named) <= _ROOM_FOR_RANKS:
+        return named
+    return plural(len(set(ranks)), "{count} rank", "{count} ranks")
 
 
 def _spans(numbers: list[str]) -> str:

@@ -11,8 +11,11 @@ what is shown, and a sentence that they do not recognise stays true.
 import re
 from typing import Any
 
+from rankwatch.model.messages import Message, msg, source_of, with_source
+from rankwatch.model.text import name_pid
 from rankwatch.model.xids import MEANINGS, reason_of_xid
 
+_DEEPEST_SOURCE = 40
 # By cause. The first phrase that the summary has decides.
 _PHRASES = {
     "scheduler": {
@@ -77,16 +80,50 @@ def _gpu_reason(summary: str, by_phrase: str | None) -> str | None:
     return by_phrase or next(named, None)
 
 
+def on_node(summary: str, node: str) -> Message:
+    return msg("On {node}: {summary}", node=node, summary=summary)
+
+
+def pid_on_node(pid: int | None, node: str) -> Message:
+    return msg("pid {pid} on {node}", pid=pid, node=node)
+
+
+def _replaced(source: Any, old: object, new: object, depth: int = _DEEPEST_SOURCE) -> Any:
+    """The source is another node's, and can have any shape."""
+    if source == old:
+        return new
+    if depth and isinstance(source, dict):
+        return {name: _replaced(each, old, new, depth - 1) for name, each in source.items()}
+    if depth and isinstance(source, list):
+        return [_replaced(each, old, new, depth - 1) for each in source]
+    return source
+
+
 def with_node(summary: str, pid: int | None, node: str) -> str:
     """Return a node's summary with the node's name in it."""
     own = f"pid {pid})"
-    if own in summary:
-        return summary.replace(own, f"pid {pid} on {node})", 1)
-    return f"On {node}: {summary}"
+    if pid is None or own not in summary:
+        return on_node(summary, node)
+    placed = pid_on_node(pid, node)
+    text = summary.replace(own, f"{placed})", 1)
+    if type(summary) is not Message:
+        return text
+    source = _replaced(summary.source, source_of(name_pid(pid)), placed.source)
+    return with_source(text, on_node(summary, node).source if source == summary.source else source)
 
 
 def name_this_node(sentences: list[str], node: str) -> list[str]:
-    return [sentence.replace("this node", node) for sentence in sentences]
+    """A translation cannot be edited like that, so it begins with the node's name instead."""
+
+    def named(sentence: str) -> str:
+        if "this node" not in sentence:
+            return sentence
+        text = sentence.replace("this node", node)
+        return (
+            with_source(text, on_node(sentence, node).source) if type(sentence) is Message else text
+        )
+
+    return list(map(named, sentences))
 
 
 def without_other_nodes(missing: list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 
+from rankwatch.model.messages import msg
 from rankwatch.model.process import SignalSender
 from rankwatch.model.record import Record
 from rankwatch.model.text import unit_of
@@ -17,10 +18,10 @@ class Watchdog(Record):
 _WATCHDOGS = {
     each.name: each
     for each in (
-        Watchdog("earlyoom", "-m in /etc/default/earlyoom", sees_cgroups=False),
-        Watchdog("systemd-oomd", "ManagedOOMMemoryPressureLimit= on the unit (see oomctl)"),
-        Watchdog("oomd", "its rules in /etc/oomd"),
-        Watchdog("nohang", "the thresholds in /etc/nohang", sees_cgroups=False),
+        Watchdog("earlyoom", msg("-m in /etc/default/earlyoom"), sees_cgroups=False),
+        Watchdog("systemd-oomd", msg("ManagedOOMMemoryPressureLimit= on the unit (see oomctl)")),
+        Watchdog("oomd", msg("the rules in /etc/oomd")),
+        Watchdog("nohang", msg("the thresholds in /etc/nohang"), sees_cgroups=False),
         Watchdog("raylet", "RAY_memory_usage_threshold", kills_for_nothing_else=False),
     )
 }

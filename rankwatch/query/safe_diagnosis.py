@@ -10,6 +10,7 @@ from collections import deque
 from rankwatch.diagnosis import diagnose
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.identity import finding_id
+from rankwatch.model.messages import join, msg, sentence
 from rankwatch.model.redaction import without_secrets_of_members
 from rankwatch.model.report import (
     SCHEMA,
@@ -22,7 +23,7 @@ from rankwatch.model.report import (
     Placement,
     Report,
 )
-from rankwatch.model.text import program_name, signal_name, timestamp
+from rankwatch.model.text import name_pid, program_name, signal_name, timestamp
 
 
 class DiagnosisFailures:
@@ -76,7 +77,7 @@ def undiagnosed_report(job: JobEvidence) -> Report:
         world_size=slot.values.world_size if slot else None,
         user=job.user,
         command=shlex.join(job.script_command) or None,
-        program=program_name(job.script_command) or "the job",
+        program=program_name(job.script_command) or msg("the job"),
         started=timestamp(job.started),
         within=job.within,
         warnings=job.warnings,
@@ -95,19 +96,22 @@ def _finding(job: JobEvidence, member: Member) -> Finding:
     offset = job.node.clock_offset if member.clock_offset is None else member.clock_offset
     time = timestamp(end.time + offset) if end and end.time else None
     signal = signal_name(end.signal) if end and end.signal else None
+    name = msg("rank {rank}", rank=slot.values.rank) if slot else msg("the launcher")
+    who = msg("{name} ({details})", name=sentence(name), details=name_pid(member.key.pid))
     if not end:
-        state = "is running"
+        state = msg("{process} is running.", process=who)
     elif signal:
-        state = f"was ended by {signal}"
+        state = msg("{process} was killed by {signal}.", process=who, signal=signal)
+    elif end.code is None:
+        state = msg("{process} has ended.", process=who)
     else:
-        state = "has ended" if end.code is None else f"exited with status {end.code}"
-    who = f"Rank {slot.values.rank}" if slot else "The launcher"
+        state = msg("{process} exited with status {code}.", process=who, code=end.code)
     return Finding(
         id=finding_id(job.id, member.key),
         host=job.node.host,
         pid=member.key.pid,
         ns_pid=member.process.ns_pid,
-        name=f"rank {slot.values.rank}" if slot else member.process.comm,
+        name=name if slot else member.process.comm,
         command=None,
         role=member.role,
         rank=slot.values.rank if slot else None,
@@ -118,15 +122,24 @@ def _finding(job: JobEvidence, member: Member) -> Finding:
         cause="unknown" if end else "running",
         confidence="unknown" if end else "observed",
         caused_by=None,
-        summary=f"{who} (pid {member.key.pid}) {state}. No more is known, since rankwatch's own "
-        "diagnosis failed on this job.",
+        summary=join(
+            [state, msg("No more is known, since rankwatch's own diagnosis failed on this job.")]
+        ),
         advice=[
-            f"Report this bug in rankwatch with the file from `rankwatch bundle --job {job.id}`, "
-            "which holds the job's evidence."
+            msg(
+                "Report this bug in rankwatch with the file from `rankwatch bundle --job {job}`, "
+                "which holds the job's evidence.",
+                job=job.id,
+            )
         ],
         basis=[],
         ruled_out=[],
-        missing=["A diagnosis, which raised an exception. Any process may have failed first."],
+        missing=[
+            msg(
+                "The root cause: the diagnosis raised an exception. Any process may have failed "
+                "first."
+            )
+        ],
         signal=signal,
         sender=None,
         fault=None,

@@ -2,6 +2,7 @@
 
 from rankwatch.model import job_events
 from rankwatch.model.evidence import LinkHistory
+from rankwatch.model.messages import msg
 from rankwatch.model.report import Placement
 from rankwatch.tracking.clusters import record_pod
 from rankwatch.tracking.memory import record_holders
@@ -51,7 +52,7 @@ def record_job_event(event: job_events.JobEvent) -> list[Request]:
             return [Save(job)]
         case job_events.Placed():
             record = job.record_of(event.rank)
-            too_late = Placement(False, "it ended before it could be moved")
+            too_late = Placement(False, msg("it ended before it could be moved"))
             record.placement = event.placement or record.placement or too_late
         case job_events.UserNamed():
             is_correction = job.user_names.get(event.uid, event.name) != event.name

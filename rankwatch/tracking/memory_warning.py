@@ -8,6 +8,7 @@ from itertools import pairwise
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.history import CgroupSample, HostSample, RankSample
 from rankwatch.model.memory import LOADING_RATE
+from rankwatch.model.messages import msg, plural
 from rankwatch.model.process import SECOND
 from rankwatch.model.record import Record
 from rankwatch.model.report import MemoryWarning
@@ -163,17 +164,29 @@ def _describe(
     }
     most = max(growth.values(), default=0)
     growing = [rank for rank, grown in growth.items() if grown >= most / 3]
+    total = size(limit.limit)
     if limit.cgroup:
-        name = f"the {size(limit.limit)} limit of {name_cgroup(limit.cgroup)}"
+        name = msg(
+            "the {size} memory limit of {cgroup}", size=total, cgroup=name_cgroup(limit.cgroup)
+        )
     else:
-        name = f"the host's {size(limit.limit)}"
+        name = msg("the host's {size} of memory", size=total)
     left = limit.room / rate
-    when = f"in about {duration(max(left, 1))} ({size(rate * 60)} a minute)"
+    values = {"limit": name, "duration": duration(max(left, 1)), "size": size(rate * 60)}
     if sum(growth.values()) < rate * window / 2:
         growing = []
-        summary = f"At this rate, memory outside the job's ranks fills {name} {when}."
+        summary = msg(
+            "At this rate, memory outside the job's ranks fills {limit} in about {duration} "
+            "({size} a minute).",
+            **values,
+        )
     else:
-        who = rank_list(growing) if job.launcher else "the job"
-        summary = f"At this rate {who} reach{'es' * (len(growing) == 1)} {name} {when}."
+        summary = plural(
+            len(growing),
+            "At this rate {ranks} reaches {limit} in about {duration} ({size} a minute).",
+            "At this rate {ranks} reach {limit} in about {duration} ({size} a minute).",
+            ranks=rank_list(growing) if job.launcher else msg("the job"),
+            **values,
+        )
     rank = growing[0] if len(growing) == 1 else None
     return MemoryWarning(time, summary, rank, limit.limit, limit.cgroup, round(left, 1))

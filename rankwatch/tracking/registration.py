@@ -4,6 +4,7 @@ from rankwatch.model.errors import BadRequest, NotFound
 from rankwatch.model.events import Executed
 from rankwatch.model.evidence import JobEvidence, Member, RankValues
 from rankwatch.model.lookup import REGISTERED
+from rankwatch.model.messages import msg
 from rankwatch.model.process import Process
 from rankwatch.model.requests import RegisterRank
 from rankwatch.tracking.clusters import note_slurm_variables
@@ -69,7 +70,9 @@ def _job_of(registry: Registry, launcher: Process, name: str | None) -> JobEvide
 def _create_job(registry: Registry, roles: Roles, launcher: Process, rank: Process) -> JobEvidence:
     own = [job for job in registry.jobs.values() if job.uid == rank.uid and not job.ended]
     if sum(job.launcher == REGISTERED for job in own) >= MAX_JOBS_OF_A_USER:
-        raise BadRequest(f"you already have {MAX_JOBS_OF_A_USER} registered jobs running")
+        raise BadRequest(
+            msg("you already have {count} registered jobs running", count=MAX_JOBS_OF_A_USER)
+        )
     job = registry.create_job(REGISTERED, rank, rank.uid)
     job.launcher_candidates = [launcher.key]
     roles.slots.grouping.set_launcher(job, launcher)
@@ -79,13 +82,22 @@ def _create_job(registry: Registry, roles: Roles, launcher: Process, rank: Proce
 def _check_process(registry: Registry, event: Executed, pid: int) -> None:
     key = event.process.key
     if key in registry.commands:
-        raise BadRequest(f"pid {pid} is the command of a `rankwatch run`")
+        raise BadRequest(msg("pid {pid} is the command of a `rankwatch run`", pid=pid))
     for job, member in registry.memberships(key):
         if not member.alive:
-            raise NotFound(f"pid {pid} has already exited")
+            raise NotFound(msg("pid {pid} has already exited", pid=pid))
         if _is_spoken_for(job, member):
-            role = f"rank {member.seat.values.rank}" if member.seat else "the launcher"
-            raise BadRequest(f"pid {pid} is already {role} of job {job.id} ({job.launcher})")
+            seat = member.seat
+            role = msg("rank {rank}", rank=seat.values.rank) if seat else msg("the launcher")
+            raise BadRequest(
+                msg(
+                    "pid {pid} is already {role} of job {job} ({launcher})",
+                    pid=pid,
+                    role=role,
+                    job=job.id,
+                    launcher=job.launcher,
+                )
+            )
 
 
 def _is_spoken_for(job: JobEvidence, member: Member) -> bool:
@@ -96,19 +108,35 @@ def _check_room(job: JobEvidence, values: RankValues) -> None:
     ranks = [(rank, rank.seat.values) for rank in job.current_ranks if rank.seat]
     counted = ranks[0][1]
     if values.restarts < counted.restarts:
-        raise BadRequest(f"job {job.id} is already at attempt {counted.restarts}")
+        raise BadRequest(
+            msg("job {job} is already at attempt {attempt}", job=job.id, attempt=counted.restarts)
+        )
     if attempt_for(job, values) == job.attempt and len(ranks) >= MAX_RANKS:
-        raise BadRequest(f"job {job.id} already has {MAX_RANKS} ranks on this node")
+        raise BadRequest(
+            msg("job {job} already has {count} ranks on this node", job=job.id, count=MAX_RANKS)
+        )
     if completes(job, values) or values.restarts > counted.restarts:
         return
     # Otherwise it would begin the next attempt, which it may only in place of what has ended.
-    advice = "give another attempt or name"
     for member, other in ranks:
         if member.alive and other.rank == values.rank:
-            pid = member.process.ns_pid
-            raise BadRequest(f"rank {other.rank} of job {job.id} is running as pid {pid}; {advice}")
+            raise BadRequest(
+                msg(
+                    "rank {rank} of job {job} is running as pid {pid}; give another attempt or "
+                    "name",
+                    rank=other.rank,
+                    job=job.id,
+                    pid=member.process.ns_pid,
+                )
+            )
     if values.world_size != counted.world_size and not job.ranks_are_dead:
-        raise BadRequest(f"job {job.id} has a world size of {counted.world_size}; {advice}")
+        raise BadRequest(
+            msg(
+                "job {job} has a world size of {size}; give another attempt or name",
+                job=job.id,
+                size=counted.world_size,
+            )
+        )
 
 
 def _free_descendants(registry: Registry, roles: Roles, tree: list[Executed]) -> list[Executed]:

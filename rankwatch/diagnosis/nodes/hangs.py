@@ -1,20 +1,28 @@
 """Joins the ranks that wait on some nodes to the rank that holds them up on another."""
 
 from rankwatch.diagnosis.hangs.classify import HANDING_OUT
-from rankwatch.diagnosis.nodes.node_report import NodeView, corrected, name_ranks
+from rankwatch.diagnosis.nodes.node_report import NodeView, corrected, name_ranks, title_on
 from rankwatch.model.legacy import with_node
+from rankwatch.model.messages import join, msg, plural
 from rankwatch.model.nodes import FindingSummary
 from rankwatch.model.report import Cause, Collective, Stall
 from rankwatch.model.text import sentence
 
 Placed = tuple[NodeView, FindingSummary]
 
-_GOOD_REASONS = ("saving", "evaluating", "generating", "compiling", "loading")
+# By phase.
+_GOOD_REASONS = {
+    "saving": msg("still saving"),
+    "evaluating": msg("still evaluating"),
+    "generating": msg("still generating"),
+    "compiling": msg("still compiling"),
+    "loading": msg("still loading"),
+}
 # A rank may be at work for long before it has entered this many collectives.
 _STARTING = 8
 # A rank that loses a peer this long before the waiting ones give up has lost someone else.
 _WELL_BEFORE = 10.0
-_LONGER_TIMEOUT = "If it may take so long, pass a longer timeout to init_process_group."
+_LONGER_TIMEOUT = msg("If this delay is normal, pass a longer timeout to init_process_group.")
 
 
 class Holdup:
@@ -44,7 +52,7 @@ def find_holdup(views: list[NodeView], whole: bool, over: bool) -> Holdup | None
     else:
         stall.summary = with_node(stall.summary, lead.pid, first.node)
         if others := [each for each in waiting if each[0] is not first]:
-            stall.basis = [*stall.basis, f"{_wait(others, over)} too."]
+            stall.basis = [*stall.basis, msg("{clause} too.", clause=sentence(_wait(others, over)))]
     return Holdup(stall, first, lead)
 
 
@@ -81,7 +89,13 @@ def _held_up_on(
     assert lead
     stall.summary = with_node(stall.summary, lead.pid, view.node)
     if others := [each for each in waiting if each[0] is not view]:
-        stall.summary += f" {_wait(others, over)}{' too' * (len(others) < len(waiting))}."
+        wait = sentence(_wait(others, over))
+        more = (
+            msg("{clause} too.", clause=wait)
+            if len(others) < len(waiting)
+            else msg("{clause}.", clause=wait)
+        )
+        stall.summary = join([stall.summary, more])
     alike = [
         (other, each)
         for other in standing
@@ -91,7 +105,7 @@ def _held_up_on(
     ]
     if alike:
         stall.ranks = sorted([*stall.ranks, *(each.rank or 0 for _, each in alike)])
-        stall.basis = [*stall.basis, f"The same goes for {name_ranks(alike)}."]
+        stall.basis = [*stall.basis, msg("The same is true of {ranks}.", ranks=name_ranks(alike))]
     return Holdup(stall, view, lead)
 
 
@@ -126,18 +140,31 @@ def _late_ranks(views: list[NodeView], waiting: list[Placed], over: bool) -> Hol
         return None
     view, lead = min(late, key=lambda each: each[1].collective.count if each[1].collective else 0)
     assert lead.collective
-    late = [each for each in late if _state(each[1], over)[:2] == _state(lead, over)[:2]]
-    cause, doing, advice = _state(lead, over)
+    late = [each for each in late if _state(each[1]) == _state(lead)]
+    cause, doing, advice = _state(lead)
     is_stall = over or cause == "hang_mismatch" or not _is_excused(lead, awaited, views)
 
-    who = f"{lead.name} (pid {lead.pid} on {view.node})" if len(late) == 1 else name_ranks(late)
-    verb = (("is", "are"), ("was", "were"))[over][len(late) > 1]
-    summary = f"{sentence(who)} {doing.format(verb)}, while {_wait(waiting, over, capital=False)}."
-    basis = (
-        f"It had entered {lead.collective.count:,} collectives, and its peers {awaited.count:,}."
+    who = title_on(view.node, lead.name, lead.pid) if len(late) == 1 else sentence(name_ranks(late))
+    if cause == "hang_mismatch":
+        state = msg("{ranks} had already exited with status 0", ranks=who)
+    elif cause == "unknown" and over:
+        state = msg("{ranks} did not reach the collective in time", ranks=who)
+    elif over:
+        state = plural(
+            len(late), "{ranks} was {state}", "{ranks} were {state}", ranks=who, state=doing
+        )
+    else:
+        state = plural(
+            len(late), "{ranks} is {state}", "{ranks} are {state}", ranks=who, state=doing
+        )
+    summary = msg("{late}, while {waiting}.", late=state, waiting=_wait(waiting, over))
+    basis = msg(
+        "It had entered {count} collectives, and the waiting ranks {others}.",
+        count=f"{lead.collective.count:,}",
+        others=f"{awaited.count:,}",
     )
     if lead.collective.count >= awaited.count:
-        basis = "It entered that collective only after its peers had timed out."
+        basis = msg("It entered that collective only after the other ranks had timed out.")
     stall = Stall(
         since=corrected(awaited.time, witness.ahead),
         seconds=max(
@@ -149,26 +176,33 @@ def _late_ranks(views: list[NodeView], waiting: list[Placed], over: bool) -> Hol
         waiting=sorted(each.rank or 0 for _, each in waiting),
         advice=[advice] if is_stall else [],
         basis=[basis],
-        missing=["Whether it was blocked or computing."] if cause == "unknown" else [],
+        missing=[msg("Whether it was blocked or computing.")] if cause == "unknown" else [],
     )
     return Holdup(stall, view, lead)
 
 
-def _state(rank: FindingSummary, over: bool) -> tuple[Cause, str, str]:
-    """The cause, what it does with {} for the verb, and the advice."""
+def _state(rank: FindingSummary) -> tuple[Cause, str, str]:
+    """The cause, what the rank is doing unless it has exited, and the advice."""
     if rank.cause == "completed":
-        advice = "Make every rank run the same collectives, and the same number of steps."
-        return "hang_mismatch", "had already exited with status 0", advice
+        advice = msg("Make every rank run the same collectives, and the same number of steps.")
+        return "hang_mismatch", "", advice
     # Where a rank ended, if that was of losing its peers, is not where it was held.
     if rank.phase and rank.phase.name in _GOOD_REASONS and not rank.exception:
-        return "hang_straggler", f"{{}} {rank.phase.name}", _LONGER_TIMEOUT
+        return "hang_straggler", _GOOD_REASONS[rank.phase.name], _LONGER_TIMEOUT
     if rank.busy:
-        advice = f"Slow is not dead: look at why it takes so long. {_LONGER_TIMEOUT}"
-        return "hang_straggler", "{} still computing", advice
+        advice = msg(
+            "The rank is slow, not dead: find the slow line with `rankwatch stacks` on its node "
+            "while the job runs."
+        )
+        return "hang_straggler", msg("still computing"), join([advice, _LONGER_TIMEOUT])
     if rank.busy is False:
-        return "hang_blocked", "{} idle outside the collective", "Look at what it waits for."
-    advice = "Look in its output for what it was doing."
-    return "unknown", "did not arrive in time" if over else "{} not there yet", advice
+        advice = msg(
+            "Find the line at which the rank waits with `rankwatch stacks` on its node while the "
+            "job hangs."
+        )
+        return "hang_blocked", msg("idle outside the collective"), advice
+    advice = msg("Read the last lines of the rank's output to see what it was doing.")
+    return "unknown", msg("not in the collective yet"), advice
 
 
 def _is_excused(lead: FindingSummary, awaited: Collective, views: list[NodeView]) -> bool:
@@ -198,12 +232,17 @@ def _all_wait(
     """No node has found a rank to blame, and neither have the counts."""
     if not waiting:
         return stall
-    waiters = {each.id for _, each in waiting}
+    waiters, wait = {each.id for _, each in waiting}, sentence(_wait(waiting, over))
     rest = [(view, each) for view in views for each in view.ranks if each.id not in waiters]
-    stall = stall.replace(summary=f"{_wait(waiting, over)}.", advice=[], basis=[])
+    stall = stall.replace(summary=msg("{clause}.", clause=wait), advice=[], basis=[])
     if rest:
-        stall.basis = [f"No waiting was seen in {name_ranks(rest)}."]
-        stall.advice = ["Look at where the ranks that do not wait are."]
+        stall.basis = [msg("No waiting was seen in {ranks}.", ranks=name_ranks(rest))]
+        stall.advice = [
+            msg(
+                "Run `rankwatch stacks` on the nodes of the ranks that do not wait, while the job "
+                "hangs."
+            )
+        ]
     if rest or not whole:
         return stall
 
@@ -212,39 +251,65 @@ def _all_wait(
     for view, each in waiting:
         last = each.collective
         if not last or not first or not _are_comparable(last, first, view.job.world_size):
-            stall.missing = ["Whether their calls match: not all of them could be compared."]
+            stall.missing = [msg("Whether their calls match: not all of them could be compared.")]
             return stall
         calls.setdefault((last.op, last.count), []).append((view, each))
     if len(calls) > 1 and len({count for _, count in calls}) == 1:
         sides = sorted(calls.items(), key=lambda each: len(each[1]))[:3]
-        listed = "; ".join(f"{name_ranks(ranks)} in {op} #{count}" for (op, count), ranks in sides)
+        each_side = (
+            msg("{ranks} in {call}", ranks=name_ranks(ranks), call=f"{op} #{count}")
+            for (op, count), ranks in sides
+        )
+        named = join(each_side, msg("; "))
         return stall.replace(
             cause="hang_mismatch",
             confidence="inferred",
-            summary=f"The ranks {'were' if over else 'are'} in collectives that differ: {listed}.",
-            advice=["Look for a branch on the rank or on the data, such as a skipped batch."],
+            summary=msg("The ranks were in different collectives: {calls}.", calls=named)
+            if over
+            else msg("The ranks are in different collectives: {calls}.", calls=named),
+            advice=[
+                msg(
+                    "Look for an `if` that depends on the rank or on the data, such as a skipped "
+                    "batch."
+                )
+            ],
             missing=[],
         )
     if len(calls) == 1 and (stall.cause or over):
         return stall.replace(
             cause="hang_transport",
             confidence="inferred",
-            summary=f"{_wait(waiting, over)}, and no rank is missing.",
-            advice=["Suspect the network between the nodes; NCCL_DEBUG=INFO shows which it uses."],
-            basis=["Every rank has entered it, and no link that they use is down."],
-            missing=["Whether a GPU hangs in an earlier kernel, which looks the same."]
+            summary=msg("{clause}, and no rank is missing.", clause=wait),
+            advice=[
+                msg(
+                    "Check the network between the nodes. NCCL_DEBUG=INFO shows which network the "
+                    "job uses."
+                )
+            ],
+            basis=[
+                msg("Every rank has entered the collective, and no link that they use is down.")
+            ],
+            missing=[msg("Whether a GPU hangs in an earlier kernel, which looks the same.")]
             if first and first.library == "nccl"
             else [],
         )
-    return stall.replace(missing=["Whether it is only slow: every rank has entered a collective."])
+    return stall.replace(
+        missing=[msg("Whether the job is only slow: every rank has entered a collective.")]
+    )
 
 
-def _wait(ranks: list[Placed], over: bool, capital: bool = True) -> str:
-    """'Ranks 0-7 on gpu01 wait in all_reduce #16'."""
+def _wait(ranks: list[Placed], over: bool) -> str:
+    """'ranks 0-7 on gpu01 wait in all_reduce #16'."""
     calls = {(last.op, last.count, last.exact) for _, each in ranks if (last := each.collective)}
-    where = ""
-    if len(calls) == 1:
-        op, count, exact = calls.pop()
-        where = f" in {op} #{count}" if exact and op not in ("send", "recv") else f" in {op}"
-    verb = "waited" if over else "waits" if len(ranks) == 1 else "wait"
-    return f"{sentence(name_ranks(ranks)) if capital else name_ranks(ranks)} {verb}{where}"
+    who = name_ranks(ranks)
+    if len(calls) != 1:
+        if over:
+            return msg("{ranks} waited", ranks=who)
+        return plural(len(ranks), "{ranks} waits", "{ranks} wait", ranks=who)
+    op, count, exact = calls.pop()
+    call = f"{op} #{count}" if exact and op not in ("send", "recv") else op
+    if over:
+        return msg("{ranks} waited in {call}", ranks=who, call=call)
+    return plural(
+        len(ranks), "{ranks} waits in {call}", "{ranks} wait in {call}", ranks=who, call=call
+    )

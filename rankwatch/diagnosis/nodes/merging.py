@@ -20,6 +20,7 @@ from rankwatch.diagnosis.nodes.node_report import (
     finding_in_full,
     name_ranks,
     seconds_of,
+    title_on,
 )
 from rankwatch.diagnosis.nodes.root_cause import Blame, is_stopped_by_its_launcher
 from rankwatch.diagnosis.nodes.slow import slow_across
@@ -27,6 +28,7 @@ from rankwatch.diagnosis.retry import with_retry_advice
 from rankwatch.model.causes import cause_info
 from rankwatch.model.folding import some_nodes
 from rankwatch.model.legacy import name_this_node, with_node, without_other_nodes
+from rankwatch.model.messages import join, msg, plural
 from rankwatch.model.nodes import FindingSummary, MergedReport, NodeResult
 from rankwatch.model.report import SCHEMA, Finding, Job, JobState, OtherMatch, Stall
 from rankwatch.model.text import duration, sentence
@@ -91,7 +93,8 @@ class _Merge:
         )
         merged = with_retry_advice(merged)
         if len(suspects := [each.name for each in self._states if each.suspect]) == 1:
-            merged.avoid_node, merged.avoid_node_reason = True, f"{suspects[0]} does not answer."
+            merged.avoid_node = True
+            merged.avoid_node_reason = msg("{node} does not answer.", node=suspects[0])
         return merged
 
     def _in_full(self, view: NodeView, brief: FindingSummary) -> Finding:
@@ -184,37 +187,54 @@ class _Merge:
             rival = unlike[0]
             assert rival.root
             margin = duration(first.uncertainty + rival.uncertainty)
-            reason = f"the clocks cannot tell within {margin}"
+            reason = msg("the clocks may differ by {duration}", duration=margin)
             if None in (rival.trouble, first.trouble):
-                reason = "its time is not known"
+                reason = msg("its time is not known")
             elif abs((rival.trouble or 0) - (first.trouble or 0)) > (
                 first.uncertainty + rival.uncertainty
             ):
-                reason = "without eBPF only exits are seen"
-            more = f" And {len(unlike) - 1:,} more; see --json." if unlike[1:] else ""
+                reason = msg("without eBPF only exits are seen")
             other = self._in_full(rival, rival.root).summary
-            root.missing.insert(0, f"Whether this came first ({reason}): {other}{more}")
+            doubt = msg(
+                "Whether this came first ({reason}): {summary}", reason=reason, summary=other
+            )
+            more = msg("And {count} more; see --json.", count=f"{len(unlike) - 1:,}")
+            root.missing.insert(0, join([doubt, more]) if unlike[1:] else doubt)
             _lower_confidence(root)
         elif rivals:
             nodes = some_nodes(each.node for each in rivals)
-            root.missing.insert(
-                0, f"Which node was first: {nodes} had the same at about that time."
+            doubt = msg(
+                "Which node failed first: {nodes} had the same failure at about that time.",
+                nodes=nodes,
             )
+            root.missing.insert(0, doubt)
         lead = first.trouble - blame.lost_at if first.trouble and blame.lost_at else 0
         if lead > SHUTDOWN + first.uncertainty:
-            root.missing.append(f"Why another node lacked a peer {duration(lead)} before this.")
+            root.missing.append(
+                msg(
+                    "Why another node could not reach a rank {duration} before this.",
+                    duration=duration(lead),
+                )
+            )
             _lower_confidence(root)
         for view in blame.earlier_hangs[:1]:
             assert view.root
             hang = self._in_full(view, view.root).summary
             before = duration((first.trouble or 0) - (view.trouble or 0))
-            root.missing.insert(0, f"Why the job had hung {before} before this: {hang}")
+            doubt = msg(
+                "Why the job had hung {duration} before this: {summary}",
+                duration=before,
+                summary=hang,
+            )
+            root.missing.insert(0, doubt)
             _lower_confidence(root)
         others = [each for each in self._views if each is not first]
         if seconds := max((each.went_on_without(first) for each in others), default=0):
-            root.missing.insert(
-                0, f"Whether this is of the same run: other nodes went on for {duration(seconds)}."
+            doubt = msg(
+                "Whether this belongs to the same run: other nodes kept running for {duration}.",
+                duration=duration(seconds),
             )
+            root.missing.insert(0, doubt)
             _lower_confidence(root)
         return root
 
@@ -242,9 +262,15 @@ class _Merge:
         ranks = [(view, each) for view in self._views for each in view.ranks]
         lost = [each for each in ranks if cause_info(each[1].cause).lacked_a_peer]
         if waiters := [each for each in ranks if each[1].rank in waiting and not each[1].exit]:
-            how = f"{sentence(name_ranks(waiters))} still wait{'s' * (len(waiters) == 1)}"
+            how = plural(
+                len(waiters),
+                "{ranks} still waits",
+                "{ranks} still wait",
+                ranks=sentence(name_ranks(waiters)),
+            )
         else:
-            how = f"{sentence(name_ranks(lost)) if lost else witness.node} lost a peer"
+            who = sentence(name_ranks(lost)) if lost else witness.node
+            how = msg("{ranks} could not reach another rank", ranks=who)
         silence = blame_silence(self._match, suspects, witness, how)
         sign = (witness.stall_or_wait and witness.stall_or_wait.since) or (
             witness.root and witness.root.time
@@ -267,32 +293,44 @@ class _Merge:
             if view.when(each.exit.time) <= (first.trouble or 0) + SHUTDOWN
         ]
         if gone and root.cause == "peer_lost":
-            title = f"{sentence(root.name)} (pid {root.pid} on {first.node})"
-            root.summary = f"{title} failed after {name_ranks(gone)} had finished and left."
-            root.advice = ["Check that all ranks run the same number of steps and collectives."]
-            root.basis = ["It lost a connection, and no node has a failure of its own."]
+            root.summary = msg(
+                "{process} failed after {ranks} had finished and exited.",
+                process=title_on(first.node, root.name, root.pid),
+                ranks=name_ranks(gone),
+            )
+            root.advice = [
+                msg("Check that all ranks run the same number of steps and collectives.")
+            ]
+            root.basis = [msg("It lost a connection, and no node has a failure of its own.")]
             root.missing, root.reason = [], "peer.finished"
         elif blame.first_loss and cause_info(root.cause).family == "network":
-            root.basis = [*root.basis, "No node has a failure of its own."]
+            root.basis = [*root.basis, msg("No node has a failure of its own.")]
         elif blame.first_loss:
             root.advice = [
-                "Suspect the network between the nodes, or a rank that was late. Read the "
-                "error in this rank's output for the peer's address."
+                msg(
+                    "Find the other rank's address in the error in this rank's output. Check the "
+                    "network to that node, and whether that rank was late."
+                )
             ]
-            root.basis = ["Every rank is accounted for, and no node has a failure of its own."]
-            root.missing = ["Why it lost its peer."]
+            root.basis = [msg("All ranks were found, and no node has a failure of its own.")]
+            root.missing = [msg("Why the connection to the other rank was lost.")]
         return root
 
     def _follow(self, view: NodeView, brief: FindingSummary, root: Finding) -> None:
         finding = self._findings[brief.id]
         finding.caused_by = root.id
-        origin = f"{root.name} on {self._main.node}" if root.pid else root.name
+        origin = root.name
+        if root.pid:
+            origin = msg("{ranks} on {nodes}", ranks=origin, nodes=self._main.node)
         if finding.cause == "peer_lost":
             finding.advice, finding.missing = [], []
         if finding.reason == "peer.other_node":
-            where = f" on {view.node}" if brief.id in self._explained else ""
-            title = f"{sentence(finding.name)} (pid {finding.pid}{where})"
-            finding.summary = f"{title} failed after {origin} went away."
+            node = view.node if brief.id in self._explained else None
+            finding.summary = msg(
+                "{process} failed after it lost its connection to {other}.",
+                process=title_on(node, finding.name, finding.pid),
+                other=origin,
+            )
         for each in view.part.briefs:
             if each.id != root.id and is_stopped_by_its_launcher(view, each):
                 stopped = self._findings[each.id]

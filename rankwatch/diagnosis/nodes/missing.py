@@ -4,6 +4,7 @@ from rankwatch.diagnosis.nodes.matching import Match
 from rankwatch.diagnosis.nodes.node_report import NodeView, finding_in_brief
 from rankwatch.model.folding import some_nodes, some_ranks
 from rankwatch.model.identity import digest
+from rankwatch.model.messages import msg, plural
 from rankwatch.model.nodes import (
     BEHIND,
     IN_JOB,
@@ -14,9 +15,10 @@ from rankwatch.model.nodes import (
     NodeState,
 )
 from rankwatch.model.report import Finding
-from rankwatch.model.text import sentence
 
-ADD_HOSTS = "Add the job's other nodes to --hosts. Each must have been watching it."
+ADD_HOSTS = msg(
+    "Add the job's other nodes to --hosts. rankwatch must have been watching the job on each."
+)
 
 
 def node_states(results: list[NodeResult], match: Match) -> list[NodeState]:
@@ -57,12 +59,15 @@ def blame_silence(match: Match, suspects: list[NodeState], witness: NodeView, ho
     """`how` says what the other ranks made of it."""
     names, ranks = some_nodes(each.name for each in suspects), some_ranks(match.missing)
     lone = suspects[0] if len(suspects) == 1 else None
-    if lone:
-        summary = f"Node {names} does not answer, and its peers have lost {ranks}"
-        summary += ": it most likely went down or was cut off."
-    else:
-        summary = f"The job has lost {ranks}, and {len(suspects):,} nodes do not answer: {names}."
-        summary += " Most likely one or more of them went down or were cut off."
+    summary = plural(
+        len(suspects),
+        "Node {nodes} does not answer, and the job has lost {ranks}. The node probably went down "
+        "or lost its network.",
+        "The job has lost {ranks}, and {count} nodes do not answer: {nodes}. One or more of them "
+        "probably went down or lost their network.",
+        nodes=names,
+        ranks=ranks,
+    )
     brief = FindingSummary(
         id=digest(witness.job.id, "silent"),
         name=ranks,
@@ -72,19 +77,26 @@ def blame_silence(match: Match, suspects: list[NodeState], witness: NodeView, ho
         summary=summary,
         rank=match.missing[0] if len(match.missing) == 1 else None,
     )
-    missing = [f"What happened on {'it' if lone else 'them'}."]
+    missing = plural(len(suspects), "What happened on that node.", "What happened on those nodes.")
     if not all(each.jobs for each in suspects):
-        which = "it ran the job" if lone else "which of them ran the job"
-        missing = [f"{'Whether ' * bool(lone)}{which}, and what happened there."]
+        missing = plural(
+            len(suspects),
+            "Whether that node ran the job, and what happened there.",
+            "Which of those nodes ran the job, and what happened there.",
+        )
+    advice = plural(
+        len(suspects),
+        "Ask an administrator to check the power, console and network of {nodes}. Exclude it from "
+        "the next run. Run this command again when it is back.",
+        "Ask an administrator to check the power, console and network of {nodes}. Exclude them "
+        "from the next run. Run this command again when they are back.",
+        nodes=names,
+    )
     return finding_in_brief(witness.part, brief, 0.0).replace(
         host=(lone.host or lone.name) if lone else None,
-        advice=[
-            f"Have an administrator look at {names}: power, console and network. Leave "
-            f"{'it' if lone else 'them'} out of the next run. Ask again once "
-            f"{'it is' if lone else 'they are'} back."
-        ],
-        basis=[f"{how}, and no node that answered has a cause of its own."],
-        missing=[sentence(each) for each in missing],
+        advice=[advice],
+        basis=[msg("{clause}, and no node that answered shows a root cause.", clause=how)],
+        missing=[missing],
     )
 
 
@@ -92,12 +104,16 @@ def describe_missing(
     match: Match, states: list[NodeState], elsewhere: str = ADD_HOSTS
 ) -> tuple[str, str]:
     """What is not known for lack of the missing ranks, and how to get it."""
-    what = f"What became of {some_ranks(match.missing)}"
+    ranks = some_ranks(match.missing)
     silent = [each.name for each in states if each.state == SILENT]
     if unheard := [*silent, *_may_hold_ranks(states)]:
         names = some_nodes(unheard)
-        return f"{what}, perhaps on {names}.", f"The cause may be on {names}: look there."
-    return f"{what}, which none of these nodes knows.", elsewhere
+        return (
+            msg("What happened to {ranks}, perhaps on {nodes}.", ranks=ranks, nodes=names),
+            msg("Read the job's output on {nodes}: the cause may be there.", nodes=names),
+        )
+    what = msg("What happened to {ranks}: none of these nodes has a record.", ranks=ranks)
+    return what, elsewhere
 
 
 def _may_hold_ranks(states: list[NodeState]) -> list[str]:

@@ -8,7 +8,8 @@ from itertools import pairwise
 from typing import Any
 
 from rankwatch.model.folding import some_nodes, some_ranks
-from rankwatch.model.legacy import reason_of
+from rankwatch.model.legacy import pid_on_node, reason_of
+from rankwatch.model.messages import msg, sentence
 from rankwatch.model.nodes import (
     BEHIND,
     SILENT,
@@ -123,12 +124,12 @@ def check_times(reply: Reply) -> None:
     for part in reply.parts:
         job = part.job
         if not job.started or not 0 <= (job.world_size or 0) <= _LARGEST_WORLD:
-            raise Malformed("a job without a start, or of an impossible size")
+            raise Malformed(msg("a job has no start time, or an impossible size"))
         times += [job.started, *(each.since for each in (job.stall, job.waiting, job.slow) if each)]
         times += [job.slow.until] if job.slow else []
         times += [each.time for each in job.pace.points] if job.pace else []
         if job.pace and not all(0 < each.seconds < _LONGEST_RUN for each in job.pace.points):
-            raise Malformed("a pace over an impossible time")
+            raise Malformed(msg("a job's step times cover an impossible period"))
         times += [each.time for each in job.warnings]
         times += [each.started for each in part.other_matches]
         for brief in part.briefs:
@@ -192,7 +193,7 @@ def finding_in_brief(part: NodeReport, brief: FindingSummary, ahead: float) -> F
         sender=brief.sender,
         fault=None,
         memory=Memory(CgroupMemory(), HostMemory()),
-        placement=Placement(False, "its node was not asked for that"),
+        placement=Placement(False, msg("its node was not asked for this information")),
         exception=brief.exception,
         collective=last,
         stack=stack,
@@ -233,7 +234,7 @@ def _frames(text: str) -> list[Frame]:
 def _moment(time: str) -> datetime:
     moment = datetime.fromisoformat(time)
     if not moment.tzinfo or not 1970 <= moment.year < 3000:
-        raise Malformed(f"{time!r:.40} is not a time")
+        raise Malformed(msg("{text} is not a time", text=f"{time!r:.40}"))
     return moment
 
 
@@ -360,4 +361,12 @@ def name_ranks(ranks: Iterable[tuple[NodeView, FindingSummary]]) -> str:
     """'ranks 8-511 on gpu[02-64]'."""
     pairs = list(ranks)
     numbers = some_ranks([brief.rank or 0 for _, brief in pairs])
-    return f"{numbers} on {some_nodes(view.node for view, _ in pairs)}"
+    return msg(
+        "{ranks} on {nodes}", ranks=numbers, nodes=some_nodes(view.node for view, _ in pairs)
+    )
+
+
+def title_on(node: str | None, name: str, pid: int | None) -> str:
+    """'Rank 3 (pid 4100 on gpu01)'."""
+    details = pid_on_node(pid, node) if node else msg("pid {pid}", pid=pid)
+    return msg("{name} ({details})", name=sentence(name), details=details)

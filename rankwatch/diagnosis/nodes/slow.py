@@ -5,6 +5,8 @@ from rankwatch.diagnosis.slow.profiles import percent
 from rankwatch.diagnosis.slow.time_uses import SIDE_WORK, SLEEP, WORK, largest_excess, share_of
 from rankwatch.model.averages import mean
 from rankwatch.model.folding import some_nodes, some_ranks
+from rankwatch.model.legacy import on_node
+from rankwatch.model.messages import join, msg
 from rankwatch.model.pace import LATE_RANKS, LEAST_LOSS, gap, lowest
 from rankwatch.model.slowdowns import PacePoint, Slow
 from rankwatch.model.text import duration, sentence, timestamp
@@ -30,7 +32,7 @@ def slow_across(views: list[NodeView]) -> Slow | None:
     return slow.replace(
         since=corrected(slow.since, view.ahead),
         until=slow.until and corrected(slow.until, view.ahead),
-        summary=f"On {view.node}: {slow.summary}" if views[1:] else slow.summary,
+        summary=on_node(slow.summary, view.node) if views[1:] else slow.summary,
     )
 
 
@@ -106,18 +108,36 @@ def _compare(
         return None
     nodes = some_nodes(by_job[job].node for job in late)
     ranks = sorted(rank for job in late for rank in by_job[job].numbers)
-    verb = "was" if is_over else "is"
-    summary = (
-        f"The other nodes wait{'ed' * is_over} for {nodes} ({some_ranks(ranks)}), which "
-        f"cost{'' if is_over else 's'} the job about {percent(lost)} of its time."
-    )
+    values = {"nodes": nodes, "ranks": some_ranks(ranks), "share": percent(lost)}
+    if is_over:
+        summary = msg(
+            "The other nodes waited for {nodes} ({ranks}), which cost the job about {share} of "
+            "its time.",
+            **values,
+        )
+    else:
+        summary = msg(
+            "The other nodes wait for {nodes} ({ranks}), which costs the job about {share} of its "
+            "time.",
+            **values,
+        )
     if use:
-        summary += f" Rank {max(own.ranks)} {verb} {use.doing}."
-    basis = (
-        f"{sentence(some_ranks(ranks))} waited {percent(mean(whole[job] for job in late))} of the "
-        f"time, and a typical node's {percent(whole[typical])}, over {duration(end - start)}."
+        rank = max(own.ranks)
+        was = msg("Rank {rank} was {doing}.", rank=rank, doing=use.doing)
+        now = msg("Rank {rank} is {doing}.", rank=rank, doing=use.doing)
+        summary = join([summary, was if is_over else now])
+    basis = msg(
+        "{ranks} waited {share} of the time, and a typical node's ranks {typical}, over "
+        "{duration}.",
+        ranks=sentence(some_ranks(ranks)),
+        share=percent(mean(whole[job] for job in late)),
+        typical=percent(whole[typical]),
+        duration=duration(end - start),
     )
-    advice = f"Compare the CPU load, the storage and the data of {nodes} with another node's."
+    advice = msg(
+        "Compare the CPU load, the storage and the data of {nodes} with another node's.",
+        nodes=nodes,
+    )
     return Slow(
         ranks,
         timestamp(round(start * 1e9)),
@@ -126,5 +146,5 @@ def _compare(
         use.advice if use else [advice],
         use.reason if use else "slow.node",
         basis=[basis],
-        missing=[] if use else ["Where those ranks spend the time."],
+        missing=[] if use else [msg("Where those ranks spend the time.")],
     )
