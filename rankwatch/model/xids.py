@@ -22,8 +22,8 @@ _RESET = msg(
 )
 _REPLACE = msg("Run the job on another node, and ask an administrator to reset and test this GPU.")
 _REBOOT = msg(
-    "Run the job on another node. Ask an administrator to reboot this one, and to check the GPU's "
-    "slot, power and cooling."
+    "Run it again on another node. An administrator has to reboot this one, and should check the "
+    "GPU's seating, power and cooling."
 )
 _NVLINK = msg("Run the job on another node, and ask an administrator to check this GPU's NVLinks.")
 _RESTART_VM = msg("Run the job on another node, or restart this virtual machine first.")

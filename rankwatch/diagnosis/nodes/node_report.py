@@ -193,7 +193,7 @@ def finding_in_brief(part: NodeReport, brief: FindingSummary, ahead: float) -> F
         sender=brief.sender,
         fault=None,
         memory=Memory(CgroupMemory(), HostMemory()),
-        placement=Placement(False, msg("its node was not asked for this information")),
+        placement=Placement(False, msg("its node was not asked for that")),
         exception=brief.exception,
         collective=last,
         stack=stack,

@@ -122,10 +122,12 @@ def _compare(
             **values,
         )
     if use:
-        rank = max(own.ranks)
-        was = msg("Rank {rank} was {doing}.", rank=rank, doing=use.doing)
-        now = msg("Rank {rank} is {doing}.", rank=rank, doing=use.doing)
-        summary = join([summary, was if is_over else now])
+        rank = sentence(msg("rank {rank}", rank=max(own.ranks)))
+        if is_over:
+            doing = msg("{subject} was {doing}", subject=rank, doing=use.doing)
+        else:
+            doing = msg("{subject} is {doing}", subject=rank, doing=use.doing)
+        summary = join([summary, msg("{clause}.", clause=doing)])
     basis = msg(
         "{ranks} waited {share} of the time, and a typical node's ranks {typical}, over "
         "{duration}.",
