@@ -7,6 +7,7 @@ import re
 import sys
 
 from rankwatch.model.errors import BadRequest
+from rankwatch.model.messages import listed, msg
 from rankwatch.model.settings import RANGES, Settings
 from rankwatch.sources.encoding import UNICODE, decode_text
 
@@ -26,7 +27,9 @@ def read_settings() -> Settings:
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not os.environ.get("RANKWATCH_CONFIG"):
             return Settings()
-        raise BadRequest(f"cannot read the settings in {path}: {error.strerror}") from None
+        raise BadRequest(
+            msg("cannot read the settings in {path}: {reason}", path=path, reason=error.strerror)
+        ) from None
     return parse_settings(content, path)
 
 
@@ -62,13 +65,17 @@ def parse_settings(content: bytes, path: str) -> Settings:
         located = re.search(r"at line (\d+)", str(error))
         number = int(located[1]) if located else len(lines)
         problem = _syntax_problem(lines[number - 1], str(error))
-        raise BadRequest(f"{path} line {number}: {problem}") from None
+        raise BadRequest(
+            msg("{path} line {number}: {problem}", path=path, number=number, problem=problem)
+        ) from None
 
     for key, value in values.items():
         if wrong := _value_problem(key, value):
             start = re.compile(rf"""[\s\["']*{re.escape(key)}["']?\s*[=.\]]""")
             number = next((at for at, line in enumerate(lines, 1) if start.match(line)), 1)
-            raise BadRequest(f"{path} line {number}: {wrong}")
+            raise BadRequest(
+                msg("{path} line {number}: {problem}", path=path, number=number, problem=wrong)
+            )
     return Settings.from_dict(values)
 
 
@@ -78,22 +85,28 @@ def _syntax_problem(line: str, error: str) -> str:
     if key == "fleet_url" or "://" in line:  # it may hold a password
         line = f"{key} ..."
     if "overwrite" in error:
-        return f"{key} is set twice; remove one"
-    if key in vars(Settings()):
-        return f"cannot read {line.strip()[:60]!r}; {_how_to_write(key)}"
-    return f"cannot read {line.strip()[:60]!r}; write key = value, and # before a comment"
+        return msg("{key} is set twice; remove one", key=key)
+    fix = (
+        _how_to_write(key)
+        if key in vars(Settings())
+        else msg("write key = value, and # before a comment")
+    )
+    return msg("cannot read {line}; {fix}", line=repr(line.strip()[:60]), fix=fix)
 
 
 def _value_problem(key: str, value: object) -> str | None:
     defaults = vars(Settings())
     if key not in defaults:
         if isinstance(value, dict):
-            return f"the file has no sections; remove [{key}] and keep its keys"
+            return msg("sections are not allowed; remove [{key}] and keep its keys", key=key)
         from difflib import get_close_matches
 
         close = get_close_matches(key.lower(), defaults, n=1)
-        fix = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(defaults)}"
-        return f"unknown key {key!r}; {fix}"
+        if close:
+            return msg(
+                "unknown key {key}; did you mean {similar}?", key=repr(key), similar=close[0]
+            )
+        return msg("unknown key {key}; the keys are {keys}", key=repr(key), keys=listed(defaults))
     if key in RANGES:
         low, high = RANGES[key]
         is_number = type(value) in (int, type(defaults[key]))
@@ -102,22 +115,38 @@ def _value_problem(key: str, value: object) -> str | None:
         valid = type(value) is type(defaults[key]) and not re.search("[\0\ufffd]", str(value))
     if key == "metrics_file" and valid and value:
         valid = os.path.isabs(str(value)) and not str(value).endswith("/")
-    shown = "that" if key == "fleet_url" else f"{value!r:.60}"
-    return None if valid else f"{key} cannot be {shown}; {_how_to_write(key)}"
+    if valid:
+        return None
+    if key == "fleet_url":  # it may hold a password
+        return msg("{key} is not valid; {fix}", key=key, fix=_how_to_write(key))
+    return msg(
+        "{key} cannot be {value}; {fix}", key=key, value=f"{value!r:.60}", fix=_how_to_write(key)
+    )
 
 
 def _how_to_write(key: str) -> str:
     if key == "metrics_file":
-        return (
-            f"write a file's full path in quotes, as in {key} = '/var/lib/metrics/rankwatch.prom'"
+        return msg(
+            "write a file's full path in quotes, as in {key} = '/var/lib/metrics/rankwatch.prom'",
+            key=key,
         )
     if key == "fleet_url":
-        return f"write a URL in quotes, as in {key} = 'postgresql://db.example.org/rankwatch'"
+        return msg(
+            "write a URL in quotes, as in {key} = 'postgresql://db.example.org/rankwatch'", key=key
+        )
     if key == "metrics_port":
-        return f"write a whole number from 1 to 65535, or 0 for none, as in {key} = 9465"
+        return msg(
+            "write a whole number from 1 to 65535, or 0 for none, as in {key} = 9465", key=key
+        )
     if isinstance(getattr(Settings(), key), str):
-        return f"write a command in quotes, as in {key} = '/usr/local/bin/page-me'"
+        return msg("write a command in quotes, as in {key} = '/usr/local/bin/page-me'", key=key)
     if key not in RANGES:
-        return f"write {key} = true or {key} = false"
+        return msg("write {key} = true or {key} = false", key=key)
     low, high = RANGES[key]
-    return f"write a number from {low} to {high}, as in {key} = {getattr(Settings(), key):g}"
+    return msg(
+        "write a number from {low} to {high}, as in {key} = {default}",
+        low=low,
+        high=high,
+        key=key,
+        default=f"{getattr(Settings(), key):g}",
+    )

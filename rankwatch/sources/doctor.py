@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from rankwatch.model.checkup import Piece
 from rankwatch.model.evidence import INITIAL_PID_NAMESPACE
 from rankwatch.model.installation import IS_PACKAGED
+from rankwatch.model.messages import join, msg
 from rankwatch.model.tiers import WITH_PROBES
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable, WatchFilter
@@ -18,7 +19,7 @@ from rankwatch.sources.memory.cgroups import MemoryHierarchy
 from rankwatch.sources.python.py_spy import find_py_spy
 from rankwatch.sources.tiers import open_tier
 
-_BY_PROBES = "signal senders, fault addresses, the stack at death, counts of collectives"
+_BY_PROBES = msg("who sent a signal, crash addresses, the stack at death, counts of collectives")
 # The installer, and the packages of libbpf and of bcc with the kernel's headers.
 _PACKAGES = {
     "debian": ("apt install", "libbpf1", "python3-bpfcc linux-headers-$(uname -r)"),
@@ -70,11 +71,14 @@ def _try(tier: str) -> tuple[str | None, str | None]:
 def _check_probes(contained: bool) -> tuple[str, list[Piece]]:
     if refusal := prerequisites.why_probes_are_refused():
         how = (
-            "the service on the host, and docker run -v /run/rankwatch:/run/rankwatch"
+            msg(
+                "run the service on the host, and add -v /run/rankwatch:/run/rankwatch to docker "
+                "run"
+            )
             if contained
             else "sudo rankwatch install && sudo systemctl enable --now rankwatch"
         )
-        is_the_kernel = refusal.startswith("this kernel")
+        is_the_kernel = refusal != prerequisites.missing_privilege()
         return "", [Piece("eBPF", False, _BY_PROBES, refusal, None if is_the_kernel else how)]
     problem = _obstacle("libbpf")
     if not problem:
@@ -82,15 +86,22 @@ def _check_probes(contained: bool) -> tuple[str, list[Piece]]:
 
     lacks = [
         *([] if prerequisites.find_bcc_python() else ["bcc"]),
-        *([] if prerequisites.find_kernel_headers() else ["the kernel's headers"]),
+        *([] if prerequisites.find_kernel_headers() else [msg("the kernel headers")]),
     ]
     libbpf, bcc, kernel = _install_commands()
-    obstacle = f"it needs {' and '.join(lacks)}" if lacks else _obstacle("bcc")
-    quick = Piece("libbpf", False, _BY_PROBES if obstacle else "a start without compiling", problem)
+    obstacle = (
+        msg("it needs {missing}", missing=join(lacks, msg(" and "))) if lacks else _obstacle("bcc")
+    )
+    quick = Piece(
+        "libbpf",
+        False,
+        _BY_PROBES if obstacle else msg("a faster start, with no compiling"),
+        problem,
+    )
     if not prerequisites.has_ring_buffer():
         quick.command = kernel
     elif old_libbpf.CURE in problem:
-        quick.command = "install rankwatch's deb or rpm, or a wheel of a release"
+        quick.command = msg("install rankwatch's deb or rpm, or a release wheel")
     elif not prerequisites.has_libbpf():
         quick.command = libbpf
     if not obstacle:
@@ -106,35 +117,46 @@ def _install_commands() -> tuple[str, str, str | None]:
     except OSError:
         release = {}
     names = f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".split()
-    installer, libbpf, bcc = next(
-        (_PACKAGES[name] for name in names if name in _PACKAGES),
-        ("install, with your package manager:", "libbpf", "bcc's Python module and kernel headers"),
-    )
+    if not (packages := next((_PACKAGES[name] for name in names if name in _PACKAGES), None)):
+        return (
+            msg("install libbpf with your package manager"),
+            msg("install bcc's Python module and the kernel headers with your package manager"),
+            None,
+        )
+    installer, libbpf, bcc = packages
     codename = release.get("VERSION_CODENAME", "")
     if codename in _OLD_LIBBPF:
         libbpf = "libbpf0"
     newer = _NEWER_KERNEL.get(codename)
-    kernel = newer and f"{installer} {newer} (it takes effect at the next boot)"
+    kernel = newer and msg(
+        "{command} (it takes effect after a reboot)", command=f"{installer} {newer}"
+    )
     return f"{installer} {libbpf}", f"{installer} {bcc}", kernel
 
 
 def _command_to_add(distribution: str) -> str:
     if IS_PACKAGED:
-        return "apt reinstall rankwatch, or dnf reinstall rankwatch: the package carries it"
+        return msg("apt reinstall rankwatch, or dnf reinstall rankwatch (the package includes it)")
     return f"{sys.executable} -m pip install {distribution}"
 
 
 def _check_ptrace(contained: bool) -> Piece:
-    piece = Piece("ptrace", _may_read_a_child(), "sampled Python stacks, and `rankwatch stacks`")
+    piece = Piece(
+        "ptrace", _may_read_a_child(), msg("sampled Python stacks, and `rankwatch stacks`")
+    )
     if not piece.present:
         scope = proc.kernel_setting("kernel.yama.ptrace_scope")
         piece.problem = (
-            f"kernel.yama.ptrace_scope is {scope}" if scope not in ("", "0") else "denied"
+            msg("kernel.yama.ptrace_scope is {value}", value=scope)
+            if scope not in ("", "0")
+            else msg("permission denied")
         )
         piece.command = (
-            "docker run --cap-add SYS_PTRACE (Kubernetes: add SYS_PTRACE to its capabilities)"
+            msg("docker run --cap-add SYS_PTRACE (Kubernetes: add SYS_PTRACE to its capabilities)")
             if contained
-            else "sudo sysctl kernel.yama.ptrace_scope=1 (a process can then trace its children)"
+            else msg(
+                "sudo sysctl kernel.yama.ptrace_scope=1 (a process can then trace its children)"
+            )
         )
     return piece
 
@@ -153,17 +175,23 @@ def _may_read_a_child() -> bool:
 
 
 def _check_py_spy() -> Piece:
-    piece = Piece("py-spy", bool(find_py_spy()), "stack samples of further builds of Python")
+    piece = Piece(
+        "py-spy", bool(find_py_spy()), msg("stack samples for more Python versions and builds")
+    )
     if not piece.present:
-        piece.problem = "it is not installed beside rankwatch"
+        piece.problem = msg("it is not installed in rankwatch's environment")
         piece.command = _command_to_add("py-spy")
     return piece
 
 
 def _check_kernel_log(contained: bool) -> Piece:
-    piece = Piece("kernel log", can_read_kernel_log(), "a GPU's Xid errors, and OOM kills by name")
+    piece = Piece(
+        msg("kernel log"),
+        can_read_kernel_log(),
+        msg("GPU Xid errors, and which process the OOM killer killed"),
+    )
     if not piece.present:
-        piece.problem = "/dev/kmsg cannot be read"
+        piece.problem = msg("/dev/kmsg cannot be read")
         piece.command = (
             "docker run --cap-add SYSLOG --device /dev/kmsg"
             if contained
@@ -177,9 +205,11 @@ def _check_counters() -> Piece:
     own = cgroups and cgroups.path_in(proc.read_file("/proc/self/cgroup") or b"")
     paths = list(cgroups.lineage(own)) if cgroups and own else []
     counted = any(cgroups and cgroups.oom_kills(path) is not None for path in paths)
-    piece = Piece("OOM counter", counted, "proof of an OOM kill, and the cgroup's memory limit")
+    piece = Piece(
+        msg("OOM counter"), counted, msg("proof of an OOM kill, and the cgroup's memory limit")
+    )
     if not counted:
-        piece.problem = "this process is in no memory cgroup that can be read"
+        piece.problem = msg("this process is not in a readable memory cgroup")
         piece.command = (
             "docker run -v /sys/fs/cgroup:/sys/fs/cgroup:ro --cgroupns host"
             if in_container()
@@ -189,8 +219,10 @@ def _check_counters() -> Piece:
 
 
 def check_cluster_shell() -> Piece:
-    piece = Piece("ClusterShell", bool(find_spec("ClusterShell")), "`why --hosts`, for many nodes")
+    piece = Piece(
+        "ClusterShell", bool(find_spec("ClusterShell")), msg("`why --hosts`, for many nodes")
+    )
     if not piece.present:
-        piece.problem = "it is not installed"
+        piece.problem = msg("it is not installed")
         piece.command = _command_to_add("ClusterShell")
     return piece

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from rankwatch.model.events import Event
 from rankwatch.model.evidence import INITIAL_PID_NAMESPACE
+from rankwatch.model.messages import msg
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable, WatchFilter
@@ -60,14 +61,18 @@ class Connector:
             self._socket = subscribed.result(_DEADLINE * 6)
         except Exception as error:
             reason = getattr(error, "strerror", None) or repr(error)
-            raise TierUnavailable(f"the kernel's process connector refused: {reason}") from None
+            raise TierUnavailable(
+                msg("cannot subscribe to the kernel's process connector: {reason}", reason=reason)
+            ) from None
         self._socket.setblocking(False)
         with contextlib.suppress(OSError):
             size = int(os.environ.get("RANKWATCH_NETLINK_BUFFER") or _BUFFER)
             self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, size)
         if not self._hears_this_process():
             self.close()
-            raise TierUnavailable("the kernel's process connector reports nothing in a container")
+            raise TierUnavailable(
+                msg("the kernel's process connector reports nothing in a container")
+            )
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -130,12 +135,12 @@ def _subscribe(result: "Future[socket.socket]") -> None:
 
 def netlink_obstacle() -> str | None:
     if not proc.has_capability(proc.CAP_NET_ADMIN):
-        return "it needs root, with CAP_NET_ADMIN"
+        return msg("it needs root, with CAP_NET_ADMIN")
     if proc.pid_namespace("self") != INITIAL_PID_NAMESPACE:
-        return "it needs the host's pid namespace"
+        return msg("it needs the host's pid namespace")
     if b"cn_proc" not in (proc.read_file("/proc/net/connector") or b""):
-        return "it needs the host's network namespace, and CONFIG_PROC_EVENTS"
-    return None if can_read_kernel_log() else "it needs to read /dev/kmsg"
+        return msg("it needs the host's network namespace, and CONFIG_PROC_EVENTS")
+    return None if can_read_kernel_log() else msg("it needs to read /dev/kmsg")
 
 
 class NetlinkSource(ProcfsSource):

@@ -7,6 +7,7 @@ import time
 from rankwatch import linux
 from rankwatch.model.heartbeats import RankState, Wait, WaitKind
 from rankwatch.model.masking import mask_path
+from rankwatch.model.messages import msg
 from rankwatch.model.process import CLOCK_TICK, ProcessKey
 from rankwatch.model.text import decode
 from rankwatch.sources import proc
@@ -50,7 +51,7 @@ _STATES_BY_FUNCTION = {"": b"R", "do_signal_stop": b"T", "get_signal": b"T", "pt
 _PLAIN: dict[str | None, WaitKind] = {
     "lock": "lock", "sleep": "sleep", "input": "input", "socket": "socket", "child": "child"
 }  # fmt: skip
-_STREAMS = {0: "its stdin", 1: "its stdout", 2: "its stderr"}
+_STREAMS = {0: msg("its stdin"), 1: msg("its stdout"), 2: msg("its stderr")}
 _WATCHDOG_THREAD = b"pt_nccl_watchdg\n"
 _TICKS_OF_WORK = 4
 _MAX_PATH = 1024

@@ -1,5 +1,6 @@
 """Chooses the best evidence tier that works here."""
 
+from rankwatch.model.messages import join, msg
 from rankwatch.model.tiers import TIERS, WITH_PROBES
 from rankwatch.sources.base import Source, TierUnavailable, WatchFilter
 
@@ -7,17 +8,20 @@ from rankwatch.sources.base import Source, TierUnavailable, WatchFilter
 def open_source(watch_filter: WatchFilter, forced: str | None) -> tuple[Source, str | None]:
     """The source, and why the eBPF tiers above it fail. A forced tier can raise TierUnavailable."""
     if forced:
-        reason = None if forced == TIERS[0] else f"--tier {forced} was given"
+        reason: str | None = (
+            None if forced == TIERS[0] else msg("--tier {tier} was given", tier=forced)
+        )
         return open_tier(forced, watch_filter), reason
     reasons: dict[str, str] = {}
     for tier in TIERS[:-1]:
         try:
-            return open_tier(tier, watch_filter), "; ".join(reasons.values()) or None
+            return open_tier(tier, watch_filter), join(reasons.values(), msg("; ")) or None
         except TierUnavailable as error:
             # Where privileges are lacking, one reason goes for all.
             if tier in WITH_PROBES:
-                reasons.setdefault(str(error), f"{tier}: {error}" if reasons else str(error))
-    return open_tier(TIERS[-1], watch_filter), "; ".join(reasons.values())
+                reason = msg("{tier}: {reason}", tier=tier, reason=error) if reasons else str(error)
+                reasons.setdefault(str(error), reason)
+    return open_tier(TIERS[-1], watch_filter), join(reasons.values(), msg("; "))
 
 
 def open_tier(tier: str, watch_filter: WatchFilter) -> Source:

@@ -11,6 +11,7 @@ from rankwatch.diagnosis.rules.gpu import BLAME, chain_remarks, gravity, recover
 from rankwatch.model.gpu_evidence import GpuIncident, incident_in
 from rankwatch.model.gpus import Gpu
 from rankwatch.model.logs import Clue, Traces
+from rankwatch.model.messages import join, msg
 from rankwatch.model.xids import Meaning, advice_for, reason_of_xid
 
 # A collective's timeout may have to pass before a rank notices.
@@ -34,24 +35,45 @@ def explain_xid(failure: Failure, traces: Traces) -> Verdict | None:
     # What failed in one program says nothing of another, and killing a process can cause an Xid.
     if not (is_all_there_is or (from_the_gpu and (is_its_own or not meaning.one_process))):
         return None
-    device = "switch" if incident.sxid else "GPU"
-    gpu = f"the {device} at {incident.pci}" if incident.pci else "a GPU"
-    fault = f"{meaning.text} ({incident.label}). {BLAME[meaning.blame]}"
-    summary = f"{title(failure, root)} failed after a fault on {gpu}: {fault}"
+    device: str = msg("a GPU")
+    if pci := incident.pci:
+        device = (
+            msg("the switch at {address}", address=pci)
+            if incident.sxid
+            else msg("the GPU at {address}", address=pci)
+        )
+    fault = msg(
+        "{meaning} ({xid}). {blame}",
+        meaning=meaning.text,
+        xid=incident.label,
+        blame=BLAME[meaning.blame],
+    )
+    summary = msg(
+        "{process} failed after a fault on {device}: {fault}",
+        process=title(failure, root),
+        device=device,
+        fault=fault,
+    )
     if is_all_there_is:
-        summary = f"The driver logged a fault on {gpu}: {fault}"
+        summary = msg("The driver logged a fault on {device}: {fault}", device=device, fault=fault)
     specific = known.advice if known and known.in_kernel and meaning.blame == "program" else None
-    where = "The log" if clue in failure.log.clues else "This machine's kernel log"
+    where = msg("The log") if clue in failure.log.clues else msg("This machine's kernel log")
+    kind = "SXid" if incident.sxid else "Xid"
+    basis = msg("{log} has that {xid}.", log=where, xid=kind)
+    if is_its_own:
+        basis = msg("{log} has that {xid} for its pid.", log=where, xid=kind)
+    owner = (
+        msg("Whether this rank used that switch.")
+        if incident.sxid
+        else msg("Whether this rank used that GPU.")
+    )
     return Verdict(
         "gpu_fault",
         "inferred",
         summary,
         advice=[advice_for(specific or meaning.action, recovery)],
-        basis=[
-            f"{where} has that {'S' * bool(incident.sxid)}Xid{' for its pid' * is_its_own}.",
-            *chain_remarks(incident, recovery),
-        ],
-        missing=[] if is_its_own or is_all_there_is else [f"Whether that {device} is this rank's."],
+        basis=[basis, *chain_remarks(incident, recovery)],
+        missing=[] if is_its_own or is_all_there_is else [owner],
         reason=reason_of_xid(incident.xid, sxid=incident.sxid),
     )
 
@@ -69,10 +91,12 @@ def xid_remarks(failure: Failure, traces: Traces) -> list[str]:
     if not (clue := _gravest(failure, traces)):
         return []
     meaning = _meaning(clue)
-    judged = (
-        "Nothing ties it to this failure." if meaning.action else "It is not known to end programs."
+    logged = msg(
+        "The driver logged {xid}: {meaning}.", xid=incident_in(clue).label, meaning=meaning.text
     )
-    return [f"The driver logged {incident_in(clue).label}: {meaning.text}. {judged}"]
+    if meaning.action:
+        return [join([logged, msg("Nothing links it to this failure.")])]
+    return [join([logged, msg("It is not known to crash programs.")])]
 
 
 def _gravest(failure: Failure, traces: Traces) -> Clue | None:

@@ -10,6 +10,7 @@ from rankwatch.diagnosis.logs.last_failure import EXITS, Episode
 from rankwatch.model.dumps import Dump
 from rankwatch.model.heartbeats import UNKNOWN_OP
 from rankwatch.model.logs import Wait
+from rankwatch.model.messages import join, msg, plural
 from rankwatch.model.text import duration, printable, rank_list, sentence, short_place
 
 # Ranks number these by pairs, or give them different sizes.
@@ -22,14 +23,16 @@ _NAMES_THE_ABSENT = re.compile(
 _ABOUT_NCCL = re.compile(r"NCCL|frame #|Exception raised from|terminate called|what\(\)|^\W*$")
 _MOST_RANKS = 1 << 20
 _LISTED = 40
-RECORD_CALLS = (
-    "TORCH_NCCL_TRACE_BUFFER_SIZE=2000 with TORCH_NCCL_DUMP_ON_TIMEOUT=1 records each call."
+RECORD_CALLS = msg(
+    "Set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1 to record each call."
 )
-_BY_DUMPS = "The dumps of PyTorch's Flight Recorder"
-_TRANSPORT = (
-    "suspect the transport between them: NCCL_DEBUG=INFO shows it, and NCCL_P2P_DISABLE=1 or "
-    "NCCL_IB_DISABLE=1 tries another."
+_TRANSPORT = msg(
+    "check the network between the ranks: NCCL_DEBUG=INFO shows the transport in use, and "
+    "NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1 tries another."
 )
+_BY_THE_WATCHDOG = msg("NCCL's watchdog logged the timeout.")
+_WHO_WAS_AWAITED = msg("Which rank the others were waiting for.")
+_MOST_PLACES = 3
 
 
 class Hang(NamedTuple):
@@ -57,7 +60,7 @@ def _compare_lines(episode: Episode, deaths: list[Death], waiter: Death) -> Hang
     if not groups:
         return None
     limit = waiter.fact("limit")
-    waited = f"waited {duration(int(limit) / 1000)}" if limit else "waited"
+    waited = duration(int(limit) / 1000) if limit else msg("until the timeout")
     waits = max(groups.values(), key=len)
     if len({rank for each in groups.values() for rank in each}) == 1:
         return _in_one_collective(episode, deaths, waits, waited)
@@ -98,27 +101,48 @@ def _mismatch(waits: dict[int, Wait], dumps: dict[int, Dump] | None = None) -> H
     if number is None:
         return None
     sides = sorted(calls[number].items(), key=lambda side: (len(side[1]), side[1]))
-    told = [
-        f"{_listed(ranks)} in {operation}"
-        + (f" of size {size:,}" if size is not None else "")
-        + (_line(dumps[ranks[0]], waits[ranks[0]]) if dumps else "")
-        for (operation, size), ranks in (sides[0], sides[-1])
-    ]
-    more = f", and {len(sides) - 2} more kinds" if len(sides) > 2 else ""
+    told = []
+    for (operation, size), ranks in (sides[0], sides[-1]):
+        call = str(operation)
+        if size is not None:
+            call = msg("{call} of size {size}", call=call, size=f"{size:,}")
+        told.append(
+            _ranks_in(
+                ranks, _at_its_line(call, dumps[ranks[0]], waits[ranks[0]]) if dumps else call
+            )
+        )
+    both = msg("{one}, but {other}", one=told[0], other=told[1])
+    if more := len(sides) - 2:
+        both = plural(
+            more, "{calls}, and {count} more kind", "{calls}, and {count} more kinds", calls=both
+        )
     verdict = Verdict(
         "hang_mismatch",
         "inferred",
-        f"The ranks called different collectives: {', but '.join(told)}{more}.",
+        msg("The ranks called different collectives: {calls}.", calls=both),
         advice=[
-            "Every rank must call the same collectives in the same order and size. Look for what "
-            "only some ranks do, such as an evaluation, a metric, a skipped batch or an extra "
-            "one. TORCH_DISTRIBUTED_DEBUG=DETAIL checks each call."
+            msg(
+                "Every rank must call the same collectives in the same order and size. Look for "
+                "what only some ranks do, such as an evaluation, a metric, a skipped batch or an "
+                "extra one. TORCH_DISTRIBUTED_DEBUG=DETAIL checks each call."
+            )
         ],
-        basis=[f"NCCL's watchdog gives the same sequence number, {number}, for these calls."],
-        missing=["The Python lines that called them."],
+        basis=[
+            msg(
+                "NCCL's watchdog gives the same sequence number, {number}, for these calls.",
+                number=number,
+            )
+        ],
+        missing=[msg("The Python lines that called them.")],
     )
     if dumps:
-        verdict.basis, verdict.missing = [f"{_BY_DUMPS} give both the number {number}."], []
+        verdict.basis = [
+            msg(
+                "PyTorch's Flight Recorder dumps give both calls the number {number}.",
+                number=number,
+            )
+        ]
+        verdict.missing = []
     is_alone = len(sides[0][1]) == 1 < len(sides[1][1])
     return Hang("mismatch", verdict, sides[0][1][0] if is_alone else None)
 
@@ -133,44 +157,73 @@ def _in_one_collective(
     is_world = all(rank == each.seat for rank, each in waits.items())
     world = episode.world_size if (episode.world_size or 0) > max(waits) else None
     absent = _absent(episode, deaths, set(waits), world) if is_world else []
-    who = sentence(_listed(list(waits)))
+    waiting = _listed(list(waits))
     if proven := _never_called(episode, waits, absent, deaths):
-        return _absent_ranks(
-            proven[0], f"{call}, in which {_listed(list(waits))} {waited}", proven[1]
+        late, basis = proven
+        summary = msg(
+            "{ranks} did not reach {call}, in which {waiting} waited {duration}.",
+            ranks=sentence(_listed(late)),
+            call=call,
+            waiting=waiting,
+            duration=waited,
         )
+        return _absent_ranks(late, summary, basis)
     if is_world and world == len(waits):
-        return _transport(
-            f"All {world} ranks {waited}", call, "Each of them logged a timeout of it."
+        summary = msg(
+            "All {count} ranks waited {duration} in the same collective, {call}, so no rank is "
+            "missing.",
+            count=world,
+            duration=waited,
+            call=call,
         )
+        return _transport(summary, msg("Every rank logged a timeout of that call."))
     if len(waits) == 1:
         return None
     verdict = Verdict(
         "collective_timeout",
         "inferred",
-        f"{who} {waited} in the same collective, {call}.",
+        msg(
+            "{ranks} waited {duration} in the same collective, {call}, and timed out.",
+            ranks=sentence(waiting),
+            duration=waited,
+            call=call,
+        ),
         advice=[
-            "If the job has more ranks, add their output to --log. If these are all, " + _TRANSPORT
+            msg(
+                "If the job has more ranks, add their output to --log. If it has no more, {check}",
+                check=_TRANSPORT,
+            )
         ],
-        basis=["NCCL's watchdog says so."],
-        missing=["Whether these are all of the job's ranks."],
+        basis=[_BY_THE_WATCHDOG],
+        missing=[msg("Whether these are all of the job's ranks.")],
     )
     if absent:
         verdict.advice = [
-            f"The log has no timeout of {_listed(absent)}. If no other part of the output has one, "
-            f"look at what was last done there. {RECORD_CALLS}"
+            join(
+                [
+                    msg(
+                        "Read the last output of {ranks}, for which this log has no timeout. "
+                        "Check other log files for one too.",
+                        ranks=_listed(absent),
+                    ),
+                    RECORD_CALLS,
+                ]
+            )
         ]
-        verdict.missing = ["Whether a rank was missing, or only its lines are."]
+        verdict.missing = [
+            msg("Whether a rank did not make the call, or only its output is missing.")
+        ]
     return Hang("undecided", verdict)
 
 
-def _transport(all_waited: str, call: str, basis: str) -> Hang:
+def _transport(summary: str, basis: str) -> Hang:
     verdict = Verdict(
         "hang_transport",
         "inferred",
-        f"{all_waited} in the same collective, {call}, so none is missing.",
-        advice=[f"Check that each rank has a GPU of its own. Then {_TRANSPORT}"],
+        summary,
+        advice=[msg("Check that each rank has its own GPU. Then {check}", check=_TRANSPORT)],
         basis=[basis],
-        missing=["The state of the links between them."],
+        missing=[msg("The state of the network between the ranks.")],
     )
     return Hang("transport", verdict)
 
@@ -211,12 +264,17 @@ def _never_called(
         rank for rank, last in idle.items() if rank not in waits and last < (wait.number or 0)
     ]
     if behind and (not absent or set(absent) - idle.keys() == set() or len(behind) == 1):
-        return sorted(behind), f"Its last call there was number {idle[behind[0]]}, by its watchdog."
+        return sorted(behind), msg(
+            "Its watchdog logged that its last call in that group was number {number}.",
+            number=idle[behind[0]],
+        )
     absent = [each for each in absent if each not in idle]
     # A launcher may stop a rank just before its own timeout, so the absent have to be few.
     are_few = len(absent) * 3 <= len(waits) or len(absent) == 1 < len(waits)
     if absent and are_few and _has_every_timeout(episode, deaths, absent):
-        return absent, "The others logged a timeout of it, and the launcher then ended the job."
+        return absent, msg(
+            "The other ranks logged a timeout of that call, and then the launcher ended the job."
+        )
     return None
 
 
@@ -239,24 +297,34 @@ def _apart(
             places[_named(wait)].append(rank)
     ordered = sorted(places.items(), key=lambda place: len(place[1]))
     shown = [*ordered[:2], *ordered[2:][-1:]]
-    told = "; ".join(f"{_listed(ranks)} in {call}" for call, ranks in shown)
-    where = "in different groups" if len(groups) > 1 else "at different points"
+    told = _places([_ranks_in(ranks, call) for call, ranks in shown], len(ordered))
     if len(places) == 1:
-        where = "in several groups"
+        summary = msg("Ranks timed out in several process groups: {places}.", places=told)
+    elif len(groups) > 1:
+        summary = msg("Ranks timed out in different process groups: {places}.", places=told)
+    else:
+        summary = msg("Ranks timed out at different points: {places}.", places=told)
     verdict = Verdict(
         "collective_timeout",
         "inferred",
-        f"Ranks timed out {where}: {told}{'; and more' * (len(ordered) > len(shown))}.",
+        summary,
         advice=[
-            "Look at the last output of the smallest of these sets of ranks, and of any rank that "
-            f"has no timeout. {RECORD_CALLS}"
+            join(
+                [
+                    msg(
+                        "Read the last output of the smallest of these sets of ranks, and of any "
+                        "rank that logged no timeout."
+                    ),
+                    RECORD_CALLS,
+                ]
+            )
         ],
-        basis=["NCCL's watchdog says so."],
-        missing=["Which rank held up the others."],
+        basis=[_BY_THE_WATCHDOG],
+        missing=[_WHO_WAS_AWAITED],
     )
     waiting = {rank for waits in groups.values() for rank in waits}
     if absent := _absent(episode, deaths, waiting, None):
-        verdict.basis.append(f"The log has no timeout of {_listed(absent)}.")
+        verdict.basis.append(msg("The log has no timeout from {ranks}.", ranks=_listed(absent)))
     return Hang("undecided", verdict)
 
 
@@ -275,20 +343,37 @@ def _compare_dumps(dumps: dict[int, Dump]) -> Hang | None:
     complete = []
     for group, waits in groups.items():
         first, wait = min(waits.items(), key=lambda each: each[1].number or 0)
-        ranks, call = dumps[first].members[group], _named(wait) + _line(dumps[first], wait)
+        ranks, call = dumps[first].members[group], _at_its_line(_named(wait), dumps[first], wait)
         here = [dumps[rank] for rank in ranks if rank in dumps]
         behind = [each for each in here if each.entered.get(group, 0) < (wait.number or 0)]
         # One that waits in another call may itself be held up there.
         if absent := [each.rank for each in behind if not each.unfinished]:
-            basis = f"{_BY_DUMPS} show that it had finished every call that it had made."
-            return _absent_ranks(absent, f"{call}, in which {_listed(list(waits))} waited", basis)
+            basis = msg(
+                "PyTorch's Flight Recorder dumps show that it had finished all of its earlier "
+                "calls."
+            )
+            summary = msg(
+                "{ranks} did not reach {call}, in which {waiting} waited.",
+                ranks=sentence(_listed(absent)),
+                call=call,
+                waiting=_listed(list(waits)),
+            )
+            return _absent_ranks(absent, summary, basis)
         oldest = [each.unfinished[0] for each in here if each.unfinished]
         same = [each for each in oldest if (each.group, each.call) == (group, oldest[0].call)]
         if len(same) == len(waits) == len(ranks) > 1 and wait.operation != UNKNOWN_OP:
             complete.append((ranks, call))
     for ranks, call in complete[:1]:
-        basis = f"{_BY_DUMPS} have it as the oldest unfinished call of all ranks of its group."
-        return _transport(f"{sentence(_listed(ranks))} waited", call, basis)
+        basis = msg(
+            "In PyTorch's Flight Recorder dumps, this is the oldest unfinished call of every rank "
+            "in the group."
+        )
+        summary = msg(
+            "{ranks} waited in the same collective, {call}, so no rank is missing.",
+            ranks=sentence(_listed(ranks)),
+            call=call,
+        )
+        return _transport(summary, basis)
     return None
 
 
@@ -300,46 +385,70 @@ def _undecided_by_dumps(dumps: dict[int, Dump]) -> Hang:
             number = None if each.is_transfer else each.call.number
             is_batch = each.is_transfer and each.call.op == UNKNOWN_OP
             wait = Wait(rank, rank, each.group, each.call.op, number)
-            name = "a batch of sends and receives" if is_batch else _named(wait)
-            places[each.group, name + _line(dump, wait)].append(rank)
+            name = msg("a batch of sends and receives") if is_batch else _named(wait)
+            places[each.group, _at_its_line(name, dump, wait)].append(rank)
         members |= dump.members
     ordered = sorted(places.items(), key=lambda place: len(place[1]))
-    told = "; ".join(f"{_listed(ranks)} in {call}" for (_, call), ranks in ordered[:3])
-    where = " in different groups" * (len({group for group, _ in places}) > 1)
+    shown = [_ranks_in(ranks, call) for (_, call), ranks in ordered[:_MOST_PLACES]]
+    told = _places(shown, len(ordered))
+    if len({group for group, _ in places}) > 1:
+        summary = msg("Ranks timed out in different process groups: {places}.", places=told)
+    else:
+        summary = msg("Ranks timed out: {places}.", places=told)
     verdict = Verdict(
         "collective_timeout",
         "inferred",
-        f"Ranks timed out{where}: {told}{'; and more' * (len(ordered) > 3)}.",
-        advice=["Look at the last output of these ranks, and of any that has no dump."],
-        basis=[f"{_BY_DUMPS} say so."],
-        missing=["Which rank held up the others."],
+        summary,
+        advice=[msg("Read the last output of these ranks, and of any rank that has no dump.")],
+        basis=[msg("PyTorch's Flight Recorder dumps show these calls.")],
+        missing=[_WHO_WAS_AWAITED],
     )
     if absent := sorted(set().union(*members.values()) - dumps.keys()):
-        verdict.basis.append(f"There is no dump of {_listed(absent)}.")
+        verdict.basis.append(msg("There is no dump from {ranks}.", ranks=_listed(absent)))
     return Hang("undecided", verdict)
 
 
-def _line(dump: Dump, wait: Wait) -> str:
+def _at_its_line(call: str, dump: Dump, wait: Wait) -> str:
     calls = (each for each in dump.unfinished if each.group == wait.group)
     frame = next((each.frame for each in calls if each.call.op == wait.operation), None)
-    return f" at {printable(short_place(frame.file, frame.line))}" if frame else ""
+    if not frame:
+        return call
+    return msg("{call} at {place}", call=call, place=printable(short_place(frame.file, frame.line)))
+
+
+def _ranks_in(ranks: list[int], call: str) -> str:
+    return msg("{ranks} in {call}", ranks=_listed(ranks), call=call)
+
+
+def _places(shown: list[str], total: int) -> str:
+    return join([*shown, msg("and more")] if total > len(shown) else shown, msg("; "))
 
 
 def _named_by_the_error(episode: Episode, waiter: Death) -> Hang | None:
     if absent := waiter.fact("absent"):
         ranks = [int(each) for each in absent.split(",")]
-        return _absent_ranks(ranks, "a collective that the others wait in", "Horovod says so.")
+        summary = msg(
+            "{ranks} did not reach a collective that the other ranks waited in.",
+            ranks=sentence(_listed(ranks)),
+        )
+        return _absent_ranks(ranks, summary, msg("Horovod reported the missing ranks."))
     named = _NAMES_THE_ABSENT.search(waiter.traceback.detail) if waiter.traceback else None
     if not named:
         return None
     if named["late"]:
-        ranks, place = [int(each) for each in named["late"].split(", ")], "a monitored barrier"
+        ranks = [int(each) for each in named["late"].split(", ")]
+        summary = msg("{ranks} did not reach a monitored barrier.", ranks=sentence(_listed(ranks)))
     elif _are_ranks_of_the_job(episode, waiter):
         ranks = [int(named["absent"])]
-        place = f"the first collective, in which rank {named['seat']} waited until its timeout"
+        summary = msg(
+            "Rank {rank} did not reach the first collective, in which rank {waiting} waited until "
+            "its timeout.",
+            rank=ranks[0],
+            waiting=named["seat"],
+        )
     else:
         return None
-    return _absent_ranks(ranks, place, "The error of a rank that waited says so.")
+    return _absent_ranks(ranks, summary, msg("The error message of a waiting rank says so."))
 
 
 def _are_ranks_of_the_job(episode: Episode, waiter: Death) -> bool:
@@ -350,28 +459,34 @@ def _are_ranks_of_the_job(episode: Episode, waiter: Death) -> bool:
     return is_own and waiter.rank in (None, *(seat for _, seat in seats))
 
 
-def _absent_ranks(ranks: list[int], place: str, basis: str) -> Hang:
+def _absent_ranks(ranks: list[int], summary: str, basis: str) -> Hang:
     verdict = Verdict(
         "collective_timeout",
         "inferred",
-        f"{sentence(_listed(ranks))} did not reach {place}.",
+        summary,
         advice=[
-            f"Look at what {_listed(ranks)} did last. If that is long work on one rank, such as "
-            "preparing data or saving, do it beforehand or raise timeout= in init_process_group "
-            "(Trainer: --ddp_timeout)."
+            msg(
+                "Read the last output of {ranks}. If one rank does long work, such as preparing "
+                "data or saving, do that work beforehand or raise timeout= in init_process_group "
+                "(Trainer: --ddp_timeout).",
+                ranks=_listed(ranks),
+            )
         ],
         basis=[basis],
-        missing=["Whether it was slow, stuck or had left the loop."],
+        missing=[msg("Whether it was slow, was stuck, or had left the training loop.")],
     )
     return Hang("absent", verdict, ranks[0])
 
 
 def _named(wait: Wait) -> str:
-    return f"{wait.operation}" + ("" if wait.number is None else f" number {wait.number}")
+    if wait.number is None:
+        return str(wait.operation)
+    return msg("{call} number {number}", call=wait.operation, number=wait.number)
 
 
 def _listed(ranks: list[int]) -> str:
-    listed = rank_list(ranks)
-    if len(listed) <= _LISTED:
-        return listed
-    return f"{len(ranks):,} ranks ({listed[6:_LISTED].rpartition(', ')[0]}, ...)"
+    whole = rank_list(ranks)
+    if len(whole) <= _LISTED:
+        return whole
+    first = whole[len("ranks ") : _LISTED].rpartition(", ")[0]
+    return msg("{count} ranks ({first}, ...)", count=f"{len(ranks):,}", first=first)

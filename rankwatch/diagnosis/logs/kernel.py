@@ -3,6 +3,7 @@
 from rankwatch.diagnosis.logs.clock import CLOCK_SKEW, falls_within, same_host
 from rankwatch.diagnosis.logs.root_cause import Failure
 from rankwatch.model.logs import Clue, Traces
+from rankwatch.model.messages import msg
 from rankwatch.model.record import Record
 
 # A launcher tells of a death after stopping the rest, and the kernel's clock drifts.
@@ -24,21 +25,21 @@ def account_of(failure: Failure, traces: Traces, kind: str) -> KernelAccount | N
     suspects = failure.suspects
     pasted = [each for each in failure.log.clues if each.kind == kind and each.pid in suspects]
     if pasted:
-        return _account(pasted, "The kernel's line in the log", None)
+        return _account(pasted, msg("The kernel's line in the log"), None)
     found = [each for each in nearby(failure, traces, kind) if each.pid in suspects]
     if not found:
         return None
     # Of several suspects, the first to go is the one that the launcher noticed.
     own = [each for each in found if each.pid == found[0].pid]
     moment = own[-1].stamp.utc if own[-1].stamp else None
-    return _account(own, "This machine's kernel log", moment)
+    return _account(own, msg("This machine's kernel log"), moment)
 
 
 def pasted_beside(failure: Failure, kind: str) -> KernelAccount | None:
     """On the one process that the kernel's lines in this part of the log tell of."""
     clues = failure.episode.of_kind(kind)
     one = len({each.pid for each in clues}) == 1
-    return _account(clues, "The kernel's line in the log", None) if one else None
+    return _account(clues, msg("The kernel's line in the log"), None) if one else None
 
 
 def nearby(failure: Failure, traces: Traces, kind: str) -> list[Clue]:

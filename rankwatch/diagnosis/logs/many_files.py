@@ -10,6 +10,7 @@ from rankwatch.diagnosis.logs.last_failure import Episode
 from rankwatch.diagnosis.logs.with_dumps import with_dumps
 from rankwatch.model.dumps import Dump
 from rankwatch.model.logs import Clue, Log, LogTraceback, Stamp, quotation
+from rankwatch.model.messages import join, msg, plural
 from rankwatch.model.text import size
 
 Spanned = TypeVar("Spanned", Clue, LogTraceback)
@@ -206,19 +207,38 @@ def _moved(span: Spanned, by: int) -> Spanned:
 
 
 def _gaps(files: list[Log], other_runs: list[Log]) -> list[str]:
-    told = []
+    told: list[str] = []
     if skipped := sum(each.skipped for each in files):
-        told.append(f"{size(skipped)} far from the last failure and from the end")
+        told.append(msg("{size} far from the last failure and from the end", size=size(skipped)))
     if repeats := sum(each.repeats for each in files):
-        told.append(f"{size(repeats)} of lines that repeat others but for their numbers")
+        told.append(msg("{size} of repeated lines that differ only in numbers", size=size(repeats)))
     if any(each.has_too_many for each in files):
-        told.append("the middle ones of over a thousand errors")
+        told.append(msg("the errors in the middle, since there are over a thousand"))
     for why in dict.fromkeys(each.unread for each in files if each.unread):
-        told.append(f"{_named([each for each in files if each.unread == why])} ({why})")
-    gaps = [f"Not read: {'; '.join(told)}."] if told else []
-    return [*gaps, f"Left out, as other runs: {_named(other_runs)}."] if other_runs else gaps
+        told.append(
+            msg(
+                "{name} ({details})",
+                name=_named([each for each in files if each.unread == why]),
+                details=why,
+            )
+        )
+    gaps: list[str] = [msg("Not read: {parts}.", parts=join(told, msg("; ")))] if told else []
+    return (
+        [*gaps, msg("Ignored, because from other runs: {files}.", files=_named(other_runs))]
+        if other_runs
+        else gaps
+    )
 
 
 def _named(files: list[Log]) -> str:
     first = quotation(os.path.basename(files[0].path), 40)
-    return first if len(files) == 1 else f"{first} and {len(files) - 1:,} more"
+    return (
+        first
+        if len(files) == 1
+        else plural(
+            len(files) - 1,
+            "{file} and {count} more file",
+            "{file} and {count} more files",
+            file=first,
+        )
+    )

@@ -18,6 +18,7 @@ from rankwatch.diagnosis.retry import with_retry_advice
 from rankwatch.model.causes import cause_info
 from rankwatch.model.identity import digest
 from rankwatch.model.logs import Traces, quotation
+from rankwatch.model.messages import join, msg
 from rankwatch.model.process import SECOND
 from rankwatch.model.report import (
     SCHEMA,
@@ -33,7 +34,7 @@ from rankwatch.model.report import (
 )
 from rankwatch.model.text import headline, rank_list, sentence, signal_name, timestamp
 
-_NEXT_TIME = "`rankwatch run` as root, or the service, sees that next time."
+_NEXT_TIME = msg("To record this next time, use `rankwatch run` as root, or the service.")
 _LISTED = 40
 _OUTPUT_LINES = 3
 _OUTPUT_WITHIN = 2000
@@ -62,7 +63,7 @@ def report_from_log(failure: Failure, traces: Traces) -> Report:
         world_size=None,
         user=None,
         command=shlex.join(failure.command) or None,
-        program=failure.program or "the job",
+        program=failure.program or msg("the job"),
         started=None,
     )
     return with_retry_advice(Report(SCHEMA, None, True, job, first.id, first, findings))
@@ -88,16 +89,25 @@ def _root_finding(failure: Failure, traces: Traces, finding_id: str) -> Finding:
         and root.local_rank is None
         and failure.launcher == "deepspeed"
     ):
-        verdict.missing.append("Which rank: deepspeed's --local_rank is only the last one started.")
+        verdict.missing.append(
+            msg(
+                "Which rank failed: deepspeed's --local_rank only shows the last rank that it "
+                "started."
+            )
+        )
     if verdict.missing and root.nature != "timeout":
-        verdict.missing = [*verdict.missing[:-1], f"{verdict.missing[-1]} {_NEXT_TIME}"]
+        verdict.missing = [*verdict.missing[:-1], join([verdict.missing[-1], _NEXT_TIME])]
     if _may_be_a_victim(failure):
-        verdict.summary += " It may only have lost a peer: the log lacks the ranks' own output."
-        verdict.advice = ["Give this command the whole output. The error is above these lines."]
+        doubt = msg("Another rank may have failed first: the log lacks the ranks' own output.")
+        verdict.summary = join([verdict.summary, doubt])
+        verdict.advice = [
+            msg("Pass the job's whole output to --log. The error is above these lines.")
+        ]
     if root.nature in ("timeout", "lost_peer"):
         verdict.advice = _on_a_quiet_file(failure) + verdict.advice
     if failure.episode.went_on:
-        verdict.summary = f"The log shows more work after this, its last failure. {verdict.summary}"
+        went_on = msg("The job continued after this failure, the last one in the log.")
+        verdict.summary = join([went_on, verdict.summary])
     verdict.missing = failure.gaps + verdict.missing
 
     finding = _finding(failure, root, verdict, finding_id)
@@ -126,7 +136,13 @@ def _on_a_quiet_file(failure: Failure) -> list[str]:
     if len(quiet) != 1 or len(failure.episode.files) < 2:
         return []
     path, line = quiet[0]
-    return [f'Start with {quotation(path[-200:])}, which alone has no error. It ends in "{line}".']
+    return [
+        msg(
+            'Start with {path}, the only file with no error. Its last line is "{line}".',
+            path=quotation(path[-200:]),
+            line=line,
+        )
+    ]
 
 
 def _may_be_a_victim(failure: Failure) -> bool:
@@ -171,7 +187,7 @@ def _finding(failure: Failure, death: Death, verdict: Verdict, finding_id: str) 
         signal=None if traceback and death.was_stopped else signal,
         sender=None,
         memory=Memory(CgroupMemory(), HostMemory()),
-        placement=Placement(False, "it was not watched"),
+        placement=Placement(False, msg("it was not watched")),
         **vars(verdict),
     )
     if traceback:
@@ -181,7 +197,7 @@ def _finding(failure: Failure, death: Death, verdict: Verdict, finding_id: str) 
 
 
 def _remarks(failure: Failure) -> list[str]:
-    remarks = []
+    remarks: list[str] = []
     # Each node's launcher blames one of its own.
     here = [each for each in failure.deaths if same_host(each.host, failure.root.host) is not False]
     blamed = next((each for each in here if each.clue("blamed", "failed")), None)
@@ -189,7 +205,13 @@ def _remarks(failure: Failure) -> list[str]:
         blamed = None
     if blamed and blamed is not failure.root and blamed.nature in ("lost_peer", "timeout"):
         name = short_name(failure, blamed)
-        remarks.append(f"{failure.launcher or 'The log'} blames {name}, which only lost a peer.")
+        remarks.append(
+            msg(
+                "{launcher} blames {process}, which failed only because of another rank.",
+                launcher=failure.launcher or msg("The log"),
+                process=name,
+            )
+        )
     elif (
         blamed
         and blamed is not failure.root
@@ -197,17 +219,22 @@ def _remarks(failure: Failure) -> list[str]:
         and not blamed.nature
         and _is_named(failure.root)
     ):
-        remarks.append(f"torchrun blames {short_name(failure, blamed)}, but it often errs in that.")
+        remarks.append(
+            msg(
+                "torchrun blames {process}, but it often names the wrong rank.",
+                process=short_name(failure, blamed),
+            )
+        )
     if len(alike := _ranks_that_raised_the_same(failure)) > 1:
-        listed = rank_list(alike) if len(rank_list(alike)) < _LISTED else "Many ranks"
-        remarks.append(f"{sentence(listed)} raised the same.")
+        ranks = sentence(rank_list(alike)) if len(rank_list(alike)) < _LISTED else msg("Many ranks")
+        remarks.append(msg("{ranks} raised the same exception.", ranks=ranks))
     remarks += _unexplained_error(failure)
     if len(failure.episode.files) > 1 and (failure.root.clues or failure.root.traceback):
         traceback = failure.root.traceback
         path = failure.episode.file_at(traceback.start if traceback else failure.root.position)
-        remarks.append(f"That is in {quotation((path or '')[-200:])}.")
+        remarks.append(msg("The failure is in {path}.", path=quotation((path or "")[-200:])))
     for clue in failure.episode.of_kind("remark")[-1:]:
-        remarks.append(f'The log also has "{clue.text[:90]}".')
+        remarks.append(msg('The log also has "{line}".', line=clue.text[:90]))
     return remarks
 
 
@@ -216,14 +243,21 @@ def _unexplained_error(failure: Failure) -> list[str]:
     episode, root = failure.episode, failure.root
     if root.nature == "own":
         stop = next((each for each in episode.of_kind("cancelled") if "reason" in each.facts), None)
-        return [f"Slurm ended the job only later: {stop.facts['reason'].lower()}."] if stop else []
+        return (
+            [msg("Slurm ended the job only later: {reason}.", reason=stop.facts["reason"].lower())]
+            if stop
+            else []
+        )
     errors = [
         each.exception
         for each in episode.tracebacks
         if each.reach != "aside" and each is not root.traceback and nature_of(each) == "own"
         if not episode.progress_after(each.end) and each.exception.type != "KeyboardInterrupt"
     ]
-    return [f"The log also has {headline(each.type, each.message)}" for each in errors[:1]]
+    return [
+        msg("The log also has {error}", error=headline(each.type, each.message))
+        for each in errors[:1]
+    ]
 
 
 def _is_named(death: Death) -> bool:

@@ -14,8 +14,9 @@ from rankwatch.diagnosis.logs.last_failure import EXITS, INNER, Episode
 from rankwatch.diagnosis.logs.processes import gather
 from rankwatch.model.logs import Clue, Log, Stamp
 from rankwatch.model.masking import mask_command
+from rankwatch.model.messages import msg
 from rankwatch.model.report import Frame
-from rankwatch.model.text import printable, program_name, sentence, signal_name
+from rankwatch.model.text import name_pid, printable, program_name, sentence, signal_name
 
 # From the likeliest beginning to a mere consequence.
 (
@@ -265,35 +266,44 @@ def _only(values: set[str]) -> str | None:
 def short_name(failure: Failure, death: Death) -> str:
     if death.role == "launcher":
         told = death.clue("signalled")
-        return told.source if told else "the launcher"
-    owner = None
-    if death.rank is not None:
-        owner = f"{'task' if death.is_a_task else 'rank'} {death.rank}"
+        return told.source if told else msg("the launcher")
+    owner: str | None = None
+    if death.rank is not None and death.is_a_task:
+        owner = msg("task {task}", task=death.rank)
+    elif death.rank is not None:
+        owner = msg("rank {rank}", rank=death.rank)
     elif death.local_rank is not None:
-        owner = f"local rank {death.local_rank}"
+        owner = msg("local rank {rank}", rank=death.local_rank)
     if death.role == "worker":
-        return f"a data worker of {owner}" if owner else "a data worker"
+        return msg("a data worker of {process}", process=owner) if owner else msg("a data worker")
     if owner or (owner := death.fact("name")):
         return owner
     if failure.launcher == "Ray":
-        return "a Ray worker"
+        return msg("a Ray worker")
     if death.traceback and death.traceback.pid:
-        return "a worker"
+        return msg("a worker")
     if failure.launcher in (None, "subprocess"):
-        return failure.program or "the job"
-    return "a rank"
+        return failure.program or msg("the job")
+    return msg("a rank")
 
 
 def title(failure: Failure, death: Death) -> str:
     name = short_name(failure, death)
     if name not in (failure.program, death.fact("name"), "torchrun", "deepspeed", "vLLM"):
         name = sentence(name)
-    where = f" on {death.host}" if death.host and (failure.spans_hosts or not death.pid) else ""
-    return f"{name} (pid {death.pid}{where})" if death.pid else name + where
+    if not death.pid:
+        return msg("{process} on {host}", process=name, host=death.host) if death.host else name
+    if death.host and failure.spans_hosts:
+        return msg("{name} (pid {pid} on {host})", name=name, pid=death.pid, host=death.host)
+    return msg("{name} ({details})", name=name, details=name_pid(death.pid))
 
 
 def how_it_ended(death: Death) -> str:
-    if death.code is not None:
-        meaning = f", which stands for {signal_name(death.signal)}" if death.signal else ""
-        return f"exited with status {death.code}{meaning}"
-    return f"died of {signal_name(death.signal)}" if death.signal else "died"
+    signal = signal_name(death.signal) if death.signal else None
+    if death.code is None:
+        return msg("died of {signal}", signal=signal) if signal else msg("died")
+    if signal:
+        return msg(
+            "exited with status {code}, which means {signal}", code=death.code, signal=signal
+        )
+    return msg("exited with status {code}", code=death.code)

@@ -1,5 +1,6 @@
 """What a log proves of the death that began a failure, and of those that followed."""
 
+import os
 import re
 from signal import (
     SIGABRT,
@@ -26,24 +27,33 @@ from rankwatch.diagnosis.logs.kills import weigh_unexplained_kill
 from rankwatch.diagnosis.logs.root_cause import Failure, how_it_ended, title
 from rankwatch.diagnosis.rules.exits import SIGNAL_CAUSES
 from rankwatch.model.logs import Traces
+from rankwatch.model.messages import join, msg
 from rankwatch.model.report import Fault
 from rankwatch.model.text import duration, gist, headline, is_library, signal_name
 
-_BUILT_FOR = "Check that the native library it calls was built for your torch, CUDA and Python."
+_BUILT_FOR = msg(
+    "Check that the job's native libraries were built for your versions of torch, CUDA and Python."
+)
 _CRASHES: dict[int, tuple[str, str]] = {
-    SIGSEGV: ("a segmentation fault", _BUILT_FOR),
+    SIGSEGV: (msg("a segmentation fault"), _BUILT_FOR),
     SIGILL: (
-        "an illegal instruction",
-        "A library may be built for a newer CPU than that node's.",
+        msg("an illegal instruction"),
+        msg("Check whether a library was built for a newer CPU than that node has (see `lscpu`)."),
     ),
-    SIGFPE: ("an arithmetic trap", "Look for a size of zero."),
+    SIGFPE: (
+        msg("an arithmetic error (SIGFPE)"),
+        msg("Look for a division by zero, such as by a size that is 0."),
+    ),
     SIGBUS: (
-        "a bus error",
-        "That is most often a full /dev/shm: check df /dev/shm, and raise --shm-size in a "
-        "container. Otherwise a mapped file was cut short, or its disk is full.",
+        msg("a bus error"),
+        msg(
+            "Run `df /dev/shm`: the usual cause is a full /dev/shm. In a container, raise "
+            "--shm-size. Otherwise check whether a memory-mapped file was truncated, or its disk "
+            "is full."
+        ),
     ),
 }
-_ALL_ON_GPU_0 = (
+_ALL_ON_GPU_0 = msg(
     "This rank used GPU 0. Unless each rank sees only its own GPU, call "
     "torch.cuda.set_device(LOCAL_RANK) first, and give torch.load a map_location."
 )
@@ -79,8 +89,12 @@ def explain_root(
 def explain_other(failure: Failure, death: Death) -> Verdict:
     if not death.was_stopped or death.nature:
         return explain_own_end(failure, death)
-    signals = " and ".join(signal_name(each) for each in dict.fromkeys(death.stopped_with))
-    summary = f"{title(failure, death)} was stopped by its launcher with {signals}."
+    signals = join(map(signal_name, dict.fromkeys(death.stopped_with)), msg(" and "))
+    summary = msg(
+        "{process} was stopped by its launcher with {signal}.",
+        process=title(failure, death),
+        signal=signals,
+    )
     return Verdict("launcher_teardown", "inferred", summary)
 
 
@@ -90,9 +104,14 @@ def explain_own_end(failure: Failure, death: Death) -> Verdict:
     if verdict.cause == "cuda_oom" and (words := death.words):
         gpu, figures = figures_in(words)
         if figures:
-            verdict.summary = f"{title(failure, death)} ran out of memory on {gpu}: {figures}."
+            verdict.summary = msg(
+                "{process} ran out of memory on {gpu}: {figures}.",
+                process=title(failure, death),
+                gpu=gpu,
+                figures=figures,
+            )
         if others := others_on_the_gpu(words):
-            verdict.summary += f" {others[0]}"
+            verdict.summary = join([verdict.summary, others[0]])
             is_misplaced = gpu == "GPU 0" and (death.local_rank or (death.rank or 0) % 8)
             verdict.advice = [_ALL_ON_GPU_0, others[1]] if is_misplaced else [others[1]]
     return (
@@ -109,34 +128,34 @@ def _own_end(failure: Failure, death: Death) -> Verdict:
         return Verdict(
             row.cause,
             "inferred",
-            f"{who} {row.summary}",
+            _summary(who, row.summary),
             advice=[row.advice or ""],
-            basis=["It lost its connection to the store before any training."],
+            basis=[msg("It lost its connection to the rendezvous store before training started.")],
             reason=row.reason,
         )
     if nature == "lost_peer":
-        advice = "Give this command the other nodes' output, or try `rankwatch why --hosts`."
+        advice = msg("Pass the other nodes' output to --log too, or run `rankwatch why --hosts`.")
         if _ON_THIS_NODE.search(death.words or ""):
-            advice = (
-                "That rank was on the same node, and this log has no error of it. Look for a way "
-                "in which one rank ends early, such as sys.exit or fewer batches."
+            advice = msg(
+                "Look for code that lets one rank exit early, such as sys.exit or fewer batches. "
+                "The other rank was on the same node, and this log has no error from it."
             )
         return Verdict(
             "peer_lost",
             "inferred",
-            f"{who} failed because another rank went away.",
+            msg("{process} failed because it lost its connection to another rank.", process=who),
             advice=[advice],
-            basis=[_its_error(death, "a lost connection to a peer")],
-            missing=["Which rank went first, and why: this log does not say."],
+            basis=[_its_error(death, msg("a lost connection to another rank"))],
+            missing=[msg("Which rank exited first, and why: this log does not say.")],
         )
     if nature == "lost_worker":
         return Verdict(
             "worker_lost",
             "inferred",
-            f"{who} failed because a data worker went away.",
+            msg("{process} failed because a data worker exited.", process=who),
             advice=[known.advice] if (known := death.known_error) and known.advice else [],
-            basis=["It lost its connection to a DataLoader worker."],
-            missing=["How the worker died."],
+            basis=[msg("It lost its connection to a DataLoader worker.")],
+            missing=[msg("How the worker died.")],
         )
     if death.traceback and (not death.signal or death.was_stopped or death.signal != SIGKILL):
         return _exception(failure, death)
@@ -150,21 +169,27 @@ def _own_end(failure: Failure, death: Death) -> Verdict:
         return Verdict(
             "unknown",
             "unknown",
-            f"{who} died; the log does not say how.",
-            advice=["Read that process's own output, and search dmesg on its node for its pid."],
-            basis=["Ray lists the same possible causes for every such death."]
+            msg("{process} died; the log does not say how.", process=who),
+            advice=[
+                msg("Read that process's own output, and search `dmesg` on its node for its pid.")
+            ],
+            basis=[msg("Ray lists the same possible causes for every such death.")]
             if failure.launcher == "Ray"
             else [],
-            missing=["Its exit status."],
+            missing=[msg("Its exit status.")],
         )
     return Verdict(
         "exit_status",
         "inferred",
-        f"{who} {how_it_ended(death)}.",
-        advice=["Read its own output: the log has no fatal traceback of it."],
+        msg("{process} {predicate}.", process=who, predicate=how_it_ended(death)),
+        advice=[msg("Read that process's own output: this log has no fatal traceback from it.")],
         basis=_witness(death),
-        missing=["Why it exited."],
+        missing=[msg("Why it exited.")],
     )
+
+
+def _summary(process: str, predicate: str | None) -> str:
+    return msg("{process} {predicate}", process=process, predicate=predicate)
 
 
 def _was_joining(failure: Failure, death: Death) -> bool:
@@ -179,16 +204,20 @@ def _was_joining(failure: Failure, death: Death) -> bool:
 def _its_error(death: Death, what: str) -> str:
     """An exception has a row of its own in the answer, and any other error is quoted."""
     if death.traceback or not death.words:
-        return f"Its error is {what}."
-    return f'Its error is {what}: "{gist(death.words, _QUOTED)}"'
+        return msg("Its error is {kind}.", kind=what)
+    return msg('Its error is {kind}: "{error}"', kind=what, error=gist(death.words, _QUOTED))
 
 
 def _witness(death: Death) -> list[str]:
     clue = death.clue(*_ACCOUNTS)
     if not clue:
         return []
-    source = {"shell": "The shell", "subprocess": "Its parent", "C++": "The C++ runtime"}
-    return [f"{source.get(clue.source, clue.source)} reported it."]
+    source = {
+        "shell": msg("The shell"),
+        "subprocess": msg("Its parent process"),
+        "C++": msg("The C++ runtime"),
+    }
+    return [msg("{source} reported it.", source=source.get(clue.source, clue.source))]
 
 
 def _exception(failure: Failure, death: Death) -> Verdict:
@@ -197,90 +226,140 @@ def _exception(failure: Failure, death: Death) -> Verdict:
     known = death.known_error
     if known and known.cause == "interrupted":
         return Verdict(
-            known.cause, "inferred", f"{who} {known.summary}", basis=[f"It raised {name}."]
+            known.cause,
+            "inferred",
+            _summary(who, known.summary),
+            basis=[msg("It raised {exception}.", exception=name)],
         )
     advice = (known and known.advice) or advice_on_the_first(death.traceback)
-    raised = f"raised {headline(name, death.traceback.exception.message, _QUOTED)}"
+    raised = msg(
+        "raised {exception}", exception=headline(name, death.traceback.exception.message, _QUOTED)
+    )
     if death.nature == "relayed":
         is_told = not is_a_launchers(death.traceback)
         return Verdict(
             "python_exception" if is_told else "unknown",
             "inferred" if is_told else "unknown",
-            f"{who} {raised}",
-            advice=[advice or "Look further up, or in the output of the first process to fail."],
-            basis=["Its traceback is in the log."] * is_told,
-            missing=["The error that this one passes on: the log does not have it."],
+            _summary(who, raised),
+            advice=[
+                advice
+                or msg(
+                    "Look for an earlier error above this one, or in the output of the first "
+                    "process that failed."
+                )
+            ],
+            basis=[msg("Its traceback is in the log.")] * is_told,
+            missing=[msg("The original error that caused this one: the log does not have it.")],
         )
     if not advice and (stack := death.traceback.stack):
         scripts = (each for each in stack if each.file.endswith(".py"))
         own = next((each for each in scripts if not is_library(each.file)), stack[0])
-        advice = f"Start at {own.file.rpartition('/')[2]}:{own.line}, in {own.function}."
+        advice = msg(
+            "Start at {place}, in {function}.",
+            place=f"{os.path.basename(own.file)}:{own.line}",
+            function=own.function,
+        )
     first = death.traceback.wrapped
     # The last line with a row's words is quoted, and a row's own pattern can reach further.
     chain = death.words if known and known.quote else None
     chain = chain or "\n".join([death.traceback.exception.message, first.message if first else ""])
-    before = []
+    before: list[str] = []
     if line := death.reason_line:
         chain = line.clue.text
-        before = [f'Before it the log has "{gist(chain, _QUOTED)}"']
-    status = f"then it {how_it_ended(death)}" if death.has_status else "no work follows"
+        before = [msg('Before the traceback, the log has "{line}"', line=gist(chain, _QUOTED))]
+    status = _what_followed(death)
     if death.was_stopped or (not death.has_status and failure.launcher):
-        status = "then the job failed"
+        status = msg("then the job failed")
     return Verdict(
         known.cause if known else "python_exception",
         "inferred",
-        f"{who} {(known and known.describe(chain.strip())) or raised}",
+        _summary(who, (known and known.describe(chain.strip())) or raised),
         advice=[advice] if advice else [],
-        basis=[f"Its traceback is in the log, and {status}.", *before],
+        basis=[
+            msg("Its traceback is in the log, and {what_followed}.", what_followed=status),
+            *before,
+        ],
     )
+
+
+def _what_followed(death: Death) -> str:
+    if death.has_status:
+        return msg("then it {ended}", ended=how_it_ended(death))
+    return msg("the job made no progress after it")
 
 
 def _error_line(failure: Failure, death: Death, words: str) -> Verdict:
     who, known = title(failure, death), death.known_error
-    ended = how_it_ended(death) if death.has_status else "stopped"
+    ended = how_it_ended(death) if death.has_status else msg("stopped")
     cause = known.cause if known else "python_exception"
     if cause == "python_exception" and not (_RAISED.match(words) or (known and known.in_kernel)):
         cause = "exit_status"
-    quoted = f'"{gist(words, _QUOTED)}"'
-    told = (known and known.describe(words, ended)) or f"{ended} after this error: {quoted}"
-    is_quoted = not known or known.quotes or not known.summary
-    line = "That line is in the log" if is_quoted else f"The log has {quoted}"
-    after = f"then it {ended}" if death.has_status else "no work follows"
+    error, after = gist(words, _QUOTED), _what_followed(death)
+    told = (known and known.describe(words, ended)) or msg(
+        '{ended} after this error: "{error}"', ended=ended, error=error
+    )
+    if not known or known.quotes or not known.summary:
+        basis = msg("That line is in the log, and {what_followed}.", what_followed=after)
+    else:
+        basis = msg('The log has "{error}", and {what_followed}.', error=error, what_followed=after)
     return Verdict(
         cause,
         "inferred",
-        f"{who} {told}",
-        advice=[(known and known.advice) or "Fix that error; the lines around it may say more."],
-        basis=[f"{line}, and {after}."],
-        missing=[] if death.has_status or known else ["Its exit status."],
+        _summary(who, told),
+        advice=[
+            (known and known.advice)
+            or msg("Fix that error. The lines around it in the log may say more.")
+        ],
+        basis=[basis],
+        missing=[] if death.has_status or known else [msg("Its exit status.")],
     )
 
 
 def _timeout(failure: Failure, death: Death) -> Verdict:
     operation, limit = death.fact("operation"), death.fact("limit")
-    waited = f" {duration(int(limit) / 1000)}" if limit else " too long"
-    what = f"waited{waited} for the other ranks" + (f" in {operation}" if operation else "")
-    aborted = death.signal == SIGABRT
-    if death.fact("stuck") and not operation:
-        what = "was stuck in a call to CUDA or NCCL"
-    advice = (
-        "A rank that times out is usually a victim. Look for one that logged no timeout, and at "
-        "what it did last."
-    )
+    waited = duration(int(limit) / 1000) if limit else msg("too long")
+    if operation:
+        what = msg(
+            "timed out: it waited {duration} for the other ranks in {call}",
+            duration=waited,
+            call=operation,
+        )
+    elif death.fact("stuck"):
+        what = msg("was stuck in a call to CUDA or NCCL")
+    else:
+        what = msg("timed out: it waited {duration} for the other ranks", duration=waited)
+    who = title(failure, death)
+    if death.signal == SIGABRT:
+        summary = msg("{process} {predicate}, and aborted.", process=who, predicate=what)
+    else:
+        summary = msg("{process} {predicate}.", process=who, predicate=what)
+    advice = [
+        msg(
+            "Find a rank that logged no timeout, and read its last output: a rank that times out "
+            "is usually not the cause."
+        )
+    ]
     quiet = [each for each in failure.deaths if each.was_stopped and not each.nature]
     if len(quiet) == 1 and death is failure.root:
-        advice += f" {title(failure, quiet[0])} logged none before its launcher stopped it."
+        advice.append(
+            msg(
+                "{process} logged no timeout before its launcher stopped it.",
+                process=title(failure, quiet[0]),
+            )
+        )
     if "gloo" not in (death.words or ""):
-        advice += f" {RECORD_CALLS}"
+        advice.append(RECORD_CALLS)
     return Verdict(
         "collective_timeout",
         "inferred",
-        f"{title(failure, death)} {what}{', and aborted' if aborted else ''}.",
-        advice=[advice],
+        summary,
+        advice=[join(advice)],
         basis=[
-            "NCCL's watchdog says so." if death.clue("timeout") else _its_error(death, "a timeout")
+            msg("NCCL's watchdog logged the timeout.")
+            if death.clue("timeout")
+            else _its_error(death, msg("a timeout"))
         ],
-        missing=["Which rank never arrived, and why."],
+        missing=[msg("Which rank never made the call, and why.")],
     )
 
 
@@ -291,47 +370,90 @@ def _crash(failure: Failure, death: Death, trap: KernelAccount | None) -> Verdic
     if trap:
         module, address = trap.facts.get("module"), trap.facts.get("address")
         verdict.fault = Fault(int(address, 16) if address else None, None, module)
-        what += f" at address {int(address, 16):#x}" if address else ""
-        what += f" in {module}" if module else ""
-        verdict.basis = [f"{trap.where} has that fault for pid {trap.pid}."]
+        if address:
+            what = msg("{fault} at address {address}", fault=what, address=hex(int(address, 16)))
+        if module:
+            what = msg("{fault} in {library}", fault=what, library=module)
+        verdict.basis = [msg("{log} has that fault for pid {pid}.", log=trap.where, pid=trap.pid)]
     else:
-        verdict.basis = [f"It {how_it_ended(death)}; only rarely does another process send that."]
-        verdict.missing = ["The address and the library."]
+        verdict.basis = [
+            msg(
+                "It {ended}. That signal rarely comes from another process.",
+                ended=how_it_ended(death),
+            )
+        ]
+        verdict.missing = [msg("The address and the library of the crash.")]
     if not failure.log.crash_stacks and death.signal != SIGBUS:
-        verdict.advice.insert(0, "Run with PYTHONFAULTHANDLER=1 to get the Python line.")
-    how = "died of" if death.signal == SIGBUS else "crashed in native code:"
-    verdict.summary = f"{title(failure, death)} {how} {what}."
+        verdict.advice.insert(0, msg("Run with PYTHONFAULTHANDLER=1 to get the Python line."))
+    who = title(failure, death)
+    if death.signal == SIGBUS:
+        verdict.summary = msg("{process} died of {fault}.", process=who, fault=what)
+    else:
+        verdict.summary = msg("{process} crashed in native code: {fault}.", process=who, fault=what)
     return verdict
 
 
 def _signal(failure: Failure, death: Death, number: int) -> Verdict:
     who = title(failure, death)
     ended = kills.how_the_signal_came(death, number)
-    verdict = Verdict("unknown", "inferred", f"{who} {ended}.", basis=_witness(death))
+    verdict = Verdict(
+        "unknown",
+        "inferred",
+        msg("{process} {predicate}.", process=who, predicate=ended),
+        basis=_witness(death),
+    )
     if number == SIGABRT:
         known = death.known_error
         verdict.cause = known.cause if known and known.cause != "python_exception" else "abort"
-        thrown = f" on an uncaught {death.fact('thrown')}" if death.fact("thrown") else ""
-        verdict.summary = f"{who} aborted in native code{thrown}."
+        verdict.summary = msg("{process} aborted in native code.", process=who)
+        if thrown := death.fact("thrown"):
+            verdict.summary = msg(
+                "{process} aborted in native code on an uncaught {exception}.",
+                process=who,
+                exception=thrown,
+            )
         if words := death.words:
-            told = known.describe(words, "aborted") if known else None
-            quoted = f'aborted in native code after this error: "{gist(words, _QUOTED)}"'
-            verdict.summary = f"{who} {told or quoted}"
-        general = "Search for that error." if words else "Its last output before that says why."
+            told = known.describe(words, msg("aborted")) if known else None
+            quoted = msg(
+                'aborted in native code after this error: "{error}"', error=gist(words, _QUOTED)
+            )
+            verdict.summary = _summary(who, told or quoted)
+        general = (
+            msg("Search the web for that error message.")
+            if words
+            else msg("Read the process's last output before the abort for the reason.")
+        )
         verdict.advice = [(known and known.advice) or general]
     elif number == SIGINT:
-        verdict.cause, verdict.summary = "interrupted", f"{who} got SIGINT, most likely by Ctrl-C."
+        verdict.cause, verdict.summary = (
+            "interrupted",
+            msg("{process} received SIGINT, probably from Ctrl-C.", process=who),
+        )
     elif number == SIGHUP:
         verdict.cause = "terminal_hangup"
-        verdict.summary = f"{who} {ended}: most likely its terminal closed."
-        verdict.advice = ["Start it in tmux or with setsid; nohup does not protect torchrun."]
-        verdict.missing = ["Who sent the signal."]
+        verdict.summary = msg(
+            "{process} {ended}: its terminal was probably closed.", process=who, ended=ended
+        )
+        verdict.advice = [
+            msg("Start the job in tmux or with setsid; nohup does not protect torchrun.")
+        ]
+        verdict.missing = [msg("Who sent the signal.")]
     elif number == SIGXCPU:
-        verdict.cause, verdict.summary = "cpu_limit", f"{who} reached its limit on CPU time."
-        verdict.advice = ["Raise ulimit -t."]
+        verdict.cause, verdict.summary = (
+            "cpu_limit",
+            msg("{process} reached its CPU time limit.", process=who),
+        )
+        verdict.advice = [msg("Raise `ulimit -t`.")]
     else:
         verdict.confidence, verdict.basis = "unknown", []
-        verdict.summary = f"{who} {ended}; the log does not say who sent it."
-        verdict.advice = ["Check the scheduler, the container's runtime and the journal then."]
-        verdict.missing = ["Who sent it, and why."]
+        verdict.summary = msg(
+            "{process} {ended}; the log does not say who sent the signal.", process=who, ended=ended
+        )
+        verdict.advice = [
+            msg(
+                "Check the logs of the scheduler and the container runtime, and `journalctl`, at "
+                "that time."
+            )
+        ]
+        verdict.missing = [msg("Who sent the signal, and why.")]
     return verdict

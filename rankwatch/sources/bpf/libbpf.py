@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_uint32, c_void_p
 from functools import cache
 
+from rankwatch.model.messages import msg
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.bpf import backup_probes, old_libbpf, syscalls
 from rankwatch.sources.bpf.loader import MAX_RECORDS_AT_ONCE, Link, Probes
@@ -43,13 +44,13 @@ _SIGNATURES = {
 }
 # What libbpf and the kernel mean by these, which is not what strerror says.
 _MEANINGS = {
-    errno.ESRCH: "libbpf does not find a type or a function in this kernel's BTF",
-    errno.ENOENT: "this kernel lacks a function or a tracepoint that is needed",
-    errno.EINVAL: "this kernel or libbpf lacks a feature that is needed",
-    errno.EACCES: "the kernel's verifier or a security module refuses",
-    errno.E2BIG: "a probe is too large for this kernel's verifier",
-    errno.EOPNOTSUPP: "this kernel or libbpf lacks a feature that is needed",
-    524: "this kernel lacks a feature that is needed",  # its own ENOTSUPP
+    errno.ESRCH: msg("libbpf cannot find a type or a function in this kernel's BTF"),
+    errno.ENOENT: msg("this kernel lacks a function or a tracepoint that is needed"),
+    errno.EINVAL: msg("this kernel or libbpf lacks a feature that is needed"),
+    errno.EACCES: msg("the kernel's verifier or a security module rejected it"),
+    errno.E2BIG: msg("a probe is too large for this kernel's verifier"),
+    errno.EOPNOTSUPP: msg("this kernel or libbpf lacks a feature that is needed"),
+    524: msg("this kernel lacks a feature that is needed"),  # its own ENOTSUPP
 }
 
 
@@ -65,8 +66,10 @@ def library() -> ctypes.CDLL:
         try:
             return _prepare(old_libbpf.RedirectedLibrary(found))
         except OSError:
-            raise TierUnavailable(f"{name} is too old for this kernel; {CURE}") from None
-    raise TierUnavailable("libbpf 0.3 or later is not installed (package libbpf1 or libbpf)")
+            raise TierUnavailable(
+                msg("{library} is too old for this kernel; {fix}", library=name, fix=CURE)
+            ) from None
+    raise TierUnavailable(msg("libbpf 0.3 or later is not installed (package libbpf1 or libbpf)"))
 
 
 def _prepare(found: ctypes.CDLL) -> ctypes.CDLL:
@@ -78,19 +81,25 @@ def _prepare(found: ctypes.CDLL) -> ctypes.CDLL:
     return found
 
 
-def _failure(action: str, number: int) -> OSError:
+def _failure(problem: str, number: int) -> OSError:
     # libbpf's own numbers begin at 4000.
-    meaning = _MEANINGS.get(number) or ("libbpf gives up" if number >= 4000 else None)
+    meaning = _MEANINGS.get(number) or (
+        msg("libbpf failed with an internal error") if number >= 4000 else None
+    )
     if meaning and old_libbpf.is_old(library()):
-        meaning += f". This system's libbpf is older than 1.0; {CURE}"
-    return OSError(number, f"cannot {action}: {meaning or os.strerror(number)}")
+        meaning = msg(
+            "{reason}. This system's libbpf is older than 1.0; {fix}", reason=meaning, fix=CURE
+        )
+    return OSError(
+        number, msg("{problem}: {reason}", problem=problem, reason=meaning or os.strerror(number))
+    )
 
 
-def _pointer(result: int | None, action: str) -> int:
+def _pointer(result: int | None, problem: str) -> int:
     """Checks a returned pointer. libbpf 0.x returns errors inside it, and 1.x in errno."""
     error = library().libbpf_get_error(result)
     if error or not result:
-        raise _failure(action, -error)
+        raise _failure(problem, -error)
     return result
 
 
@@ -111,7 +120,7 @@ class RingBuffer:
         self._callback: Callable[..., int] = _RecordCallback(self._collect)
         self._ring = _pointer(
             library().ring_buffer__new(ring.descriptor, self._callback, None, None),
-            "map the ring buffer",
+            msg("cannot map the ring buffer"),
         )
 
     def fileno(self) -> int:
@@ -142,9 +151,12 @@ class BpfObject(Probes):
         """`targets` are programs' kernel functions. One that the kernel lacks is left out."""
         super().__init__()
         if not os.access(path, os.R_OK):
-            raise OSError(errno.ENOENT, f"cannot read {path}; install rankwatch again")
+            raise OSError(
+                errno.ENOENT, msg("cannot read {path}; install rankwatch again", path=path)
+            )
         self._object = _pointer(
-            library().bpf_object__open_file(os.fsencode(path), None), f"open {path}"
+            library().bpf_object__open_file(os.fsencode(path), None),
+            msg("cannot open {path}", path=path),
         )
         self.has_backup_probes = backup_probes.probes_can_be_preempted()
         for name in without if self.has_backup_probes else (*without, *backup_probes.BACKUP_PROBES):
@@ -164,12 +176,12 @@ class BpfObject(Probes):
 
     def attach(self, name: str) -> Link:
         link = library().bpf_program__attach(self._program(name))
-        return self._keep(Link(_pointer(link, f"attach {name}")))
+        return self._keep(Link(_pointer(link, msg("cannot attach {probe}", probe=name))))
 
     def attach_to_function(self, name: str, path: str, offset: int, pid: int) -> Link:
         arguments = (self._program(name), False, pid, os.fsencode(path), offset)
         link = library().bpf_program__attach_uprobe(*arguments)
-        return self._keep(Link(_pointer(link, f"attach {name}")))
+        return self._keep(Link(_pointer(link, msg("cannot attach {probe}", probe=name))))
 
     def map(self, name: str) -> Map:
         return Map(library().bpf_object__find_map_fd_by_name(self._object, name.encode()))
@@ -192,7 +204,7 @@ class BpfObject(Probes):
                 if libbpf.bpf_program__set_attach_target(self._program(name), 0, function.encode()):
                     libbpf.bpf_program__set_autoload(self._program(name), False)
             if error := load(self._object):
-                raise _failure("load the probes", -error)
+                raise _failure(msg("cannot load the probes"), -error)
 
     def _size_maps(self) -> None:
         table = None

@@ -3,6 +3,7 @@
 import re
 from functools import cache
 
+from rankwatch.model.messages import msg
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
 
@@ -27,5 +28,5 @@ def entries_for(name: str, kind: int, declared: int) -> int:
 def possible_cpus() -> int:
     listed = re.findall(rb"\d+", proc.read_file("/sys/devices/system/cpu/possible") or b"")
     if not listed:
-        raise TierUnavailable("/sys is not mounted")
+        raise TierUnavailable(msg("/sys is not mounted"))
     return int(listed[-1]) + 1

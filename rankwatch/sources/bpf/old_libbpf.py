@@ -14,9 +14,10 @@ import threading
 from collections.abc import Iterator
 
 from rankwatch import linux
+from rankwatch.model.messages import msg
 from rankwatch.sources.base import TierUnavailable
 
-CURE = "rankwatch's deb, rpm and release wheels carry a current one"
+CURE = msg("rankwatch's deb, rpm and release wheels include a newer one")
 _KERNEL_BTF = b"/sys/kernel/btf/vmlinux"
 _INT, _STRUCT, _UNION, _CONST = 1, 4, 5, 10
 _FLOAT, _DECL_TAG, _TYPE_TAG, _ENUM64 = 16, 17, 18, 19
@@ -43,7 +44,9 @@ def with_older_kinds(btf: bytes) -> bytearray:
     while at < len(words):
         kind, members = words[at + 1] >> 24 & 0x7F, words[at + 1] & 0xFFFF
         if kind not in _FURTHER_WORDS:
-            raise TierUnavailable(f"this system's libbpf is too old for the kernel's BTF; {CURE}")
+            raise TierUnavailable(
+                msg("this system's libbpf is too old for the kernel's BTF; {fix}", fix=CURE)
+            )
         once, each = _FURTHER_WORDS[kind]
         end = at + 3 + once + each * members
         if kind >= _FLOAT:

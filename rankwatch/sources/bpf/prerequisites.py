@@ -6,6 +6,7 @@ import os
 import resource
 import subprocess
 
+from rankwatch.model.messages import msg
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.bpf import libbpf
 from rankwatch.sources.bpf.bcc import programs
@@ -47,7 +48,7 @@ def why_probes_are_refused() -> str | None:
     except PermissionError:
         return missing_privilege()
     except OSError as error:
-        return f"this kernel has no eBPF for raw tracepoints ({error.strerror})"
+        return msg("this kernel has no eBPF for raw tracepoints ({reason})", reason=error.strerror)
     return None
 
 
@@ -61,7 +62,7 @@ def forbids_function_probes() -> bool:
 
 
 def missing_privilege() -> str:
-    return "it needs root" if os.geteuid() else "it needs CAP_BPF and CAP_PERFMON"
+    return msg("it needs root") if os.geteuid() else msg("it needs CAP_BPF and CAP_PERFMON")
 
 
 def lift_memory_lock_limit() -> None:

@@ -6,6 +6,7 @@ import time
 from ctypes import c_uint32
 
 from rankwatch.model.events import BeatingFast, Event, Exited
+from rankwatch.model.messages import msg
 from rankwatch.model.process import ProcessExit, ProcessKey
 from rankwatch.sources import proc
 from rankwatch.sources.base import CallProbeKind, TierUnavailable, WatchFilter
@@ -142,9 +143,9 @@ def _load_with_bcc() -> Probes:
 
 def _load_with_libbpf() -> Probes:
     if not prerequisites.has_btf():
-        raise TierUnavailable(f"this kernel has no BTF ({prerequisites.BTF})")
+        raise TierUnavailable(msg("this kernel has no BTF ({path})", path=prerequisites.BTF))
     if not prerequisites.has_ring_buffer():
-        raise TierUnavailable("this kernel has no BPF ring buffer, which came with Linux 5.8")
+        raise TierUnavailable(msg("this kernel has no BPF ring buffer (added in Linux 5.8)"))
     prerequisites.lift_memory_lock_limit()
     targets = call_probes.fexit_targets(prerequisites.BTF)
     *cheaper, last = call_probes.kinds_to_try(has_fexit=bool(targets))
@@ -166,7 +167,7 @@ def _load_with_libbpf() -> Probes:
             failure = error
     if failure.errno == errno.EPERM:
         raise TierUnavailable(prerequisites.missing_privilege())
-    raise TierUnavailable(f"{failure.strerror} (RANKWATCH_DEBUG=1 shows why)")
+    raise TierUnavailable(msg("{problem} (RANKWATCH_DEBUG=1 shows why)", problem=failure.strerror))
 
 
 def _load(kind: CallProbeKind, without: tuple[str, ...], targets: dict[str, str]) -> Probes:

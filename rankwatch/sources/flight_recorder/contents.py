@@ -10,6 +10,7 @@ from rankwatch.model.dumps import Dump, DumpedCall
 from rankwatch.model.heartbeats import SAME_SIZE_EVERYWHERE, UNKNOWN_OP, QueuedCall
 from rankwatch.model.identity import digest
 from rankwatch.model.masking import mask_path
+from rankwatch.model.messages import msg
 from rankwatch.model.record import Malformed
 from rankwatch.model.report import Frame
 from rankwatch.model.text import is_library
@@ -50,15 +51,15 @@ def read_dump(descriptor: int, rank: int) -> Dump:
     data = read_data(os.pread(descriptor, min(status.st_size, MAX_BYTES + 1), 0))
     entries = _get(data, "entries", list) if isinstance(data, dict) else data
     if not isinstance(entries, list) or not 0 < len(entries) <= _MAX_ENTRIES:
-        raise Malformed("it has no calls, or too many")
+        raise Malformed(msg("it has no calls, or too many"))
     if isinstance(entries[0], dict) and "seq_id" in entries[0]:
-        raise Malformed("this old PyTorch does not count collectives apart from sends")
+        raise Malformed(msg("this old PyTorch does not count collectives and sends separately"))
     groups = _groups(_get(data, "pg_config", dict), rank)
     entered = {identity: 0 for identity, _ in groups.values()}
     oldest: dict[tuple[str, bool], _Launch] = {}
     for name, launch in _launches(entries):
         if name not in groups:
-            raise Malformed("it has a call of a group that does not list its rank")
+            raise Malformed(msg("it has a call of a group that does not list its rank"))
         group, is_transfer = groups[name][0], _is_transfer(launch)
         if not is_transfer:
             entered[group] = launch.numbers[0]
@@ -67,11 +68,11 @@ def read_dump(descriptor: int, rank: int) -> Dump:
         elif not is_transfer:  # a group's collectives finish in order
             oldest.pop((group, False), None)
     if len(oldest) > _MAX_UNFINISHED:
-        raise Malformed("too many of its groups have unfinished calls")
+        raise Malformed(msg("too many of its groups have unfinished calls"))
     if entries[0].get("record_id") and any(
         launch.entries[0] is entries[0] for launch in oldest.values()
     ):
-        raise Malformed("its oldest unfinished call may have been overwritten")
+        raise Malformed(msg("its oldest unfinished call may have been overwritten"))
     calls = [_call(group, launch) for (group, _), launch in oldest.items()]
     awaited = {call.group for call in calls}
     return Dump(
@@ -88,7 +89,7 @@ def read_dump(descriptor: int, rank: int) -> Dump:
 def _get(mapping: object, key: str, kind: type[T]) -> T:
     value = mapping.get(key) if isinstance(mapping, dict) else None
     if not isinstance(value, kind):
-        raise Malformed(f"it lacks a valid {key}")
+        raise Malformed(msg("it lacks a valid {key}", key=key))
     return value
 
 
@@ -96,7 +97,7 @@ def _groups(config: dict[str, Any], rank: int) -> dict[str, tuple[str, list[int]
     """Return each group's identity and ranks, by its name. Two groups can share a name."""
     texts = {name: _get(group, "ranks", str) for name, group in config.items()}
     if len(texts) > _MAX_GROUPS or sum(map(len, texts.values())) > _MAX_RANKS_TEXT:
-        raise Malformed("it has too many groups or ranks")
+        raise Malformed(msg("it has too many groups or ranks"))
     groups = {name: (digest(name[:_MAX_TEXT], text), _ranks(text)) for name, text in texts.items()}
     return {name: group for name, group in groups.items() if rank in group[1]}
 
@@ -113,10 +114,10 @@ def _launches(entries: list[Any]) -> list[tuple[str, _Launch]]:
     for entry in entries:
         name = next(iter(_get(entry, "process_group", list)), None)
         if not isinstance(name, str) or len(name) > _MAX_TEXT:
-            raise Malformed("it lacks a valid process_group")
+            raise Malformed(msg("it lacks a valid {key}", key="process_group"))
         # No other backend records when a call has finished.
         if not _get(entry, "profiling_name", str).startswith("nccl:"):
-            raise Malformed("it is not of the NCCL backend")
+            raise Malformed(msg("it is not from the NCCL backend"))
         numbers = _get(entry, "collective_seq_id", int), _get(entry, "p2p_seq_id", int)
         if name not in latest or latest[name].numbers != numbers:
             latest[name] = _Launch(numbers, [])

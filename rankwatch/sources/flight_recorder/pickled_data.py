@@ -7,6 +7,7 @@ module take gigabytes. Nothing here recurses, imports or calls what the file nam
 from struct import Struct, error
 from typing import Any
 
+from rankwatch.model.messages import msg
 from rankwatch.model.record import Malformed
 
 MAX_BYTES = 16 << 20
@@ -30,13 +31,13 @@ def read_data(raw: bytes) -> object:
     A container can be in the result many times, and inside itself.
     """
     if len(raw) > MAX_BYTES:
-        raise Malformed(f"it is larger than {MAX_BYTES >> 20} MiB")
+        raise Malformed(msg("it is larger than {size}", size=f"{MAX_BYTES >> 20} MiB"))
     if not raw.startswith(b"\x80\x02"):
-        raise Malformed("it is not PyTorch's kind of pickle")
+        raise Malformed(msg("it is not in PyTorch's pickle format"))
     try:
         return _evaluate(raw)
     except (IndexError, AttributeError, error):
-        raise Malformed("it is cut off or damaged") from None
+        raise Malformed(msg("it is truncated or damaged")) from None
 
 
 def _evaluate(raw: bytes) -> object:
@@ -79,7 +80,7 @@ def _evaluate(raw: bytes) -> object:
         else:
             value, at = _new_value(code, raw, at)
             stack.append(value)
-    raise Malformed("it holds too many values")
+    raise Malformed(msg("it holds too many values"))
 
 
 def _new_value(code: int, raw: bytes, at: int) -> tuple[object, int]:
@@ -94,7 +95,7 @@ def _new_value(code: int, raw: bytes, at: int) -> tuple[object, int]:
     if code == _TEXT:
         end = at + _WORD.size + _WORD.unpack_from(raw, at)[0]
         return raw[at + _WORD.size : end].decode(errors="replace"), end
-    raise Malformed("it holds more than plain data")
+    raise Malformed(msg("it holds more than plain data"))
 
 
 def _take(stack: list[Any], start: int) -> list[Any]:
@@ -106,5 +107,5 @@ def _take(stack: list[Any], start: int) -> list[Any]:
 def _set_items(mapping: dict[str, object], items: list[Any]) -> None:
     keys = items[::2]
     if len(items) % 2 or set(map(type, keys)) - {str} or max(map(len, keys), default=0) > _MAX_KEY:
-        raise Malformed("it has a key that is not a short text")
+        raise Malformed(msg("it has a key that is not a short string"))
     mapping.update(zip(keys, items[1::2], strict=True))

@@ -5,7 +5,9 @@ import os
 import re
 from pathlib import Path
 
-NO_DRIVER = "no NVIDIA driver was found"
+from rankwatch.model.messages import msg
+
+NO_DRIVER = msg("no NVIDIA driver was found")
 GPUS_FOLDER = Path("/proc/driver/nvidia/gpus")
 _LIBRARY = "libnvidia-ml.so.1"
 _DEFAULT_FOLDERS = ("/usr/lib", "/usr/lib64", f"/usr/lib/{os.uname().machine}-linux-gnu")

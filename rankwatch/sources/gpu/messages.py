@@ -3,9 +3,12 @@
 import json
 import re
 import time
+from typing import Any
 
 from rankwatch.model.events import GpuErred, GpusSampled, GpusUnreadable
 from rankwatch.model.gpu_evidence import GpuIncident, GpuSample, incident_from
+from rankwatch.model.messages import msg
+from rankwatch.sources.gpu.driver import NO_DRIVER
 from rankwatch.sources.gpu.lines import SXID, XID
 
 _XID, _SXID = (
@@ -24,9 +27,19 @@ def parse_helper_line(line: bytes) -> GpusSampled | GpuErred | GpusUnreadable | 
     try:
         message = json.loads(line)
         if "failed" in message:
-            return GpusUnreadable(message["failed"], bool(message.get("no_driver")))
+            return _unreadable(message)
         if "xid" in message:
             return GpuErred(GpuIncident.from_dict(message))
         return GpusSampled(GpuSample.from_dict(message))
     except (ValueError, TypeError):
         return None
+
+
+def _unreadable(message: dict[str, Any]) -> GpusUnreadable:
+    if message.get("no_driver"):
+        return GpusUnreadable(NO_DRIVER, no_driver=True)
+    error = message["failed"]
+    return GpusUnreadable(
+        msg("NVML failed: {error}", error=error) if error else msg("NVML lists no GPU"),
+        no_driver=False,
+    )

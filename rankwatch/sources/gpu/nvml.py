@@ -13,7 +13,7 @@ from rankwatch.model.gpu_evidence import mig_instance
 from rankwatch.model.gpus import Gpu, GpuProcess
 from rankwatch.model.xids import pci_address
 from rankwatch.sources import proc
-from rankwatch.sources.gpu.driver import NO_DRIVER, addresses_of
+from rankwatch.sources.gpu.driver import addresses_of
 
 _THROTTLING = {
     0x4: "power cap",
@@ -44,10 +44,9 @@ def main(interval: float, files: list[str] | None = None) -> None:
                 for index in range(nvml.nvmlDeviceGetCount())
             ]
     except nvml.NVMLError as error:
-        absent = error.value in _ABSENT
-        return _say(failed=NO_DRIVER if absent else f"NVML failed: {error}", no_driver=absent)
+        return _say(failed=str(error), no_driver=error.value in _ABSENT)
     if not devices:
-        return _say(failed="NVML lists no GPU")
+        return _say(failed=None)
     events = _subscribe(devices)
     while True:
         began = time.monotonic_ns()

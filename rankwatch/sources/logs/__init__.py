@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
-from rankwatch.model.errors import BadRequest
 from rankwatch.model.logs import REPEATS, Log
+from rankwatch.model.messages import msg
 from rankwatch.sources.logs.dump_files import MOST_DUMPS, is_dump, read_dump_file
 from rankwatch.sources.logs.files import list_logs
 from rankwatch.sources.logs.lines import MOST_OF_A_ROW, find_clues, find_progress
-from rankwatch.sources.logs.reader import read_excerpt, read_text
+from rankwatch.sources.logs.reader import UnreadableLog, read_excerpt, read_text
 from rankwatch.sources.logs.repeats import Skimmer, speakers_in, waits_in
 from rankwatch.sources.logs.tracebacks import MOST_TRACEBACKS, find_crash_stacks, find_tracebacks
 from rankwatch.sources.logs.waits import find_waits
@@ -55,11 +55,11 @@ def read_logs(paths: list[str]) -> Iterator[Log]:
     """Yields a log for each file, and for each in a folder. One that was not read says why."""
     files = list_logs(paths)
     for path in files.passed_over:
-        yield _unread(path, "not named like a log")
+        yield _unread(path, msg("not named like a log"))
     chosen, skimmer = [*files.named, *files.found], Skimmer()
     dumps = dict.fromkeys(sorted(filter(is_dump, chosen), key=_modified, reverse=True))
     for index, path in enumerate(dumps):
-        yield read_dump_file(path) if index < MOST_DUMPS else _unread(path, "too many dumps")
+        yield read_dump_file(path) if index < MOST_DUMPS else _unread(path, msg("too many dumps"))
     chosen = [path for path in chosen if path not in dumps]
     if len(chosen) > _ALL_READ:
         chosen.sort(key=_modified, reverse=True)  # so that an earlier run's are the repeats
@@ -73,10 +73,10 @@ def read_logs(paths: list[str]) -> Iterator[Log]:
             continue
         try:
             yield read_log(path)
-        except BadRequest as error:
+        except UnreadableLog as error:
             if len(chosen) + len(dumps) == 1 or (path in named and not os.path.exists(path)):
                 raise
-            yield _unread(path, str(error).rpartition(": ")[2])
+            yield _unread(path, error.reason)
 
 
 def _unread(path: str, why: str) -> Log:

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from rankwatch.model.errors import BadRequest
+from rankwatch.model.messages import msg
 from rankwatch.sources.logs.dump_files import is_dump
 
 MOST_ENTRIES = 100_000
@@ -46,7 +47,13 @@ def _in_folder(folder: str) -> tuple[list[str], list[str]]:
 
     def note(error: OSError) -> None:
         if error.filename == folder:
-            raise BadRequest(f"cannot read the folder {folder}: {error.strerror}")
+            raise BadRequest(
+                msg(
+                    "cannot read the folder {folder}: {reason}",
+                    folder=folder,
+                    reason=error.strerror,
+                )
+            )
         others.append(error.filename)
 
     entries = 0
@@ -54,12 +61,25 @@ def _in_folder(folder: str) -> tuple[list[str], list[str]]:
         folders[:] = sorted(each for each in folders if not each.startswith("."))
         entries += len(names) + len(folders)
         if entries > MOST_ENTRIES:
-            raise BadRequest(f"{folder} has over {MOST_ENTRIES:,} files; name the job's own logs")
+            raise BadRequest(
+                msg(
+                    "{folder} has over {count} files; name the job's own logs",
+                    folder=folder,
+                    count=f"{MOST_ENTRIES:,}",
+                )
+            )
         for name in sorted(names):
             path = os.path.join(parent, name)
             is_log = _LOG_NAME.search(name) and os.path.isfile(path)
             (logs if is_log or is_dump(path) else others).append(path)
+    if not logs and not others:
+        raise BadRequest(msg("the folder {folder} is empty", folder=folder))
     if not logs:
-        what = "no file named like a log (*.log, *.out, *.err, *.txt); name the files themselves"
-        raise BadRequest(f"the folder {folder} " + (f"has {what}" if others else "is empty"))
+        raise BadRequest(
+            msg(
+                "the folder {folder} has no file named like a log (*.log, *.out, *.err, *.txt); "
+                "name the files themselves",
+                folder=folder,
+            )
+        )
     return logs, others

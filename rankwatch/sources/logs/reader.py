@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from rankwatch.model.errors import BadRequest
 from rankwatch.model.logs import Wait
+from rankwatch.model.messages import msg
 from rankwatch.sources.encoding import UNICODE_OR_CHINESE, decode_text, guess_encoding
 from rankwatch.sources.logs.formats import FORMATS
 from rankwatch.sources.logs.lines import GAP, matches
@@ -138,6 +139,12 @@ def _unwrap(record: re.Match[str]) -> str:
     return line.removesuffix("\n").encode(errors="replace").decode()
 
 
+class UnreadableLog(BadRequest):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(msg("cannot read the log {name}: {reason}", name=name, reason=reason))
+        self.reason = reason
+
+
 def read_excerpt(path: str) -> tuple[str, float | None]:
     """The text, and when the file was last written."""
     excerpt = read_text(path)
@@ -145,18 +152,18 @@ def read_excerpt(path: str) -> tuple[str, float | None]:
 
 
 def read_text(path: str) -> Excerpt:
-    name = "standard input" if path == "-" else path
+    name = msg("standard input") if path == "-" else path
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
             if file.isatty():
-                raise BadRequest(f"{name} is a terminal; pipe the log in, or name its file")
+                raise OSError(msg("it is a terminal; pipe the log in, or name its file"))
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 return _read(file, 0)
             return _read(file, status.st_size)._replace(modified=status.st_mtime)
     except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise BadRequest(f"cannot read the log {name}: {reason}") from None
+        reason = getattr(error, "strerror", None) or str(error)
+        raise UnreadableLog(name, reason) from None
 
 
 def _read(file: BufferedReader, size: int) -> Excerpt:
@@ -166,7 +173,7 @@ def _read(file: BufferedReader, size: int) -> Excerpt:
     head = source.read(_SNIFFED)
     controls = len(head) - len(head.translate(None, _NOT_TEXT))
     if controls > max(len(head.replace(b"\0", b"")) // 18, 64):
-        raise OSError("it is a binary file")
+        raise OSError(msg("it is a binary file"))
     encoding = guess_encoding(head, [*UNICODE_OR_CHINESE, "utf_16_le", "utf_16_be"])
     # The last failure is nearly always near the end, and then the rest need not be read.
     for blocks in (_BLOCKS_TRIED_FIRST, _BLOCKS_TRIED_NEXT):

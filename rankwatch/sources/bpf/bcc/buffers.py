@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from ctypes import c_uint32
 
+from rankwatch.model.messages import msg
 from rankwatch.sources.bpf import layout, syscalls
 from rankwatch.sources.bpf.loader import MAX_RECORDS_AT_ONCE
 from rankwatch.sources.bpf.syscalls import Map
@@ -145,7 +146,9 @@ class PerfBuffers:
                 self._buffers.append(CpuBuffer(opened.enter_context(mmap.mmap(event, PAGE + size))))
                 self._poll.register(event, select.EPOLLIN)
                 if not table.update(c_uint32(cpu), c_uint32(event)):
-                    raise OSError(errno.EINVAL, f"cannot give CPU {cpu} a perf buffer")
+                    raise OSError(
+                        errno.EINVAL, msg("cannot create a perf buffer for CPU {cpu}", cpu=cpu)
+                    )
             self._opened = opened.pop_all()
         # Adding this to an event loop swallows the announcements so far.
         os.eventfd_write(self._waiting, 1)

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from rankwatch.model.messages import msg
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.bpf import prerequisites
 from rankwatch.sources.bpf.bcc.programs import (
@@ -119,12 +120,15 @@ def compile_probes(features: Features) -> Bytecode:
     headers, release = prerequisites.find_kernel_headers(), os.uname().release
     if not headers:
         raise TierUnavailable(
-            f"this kernel's headers are not installed (package linux-headers-{release}"
-            " or kernel-devel)"
+            msg(
+                "this kernel's headers are not installed (package linux-headers-{release} or "
+                "kernel-devel)",
+                release=release,
+            )
         )
     python = prerequisites.find_bcc_python()
     if not python:
-        raise TierUnavailable("bcc is not installed (package python3-bpfcc or python3-bcc)")
+        raise TierUnavailable(msg("bcc is not installed (package python3-bpfcc or python3-bcc)"))
     macros = [
         f"POSSIBLE_CPUS={possible_cpus()}",
         *macros_for(headers),
@@ -135,14 +139,20 @@ def compile_probes(features: Features) -> Bytecode:
         compiled = prerequisites.run_compiler(python, arguments, COMPILE_DEADLINE)
     except subprocess.TimeoutExpired:
         raise TierUnavailable(
-            f"bcc did not compile the probes within {COMPILE_DEADLINE:.0f} s"
+            msg(
+                "bcc did not compile the probes within {seconds} s", seconds=round(COMPILE_DEADLINE)
+            )
         ) from None
     except OSError as error:
-        raise TierUnavailable(f"cannot run {python}: {error.strerror}") from None
+        raise TierUnavailable(
+            msg("cannot run {program}: {reason}", program=python, reason=error.strerror)
+        ) from None
     if os.environ.get("RANKWATCH_DEBUG"):
         sys.stderr.write(compiled.stderr.decode(errors="replace"))
     if compiled.returncode:
-        raise TierUnavailable(f"bcc cannot compile the probes: {_complaint(compiled)}")
+        raise TierUnavailable(
+            msg("bcc cannot compile the probes: {reason}", reason=_complaint(compiled))
+        )
     # bcc prints notices of its own there too.
     functions = re.findall(
         r"function (\w+) ([0-9a-f]+)\n", compiled.stdout.decode(errors="replace")
@@ -155,5 +165,7 @@ def _complaint(compiled: "subprocess.CompletedProcess[bytes]") -> str:
     if first_error := re.search(r"error: (.+)", said):
         return first_error[1]
     if compiled.returncode < 0:
-        return f"signal {-compiled.returncode} ended it"
-    return said.rpartition("\n")[2] or f"it exited with {compiled.returncode}"
+        return msg("the compiler was killed by signal {number}", number=-compiled.returncode)
+    return said.rpartition("\n")[2] or msg(
+        "the compiler exited with status {code}", code=compiled.returncode
+    )

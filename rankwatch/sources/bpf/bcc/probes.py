@@ -5,6 +5,7 @@ import errno
 import logging
 import os
 
+from rankwatch.model.messages import msg
 from rankwatch.sources.base import TierUnavailable
 from rankwatch.sources.bpf import call_probes, prerequisites, syscalls
 from rankwatch.sources.bpf.bcc import programs
@@ -45,12 +46,14 @@ def load_probes() -> "BccProbes":
         raise TierUnavailable(reason)
     features = find_features()
     if not features.bounded_loops:
-        raise TierUnavailable("this kernel's eBPF has no loops, which came with Linux 5.3")
+        raise TierUnavailable(msg("this kernel's eBPF has no loops (added in Linux 5.3)"))
     probes = BccProbes(compile_probes(features), features)
     try:
         probes.load()
         if not reads_this_process_rightly(probes):
-            raise OSError(errno.EINVAL, "the installed headers do not fit the running kernel")
+            raise OSError(
+                errno.EINVAL, msg("the installed kernel headers do not match the running kernel")
+            )
     except OSError as error:
         probes.close()
         raise TierUnavailable(error.strerror) from None
@@ -78,7 +81,8 @@ class BccProbes(Probes):
                 )
             except OSError as error:
                 raise OSError(
-                    error.errno, f"cannot make the map {name}: {error.strerror}"
+                    error.errno,
+                    msg("cannot create the map {name}: {reason}", name=name, reason=error.strerror),
                 ) from None
         self.call_kind = call_probes.kinds_to_try(has_fexit=False)[-1]
         for_calls = filter(self._bytecode.has, call_probes.PROGRAMS[self.call_kind])
@@ -86,9 +90,13 @@ class BccProbes(Probes):
             try:
                 self._programs[name] = self._load_most_of(name)
             except OSError as error:
-                refusal = f"the kernel refuses {name}: {error.strerror}"
+                refusal = msg(
+                    "the kernel refuses {probe}: {reason}", probe=name, reason=error.strerror
+                )
                 if name in _ESSENTIAL:
-                    raise OSError(error.errno, f"{refusal} (RANKWATCH_DEBUG=1 shows why)") from None
+                    raise OSError(
+                        error.errno, msg("{problem} (RANKWATCH_DEBUG=1 shows why)", problem=refusal)
+                    ) from None
                 log.warning("%s", refusal)
         self.reads_stacks = len(self._given_up) < _UP_TO_STACKS
         if self._given_up:
@@ -109,7 +117,10 @@ class BccProbes(Probes):
         try:
             return self._keep(Link(attach(program, place), is_descriptor=True))
         except OSError as error:
-            raise OSError(error.errno, f"cannot attach {name}: {error.strerror}") from None
+            raise OSError(
+                error.errno,
+                msg("cannot attach {probe}: {reason}", probe=name, reason=error.strerror),
+            ) from None
 
     def attach_to_function(self, name: str, path: str, offset: int, pid: int) -> Link:
         link = programs.to_user_function(self._descriptor_of(name), path, offset, pid)
@@ -123,7 +134,7 @@ class BccProbes(Probes):
 
     def _descriptor_of(self, program: str) -> int:
         if program not in self._programs:
-            raise OSError(errno.ENOENT, f"{program} is not loaded")
+            raise OSError(errno.ENOENT, msg("{probe} is not loaded", probe=program))
         return self._programs[program]
 
     def _load_most_of(self, name: str) -> int:

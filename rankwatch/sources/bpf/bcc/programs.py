@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from ctypes import c_char, c_char_p, c_uint32, c_uint64, c_void_p
 from typing import NamedTuple
 
+from rankwatch.model.messages import msg
 from rankwatch.sources import proc
 from rankwatch.sources.bpf import syscalls
 from rankwatch.sources.bpf.syscalls import create_map
@@ -98,7 +99,7 @@ def _limited_time() -> Iterator[None]:
     """An old verifier can take minutes to give up, but a signal stops it."""
 
     def give_up(*_: object) -> None:
-        raise TimeoutError(errno.ETIMEDOUT, "its verifier takes too long")
+        raise TimeoutError(errno.ETIMEDOUT, msg("the kernel's verifier timed out"))
 
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -171,7 +172,7 @@ def _to_probe(
     """Attaches without tracefs, where a probe would outlive a crash of the daemon."""
     number = proc.read_file(f"/sys/bus/event_source/devices/{kind}/type")
     if not number:
-        raise OSError(errno.ENOENT, f"this kernel has no {kind}s")
+        raise OSError(errno.ENOENT, msg("this kernel has no {kind} support", kind=kind))
     event = syscalls.PerfEvent(int(number), config=on_return, name=os.fsencode(name), offset=offset)
     # One CPU has to be named when no process is, yet the program runs on all.
     link = syscalls.open_perf_event(event, pid, 0 if pid < 0 else -1)
