@@ -224,7 +224,7 @@ def _gaps(files: list[Log], other_runs: list[Log]) -> list[str]:
         )
     gaps: list[str] = [msg("Not read: {parts}.", parts=join(told, msg("; ")))] if told else []
     return (
-        [*gaps, msg("Ignored, because from other runs: {files}.", files=_named(other_runs))]
+        [*gaps, msg("Ignored logs of other runs: {files}.", files=_named(other_runs))]
         if other_runs
         else gaps
     )

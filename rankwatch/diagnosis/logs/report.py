@@ -106,7 +106,7 @@ def _root_finding(failure: Failure, traces: Traces, finding_id: str) -> Finding:
     if root.nature in ("timeout", "lost_peer"):
         verdict.advice = _on_a_quiet_file(failure) + verdict.advice
     if failure.episode.went_on:
-        went_on = msg("The job continued after this failure, the last one in the log.")
+        went_on = msg("The log shows more progress after this failure, which is its last.")
         verdict.summary = join([went_on, verdict.summary])
     verdict.missing = failure.gaps + verdict.missing
 

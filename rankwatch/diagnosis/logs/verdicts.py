@@ -285,7 +285,7 @@ def _exception(failure: Failure, death: Death) -> Verdict:
 def _what_followed(death: Death) -> str:
     if death.has_status:
         return msg("then it {ended}", ended=how_it_ended(death))
-    return msg("the job made no progress after it")
+    return msg("no progress follows it")
 
 
 def _error_line(failure: Failure, death: Death, words: str) -> Verdict:
