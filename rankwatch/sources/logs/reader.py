@@ -20,6 +20,7 @@ from rankwatch.model.messages import msg
 from rankwatch.sources.encoding import UNICODE_OR_CHINESE, decode_text, guess_encoding
 from rankwatch.sources.logs.formats import FORMATS
 from rankwatch.sources.logs.lines import GAP, matches
+from rankwatch.sources.logs.own_answers import without_own_answers
 from rankwatch.sources.logs.repeats import Skimmed, Skimmer
 
 # Each begins with a literal, which keeps the search fast. The escape is often lost or spelled out.
@@ -90,6 +91,7 @@ class _Selection(NamedTuple):
 def clean(raw: bytes) -> str:
     """Returns the text, without what terminals, editors and log collectors have done to it."""
     text = "".join(_clean_text(decode_text(piece)) for piece in _pieces(raw))
+    text = without_own_answers(text)
     return _unwrapped(text) if len(text) < BLOCK else text
 
 
