@@ -15,18 +15,20 @@ from typing import BinaryIO
 
 from rankwatch import __version__
 from rankwatch.cli.lookup import own_store
-from rankwatch.cli.output import show, tell
+from rankwatch.cli.output import at_most, show, tell
 from rankwatch.cli.saving import save
 from rankwatch.client import NoDaemon
 from rankwatch.client.node import NodeClient
 from rankwatch.model.bundle import FORMAT, VERSION, Bundle
 from rankwatch.model.errors import BadRequest, NotFound, Unreachable
+from rankwatch.model.messages import msg
 from rankwatch.model.record import Malformed, Record
 from rankwatch.model.report import Report
 from rankwatch.model.requests import Why
 from rankwatch.model.text import printable, size
 from rankwatch.query.bundles import diagnose_bundle, from_store, verdict_of
 from rankwatch.render.answer import render_answer
+from rankwatch.render.language import translate
 from rankwatch.render.layout import wrap
 from rankwatch.store import Store, state_folder
 
@@ -44,7 +46,9 @@ DIAGNOSIS_DEADLINE = 60.0
 def encode(bundle: Bundle) -> str:
     text = _laid_out(bundle.to_dict(messages=True), "\n")
     if _is_too_large(text.encode()):
-        raise BadRequest(f"the evidence of job {bundle.evidence.id} is too large for a bundle")
+        raise BadRequest(
+            msg("the evidence of job {job} is too large for a bundle", job=bundle.evidence.id)
+        )
     return text
 
 
@@ -61,16 +65,19 @@ def read(path: str) -> Bundle:
         with _opened(path) as file:
             data = file.read(MAX_SIZE + 1)
     except OSError as error:
-        raise BadRequest(f"cannot read {path}: {error.strerror or error}") from None
+        raise BadRequest(
+            msg("cannot read {path}: {reason}", path=path, reason=error.strerror or error)
+        ) from None
     try:
         return _decode(_unpacked(data))
     except BadRequest as problem:
-        raise BadRequest(f"{'the input' if path == '-' else path} {problem}") from None
+        file_name = msg("the input") if path == "-" else path
+        raise BadRequest(msg("{file} {problem}", file=file_name, problem=problem)) from None
 
 
 def _opened(path: str) -> BinaryIO:
     if path == "-" and (not sys.stdin or sys.stdin.isatty()):
-        raise OSError("nothing is piped in")
+        raise OSError(msg("nothing is piped in"))
     return open(0 if path == "-" else path, "rb", closefd=path != "-")
 
 
@@ -91,9 +98,9 @@ def _unpacked(data: bytes) -> bytes:
     try:
         return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_SIZE + 1)
     except EOFError:
-        raise BadRequest("is damaged: it is cut short") from None
+        raise BadRequest(msg("is damaged: it is truncated")) from None
     except (gzip.BadGzipFile, zlib.error):
-        raise BadRequest("is damaged: it cannot be unpacked") from None
+        raise BadRequest(msg("is damaged: it cannot be unpacked")) from None
 
 
 def _is_too_large(data: bytes) -> bool:
@@ -103,33 +110,44 @@ def _is_too_large(data: bytes) -> bool:
 def _decode(data: bytes) -> Bundle:
     if _is_too_large(data):
         raise BadRequest(
-            f"is too large for a bundle, which has at most {MAX_SIZE >> 20} MiB unpacked "
-            f"and {MAX_CONTAINERS:,} entries"
+            msg(
+                "is too large for a bundle, which has at most {mebibytes} MiB unpacked and "
+                "{number} entries",
+                mebibytes=MAX_SIZE >> 20,
+                number=f"{MAX_CONTAINERS:,}",
+            )
         )
-    foreign = BadRequest("is not a rankwatch bundle; `rankwatch bundle` makes one")
+    foreign = BadRequest(msg("is not a rankwatch bundle; `rankwatch bundle` makes one"))
     try:
         plain = json.loads(data)
     except (ValueError, RecursionError) as error:
         if FORMAT.encode() not in data[:100]:
             raise foreign from None
-        raise BadRequest(f"is damaged or cut short: {error!s:.200}") from None
+        raise BadRequest(
+            msg("is damaged or truncated: {reason}", reason=f"{error!s:.200}")
+        ) from None
     if not isinstance(plain, dict) or plain.get("format") != FORMAT:
         raise foreign
     version = plain.get("version")
     if type(version) is not int or version < 1:
-        raise BadRequest("is damaged: it has no version")
+        raise BadRequest(msg("is damaged: it has no version"))
     if version > VERSION:
         raise BadRequest(
-            f"is in version {version!s:.20} of the format, and rankwatch {__version__} reads only "
-            f"up to {VERSION}; upgrade it"
+            msg(
+                "is in version {version} of the format, and rankwatch {release} reads only up to "
+                "{newest}; upgrade rankwatch",
+                version=f"{version!s:.20}",
+                release=__version__,
+                newest=VERSION,
+            )
         )
     try:
         bundle = Bundle.from_dict(plain)
         _check(bundle)
     except Malformed as error:
-        raise BadRequest(f"is damaged: {error}") from None
+        raise BadRequest(msg("is damaged: {reason}", reason=error)) from None
     except (TypeError, ValueError, OverflowError):
-        raise BadRequest("is damaged: an entry of its evidence has the wrong shape") from None
+        raise BadRequest(msg("is damaged: an entry of its evidence has the wrong shape")) from None
     return bundle
 
 
@@ -137,7 +155,7 @@ def _check(value: object) -> None:
     """What a record takes on trust from the store: its tuples, and the range of its numbers."""
     if isinstance(value, int | float):
         if abs(value) >= _MAX_INTEGER or not math.isfinite(value):
-            raise Malformed("a number is out of range")
+            raise Malformed(msg("a number is out of range"))
     elif isinstance(value, Record | dict):
         fields = vars(value) if isinstance(value, Record) else value
         _check([*fields, *fields.values()])
@@ -153,8 +171,10 @@ def _check(value: object) -> None:
 
 def write_bundle(arguments: Namespace) -> None:
     if (slip := arguments.output or "").isdigit():
-        raise BadRequest(f"-o takes a file, as in: rankwatch bundle {slip} -o bundle.json.gz")
-    bundle = _ask(Why(arguments.pid, arguments.job))
+        raise BadRequest(
+            msg("-o takes a file, as in: rankwatch bundle {pid} -o bundle.json.gz", pid=slip)
+        )
+    bundle = ask_bundle(Why(arguments.pid, arguments.job))
     text = encode(bundle)
     if arguments.output == "-":
         show(text, sys.stdout)
@@ -162,20 +182,32 @@ def write_bundle(arguments: Namespace) -> None:
     job = bundle.evidence.id
     path = arguments.output or f"rankwatch-{os.path.basename(job)}.json.gz"
     written = write(text, path)
-    lines = [f"Wrote {printable(path)} ({size(written)}), the evidence of job {printable(job)}."]
-    lines += wrap(bundle.verdict or "No failure is on record.")
+    lines: list[str] = [
+        msg(
+            "Wrote {path} ({size}), the evidence of job {job}.",
+            path=printable(path),
+            size=size(written),
+            job=printable(job),
+        )
+    ]
+    lines += wrap(bundle.verdict or msg("No failure is on record."))
     lines += [
         "",
-        "It holds:",
+        msg("It contains:"),
         *(line for content in bundle.holds for line in wrap(content, "  - ")),
     ]
-    lines += ["", "zless shows it, and `rankwatch why --bundle FILE` diagnoses it anywhere."]
-    show("\n".join(lines), sys.stdout)
+    lines += [
+        "",
+        msg("Read it with zless. `rankwatch why --bundle FILE` diagnoses it on any machine."),
+    ]
+    show("\n".join(map(translate, lines)), sys.stdout)
 
 
 def explain_bundle(arguments: Namespace) -> Report:
     if arguments.hosts is not None or arguments.hostfile is not None or arguments.timeout:
-        raise BadRequest("a bundle is of one node; leave out --hosts, --hostfile and --timeout")
+        raise BadRequest(
+            msg("a bundle covers one node; leave out --hosts, --hostfile and --timeout")
+        )
     bundle = read(arguments.bundle)
     # Diagnosis relies on what tracking guarantees, and a file need not keep to that.
     try:
@@ -184,15 +216,24 @@ def explain_bundle(arguments: Namespace) -> Report:
             render_answer(report)
     except Exception as error:
         raise BadRequest(
-            f"{arguments.bundle} is damaged: its evidence cannot be diagnosed ({error!r:.100})"
+            msg(
+                "{path} is damaged: its evidence cannot be diagnosed ({reason})",
+                path=arguments.bundle,
+                reason=f"{error!r:.100}",
+            )
         ) from None
     if verdict_of(report) != bundle.verdict:
-        then = f"rankwatch {bundle.made_by:.20} said: {bundle.verdict or 'no failure':.400}"
-        tell("\n".join(wrap(f"rankwatch: when this bundle was made, {then}")))
+        said = at_most(bundle.verdict or msg("no failure"), 400)
+        then = msg(
+            "when this bundle was made, rankwatch {version} said: {verdict}",
+            version=bundle.made_by[:20],
+            verdict=said,
+        )
+        tell("\n".join(wrap(then, "rankwatch: ", "")))
     return report
 
 
-def _ask(query: Why) -> Bundle:
+def ask_bundle(query: Why) -> Bundle:
     try:
         return NodeClient(timeout=_ASKING_DEADLINE).bundle(query.pid, job=query.job)
     except NoDaemon as absent:

@@ -7,6 +7,7 @@ from rankwatch.cli.lookup import ask_why
 from rankwatch.cli.output import complain
 from rankwatch.model.errors import NotFound, RankwatchError
 from rankwatch.model.listings import JobRow
+from rankwatch.model.messages import msg
 from rankwatch.model.report import Report
 from rankwatch.model.requests import Why
 
@@ -22,27 +23,27 @@ def fleet_url() -> str:
         return ""
 
 
-def why_job(name: str) -> Report:
+def why_job(name: str, translatable: bool = False) -> Report:
     """Return the report on a job, with the parts that other nodes and pods have of it."""
     if not (url := fleet_url()):
-        return _from_this_node(name)
+        return _from_this_node(name, translatable)
     from rankwatch.cli import fleet
 
     try:
         whole = fleet.why(url, name)
     except RankwatchError as problem:
         try:
-            own = _from_this_node(name)
+            own = _from_this_node(name, translatable)
         except RankwatchError:
             raise problem from None
         if not isinstance(problem, NotFound):
-            complain(f"{problem}; this answer is from this node alone")
+            complain(msg("{problem}; this answer is from this node alone", problem=problem))
         return own
     if len(getattr(whole, "nodes", ())) > 1:
         return whole
     # The node that ran all of it knows more, and knows it sooner.
     try:
-        own = _from_this_node(name)
+        own = _from_this_node(name, translatable)
     except RankwatchError:
         return whole
     return own if own.job.id == whole.job.id else whole
@@ -61,11 +62,11 @@ def all_jobs(of_this_node: Callable[[], list[JobRow]], limit: int) -> list[JobRo
             own = of_this_node()
         except RankwatchError:
             raise problem from None
-        complain(f"{problem}; these are this node's jobs alone")
+        complain(msg("{problem}; only this node's jobs are listed", problem=problem))
         return own
 
 
-def _from_this_node(name: str) -> Report:
+def _from_this_node(name: str, translatable: bool) -> Report:
     report = ask_why(Why(None, name))
     ranks = {finding.rank for finding in report.findings if finding.role == "rank"}
     if (
@@ -76,4 +77,4 @@ def _from_this_node(name: str) -> Report:
         return report
     from rankwatch.cli.hosts import why_across_pods
 
-    return why_across_pods(report)
+    return why_across_pods(report, translatable)

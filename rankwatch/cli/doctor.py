@@ -8,6 +8,7 @@ from rankwatch.client import NoDaemon
 from rankwatch.client.node import NodeClient
 from rankwatch.model.checkup import Checkup, DaemonStatus, Piece
 from rankwatch.model.errors import RankwatchError
+from rankwatch.model.messages import msg
 from rankwatch.model.tiers import TIERS
 from rankwatch.render.doctor import render_checkup
 from rankwatch.sources.doctor import call_probes_in, check_cluster_shell, check_evidence
@@ -33,5 +34,5 @@ def _ask_daemon() -> tuple[DaemonStatus | None, list[Piece]]:
     except NoDaemon:
         return None, []
     except RankwatchError as error:
-        adds = "every job on the node, with no wrapper"
+        adds = msg("every job on the node, with no wrapper")
         return None, [Piece("daemon", False, adds, str(error), "sudo systemctl restart rankwatch")]

@@ -12,6 +12,7 @@ from rankwatch.client.node import NodeClient
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.feed import Position
 from rankwatch.model.listings import EventRow
+from rankwatch.model.messages import msg
 from rankwatch.query.reports import MAX_ROWS
 from rankwatch.render.listings import render_events
 
@@ -31,7 +32,7 @@ def follow(limit: int, json: bool) -> None:
     for event in recent:
         print_event(event)
     if not recent:
-        complain("no events so far; waiting for one")
+        complain(msg("no events so far; waiting for one"))
     while not _reader_has_left():
         for event in follower.more():
             print_event(event)
@@ -57,7 +58,7 @@ class _Follower:
         except NoDaemon as absent:
             recent = own_store(absent).recent_events(limit)
             self._has_daemon = False
-            complain(f"{absent}; following what `rankwatch run` records")
+            complain(msg("{problem}; following what `rankwatch run` records", problem=absent))
             return list(self._unknown(recent))
         self._cursor = stream.cursor
         newest = list(self._unknown(meanwhile))
@@ -69,7 +70,7 @@ class _Follower:
             stream = self._client.events(self._cursor, timeout=_QUIET_SECONDS)
             if not self._has_daemon:
                 self._has_daemon = True
-                complain("following the daemon")
+                complain(msg("following the daemon"))
             for event in stream:
                 self._cursor = event.cursor
                 yield from [event] if event.kind == "gap" else self._unknown([event])
@@ -77,7 +78,13 @@ class _Follower:
         except Unreachable as error:
             if self._has_daemon:
                 self._has_daemon = False
-                complain(f"{error}; following what `rankwatch run` records until it is back")
+                complain(
+                    msg(
+                        "{problem}; following what `rankwatch run` records until the daemon is "
+                        "back",
+                        problem=error,
+                    )
+                )
             time.sleep(_POLL_SECONDS)
         # Also beside a daemon, since a `run` that began without it goes on alone.
         yield from self._unknown(self._stored())

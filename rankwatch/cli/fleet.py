@@ -16,6 +16,7 @@ from rankwatch.client.node import NodeClient
 from rankwatch.model.errors import BadRequest, RankwatchError, Unreachable
 from rankwatch.model.fleet import ChangePage, NodeRow
 from rankwatch.model.listings import JobRow
+from rankwatch.model.messages import join, msg, plural
 from rankwatch.model.report import Report
 from rankwatch.render import fleet as render
 from rankwatch.sources.config import read_settings
@@ -29,12 +30,16 @@ def init(arguments: Namespace) -> None:
 
     with _driver().connect(_url(), with_schema=False) as database:
         earlier = schema.migrate(database, arguments.keep_days)
-    done = "Created the schema," if not earlier else "The schema is up to date,"
-    show(
-        f"{done} version {schema.VERSION}. Give each node and each user a role:\n\n"
+    if earlier:
+        done = msg("The schema is up to date, version {version}.", version=schema.VERSION)
+    else:
+        done = msg("Created the schema, version {version}.", version=schema.VERSION)
+    roles = (
         "    CREATE ROLE gpu01 LOGIN IN ROLE rankwatch_node;\n"
-        "    CREATE ROLE alice LOGIN IN ROLE rankwatch_reader;",
-        sys.stdout,
+        "    CREATE ROLE alice LOGIN IN ROLE rankwatch_reader;"
+    )
+    show(
+        join([join([done, msg("Give each node and each user a role:")]), roles], "\n\n"), sys.stdout
     )
 
 
@@ -50,7 +55,13 @@ def ship(arguments: Namespace) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # as pid 1 it would be ignored
         shipper.ship_forever()
     count = shipper.ship()
-    show(f"Shipped {count:,} part{'s' * (count != 1)} of {host_name()}.", sys.stdout)
+    done = plural(
+        count,
+        "Shipped {count} part of {host}.",
+        "Shipped {count} parts of {host}.",
+        host=host_name(),
+    )
+    show(done, sys.stdout)
 
 
 def nodes(arguments: Namespace) -> int:
@@ -71,7 +82,9 @@ def _check(host: str) -> int:
     try:
         found = _ranked(host)
         if not found:
-            raise Unreachable(f"the fleet has no node {host} that this role may read")
+            raise Unreachable(
+                msg("the fleet has no node {host} that this role may read", host=host)
+            )
         show(render.render_check(found[0]), sys.stdout)
     except Exception as error:
         raise Unreachable(describe_error(error)) from None
@@ -107,7 +120,9 @@ def _changes(after: str | None, wait: float) -> ChangePage:
         from rankwatch.store import Store, state_folder
 
         if not os.path.exists(os.path.join(state_folder(), "rankwatch.db")):
-            raise RankwatchError(f"{absent}, and {state_folder()} has no records") from None
+            raise RankwatchError(
+                msg("{problem}, and {folder} has no records", problem=absent, folder=state_folder())
+            ) from None
     from rankwatch.query.changes import changes_after  # late: all of diagnosis comes with it
 
     time.sleep(min(wait, _SECONDS_BETWEEN_READS_OF_A_STORE))
@@ -122,8 +137,10 @@ def _url() -> str:
     if url := os.environ.get("RANKWATCH_FLEET_URL") or read_settings().fleet_url:
         return url
     raise BadRequest(
-        "no fleet is set; put a URL such as postgresql://HOST/rankwatch into RANKWATCH_FLEET_URL, "
-        "or into fleet_url in the settings"
+        msg(
+            "no fleet is set; put a URL such as postgresql://HOST/rankwatch into "
+            "RANKWATCH_FLEET_URL, or into fleet_url in the settings"
+        )
     )
 
 
@@ -132,6 +149,8 @@ def _driver() -> ModuleType:
         from rankwatch.fleet import database
     except ImportError:
         raise BadRequest(
-            "the fleet takes psycopg: pip install 'psycopg[binary]' (rankwatch's extra 'fleet')"
+            msg(
+                "the fleet needs psycopg: pip install 'psycopg[binary]' (rankwatch's extra 'fleet')"
+            )
         ) from None
     return database

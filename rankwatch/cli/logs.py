@@ -17,6 +17,7 @@ from rankwatch.diagnosis.logs import (
 )
 from rankwatch.model.errors import NotFound, Unreachable
 from rankwatch.model.listings import JobRow
+from rankwatch.model.messages import join, msg, plural
 from rankwatch.model.report import Report
 from rankwatch.model.requests import Why
 from rankwatch.model.text import headline, printable
@@ -35,10 +36,7 @@ def explain_log(path: str | list[str], open_store: Callable[[Exception], Queries
     paths = [path] if isinstance(path, str) else path
     reading = read_last_failure(read_logs(paths))
     if not reading.episode:
-        name = "standard input" if paths == ["-"] else printable(paths[0])
-        name += f" or the {len(paths) - 1} other" + "s" * (len(paths) > 2) if paths[1:] else ""
-        gaps = "".join(f". {gap.removesuffix('.')}" for gap in reading.gaps)
-        raise NotFound(f"no failure found in {name}{_hint(reading)}{gaps}")
+        raise NotFound(_no_failure(paths, reading))
     failure = failure_in(reading.episode)
     failure.gaps = reading.gaps
     from_log = report_from_log(failure, read_traces())
@@ -62,21 +60,44 @@ def explain_log(path: str | list[str], open_store: Callable[[Exception], Queries
         except NoDaemon:
             continue
         except Unreachable as error:
-            complain(f"{error}; going on without it")
+            complain(msg("{problem}; continuing without its records", problem=error))
     return from_log
 
 
-def _hint(reading: Reading) -> str:
+def _no_failure(paths: list[str], reading: Reading) -> str:
+    log = msg("standard input") if paths == ["-"] else printable(paths[0])
+    if others := len(paths) - 1:
+        log = plural(
+            others, "{path} or the {count} other", "{path} or the {count} others", path=log
+        )
     if reading.is_empty and not reading.gaps:
-        return ": it is empty (launchers write to stderr; 2>&1 keeps that)"
-    if reading.is_cut:
-        return ": it ends within a traceback, so give it the lines that follow too"
-    if reading.ends_in_nan:
-        return ", but its last steps have a NaN loss or gradient: the training has diverged"
-    if not (error := reading.last_error):
-        return ""
-    told = headline(error.exception.type, error.exception.message)
-    return f"; it has a traceback, but nothing shows that was fatal ({told})"
+        text = msg(
+            "no failure found in {log}: it is empty (launchers write to stderr; 2>&1 keeps that)",
+            log=log,
+        )
+    elif reading.is_cut:
+        text = msg(
+            "no failure found in {log}: it ends within a traceback, so include the lines that "
+            "follow",
+            log=log,
+        )
+    elif reading.ends_in_nan:
+        text = msg(
+            "no failure found in {log}, but its last steps have a NaN loss or gradient: the "
+            "training has diverged",
+            log=log,
+        )
+    elif error := reading.last_error:
+        told = headline(error.exception.type, error.exception.message)
+        text = msg(
+            "no failure found in {log}; it has a traceback, but nothing shows that the error was "
+            "fatal ({error})",
+            log=log,
+            error=told,
+        )
+    else:
+        text = msg("no failure found in {log}", log=log)
+    return msg("{problem}. {gaps}", problem=text, gaps=join(reading.gaps)) if reading.gaps else text
 
 
 def _records(

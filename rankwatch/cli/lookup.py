@@ -8,6 +8,7 @@ from rankwatch.client import NoDaemon
 from rankwatch.client.node import NodeClient
 from rankwatch.model.errors import NotFound, Unreachable
 from rankwatch.model.lookup import Caller
+from rankwatch.model.messages import msg
 from rankwatch.model.report import Report
 from rankwatch.model.requests import TakeStacks, Why
 
@@ -50,7 +51,12 @@ def own_store(reason: Exception) -> Queries:
     folder = state_folder()
     if not Store.may_exist(folder):
         raise Unreachable(
-            f"{reason}, and {folder} has no records; watch jobs with `rankwatch run -- COMMAND`"
+            msg(
+                "{problem}, and {folder} has no records; watch jobs with `rankwatch run -- "
+                "COMMAND`",
+                problem=reason,
+                folder=folder,
+            )
         )
     return Queries(own_caller(), [], Store(folder, create=False))
 

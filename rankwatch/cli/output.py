@@ -6,6 +6,7 @@ import os
 import sys
 
 from rankwatch.model.errors import BadRequest, RankwatchError
+from rankwatch.model.messages import msg
 from rankwatch.model.record import to_plain
 from rankwatch.model.text import printable
 from rankwatch.render.colour import coloured, plain
@@ -50,7 +51,9 @@ def show(text: str, stream: TextIO | None) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             if isinstance(error, BrokenPipeError):
                 raise
-            raise BadRequest(f"cannot write the output: {error.strerror}") from None
+            raise BadRequest(
+                msg("cannot write the output: {reason}", reason=error.strerror)
+            ) from None
 
 
 def tell(text: str) -> None:
@@ -62,7 +65,11 @@ def tell(text: str) -> None:
 
 
 def complain(problem: str) -> None:
-    line = f"rankwatch: {printable(translate(problem))}"
+    try:  # noqa: SIM105 (contextlib takes a while to import)
+        problem = translate(problem)
+    except Exception:  # `run` has to start its command, even if no catalogue can be opened
+        pass
+    line = f"rankwatch: {printable(problem)}"
     note_own_line(line[:1000])
     tell(line)
 
@@ -74,7 +81,13 @@ def note_own_line(line: str) -> None:
 def describe_error(error: Exception) -> str:
     """Returns the reason for a line on stderr. An unforeseen error is named by its type too."""
     is_foreseen = isinstance(error, RankwatchError | OSError)
-    return f"{error!s:.500}" if is_foreseen else f"{type(error).__name__}: {error!s:.500}"
+    text = at_most(str(error), 500)
+    return text if is_foreseen else f"{type(error).__name__}: {text}"
+
+
+def at_most(text: str, length: int) -> str:
+    """Like a slice, but a message that fits stays one."""
+    return text if len(text) <= length else text[:length]
 
 
 def as_json(value: object, indent: int | None = 2) -> str:

@@ -6,13 +6,14 @@ import stat
 import tempfile
 
 from rankwatch.model.errors import BadRequest
+from rankwatch.model.messages import msg
 
 
 def save(data: bytes, path: str) -> None:
     """Writes the file atomically, with mode 0600 whatever was there."""
     try:
         if os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode):
-            raise OSError("it is not a regular file")
+            raise OSError(msg("it is not a regular file"))
         descriptor, draft = tempfile.mkstemp(prefix=".rankwatch-", dir=os.path.dirname(path) or ".")
         try:
             with open(descriptor, "wb") as file:
@@ -22,4 +23,6 @@ def save(data: bytes, path: str) -> None:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(draft)
     except OSError as error:
-        raise BadRequest(f"cannot write {path}: {error.strerror or error}") from None
+        raise BadRequest(
+            msg("cannot write {path}: {reason}", path=path, reason=error.strerror or error)
+        ) from None

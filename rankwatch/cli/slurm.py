@@ -15,15 +15,17 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 
-from rankwatch.client import Client
+from rankwatch.client.node import NodeClient
 from rankwatch.model.causes import cause_info
 from rankwatch.model.errors import BadRequest, NotFound
+from rankwatch.model.messages import msg
 from rankwatch.model.report import Report
 from rankwatch.model.text import printable
 from rankwatch.render.answer import render_answer
 from rankwatch.sources.node import host_name
 
-_HEADINGS = ("lost a peer", "was stopped", "failed")  # the most telling last
+# The most telling last. Other nodes read them back, so they are never translated.
+_HEADINGS = ("had a secondary error", "was stopped", "failed")
 _HEADING = "\n--- rankwatch: job {} {} on {} ---\n"
 _SEARCHED = 1 << 20
 _WAIT = 4.0
@@ -35,10 +37,12 @@ _RETRY_AFTER = (0, 1, 2, 4, 4)
 def epilog(_: Namespace) -> None:
     number, uid = (os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_JOB_UID"))
     if not (number.isdigit() and uid.isdigit()):
-        raise BadRequest("slurm-epilog is for Slurm's Epilog, which sets SLURM_JOB_ID and _UID")
+        raise BadRequest(
+            msg("slurm-epilog is for Slurm's Epilog, which sets SLURM_JOB_ID and _UID")
+        )
     # As the user, since anyone's job can claim that id in its variables.
     with _as_user(int(uid)), contextlib.suppress(NotFound):
-        report = Client().why(job=number, wait=_WAIT)
+        report = NodeClient().why(job=number, wait=_WAIT)
         if not report.root_cause or number not in report.job.names:
             return
         rank = _rank_of(report)
@@ -136,7 +140,7 @@ def _as_user(uid: int) -> Iterator[None]:
     try:
         entry = pwd.getpwuid(uid)
     except KeyError:
-        raise BadRequest(f"this node does not know uid {uid}") from None
+        raise BadRequest(msg("this node does not know uid {uid}", uid=uid)) from None
     become(uid, entry.pw_gid, os.getgrouplist(entry.pw_name, entry.pw_gid))
     try:
         yield

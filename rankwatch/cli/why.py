@@ -6,8 +6,10 @@ from argparse import Namespace
 from rankwatch.cli.lookup import REPLYING, ask_why, own_store
 from rankwatch.cli.output import as_json, paint_for, show
 from rankwatch.model.errors import BadRequest
+from rankwatch.model.messages import msg
 from rankwatch.model.report import Report
 from rankwatch.model.requests import Why
+from rankwatch.render.language import catalogue
 
 
 def main(arguments: Namespace) -> None:
@@ -35,19 +37,27 @@ def _explain(arguments: Namespace) -> Report:
         from rankwatch.cli.bundle import explain_bundle
 
         return explain_bundle(arguments)
+    translates = not arguments.json and catalogue() is not None
     if arguments.hosts is not None or arguments.hostfile is not None:
         from rankwatch.cli.hosts import why_across_nodes
 
-        return why_across_nodes(arguments)
+        return why_across_nodes(arguments, translates)
     if arguments.timeout:
-        raise BadRequest("--timeout is the wait for other nodes; give --hosts or --hostfile too")
+        raise BadRequest(
+            msg("--timeout is how long to wait for other nodes; give --hosts or --hostfile too")
+        )
+    if arguments.log is not None:
+        from rankwatch.cli.logs import explain_log
+
+        return explain_log(arguments.log, own_store)
     if arguments.job is not None:
         from rankwatch.cli.by_name import why_job
 
-        return why_job(arguments.job)
-    if arguments.log is None:
-        return ask_why(Why(arguments.pid, arguments.job))
+        report = why_job(arguments.job, translates)
+    else:
+        report = ask_why(Why(arguments.pid, None))
+    if not translates:
+        return report
+    from rankwatch.cli.old_records import translatable
 
-    from rankwatch.cli.logs import explain_log
-
-    return explain_log(arguments.log, own_store)
+    return translatable(report)

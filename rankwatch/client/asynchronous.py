@@ -12,7 +12,7 @@ from rankwatch.client import calls, connection, protocol
 from rankwatch.client.locate import Finder
 from rankwatch.model.bundle import Bundle
 from rankwatch.model.checkup import DaemonStatus
-from rankwatch.model.errors import Unreachable
+from rankwatch.model.errors import RankwatchError, Unreachable
 from rankwatch.model.listings import EventRow, JobRow, JobStacks, RankRow
 from rankwatch.model.record import Record
 from rankwatch.model.report import Report
@@ -89,13 +89,17 @@ class AsyncClient:
         return (await self._ask(request, Registered)).job
 
     async def _ask(self, request: Record, result_type: type[T], wait: float = 0) -> T:
-        with self._finder.connect() as channel:
-            connection.send(channel, request)  # it fits into the buffer of a new socket
-            try:
-                body = await asyncio.wait_for(_read_reply(channel), self.timeout + wait)
-            except asyncio.TimeoutError:
-                raise connection.too_slow(self.timeout + wait) from None
-        return connection.result_of(body, result_type)
+        try:
+            with self._finder.connect() as channel:
+                connection.send(channel, request)  # it fits into the buffer of a new socket
+                try:
+                    body = await asyncio.wait_for(_read_reply(channel), self.timeout + wait)
+                except asyncio.TimeoutError:
+                    raise connection.too_slow(self.timeout + wait) from None
+            return connection.result_of(body, result_type)
+        except RankwatchError as error:
+            connection.make_plain(error)
+            raise
 
     async def _execute(self, plan: calls.Plan[T]) -> T:
         try:

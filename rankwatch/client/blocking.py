@@ -6,10 +6,10 @@ import os
 import time
 
 from rankwatch.client import calls
-from rankwatch.client.connection import Connection
+from rankwatch.client.connection import Connection, make_plain
 from rankwatch.client.locate import Finder
 from rankwatch.model.checkup import DaemonStatus
-from rankwatch.model.errors import Unreachable
+from rankwatch.model.errors import RankwatchError, Unreachable
 from rankwatch.model.listings import EventRow, JobRow, JobStacks, RankRow
 from rankwatch.model.record import Record
 from rankwatch.model.report import Report
@@ -114,11 +114,16 @@ class Client:
         return self._ask(request, Registered).job
 
     def _ask(self, request: Record, result_type: type[T], wait: float = 0) -> T:
-        connection = Connection(self._finder.connect(), self.timeout + wait, self._messages)
         try:
-            return connection.ask(request, result_type)
-        finally:
-            connection.close()
+            connection = Connection(self._finder.connect(), self.timeout + wait, self._messages)
+            try:
+                return connection.ask(request, result_type)
+            finally:
+                connection.close()
+        except RankwatchError as error:
+            if not self._messages:
+                make_plain(error)
+            raise
 
     def _execute(self, plan: calls.Plan[T]) -> T:
         try:

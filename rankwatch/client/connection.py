@@ -6,9 +6,10 @@ import socket
 
 from rankwatch.client import protocol
 from rankwatch.client.locate import connect
-from rankwatch.model.errors import BadRequest, LostDaemon, Unreachable
+from rankwatch.model.errors import BadRequest, LostDaemon, RankwatchError, Unreachable
 from rankwatch.model.errors import NoDaemon as NoDaemon
-from rankwatch.model.record import Malformed, Record, from_plain
+from rankwatch.model.messages import msg
+from rankwatch.model.record import Malformed, Record, from_plain, to_plain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -70,21 +71,38 @@ def reply_size(header: bytes) -> int:
     try:
         return protocol.body_size(header, protocol.MAX_REPLY)
     except BadRequest:
-        raise Unreachable("what answers on the socket is not a rankwatch daemon") from None
+        raise Unreachable(msg("the program on the socket is not a rankwatch daemon")) from None
 
 
 def result_of(body: bytes, result_type: type[T]) -> T:
     try:
         return from_plain(result_type, protocol.decode_reply(body))
     except Malformed as error:
-        raise Unreachable(f"the daemon's reply cannot be read: {error}") from None
+        raise protocol.unreadable(error) from None
+
+
+def make_plain(error: RankwatchError) -> None:
+    """Leaves it only plain `str`, which a launcher can serialise in any way."""
+    error.args = tuple(to_plain(each) for each in error.args)
 
 
 def lost(error: OSError | None) -> LostDaemon:
     if not error:
-        return LostDaemon("the daemon closed the connection")
-    return LostDaemon(f"lost the daemon: {error.strerror or error}")
+        return LostDaemon(msg("{daemon} closed the connection", daemon=protocol.DAEMON))
+    return LostDaemon(
+        msg(
+            "lost the connection to {daemon}: {reason}",
+            daemon=protocol.DAEMON,
+            reason=error.strerror or error,
+        )
+    )
 
 
 def too_slow(seconds: float) -> Unreachable:
-    return Unreachable(f"the daemon did not answer within {seconds:g} s")
+    return Unreachable(
+        msg(
+            "{daemon} did not answer within {seconds} s",
+            daemon=protocol.DAEMON,
+            seconds=f"{seconds:g}",
+        )
+    )

@@ -8,6 +8,7 @@ import sys
 
 from rankwatch.client.protocol import socket_path
 from rankwatch.model.errors import NoDaemon, Unreachable
+from rankwatch.model.messages import msg
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,8 +58,10 @@ def connect(path: str) -> socket.socket:
     except OSError as error:
         channel.close()
         if isinstance(error, FileNotFoundError | NotADirectoryError | ConnectionRefusedError):
-            raise NoDaemon(f"no daemon is listening on {path}") from None
-        raise Unreachable(f"cannot connect to {path}: {error.strerror or error}") from None
+            raise NoDaemon(msg("no daemon is listening on {path}", path=path)) from None
+        raise Unreachable(
+            msg("cannot connect to {path}: {reason}", path=path, reason=error.strerror or error)
+        ) from None
     return channel
 
 

@@ -5,6 +5,7 @@ import os
 import msgpack
 
 from rankwatch.model.errors import BadRequest, NotFound, RankwatchError, Unreachable
+from rankwatch.model.messages import msg
 from rankwatch.model.record import Malformed, Record, to_plain
 from rankwatch.model.requests import OPERATIONS
 
@@ -13,6 +14,8 @@ HEADER_SIZE = 4
 MAX_REQUEST = 64 << 10
 MAX_REPLY = 256 << 20
 DEFAULT_SOCKET = "/run/rankwatch/rankwatch.sock"
+# A value in the errors about it, since `run` puts its own engine there.
+DAEMON = msg("the daemon")
 _ERRORS = {error.code: error for error in (BadRequest, NotFound, Unreachable)}
 
 
@@ -53,7 +56,13 @@ def decode_request(body: bytes) -> Record:
 def request_in(message: dict[str, object]) -> Record:
     version, operation = message.get("version"), message.get("op")
     if version != VERSION:
-        raise BadRequest(f"this daemon speaks protocol version {VERSION}, not {version!r:.40}")
+        raise BadRequest(
+            msg(
+                "this daemon speaks protocol version {version}, not {other}",
+                version=VERSION,
+                other=f"{version!r:.40}",
+            )
+        )
     if not isinstance(operation, str) or operation not in OPERATIONS:
         raise BadRequest(f"unknown op {operation!r:.40}; known are {', '.join(OPERATIONS)}")
     try:
@@ -75,11 +84,17 @@ def decode_reply(body: bytes) -> object:
     try:
         message = unpack(body)
     except BadRequest as error:
-        raise Unreachable(f"the daemon's reply cannot be read: {error}") from None
+        raise unreadable(error) from None
     if isinstance(message.get("error"), dict):
         problem = _Problem.from_dict(message["error"])
         raise _ERRORS.get(problem.code, RankwatchError)(problem.message)
     return message.get("result")
+
+
+def unreadable(error: Exception) -> Unreachable:
+    return Unreachable(
+        msg("the reply of {daemon} cannot be read: {reason}", daemon=DAEMON, reason=error)
+    )
 
 
 def _frame(message: dict[str, object]) -> bytes:

@@ -9,6 +9,7 @@ from functools import partial
 
 from rankwatch.model.evidence import JobEvidence, Member, RankSlot
 from rankwatch.model.job_events import Placed
+from rankwatch.model.messages import msg
 from rankwatch.model.placement import OriginalCgroup, home_of, rank_cgroup
 from rankwatch.model.process import CLOCK_TICK, SECOND, ProcessKey
 from rankwatch.model.report import Placement
@@ -105,18 +106,23 @@ class RankPlacer:
             if not proc.is_alive(rank):
                 return None
             log.warning("cannot place a rank below %s: %s", original, error)
-            return Placement(False, f"its cgroup could not be made: {error.strerror}")
+            return Placement(
+                False, msg("its cgroup could not be created: {reason}", reason=error.strerror)
+            )
         now_in = unified_cgroup(rank.pid)
         if now_in == destination:
             return Placement(True, None, proc.as_text(destination))
-        return Placement(False, "it moved itself to another cgroup") if now_in else None
+        return Placement(False, msg("it moved itself to another cgroup")) if now_in else None
 
     def _why_it_stays(self, rank: ProcessKey, cgroup: str) -> str | None:
         original = inspect_original_cgroup(rank.pid, cgroup)
         if reason := reason_in_cgroup(original):
             return reason
         if time.clock_gettime_ns(time.CLOCK_BOOTTIME) - rank.start * CLOCK_TICK > TOO_LATE:
-            return "it was already running, and a late move would miss the memory that it holds"
+            return msg(
+                "it was already running, and a new cgroup would not count the memory that it "
+                "already uses"
+            )
         asked = self._asked
         if (
             not asked

@@ -8,6 +8,7 @@ from math import sqrt
 from rankwatch.fleet.database import Database
 from rankwatch.fleet.reading import IS_SILENT
 from rankwatch.model.fleet import FaultRow, GpuRow, NodeRow
+from rankwatch.model.messages import with_source
 
 # The short one finds a node that has just broken after a long good record.
 WINDOWS = (timedelta(days=28), timedelta(days=1))
@@ -29,6 +30,8 @@ def rank_nodes(database: Database, host: str | None = None) -> list[NodeRow]:
         [host],
     ):
         fault = FaultRow(_text(trouble), *values)
+        # Only the English is stored. A sentence without values is its own template.
+        fault.summary = with_source(fault.summary, [fault.summary, {}])
         faults[node].append(fault.replace(follows_the_program=hosts >= _NODES_OF_A_PROGRAMS_FAULT))
     counts = ", ".join(
         ["(SELECT count(*) FROM rankwatch.parts WHERE host = nodes.host AND started > now() - %s)"]

@@ -10,15 +10,16 @@ from psycopg.conninfo import conninfo_to_dict
 
 from rankwatch.fleet import schema
 from rankwatch.model.errors import BadRequest, Unreachable
+from rankwatch.model.messages import msg
 
 Database: TypeAlias = psycopg.Connection[tuple[Any, ...]]
 
 # Where the URL and libpq's variables say nothing. A server that vanishes must not hang a client.
 _DEFAULTS = {"connect_timeout": 10, "keepalives_idle": 30, "tcp_user_timeout": 60_000}
 # Never with the text itself: a password with a stray @ or / is read as a part of the host.
-_MALFORMED = (
-    "the fleet's URL cannot be read; write postgresql://USER@HOST:PORT/DATABASE, "
-    "with any @ : / ? % in a password percent-encoded"
+_MALFORMED = msg(
+    "the fleet's URL cannot be read; write postgresql://USER@HOST:PORT/DATABASE, with any @ : / ? "
+    "% in a password percent-encoded"
 )
 _LONGEST_REASON = 300
 
@@ -34,11 +35,17 @@ def connect(url: str, with_schema: bool = True) -> Iterator[Database]:
             yield database
     except psycopg.errors.InsufficientPrivilege as error:
         raise BadRequest(
-            f"the fleet's database refuses this role: {reason_of(error)}. Jobs take the role "
-            "rankwatch_reader, shipping rankwatch_node, and the list of nodes rankwatch_admin"
+            msg(
+                "the fleet's database refuses this role: {reason}. Reading jobs needs the role "
+                "rankwatch_reader, shipping needs rankwatch_node, and listing nodes needs "
+                "rankwatch_admin",
+                reason=reason_of(error),
+            )
         ) from None
     except psycopg.Error as error:
-        raise Unreachable(f"cannot use the fleet's database: {reason_of(error)}") from None
+        raise Unreachable(
+            msg("cannot use the fleet's database: {reason}", reason=reason_of(error))
+        ) from None
 
 
 def reason_of(error: psycopg.Error) -> str:

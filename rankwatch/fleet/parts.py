@@ -8,6 +8,7 @@ import msgpack
 from rankwatch.fleet.schema import MAX_PART
 from rankwatch.model.fleet import Change
 from rankwatch.model.identity import digest
+from rankwatch.model.messages import msg
 from rankwatch.model.nodes import Clock, NodeReport
 from rankwatch.model.record import Malformed
 from rankwatch.model.report import Job
@@ -68,7 +69,7 @@ def part_in(body: bytes) -> NodeReport:
     unpacking = zlib.decompressobj()
     packed = unpacking.decompress(body, _MAX_UNPACKED)
     if not unpacking.eof:
-        raise Malformed("it is cut short, or too large")
+        raise Malformed(msg("it is truncated, or too large"))
     return NodeReport.from_dict(msgpack.unpackb(packed))
 
 
@@ -94,7 +95,7 @@ def _body(part: NodeReport) -> bytes:
         packed = msgpack.packb(plain)
         if len(packed) <= _MAX_UNPACKED and len(body := zlib.compress(packed)) <= MAX_PART:
             return body
-    raise Malformed(f"it is larger than {MAX_PART >> 20} MiB")
+    raise Malformed(msg("it is larger than {mebibytes} MiB", mebibytes=MAX_PART >> 20))
 
 
 def _text(text: str) -> str:

@@ -11,6 +11,7 @@ from rankwatch.fleet.database import Database
 from rankwatch.fleet.parts import key_of, part_in
 from rankwatch.model.errors import BadRequest, NotFound, Unreachable
 from rankwatch.model.listings import JobRow, job_row
+from rankwatch.model.messages import msg
 from rankwatch.model.nodes import (
     BAD_REPLY,
     BEHIND,
@@ -37,7 +38,7 @@ _MIN_ID_PREFIX = 4
 # How long a launcher waits for the other nodes, by default.
 _APART = timedelta(minutes=15)
 _MAX_PARTS = 20_000
-_ELSEWHERE = "Check that each of the job's nodes runs the daemon and `rankwatch fleet ship`."
+_ELSEWHERE = msg("Check that each of the job's nodes runs the daemon and `rankwatch fleet ship`.")
 
 
 class _Row(NamedTuple):
@@ -73,11 +74,17 @@ def why(database: Database, name: str) -> MergedReport:
     if not anchors and len(name) >= _MIN_ID_PREFIX and name.isascii() and name.isalnum():
         anchors = _rows(database, "WHERE job >= %s AND job < %s LIMIT 2", [name, f"{name}g"])
         if anchors[1:]:
-            raise BadRequest(f"several job ids begin with {name}; give more of the id")
+            raise BadRequest(
+                msg("several job ids begin with {prefix}; give more of the id", prefix=name)
+            )
     if not anchors:
         raise NotFound(
-            f"the fleet has no job '{printable(name[:64])}' that the role {database.info.user} "
-            "may read; `rankwatch jobs` lists those that it has"
+            msg(
+                "the fleet has no job '{job}' that the role {role} may read; `rankwatch jobs` "
+                "lists those that it has",
+                job=printable(name[:64]),
+                role=database.info.user,
+            )
         )
     for anchor in anchors[:-1]:
         with contextlib.suppress(Unreachable):
@@ -132,10 +139,17 @@ def _merged(database: Database, anchor: _Row, alone: bool = False) -> MergedRepo
         try:
             parts[row.job] = _checked_part(row)
         except (zlib.error, *UNREADABLE) as error:
-            unreadable[row.host] = f"its part cannot be read: {printable(str(error))[:80]}"
+            unreadable[row.host] = msg(
+                "its record of the job cannot be read: {reason}", reason=printable(str(error))[:80]
+            )
     if anchor.job not in parts:
         raise Unreachable(
-            f"job {printable(anchor.job)} on {anchor.host}: {unreadable[anchor.host]}"
+            msg(
+                "job {job} on {host}: {problem}",
+                job=printable(anchor.job),
+                host=anchor.host,
+                problem=unreadable[anchor.host],
+            )
         )
 
     # The first pass finds the job's parts. Only then is it known when its trouble began.
@@ -169,10 +183,13 @@ def _result(rows: list[_Row], parts: dict[str, NodeReport], trouble: datetime | 
     row = max(rows, key=lambda each: (not each.final, each.received))
     state = reason = None
     if not row.final and row.has_new_store:
-        state, reason = SILENT, "it has come back without its records"
+        state, reason = SILENT, msg("it restarted without its records")
     elif not row.final and (row.is_silent or row.since_seen is None):
         seconds = row.since_seen and row.since_seen.total_seconds()
-        state, reason = SILENT, f"no report for {duration(seconds)}" if seconds else None
+        state, reason = (
+            SILENT,
+            msg("no report for {duration}", duration=duration(seconds)) if seconds else None,
+        )
     elif not (row.final or row.trouble) and trouble and (row.complete_at or row.received) < trouble:
         state = BEHIND
     known_until = row.received if row.final else max(row.received, row.complete_at or row.received)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from rankwatch.model.errors import BadRequest
+from rankwatch.model.messages import msg
 
 if TYPE_CHECKING:
     from rankwatch.fleet.database import Database
@@ -140,9 +141,14 @@ def check(database: "Database") -> None:
     """Raise BadRequest unless the schema is the one that this release uses."""
     _refuse_newer(version := version_of(database))
     if not version:
-        raise BadRequest("the fleet's database has no schema yet; run `rankwatch fleet init`")
+        raise BadRequest(msg("the fleet's database has no schema yet; run `rankwatch fleet init`"))
     if version < VERSION:
-        raise BadRequest(f"the fleet's schema is version {version}; run `rankwatch fleet init`")
+        raise BadRequest(
+            msg(
+                "the fleet's schema is version {version}; run `rankwatch fleet init`",
+                version=version,
+            )
+        )
 
 
 def version_of(database: "Database") -> int:
@@ -155,6 +161,10 @@ def version_of(database: "Database") -> int:
 def _refuse_newer(version: int) -> None:
     if version > VERSION:
         raise BadRequest(
-            f"the fleet's schema is version {version}, and this rankwatch knows up to {VERSION}; "
-            "upgrade rankwatch"
+            msg(
+                "the fleet's schema is version {version}, and this rankwatch knows up to "
+                "{newest}; upgrade rankwatch",
+                version=version,
+                newest=VERSION,
+            )
         )

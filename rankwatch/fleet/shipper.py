@@ -16,6 +16,7 @@ from rankwatch.fleet.database import Database, connect, reason_of
 from rankwatch.fleet.parts import row_of
 from rankwatch.model.errors import BadRequest, RankwatchError
 from rankwatch.model.fleet import ChangePage
+from rankwatch.model.messages import msg
 from rankwatch.model.nodes import Clock
 
 # Takes a cursor, and the seconds to wait for a change.
@@ -77,13 +78,13 @@ class Shipper:
             try:
                 self.ship(page)
                 if problem:
-                    self._warn("shipping again")
+                    self._warn(msg("shipping again"))
                 problem, pause = None, _FIRST_RETRY
                 time.sleep(_SHORTEST_PAUSE)
                 page = self._source(self._cursor, self._next_within() or 0)
             except RankwatchError as error:
                 if str(error) != problem:
-                    self._warn(f"{error}; trying again")
+                    self._warn(msg("{problem}; trying again", problem=error))
                 problem, page = str(error), None
                 # At random, so that thousands of nodes do not all come back at once.
                 time.sleep(pause * random.uniform(0.5, 1.5))
@@ -108,8 +109,12 @@ class Shipper:
 
     def _refusal(self, database: Database) -> BadRequest:
         return BadRequest(
-            f"the fleet's role {database.info.user} may not write for {self._host}: it has to be "
-            "called that and be in rankwatch_node, or be in rankwatch_any_node"
+            msg(
+                "the fleet's role {role} may not write for {host}: the role must have the node's "
+                "name and be in rankwatch_node, or be in rankwatch_any_node",
+                role=database.info.user,
+                host=self._host,
+            )
         )
 
     def _send(self, database: Database, page: ChangePage, clock: Clock) -> int | None:
@@ -138,9 +143,17 @@ class Shipper:
                         _replace(database, row_of(change, store, clock))
                     count += 1
                 except (ValueError, OverflowError) as error:
-                    self._warn(f"left out job {change.part.job.id}: {error}")
+                    self._warn(
+                        msg("left out job {job}: {reason}", job=change.part.job.id, reason=error)
+                    )
                 except (psycopg.DataError, psycopg.IntegrityError) as error:
-                    self._warn(f"left out job {change.part.job.id}: {reason_of(error)}")
+                    self._warn(
+                        msg(
+                            "left out job {job}: {reason}",
+                            job=change.part.job.id,
+                            reason=reason_of(error),
+                        )
+                    )
             if page.unfinished is not None:
                 # What turned out to be no job, such as the script around one.
                 database.execute(

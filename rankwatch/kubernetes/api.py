@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from rankwatch.model.errors import BadRequest, Unreachable
+from rankwatch.model.messages import msg
 
 Object = dict[str, Any]
 
@@ -28,7 +29,9 @@ class Api:
         self._host = os.environ.get("KUBERNETES_SERVICE_HOST", "")
         self._port = int(os.environ.get("KUBERNETES_SERVICE_PORT") or 443)
         if not self._host or not os.path.exists(f"{_ACCOUNT}/ca.crt"):
-            raise BadRequest("kubernetes-agent runs in a pod that has a service account's token")
+            raise BadRequest(
+                msg("kubernetes-agent must run in a pod that has a service account's token")
+            )
         self._tls = ssl.create_default_context(cafile=f"{_ACCOUNT}/ca.crt")
 
     def call(self, method: str, *path: str, body: Object | None = None, **query: str) -> Object:

@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 from rankwatch.model.errors import BadRequest
+from rankwatch.model.messages import msg
 
 _DEADLINE = 5
 
@@ -30,5 +31,7 @@ def serve_metrics(path: str, port: int) -> None:
     try:
         server = HTTPServer(("", port), Handler)
     except (OSError, OverflowError) as error:
-        raise BadRequest(f"cannot serve the metrics on port {port}: {error}") from None
+        raise BadRequest(
+            msg("cannot serve the metrics on port {port}: {reason}", port=port, reason=error)
+        ) from None
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -82,6 +82,7 @@ class Question(Record):
     job: str | None = None
     like: Job | None = None
     heard: list[str] = []  # the hosts that speak for themselves
+    translatable: bool = False  # the asker translates, so old records are diagnosed again
 
 
 class Reply(Record):

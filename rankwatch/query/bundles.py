@@ -11,6 +11,7 @@ from rankwatch.model.errors import NotFound, Unreachable
 from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.lookup import Caller
 from rankwatch.model.memory import MemoryHolders, is_within
+from rankwatch.model.messages import msg
 from rankwatch.model.oom_daemons import memory_watchdog
 from rankwatch.model.process import Process, ProcessKey, Signal, SignalSender
 from rankwatch.model.record import Malformed
@@ -127,11 +128,18 @@ def from_store(store: Store | None, answer: Report) -> Bundle:
     """Return the bundle of the stored job that `answer` is about."""
     stored = store.evidence(answer.job.id) if store else None
     if not store or stored is None:
-        raise NotFound(f"the evidence of job {answer.job.id} is no longer kept")
+        raise NotFound(msg("the evidence of job {job} is no longer kept", job=answer.job.id))
     try:
         job = JobEvidence.from_dict(stored)
     except Malformed as error:
-        raise Unreachable(f"job {answer.job.id} in {store.path} cannot be read: {error}") from None
+        raise Unreachable(
+            msg(
+                "job {job} in {path} cannot be read: {reason}",
+                job=answer.job.id,
+                path=store.path,
+                reason=error,
+            )
+        ) from None
     if not job.ended:
         job = abandoned_job(store, job.id) or job
     return make_bundle(job, answer.subject)

@@ -5,6 +5,7 @@ import time
 
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.messages import msg
 from rankwatch.model.process import ProcessExit
 from rankwatch.model.record import Malformed
 from rankwatch.sources import proc
@@ -22,7 +23,14 @@ def abandoned_job(
     try:
         job = JobEvidence.from_dict(store.evidence(job_id))
     except Malformed as error:
-        raise Unreachable(f"job {job_id} in {store.path} cannot be read: {error}") from None
+        raise Unreachable(
+            msg(
+                "job {job} in {path} cannot be read: {reason}",
+                job=job_id,
+                path=store.path,
+                reason=error,
+            )
+        ) from None
     if any(note.job == job_id for note in store.notes.all()):
         job = job.replace(watcher_left=True)  # its watcher saw more, and could not save that
     here = this_node(None)

@@ -7,6 +7,7 @@ from rankwatch.model.errors import BadRequest, NotFound, Unreachable
 from rankwatch.model.feed import FeedEntry
 from rankwatch.model.listings import EventRow, JobRow, RankRow, job_row, rank_rows
 from rankwatch.model.lookup import CLOCK_SLACK, MAX_PID, Caller, PidEntry
+from rankwatch.model.messages import msg
 from rankwatch.model.report import Finding, OtherMatch, Report, Sender
 from rankwatch.model.requests import ListEvents, ListJobs, ListRanks, Why
 from rankwatch.model.text import printable, timestamp
@@ -132,9 +133,14 @@ class Queries:
         )
         report = self._report(matches[0].job) if matches else None
         if not report:
-            whose = "" if self._uid is None else " among your jobs"
             raise NotFound(
-                f"no record of pid {pid}{whose}; `rankwatch jobs` lists what was watched"
+                msg("no record of pid {pid}; `rankwatch jobs` lists what was watched", pid=pid)
+                if self._uid is None
+                else msg(
+                    "no record of pid {pid} among your jobs; `rankwatch jobs` lists what was "
+                    "watched",
+                    pid=pid,
+                )
             )
         others = [
             OtherMatch(entry.job, entry.pid, other.job.started)
@@ -162,14 +168,18 @@ class Queries:
             ids = {job for job in self._recent if job.startswith(prefix)}
             ids.update(self._store.ids_starting_with(prefix, self._uid) if self._store else [])
         if len(ids) > 1:
-            raise BadRequest(f"several job ids begin with {prefix}; give more of the id")
+            raise BadRequest(
+                msg("several job ids begin with {prefix}; give more of the id", prefix=prefix)
+            )
         report = self._report(ids.pop()) if ids else None
         if not report:
             for note in self._missing:
                 if note.job == prefix and note.job and note.failed:
                     raise Unreachable(_not_stored(note, None))
             shown = printable(prefix[:64])
-            raise NotFound(f"no record of job '{shown}'; `rankwatch jobs` lists what was watched")
+            raise NotFound(
+                msg("no record of job '{job}'; `rankwatch jobs` lists what was watched", job=shown)
+            )
         return report
 
     def _latest_failure(self) -> Report:
@@ -208,12 +218,17 @@ class Queries:
         if later:
             raise Unreachable(_not_stored(max(later, key=lambda each: each[0])[1], shown))
         if not report:
-            raise NotFound("no failed job is on record; `rankwatch jobs` lists what was watched")
+            raise NotFound(
+                msg("no failed job is on record; `rankwatch jobs` lists what was watched")
+            )
         # A job that has ended stays in memory only while it is not saved. Others can be old.
         if not self._store and not report.final:
             raise Unreachable(
-                "the store cannot be read, so the latest failure is not known; "
-                f"for the latest in memory: rankwatch why --job {shown}"
+                msg(
+                    "the store cannot be read, so the latest failure is not known; for the latest "
+                    "in memory: rankwatch why --job {job}",
+                    job=shown,
+                )
             )
         running = [
             job.report
@@ -253,12 +268,24 @@ class Queries:
 def _not_stored(note: Note, earlier: str | None) -> str:
     when = f"{printable(note.failed or '')[:19].replace('T', ' ')} UTC"
     if note.job:
-        text = (
-            f"job {printable(note.job)} failed at {when}, and the store could not take its report"
+        text = msg(
+            "job {job} failed at {time}, and its report could not be saved in the store",
+            job=printable(note.job),
+            time=when,
         )
     else:
-        text = f"the store was damaged, and may have lost a failure as late as {when}"
-    return f"{text}; for the failure before it: rankwatch why --job {earlier}" if earlier else text
+        text = msg(
+            "the store was damaged, and may have lost a failure as late as {time}", time=when
+        )
+    return (
+        msg(
+            "{problem}; for the failure before it: rankwatch why --job {job}",
+            problem=text,
+            job=earlier,
+        )
+        if earlier
+        else text
+    )
 
 
 def _beginning(report: Report) -> tuple[str, str]:
@@ -273,4 +300,6 @@ def _went_wrong(report: Report) -> str:
 
 def _check_limit(limit: int) -> None:
     if not 1 <= limit <= MAX_ROWS:
-        raise BadRequest(f"the limit must be from 1 to {MAX_ROWS}, not {limit}")
+        raise BadRequest(
+            msg("the limit must be from 1 to {most}, not {limit}", most=MAX_ROWS, limit=limit)
+        )

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from rankwatch.model.errors import Unreachable
+from rankwatch.model.messages import msg
 from rankwatch.store import schema
 from rankwatch.store.damage import UNCOPIED, is_damage
 
@@ -57,11 +58,22 @@ class StoreFile:
         try:
             database = self._for_reading() if action == "read" else self._connection()
             if self._is_writer and os.path.lexists(self._suspect) and self._may_replace():
-                raise sqlite3.DatabaseError("a reader found it damaged")
+                raise sqlite3.DatabaseError(msg("a reader found it damaged"))
             yield database
         except (OSError, sqlite3.Error, zlib.error, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
-            raise self._failure(error, f"cannot {action} the store {self.path}: {reason}") from None
+            problem = {
+                "open": msg(
+                    "cannot open the store {path}: {reason}", path=self.path, reason=reason
+                ),
+                "read": msg(
+                    "cannot read the store {path}: {reason}", path=self.path, reason=reason
+                ),
+                "write": msg(
+                    "cannot write the store {path}: {reason}", path=self.path, reason=reason
+                ),
+            }[action]
+            raise self._failure(error, problem) from None
 
     def finish_salvage(self) -> None:
         """Copy from the damaged files whose copying was cut short."""
@@ -92,8 +104,13 @@ class StoreFile:
         # A writer might never read the damaged part.
         with contextlib.suppress(OSError):
             os.mknod(self._suspect, 0o600)
-        remedy = "the daemon or the next `rankwatch run` sets it aside, and saves what it can"
-        return Unreachable(f"{problem}; {remedy}")
+        return Unreachable(
+            msg(
+                "{problem}; the daemon or the next `rankwatch run` will move the damaged file "
+                "away, and recover what it can",
+                problem=problem,
+            )
+        )
 
     def _for_reading(self) -> sqlite3.Connection:
         """A store that a full disk has kept from being made is known to hold nothing."""
@@ -147,19 +164,38 @@ class StoreFile:
             return Unreachable(problem)
         try:
             if not self._is_still_there():
-                return Replaced(f"{problem}; another watcher has replaced it")
+                return Replaced(
+                    msg(
+                        "{problem}; another rankwatch process has replaced the file",
+                        problem=problem,
+                    )
+                )
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._suspect)
             aside = move_aside(self.path)
         except OSError as error:
-            return Unreachable(f"{problem}, and it cannot be set aside: {error.strerror}")
+            return Unreachable(
+                msg(
+                    "{problem}, and the file cannot be moved away: {reason}",
+                    problem=problem,
+                    reason=error.strerror,
+                )
+            )
         self._replaced_at = time.monotonic()
         self.set_aside.append(aside)
         try:
-            outcome = f"{salvage(aside, self._connection())} of its jobs were copied to a new one"
+            count = salvage(aside, self._connection())
+            outcome = msg("{number} of its jobs were copied to a new one", number=count)
         except (OSError, sqlite3.Error) as error:
-            outcome = f"its jobs will be copied later: {error}"
-        return Replaced(f"{problem}; it is kept as {aside}, and {outcome}")
+            outcome = msg("its jobs will be copied later: {reason}", reason=error)
+        return Replaced(
+            msg(
+                "{problem}; it is kept as {path}, and {outcome}",
+                problem=problem,
+                path=aside,
+                outcome=outcome,
+            )
+        )
 
 
 @cache
@@ -191,9 +227,9 @@ def _claim(path: str, create: bool) -> tuple[int, int]:
     try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
-            raise OSError("it is not a regular file")
+            raise OSError(msg("it is not a regular file"))
         if status.st_uid != os.geteuid():
-            raise OSError(f"it belongs to uid {status.st_uid}")
+            raise OSError(msg("it belongs to uid {uid}", uid=status.st_uid))
         if status.st_mode & 0o077:
             os.fchmod(descriptor, 0o600)
         return status.st_dev, status.st_ino

@@ -5,6 +5,8 @@ import zlib
 
 import msgpack
 
+from rankwatch.model.messages import msg
+
 APPLICATION_ID = 0x726B7763  # "rkwc"
 # A reader that cannot write uses a store as it is from this version on.
 OLDEST_READABLE = 3
@@ -178,9 +180,14 @@ def _checked_version(database: sqlite3.Connection) -> int:
         " FROM pragma_user_version, pragma_application_id"
     ).fetchone()
     if tables and application != APPLICATION_ID:
-        raise sqlite3.NotSupportedError("it is another program's database")
+        raise sqlite3.NotSupportedError(msg("it is another program's database"))
     if version > VERSION:
         raise sqlite3.NotSupportedError(
-            f"it has format {version}, and this rankwatch reads up to {VERSION}; upgrade rankwatch"
+            msg(
+                "it has format {version}, and this rankwatch reads up to {newest}; upgrade "
+                "rankwatch",
+                version=version,
+                newest=VERSION,
+            )
         )
     return int(version)

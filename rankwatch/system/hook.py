@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from rankwatch import linux
 from rankwatch.model.listings import EventRow
+from rankwatch.model.messages import msg, plural
 
 DEADLINE = 60
 MAX_WAITING = 256
@@ -37,7 +38,12 @@ class Hook:
             self._submitted += 1
             self._waiting.put(event)
         else:
-            self._complain(f"the on-event command is {MAX_WAITING} events behind; one is left out")
+            self._complain(
+                msg(
+                    "the on-event command is {number} events behind; one event is dropped",
+                    number=MAX_WAITING,
+                )
+            )
 
     def finish(self, deadline: float | None = None) -> None:
         self._waiting.put(None)
@@ -48,7 +54,13 @@ class Hook:
         with self._starting:
             self._has_given_up = True
         if unfinished := self._submitted - self._finished:
-            self._complain(f"the on-event command did not finish {unfinished} event(s)")
+            self._complain(
+                plural(
+                    unfinished,
+                    "the on-event command did not finish {count} event",
+                    "the on-event command did not finish {count} events",
+                )
+            )
         if (process := self._process) and process.returncode is None:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGTERM)
@@ -60,10 +72,14 @@ class Hook:
             try:
                 problem = self._run(event, blocked)
             except OSError as error:
-                problem = f"cannot be started: {error.strerror}"
+                problem = msg(
+                    "the on-event command for a {kind} event cannot be started: {reason}",
+                    kind=event.kind,
+                    reason=error.strerror,
+                )
             self._finished += 1
             if problem and not self._has_given_up:
-                self._complain(f"the on-event command for a {event.kind} event {problem}")
+                self._complain(problem)
         self._done.set()
 
     def _run(self, event: EventRow, blocked: set[int | signal.Signals]) -> str | None:
@@ -91,8 +107,19 @@ class Hook:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            return f"was ended after {DEADLINE} s"
-        return f"ended with status {status}" if status else None
+            return msg(
+                "the on-event command for a {kind} event timed out after {seconds} s, and was "
+                "killed",
+                kind=event.kind,
+                seconds=DEADLINE,
+            )
+        if not status:
+            return None
+        return msg(
+            "the on-event command for a {kind} event ended with status {status}",
+            kind=event.kind,
+            status=status,
+        )
 
 
 def _variables(event: EventRow) -> dict[str, str]:

@@ -4,6 +4,8 @@ import os
 import stat
 from collections.abc import Iterable
 
+from rankwatch.model.messages import msg
+
 _MAX_LINKS = 40
 
 
@@ -44,9 +46,9 @@ def _on_the_way_to(path: str, checked: set[str]) -> str | None:
             return _writable(parent, os.stat(parent), sticky_protects=False)
         if stat.S_ISLNK(status.st_mode):
             if (links := links + 1) > _MAX_LINKS:
-                return f"{path} is a loop of links"
+                return msg("{path} is a loop of links", path=path)
             if status.st_uid and os.stat(parent).st_mode & stat.S_ISVTX:
-                return f"{current} belongs to uid {status.st_uid}"
+                return msg("{path} belongs to uid {uid}", path=current, uid=status.st_uid)
             target = os.readlink(current)
             current = "/" if target.startswith("/") else parent
             parts = target.split("/") + parts
@@ -59,15 +61,15 @@ def _on_the_way_to(path: str, checked: set[str]) -> str | None:
 
 def _writable(path: str, status: os.stat_result, sticky_protects: bool) -> str | None:
     if status.st_uid:
-        return f"{path} belongs to uid {status.st_uid}"
+        return msg("{path} belongs to uid {uid}", path=path, uid=status.st_uid)
     if stat.S_ISCHR(status.st_mode) or (sticky_protects and status.st_mode & stat.S_ISVTX):
         return None
     if status.st_mode & stat.S_IWOTH:
-        return f"everyone can write to {path}"
+        return msg("everyone can write to {path}", path=path)
     if status.st_mode & stat.S_IWGRP:
         if status.st_gid:
-            return f"group {status.st_gid} can write to {path}"
+            return msg("group {group} can write to {path}", group=status.st_gid, path=path)
         # With an access list, the group's bits are the most that any entry grants.
         if "system.posix_acl_access" in os.listxattr(path):
-            return f"an access list lets others write to {path}"
+            return msg("an access list lets others write to {path}", path=path)
     return None

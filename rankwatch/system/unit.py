@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from rankwatch.model.errors import BadRequest, RankwatchError
 from rankwatch.model.installation import IS_PACKAGED
+from rankwatch.model.messages import msg
 from rankwatch.model.placement import CGROUP_ROOT
 from rankwatch.model.settings import Settings
 from rankwatch.system import cgroup_tree
@@ -54,7 +55,13 @@ def install(settings: Settings | None = None) -> bool:
 def write(settings: Settings) -> None:
     """Writes the unit for this interpreter, and gives users the command if they have none."""
     if _UNPLAIN.search(sys.executable):
-        raise BadRequest(f"systemd would misread {sys.executable!r}; install into a plainer path")
+        raise BadRequest(
+            msg(
+                "systemd would misread {path}; install into a path without spaces or special "
+                "characters",
+                path=repr(sys.executable),
+            )
+        )
     text = _from_template(NAME).replace("[Install]", f"{_allowances(settings)}[Install]")
     with _as_one_line():
         _write_if_changed(OWN_UNIT, text)
@@ -137,7 +144,7 @@ def systemd_is_running() -> bool:
 def systemctl(*arguments: str) -> str:
     done = subprocess.run(["systemctl", *arguments], capture_output=True, text=True)
     if done.returncode:
-        raise RankwatchError(f"systemctl failed: {done.stderr.strip()}")
+        raise RankwatchError(msg("systemctl failed: {reason}", reason=done.stderr.strip()))
     return done.stdout.strip()
 
 
@@ -149,7 +156,13 @@ def _allowances(settings: Settings) -> str:
     text = ""
     if folder := os.path.dirname(settings.metrics_file):
         if _UNPLAIN.search(folder):
-            raise BadRequest(f"systemd would misread {folder!r}; give metrics_file a plainer path")
+            raise BadRequest(
+                msg(
+                    "systemd would misread {path}; give metrics_file a path without spaces or "
+                    "special characters",
+                    path=repr(folder),
+                )
+            )
         text += f"# For metrics_file in the settings.\nReadWritePaths=-{folder}\n\n"
     if settings.metrics_port:
         text += (
@@ -167,9 +180,11 @@ def own_command() -> str:
 
 def _require_root_and_systemd(action: str) -> None:
     if os.geteuid() != 0:
-        raise BadRequest(f"{action} needs root: sudo rankwatch {action}")
+        raise BadRequest(msg("{command} needs root: sudo rankwatch {command}", command=action))
     if not systemd_is_running():
-        raise BadRequest("systemd is not running here; start `rankwatch daemon` by other means")
+        raise BadRequest(
+            msg("systemd is not running here; start `rankwatch daemon` in another way")
+        )
 
 
 def _require_root_owned_code() -> None:
@@ -181,11 +196,16 @@ def _require_root_owned_code() -> None:
     if not problem:
         asked = subprocess.run([sys.executable, "-I", "-c", _WHAT_IT_LOADS], capture_output=True)
         if asked.returncode:
-            problem = f"{sys.executable} finds rankwatch only through a user's folder or PYTHONPATH"
+            problem = msg(
+                "{python} finds rankwatch only through a user's folder or PYTHONPATH",
+                python=sys.executable,
+            )
         else:
             problem = first_user_writable(*json.loads(asked.stdout.splitlines()[-1]))
     if problem:
-        raise UnsafeInstallation(f"root must not run code that a user can change, and {problem}")
+        raise UnsafeInstallation(
+            msg("root must not run code that a user can change, and {problem}", problem=problem)
+        )
 
 
 @contextlib.contextmanager
@@ -193,4 +213,6 @@ def _as_one_line() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RankwatchError(f"cannot change {error.filename}: {error.strerror}") from None
+        raise RankwatchError(
+            msg("cannot change {path}: {reason}", path=error.filename, reason=error.strerror)
+        ) from None

@@ -7,9 +7,11 @@ Only its lines that carry the mark count, since a login can print anything.
 import json
 import re
 
+from rankwatch.cli.output import at_most
 from rankwatch.diagnosis.nodes import check_times
 from rankwatch.diagnosis.nodes.node_report import UNREADABLE
 from rankwatch.model.errors import NotFound, Unreachable
+from rankwatch.model.messages import msg
 from rankwatch.model.nodes import (
     BAD_REPLY,
     NO_RANKWATCH,
@@ -97,19 +99,28 @@ class Exchange:
         said = self._last_error()
         has_begun = self._asked_at is not None
         if self._received > MOST_BYTES:
-            return self._failed(BAD_REPLY, f"it sent over {size(MOST_BYTES)}")
+            return self._failed(BAD_REPLY, msg("it sent over {size}", size=size(MOST_BYTES)))
         if status is None and has_begun:
-            return self._failed(BAD_REPLY, f"rankwatch there did not finish within {timeout} s")
+            return self._failed(
+                BAD_REPLY, msg("rankwatch there did not finish within {seconds} s", seconds=timeout)
+            )
         if status is None:
-            return self._failed(SILENT, f"nothing within {timeout} s")
+            return self._failed(SILENT, msg("no reply within {seconds} s", seconds=timeout))
         if status == _SSH_ERROR:
             is_down = _DOWN.search(decode(self._errors)) and not has_begun
-            return self._failed(SILENT if is_down else SSH_FAILED, said or "no reason was given")
+            return self._failed(
+                SILENT if is_down else SSH_FAILED, said or msg("no reason was given")
+            )
         if status in _NOT_RUN and not has_begun:
-            return self._failed(NO_RANKWATCH, "neither at this node's path nor on its PATH")
+            return self._failed(
+                NO_RANKWATCH,
+                msg("not found at the same path as on this node, or on that node's PATH"),
+            )
         if status:
-            return self._failed(BAD_REPLY, said or f"it exited with status {status}")
-        return self._failed(BAD_REPLY, "none came; is its rankwatch older?")
+            return self._failed(
+                BAD_REPLY, said or msg("it exited with status {status}", status=status)
+            )
+        return self._failed(BAD_REPLY, msg("no reply came; its rankwatch may be too old"))
 
     def _answer(self, text: bytes, now: int) -> bytes:
         kind, _, content = text.partition(MARK)[2].rstrip().partition(b" ")
@@ -132,15 +143,17 @@ class Exchange:
             reply = Reply.from_dict(json.loads(content))
             check_times(reply)
         except UNREADABLE as error:
-            return self._failed(BAD_REPLY, f"it cannot be read: {error}")
+            return self._failed(BAD_REPLY, msg("it cannot be read: {reason}", reason=error))
         clock = min(self._readings, key=lambda each: each.uncertainty, default=None)
         if reply.error in (None, NotFound.code):
             return NodeResult(self._name, reply, clock)
         state = NO_RECORDS if reply.error == Unreachable.code else BAD_REPLY
-        return NodeResult(self._name, reply, clock, state, (reply.message or "")[: 2 * _REASON])
+        return NodeResult(
+            self._name, reply, clock, state, at_most(reply.message or "", 2 * _REASON)
+        )
 
     def _failed(self, state: str, reason: str) -> NodeResult:
-        return NodeResult(self._name, state=state, reason=reason[:_REASON])
+        return NodeResult(self._name, state=state, reason=at_most(reason, _REASON))
 
     def _last_error(self) -> str:
         """Returns ssh's last error without the node's name, so that equal errors are grouped."""

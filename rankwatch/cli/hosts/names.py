@@ -4,6 +4,7 @@ import os
 import re
 
 from rankwatch.model.errors import BadRequest
+from rankwatch.model.messages import msg
 from rankwatch.model.text import printable
 from rankwatch.sources.encoding import decode_text
 
@@ -22,14 +23,19 @@ def nodes_to_ask(nodeset: str | None, hostfile: str | None) -> list[str]:
         return parse_hostfile(_read(hostfile), hostfile)
     if nodeset:
         if nodeset.isascii() and nodeset.isdigit():
-            raise BadRequest(f"--hosts {nodeset} names no node; put a pid before --hosts")
+            raise BadRequest(
+                msg("--hosts {value} names no node; put a pid before --hosts", value=nodeset)
+            )
         return _expand(nodeset, "--hosts")
     for variable in _SLURM_VARIABLES:
         if allocation := os.environ.get(variable):
             return _expand(allocation, variable)
     raise BadRequest(
-        f"this is no Slurm allocation ({_SLURM_VARIABLES[0]} is not set); name the nodes, as in "
-        "--hosts 'gpu[01-64]'"
+        msg(
+            "this is not a Slurm allocation ({variable} is not set); name the nodes, as in "
+            "--hosts 'gpu[01-64]'",
+            variable=_SLURM_VARIABLES[0],
+        )
     )
 
 
@@ -39,11 +45,15 @@ def parse_hostfile(content: bytes, path: str) -> list[str]:
         words = re.sub(r"\s*=\s*", "=", line.partition("#")[0].strip("\ufeff\x1a")).split()
         if not words:
             continue
-        where = f"{path} line {number}"
+        where = msg("{path} line {number}", path=path, number=number)
         if not all(map(_SETTING.fullmatch, words[1:])):
             raise BadRequest(
-                f"{where}: cannot read {line.strip()[:60]!r}; write one node on a line, as in "
-                "gpu01 or gpu01 slots=8, and # before a comment"
+                msg(
+                    "{place}: cannot read {text}; write one node on a line, as in gpu01 or gpu01 "
+                    "slots=8, and # before a comment",
+                    place=where,
+                    text=repr(line.strip()[:60]),
+                )
             )
         is_address = words[0].count(":") > 1 and _NAME.fullmatch(words[0])
         names.update(
@@ -51,7 +61,7 @@ def parse_hostfile(content: bytes, path: str) -> list[str]:
         )
         _check_count(len(names), where)
     if not names:
-        raise BadRequest(f"{path} lists no nodes")
+        raise BadRequest(msg("{path} lists no nodes", path=path))
     return list(names)
 
 
@@ -60,9 +70,11 @@ def _read(path: str) -> bytes:
         with open(0 if path == "-" else path, "rb") as file:
             content = file.read(_LARGEST_FILE + 1)
     except OSError as error:
-        raise BadRequest(f"cannot read the hostfile {path}: {error.strerror}") from None
+        raise BadRequest(
+            msg("cannot read the hostfile {path}: {reason}", path=path, reason=error.strerror)
+        ) from None
     if len(content) > _LARGEST_FILE:
-        raise BadRequest(f"{path} is too large to be a hostfile")
+        raise BadRequest(msg("{path} is too large to be a hostfile", path=path))
     return content
 
 
@@ -91,18 +103,29 @@ def _expand(pattern: str, where: str) -> list[str]:
     ) as error:
         reason = printable(str(error)[:80])
         raise BadRequest(
-            f"{where}: cannot read {pattern[:60]!r} ({reason}); write as in 'gpu[01-64]'"
+            msg(
+                "{place}: cannot read {text} ({reason}); write as in 'gpu[01-64]'",
+                place=where,
+                text=repr(pattern[:60]),
+                reason=reason,
+            )
         ) from None
     if bad := next((name for name in names if not _NAME.fullmatch(name)), None):
         raise BadRequest(
-            f"{where}: {bad[:60]!r} is not a host's name; put commas between names, and a port "
-            "or other ssh options in ~/.ssh/config"
+            msg(
+                "{place}: {text} is not a host's name; put commas between names, and a port or "
+                "other ssh options in ~/.ssh/config",
+                place=where,
+                text=repr(bad[:60]),
+            )
         )
     if not names:
-        raise BadRequest(f"{where}: {pattern[:60]!r} names no node")
+        raise BadRequest(msg("{place}: {text} names no node", place=where, text=repr(pattern[:60])))
     return names
 
 
 def _check_count(count: int, where: str) -> None:
     if count > _MOST_NODES:
-        raise BadRequest(f"{where}: that is over {_MOST_NODES:,} nodes")
+        raise BadRequest(
+            msg("{place}: that is over {number} nodes", place=where, number=f"{_MOST_NODES:,}")
+        )

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from rankwatch.cli.hosts.exchange import MARK, QUESTION, READY, REPLY, TIME, encode, line
 from rankwatch.cli.lookup import ask_stacks, ask_why, own_store
+from rankwatch.cli.old_records import translatable
 from rankwatch.client import NoDaemon
 from rankwatch.client.node import NodeClient
 from rankwatch.diagnosis.nodes import condense, could_be_one_job
@@ -55,6 +56,8 @@ def reply_to(question: Question) -> Reply:
         reply.user = pwd.getpwuid(os.geteuid()).pw_name
     try:
         reports = _parts_like(question, reply.host) if question.like else _answers(question)
+        if question.translatable:
+            reports = list(map(translatable, reports))
         reply.parts = [_part(report, reply.host) for report in reports]
     except RankwatchError as error:
         reply.error, reply.message = error.code, str(error)

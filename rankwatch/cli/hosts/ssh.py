@@ -16,6 +16,7 @@ from ClusterShell.Worker.Ssh import SshClient, WorkerSsh
 from rankwatch.cli.hosts.exchange import Exchange, encode
 from rankwatch.cli.lookup import REPLYING
 from rankwatch.model.errors import Unreachable
+from rankwatch.model.messages import msg
 from rankwatch.model.nodes import NodeResult, Question
 
 _AT_ONCE = 128
@@ -29,7 +30,7 @@ _NO_PROMPTS = {"SSH_ASKPASS_REQUIRE": "force", "SSH_ASKPASS": "false"}
 def ask(names: list[str], question: Question, timeout: int) -> list[NodeResult]:
     """Each node has `timeout` seconds from when its turn comes."""
     if not shutil.which("ssh") and not all(map(_is_this_node, names)):
-        raise Unreachable("asking other nodes takes ssh, which is not on the PATH")
+        raise Unreachable(msg("asking other nodes needs ssh, which is not on the PATH"))
     encoded = encode(question)
     exchanges = {name: Exchange(name, encoded) for name in names}
     statuses: dict[str, int] = {}
@@ -49,7 +50,7 @@ def ask(names: list[str], question: Question, timeout: int) -> list[NodeResult]:
     try:
         task.resume()
     except OSError as error:
-        raise Unreachable(f"cannot run ssh: {error.strerror}") from None
+        raise Unreachable(msg("cannot run ssh: {reason}", reason=error.strerror)) from None
     return [exchange.outcome(statuses.get(name), timeout) for name, exchange in exchanges.items()]
 
 

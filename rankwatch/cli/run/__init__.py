@@ -3,7 +3,8 @@
 from argparse import Namespace
 
 from rankwatch.cli.output import complain, describe_error
-from rankwatch.cli.run.command import Command
+from rankwatch.cli.run.command import NO_SUCH_COMMAND, Command
+from rankwatch.model.messages import msg
 
 
 def main(arguments: Namespace) -> int:
@@ -32,10 +33,19 @@ def run(
 
         job = WatchedJob(command, report_path, tier, direct_output, on_event, hook)
     except Exception as error:
-        complain(f"cannot watch this job, which runs all the same: {describe_error(error)}")
+        complain(
+            msg("cannot watch this job, but it still runs: {reason}", reason=describe_error(error))
+        )
     else:
         return job.wait()
     original.restore_signals()
     status, reason = original.execute()
-    complain(f"cannot run {command[0]}: {reason}")
+    complain(cannot_run(command[0], reason))
     return status
+
+
+def cannot_run(program: str, reason: str) -> str:
+    """`reason` is plain text, since it can come through a pipe."""
+    if reason == NO_SUCH_COMMAND:
+        return msg("cannot run {program}: command not found", program=program)
+    return msg("cannot run {program}: {reason}", program=program, reason=reason)

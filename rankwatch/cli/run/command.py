@@ -11,6 +11,7 @@ import warnings  # noqa: F401 (os.execvpe imports it, when there may be no descr
 from typing import NoReturn
 
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
+NO_SUCH_COMMAND = "command not found"
 
 
 class Command:
@@ -43,7 +44,7 @@ class Command:
         try:
             self._execute()
         except FileNotFoundError as error:
-            return NOT_FOUND, str(error.strerror) if "/" in self._argv[0] else "command not found"
+            return NOT_FOUND, str(error.strerror) if "/" in self._argv[0] else NO_SUCH_COMMAND
         except OSError as error:
             return NOT_EXECUTABLE, str(error.strerror)
 

@@ -17,6 +17,7 @@ from rankwatch import linux
 from rankwatch.cli.output import complain, describe_error
 from rankwatch.cli.run.signals import start_thread
 from rankwatch.model.errors import RankwatchError
+from rankwatch.model.messages import msg
 from rankwatch.model.process import SHELLS
 from rankwatch.sources.streams import copier
 
@@ -63,7 +64,7 @@ class Copying:
                 ends.close()
             # A pipe that nothing reads would block the job.
             if not self._ask(_START_DEADLINE):
-                raise RankwatchError("the copier did not start")
+                raise RankwatchError(msg("the process that copies the output did not start"))
             undo.pop_all()
 
     def _start_shell(self) -> socket.socket:
@@ -122,8 +123,12 @@ class Copying:
                 if _needs_copier(command, stream):
                     yield cls(job, stream)
             except Exception as error:
-                what = "stderr for exceptions" if stream == _STDERR else "stdout for steps"
-                complain(f"cannot watch this job's {what}: {describe_error(error)}")
+                reason = describe_error(error)
+                complain(
+                    msg("cannot watch this job's stderr for exceptions: {reason}", reason=reason)
+                    if stream == _STDERR
+                    else msg("cannot watch this job's stdout for steps: {reason}", reason=reason)
+                )
                 return
 
     def abandon(self) -> None:

@@ -7,12 +7,14 @@ import sys
 import time
 
 from rankwatch.cli.output import as_json, complain, describe_error, paint_for, tell
+from rankwatch.cli.run import cannot_run
 from rankwatch.cli.run.child import Child, exit_like
 from rankwatch.cli.run.copying import Copying
 from rankwatch.cli.run.on_event import EventForwarder
 from rankwatch.cli.run.signals import Relay, unless_interrupted
 from rankwatch.cli.run.stalls import StallPrinter
 from rankwatch.cli.run.watcher import Watcher
+from rankwatch.model.messages import msg
 from rankwatch.model.report import Report
 from rankwatch.render.answer import render_answer
 
@@ -51,7 +53,7 @@ class WatchedJob:
         self._stalls = StallPrinter(watcher, child.pid)
         self._has_executed = not failure
         if failure:
-            complain(f"cannot run {command[0]}: {failure}")
+            complain(cannot_run(command[0], failure))
 
     def wait(self) -> int:
         """Waits for the command, and ends as it did."""
@@ -61,7 +63,7 @@ class WatchedJob:
         try:
             self._report(status, time.monotonic_ns())
         except Exception as error:
-            complain(f"cannot report on this job: {describe_error(error)}")
+            complain(msg("cannot report on this job: {reason}", reason=describe_error(error)))
         return exit_like(status)
 
     def _on_signal(self, received: signal.struct_siginfo) -> None:
@@ -97,7 +99,7 @@ def _forward_events(command: str, watcher: Watcher, pid: int) -> EventForwarder 
     try:
         return EventForwarder(command, watcher.client(), pid)
     except Exception as error:
-        complain(f"--on-event will get no events: {describe_error(error)}")
+        complain(msg("--on-event will get no events: {reason}", reason=describe_error(error)))
         return None
 
 
@@ -112,7 +114,7 @@ def _writable(path: str) -> str | None:
     """Returns the absolute path, or complains now rather than after a week of training."""
     path = os.path.abspath(path)
     if problem := _why_not_writable(path):
-        complain(f"the report cannot be written to {path}: {problem}")
+        complain(msg("the report cannot be written to {path}: {reason}", path=path, reason=problem))
         return None
     return path
 
@@ -120,13 +122,13 @@ def _writable(path: str) -> str | None:
 def _why_not_writable(path: str) -> str | None:
     """Returns the obstacle, if any. A missing folder is none, since the job may yet create it."""
     if os.path.isdir(path):
-        return "it is a folder"
+        return msg("it is a folder")
     nearest = path
     while not os.path.exists(nearest):
         nearest = os.path.dirname(nearest)
     if nearest != path and not os.path.isdir(nearest):
-        return f"{nearest} is not a folder"
-    return None if os.access(nearest, os.W_OK) else f"{nearest} is not writable"
+        return msg("{path} is not a folder", path=nearest)
+    return None if os.access(nearest, os.W_OK) else msg("{path} is not writable", path=nearest)
 
 
 def _write_report(report: Report, path: str) -> None:
@@ -135,4 +137,8 @@ def _write_report(report: Report, path: str) -> None:
         with open(path, "w") as file:
             file.write(as_json(report) + "\n")
     except OSError as error:
-        complain(f"the report cannot be written to {path}: {error.strerror}")
+        complain(
+            msg(
+                "the report cannot be written to {path}: {reason}", path=path, reason=error.strerror
+            )
+        )

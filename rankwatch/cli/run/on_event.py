@@ -7,6 +7,7 @@ from rankwatch.cli.output import complain
 from rankwatch.client import Client
 from rankwatch.model.errors import RankwatchError
 from rankwatch.model.listings import EventRow
+from rankwatch.model.messages import msg
 from rankwatch.system.hook import Hook
 
 
@@ -43,7 +44,7 @@ class EventForwarder:
                     self._forward(event)
         except RankwatchError as error:
             if not self._finished:
-                complain(f"no further events for --on-event: {error}")
+                complain(msg("no further events for --on-event: {reason}", reason=error))
 
     def _forward(self, event: EventRow) -> None:
         self._cursor = event.cursor

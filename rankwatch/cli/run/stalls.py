@@ -8,7 +8,9 @@ from rankwatch.cli.output import note_own_line
 from rankwatch.cli.run.signals import start_thread
 from rankwatch.cli.run.watcher import Watcher
 from rankwatch.model.listings import EventRow
+from rankwatch.model.messages import join, msg
 from rankwatch.model.text import printable
+from rankwatch.render.language import translate
 
 _MAX_SUMMARY = 800
 # The line goes where the job's own do, and must not be read as its progress.
@@ -39,7 +41,8 @@ class StallPrinter:
 
 
 def stall_line(event: EventRow) -> str:
-    summary = _COUNT.sub(r"\1 no. ", printable(event.summary)[:_MAX_SUMMARY])
-    more = f" See `rankwatch why --job {printable(event.job)}`."
-    more *= event.kind in ("stall", "slow")
-    return f"rankwatch: {summary}{more}"
+    summary = _COUNT.sub(r"\1 no. ", printable(translate(event.summary))[:_MAX_SUMMARY])
+    if event.kind in ("stall", "slow"):
+        more = translate(msg("See `rankwatch why --job {job}`.", job=printable(event.job)))
+        summary = translate(join([summary, more]))
+    return f"rankwatch: {summary}"

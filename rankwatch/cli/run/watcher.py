@@ -15,9 +15,10 @@ from rankwatch.cli.run.signals import start_thread
 from rankwatch.client.connection import Connection
 from rankwatch.client.locate import engine_address
 from rankwatch.client.node import NodeClient
-from rankwatch.client.protocol import socket_path
+from rankwatch.client.protocol import DAEMON, socket_path
 from rankwatch.model.errors import RankwatchError, Unreachable
 from rankwatch.model.finished import Finished
+from rankwatch.model.messages import edit_values, msg
 from rankwatch.model.report import Report
 from rankwatch.model.requests import (
     FinishCommand,
@@ -68,8 +69,10 @@ class Watcher:
         try:
             self._begin(self._start_engine(tier))
         except Exception as error:
-            self._problem = describe_error(error).replace("the daemon", "its engine")
-            complain(f"cannot watch this job, which runs all the same: {self._problem}")
+            self._problem = _of_the_engine(describe_error(error))
+            complain(
+                msg("cannot watch this job, but it still runs: {reason}", reason=self._problem)
+            )
             if self._engine:
                 self._engine.kill()
 
@@ -119,8 +122,8 @@ class Watcher:
             except RankwatchError as error:
                 if not self._engine and (report := self._ask_restarted_daemon()):
                     return report
-                self._problem = str(error).replace("the daemon", "its engine")
-                complain(f"lost sight of this job: {self._problem}")
+                self._problem = _of_the_engine(str(error))
+                complain(msg("can no longer watch this job: {reason}", reason=self._problem))
 
         from rankwatch.cli.run.unwatched import report_from_status
 
@@ -154,7 +157,7 @@ class Watcher:
 
         start_thread(note)
         if not done.wait(STORE_DEADLINE):
-            self.store_warnings = ["the store does not answer; this job's end is not recorded"]
+            self.store_warnings = [msg("the store does not answer; this job's end is not recorded")]
 
     def _remove_hook_folder(self) -> None:
         """Does it for an engine that was killed."""
@@ -178,7 +181,7 @@ class Watcher:
 
     def _start_engine(self, tier: str | None) -> Connection:
         if not (command := proc.stat(self._pid)):
-            raise Unreachable("/proc does not show this pid namespace")
+            raise Unreachable(msg("/proc does not show this pid namespace"))
         ours, theirs = socket.socketpair()
         opening, asking = socket.socketpair(type=socket.SOCK_SEQPACKET)
         # A command line of its own, so that `pkill -f train.py` spares the engine.
@@ -230,3 +233,9 @@ class Watcher:
             if inner and not own:
                 return client.why(job=inner[0].id)
         return own
+
+
+def _of_the_engine(problem: str) -> str:
+    """Returns a client's error with the engine in place of its DAEMON."""
+    engine = msg("the rankwatch engine")
+    return edit_values(problem, lambda text: text.replace(DAEMON, engine))

@@ -14,6 +14,7 @@ from rankwatch.cli.selftest.gpus import cuda_python, idle_gpus, why_not_still_id
 from rankwatch.cli.selftest.trial import Trial
 from rankwatch.model.errors import BadRequest
 from rankwatch.model.gpus import Gpu
+from rankwatch.model.messages import msg
 from rankwatch.model.selftest import NOT_MADE, PASSED, SKIPPED, CheckResult, Selftest
 from rankwatch.model.tiers import WITH_PROBES
 from rankwatch.render.selftest import HEADER, render_check, render_totals
@@ -25,7 +26,7 @@ _WHEN_SLOW = 10
 
 def main(arguments: Namespace) -> int:
     if arguments.python and not arguments.gpu:
-        raise BadRequest("--python is only for --gpu")
+        raise BadRequest(msg("--python is only for --gpu"))
     patience = _WHEN_SLOW if arguments.slow else 1
     end = time.monotonic() + patience * DEADLINE
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -41,14 +42,16 @@ def main(arguments: Namespace) -> int:
     tier = None
     for check in BASIC + ON_GPU if gpus else BASIC:
         if check.needs_probes and tier not in WITH_PROBES:
-            result = CheckResult(check.name, SKIPPED, note="Only eBPF can see this.")
+            result = CheckResult(check.name, SKIPPED, note=msg("Only eBPF can see this."))
         elif time.monotonic() >= end:
-            note = "The earlier checks took all the time."
-            advice = "Run it again when the machine is less busy, or with --slow."
+            note = msg("The earlier checks took all the time.")
+            advice = msg("Run it again when the machine is less busy, or with --slow.")
             result = CheckResult(check.name, NOT_MADE, note=note, advice=advice)
         elif check.on_gpu and (taken := why_not_still_idle(gpus)):
-            advice = "Run it again when `nvidia-smi` shows an idle GPU."
-            result = CheckResult(check.name, NOT_MADE, note=f"{taken}.", advice=advice)
+            advice = msg("Run it again when `nvidia-smi` shows an idle GPU.")
+            result = CheckResult(
+                check.name, NOT_MADE, note=msg("{reason}.", reason=taken), advice=advice
+            )
         else:
             result, seen_by = _try(check, python, gpus, folder, patience, end)
             tier = seen_by or tier
@@ -72,7 +75,9 @@ def _try(
             trial = Trial(check, private, min(began + patience * check.deadline, end))
             seen = trial.play(python, gpus, f"{path}.log")
     except OSError as error:
-        raise BadRequest(f"cannot run the check {check.name}: {error}") from None
+        raise BadRequest(
+            msg("cannot run the check {name}: {reason}", name=check.name, reason=error)
+        ) from None
     result = judge(check, seen)
     result.seconds = round(time.monotonic() - began, 1)
     if seen.bundle:
@@ -87,10 +92,14 @@ def _make_folder(path: str | None) -> str:
             return tempfile.mkdtemp(prefix="rankwatch-selftest-")
         os.makedirs(path, 0o700, exist_ok=True)
         if os.listdir(path):  # an earlier run's bundle would pass for this one's
-            raise BadRequest(f"--output needs a new or empty folder, and {path} has files")
+            raise BadRequest(
+                msg("--output needs a new or empty folder, and {path} has files", path=path)
+            )
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
-        where = path or "a temporary folder"
-        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise BadRequest(f"cannot write to {where}: {reason}") from None
+        where = path or msg("a temporary folder")
+        reason = msg("it is not a folder") if isinstance(error, FileExistsError) else error.strerror
+        raise BadRequest(
+            msg("cannot write to {folder}: {reason}", folder=where, reason=reason)
+        ) from None
     return os.path.abspath(path)

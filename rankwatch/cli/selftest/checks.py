@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from rankwatch.model.bundle import Bundle
+from rankwatch.model.messages import join, msg
 from rankwatch.model.report import Report
 from rankwatch.model.selftest import MISSED, NOT_MADE, PASSED, CheckResult
 from rankwatch.model.tiers import WITH_PROBES
 
-_REPORT_IT = "If that does not explain it, report it with the folder named below."
-_SEE_DOCTOR = f"`rankwatch doctor` says what cannot be seen here. {_REPORT_IT}"
+_REPORT_IT = msg("If that does not explain it, report a bug and attach the folder named below.")
+_SEE_DOCTOR = join([msg("Run `rankwatch doctor` to see what is missing here."), _REPORT_IT])
 
 
 class Seen(NamedTuple):
@@ -46,26 +47,31 @@ class Check(NamedTuple):
 def _sender(report: Report) -> str | None:
     sender = report.root_cause and report.root_cause.sender
     is_right = report.tier not in WITH_PROBES or (sender and sender.pid == os.getpid())
-    return None if is_right else f"the sender, pid {os.getpid()}"
+    return None if is_right else msg("the sender, pid {pid}", pid=os.getpid())
 
 
 def _exception(words: str) -> Callable[[Report], str | None]:
     def lacks(report: Report) -> str | None:
         exception = report.root_cause and report.root_cause.exception
-        return None if exception and words in exception.message else f"the error's words, {words!r}"
+        return (
+            None
+            if exception and words in exception.message
+            else msg("the error message {text}", text=repr(words))
+        )
 
     return lacks
 
 
 def _stack(report: Report) -> str | None:
     functions = [frame.function for finding in report.findings for frame in finding.stack]
-    return None if "on_cpu" in functions else "the rank's Python stack"
+    return None if "on_cpu" in functions else msg("the rank's Python stack")
 
 
 def _gpu_state(report: Report) -> str | None:
     if any(gpu.total and gpu.own for finding in report.findings for gpu in finding.gpus):
         return None
-    return f"the rank's GPU and its memory there ({report.job.gpu_note or 'NVML did not list it'})"
+    reason = report.job.gpu_note or msg("NVML did not list it")
+    return msg("the rank's GPU and its memory there ({reason})", reason=reason)
 
 
 BASIC = [
@@ -73,21 +79,27 @@ BASIC = [
         "healthy",
         None,
         ranks=1,
-        advice=f"On a very busy machine the job can really stall. {_REPORT_IT}",
+        advice=join([msg("On a very busy machine the job can really stall."), _REPORT_IT]),
     ),
     Check(
         "kill",
         "killed_by_process",
         _sender,
         without_probes={
-            "unknown": "The rank is right. Only eBPF sees who sent a signal; "
-            "`rankwatch doctor` says how to get it."
+            "unknown": msg(
+                "The answer names the right rank. Only eBPF sees who sent a signal; `rankwatch "
+                "doctor` says how to get eBPF."
+            )
         },
     ),
     Check(
         "crash",
         "segfault",
-        without_probes={"unknown": "The rank is right. Without eBPF its signal can be missed."},
+        without_probes={
+            "unknown": msg(
+                "The answer names the right rank. Without eBPF its signal can be missed."
+            )
+        },
     ),
     Check("exception", "python_exception", _exception("raised on purpose")),
     Check("stall", "hang_blocked", _stack, ranks=1),
@@ -99,8 +111,15 @@ ON_GPU = [
         _gpu_state,
         ranks=1,
         on_gpu=True,
-        advice="In a container NVML may list the host's pids, which match no rank. Share the "
-        f"host's pids, as with `docker run --pid=host`. {_REPORT_IT}",
+        advice=join(
+            [
+                msg(
+                    "In a container NVML may list the host's pids, which match no rank. Share the "
+                    "host's pids, as with `docker run --pid=host`."
+                ),
+                _REPORT_IT,
+            ]
+        ),
     ),
     Check("cuda-oom", "cuda_oom", ranks=1, on_gpu=True),
     Check(
@@ -110,11 +129,20 @@ ON_GPU = [
         ranks=1,
         on_gpu=True,
         without_probes={
-            "python_exception": "The error is right, but the driver's Xid was not seen. "
-            "The kernel log has it, which takes root on the host."
+            "python_exception": msg(
+                "The error is right, but the driver's Xid was not seen. It is in the kernel log, "
+                "which only root on the host can read."
+            )
         },
-        advice="`gpu_fault` needs the driver's Xid. If `dmesg` cannot be read here, run it on the "
-        f"host. {_REPORT_IT}",
+        advice=join(
+            [
+                msg(
+                    "`gpu_fault` needs the driver's Xid. If `dmesg` cannot be read here, run the "
+                    "selftest on the host."
+                ),
+                _REPORT_IT,
+            ]
+        ),
     ),
     Check("nccl-hang", "hang_blocked", on_gpu=True),
     Check("nccl-mismatch", "hang_mismatch", on_gpu=True, needs_probes=True),
@@ -123,26 +151,39 @@ ON_GPU = [
 
 def judge(check: Check, seen: Seen) -> CheckResult:
     """Compares the answer with what was made to happen."""
-    report, read_log = seen.report, f"See {check.name}.log in the folder named below."
+    report, read_log = (
+        seen.report,
+        msg("See {name}.log in the folder named below.", name=check.name),
+    )
     if seen.obstacle:
-        note = f"The job did not go as planned: {seen.obstacle}"
+        note = msg("The job did not go as planned: {reason}", reason=seen.obstacle)
         return CheckResult(check.name, NOT_MADE, note=note, advice=read_log)
     if not report or not report.tier:
-        return CheckResult(check.name, MISSED, note="The job was not watched.", advice=read_log)
+        return CheckResult(
+            check.name, MISSED, note=msg("The job was not watched."), advice=read_log
+        )
 
     result = CheckResult(check.name, PASSED, answered=True)
     if told := report.root_cause or report.job.stall:
         result.cause, result.summary = told.cause, told.summary
+        if seen.bundle and seen.bundle.verdict == told.summary:
+            result.summary = seen.bundle.verdict  # which can be translated, unlike a JSON report
     if result.cause and report.tier not in WITH_PROBES:
         result.note = check.without_probes.get(result.cause)
     if result.cause != check.cause and not result.note:
-        problem = f"The answer should be {check.cause or 'that nothing failed'}."
+        problem = (
+            msg("The answer should be {cause}.", cause=check.cause)
+            if check.cause
+            else msg("The answer should be that nothing failed.")
+        )
     elif not _blames_victim(check, report, seen.victim):
-        problem = f"The answer should name rank {check.ranks - 1} (pid {seen.victim})."
+        problem = msg(
+            "The answer should name rank {rank} (pid {pid}).", rank=check.ranks - 1, pid=seen.victim
+        )
     elif lacking := check.lacks(report):
-        problem = f"The answer lacks {lacking}."
+        problem = msg("The answer lacks {detail}.", detail=lacking)
     elif not seen.bundle:
-        problem = "Its evidence was not kept."
+        problem = msg("The job's evidence was not saved.")
     else:
         return result
     return result.replace(outcome=MISSED, note=problem, advice=check.advice)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from rankwatch.model.errors import BadRequest
 from rankwatch.model.events import GpusSampled, GpusUnreadable
 from rankwatch.model.gpus import Gpu
+from rankwatch.model.messages import join, msg
 from rankwatch.model.text import size
 from rankwatch.sources.gpu.driver import NO_DRIVER, may_have_driver
 from rankwatch.sources.gpu.messages import parse_helper_line
@@ -27,12 +28,12 @@ _ASK_TORCH = """
 try:
     import torch
 except Exception as error:
-    print(f"cannot import PyTorch ({error!s:.200})".replace("\\n", " "))
+    print(f"no import: {error!s:.200}".replace("\\n", " "))
 else:
     if not torch.version.cuda:
-        print("has no CUDA build of PyTorch")
+        print("no CUDA")
     else:
-        print("ready" if torch.cuda.is_available() else "has a PyTorch that finds no GPU")
+        print("ready" if torch.cuda.is_available() else "no GPU")
 """
 
 
@@ -50,12 +51,14 @@ def idle_gpus() -> list[Gpu]:
     try:
         gpus = _visible(_ask_nvml(is_enough))
     except _NoAnswer as error:
-        raise BadRequest(f"--gpu needs a GPU: {error}") from None
+        raise BadRequest(msg("--gpu needs a GPU: {reason}", reason=error)) from None
     if not gpus:
-        raise BadRequest("--gpu needs a GPU, and CUDA_VISIBLE_DEVICES names none that NVML lists")
+        raise BadRequest(
+            msg("--gpu needs a GPU, and CUDA_VISIBLE_DEVICES names none that NVML lists")
+        )
     if idle := [gpu for gpu in gpus if not _why_not_idle(gpu)]:
         return idle
-    raise BadRequest(f"--gpu needs an idle GPU: {_reasons(gpus)}")
+    raise BadRequest(msg("--gpu needs an idle GPU: {reasons}", reasons=_reasons(gpus)))
 
 
 def why_not_still_idle(chosen: list[Gpu]) -> str:
@@ -84,14 +87,16 @@ def cuda_python(chosen: str | None, gpus: list[Gpu]) -> str:
     distinct = {(os.path.dirname(path), os.path.realpath(path)): path for path in found}
     problems, end = [], time.monotonic() + _IMPORT_DEADLINE
     for python in distinct.values():
-        if (answer := _ask_torch(python, gpus, end)) == "ready":
+        if not (problem := _torch_problem(python, gpus, end)):
             return python
-        problems.append(f"{python} {answer}")
-    problem = "; ".join(problems) or f"{chosen} is not a program"
-    raise BadRequest(f"--gpu needs PyTorch with CUDA (see --python): {problem}")
+        problems.append(problem)
+    problem = join(problems, msg("; ")) or msg("{path} is not a program", path=chosen)
+    raise BadRequest(
+        msg("--gpu needs PyTorch with CUDA (see --python): {problem}", problem=problem)
+    )
 
 
-def _ask_torch(python: str, gpus: list[Gpu], end: float) -> str:
+def _torch_problem(python: str, gpus: list[Gpu], end: float) -> str | None:
     try:
         asked = subprocess.run(
             [python, "-c", _ASK_TORCH],
@@ -102,11 +107,27 @@ def _ask_torch(python: str, gpus: list[Gpu], end: float) -> str:
             timeout=end - time.monotonic(),
         )
     except subprocess.TimeoutExpired:
-        return f"had not imported PyTorch after {_IMPORT_DEADLINE:g} s"
+        return msg(
+            "{python} had not imported PyTorch after {seconds} s",
+            python=python,
+            seconds=f"{_IMPORT_DEADLINE:g}",
+        )
     except OSError as error:
-        return f"cannot be run ({error.strerror})"
+        return msg("{python} cannot be run ({reason})", python=python, reason=error.strerror)
     lines = asked.stdout.decode(errors="replace").splitlines()
-    return lines[-1] if lines else f"does not answer as Python does (status {asked.returncode})"
+    if not lines:
+        return msg(
+            "{python} does not answer as Python does (status {status})",
+            python=python,
+            status=asked.returncode,
+        )
+    answer, _, reason = lines[-1].partition(": ")
+    return {
+        "ready": None,
+        "no import": msg("{python} cannot import PyTorch ({reason})", python=python, reason=reason),
+        "no CUDA": msg("{python} has no CUDA build of PyTorch", python=python),
+        "no GPU": msg("{python} has a PyTorch that finds no GPU", python=python),
+    }.get(answer, f"{python} {lines[-1]}")
 
 
 def _ask_nvml(is_enough: Callable[[list[Gpu]], bool]) -> list[Gpu]:
@@ -125,7 +146,7 @@ def _ask_nvml(is_enough: Callable[[list[Gpu]], bool]) -> list[Gpu]:
     try:
         while select.select([helper.stdout], [], [], max(end - time.monotonic(), 0))[0]:
             if not (line := helper.stdout.readline()):
-                raise _NoAnswer("NVML's helper crashed")
+                raise _NoAnswer(msg("NVML's helper crashed"))
             event = parse_helper_line(line)
             if isinstance(event, GpusUnreadable):
                 raise _NoAnswer(event.reason)
@@ -133,7 +154,7 @@ def _ask_nvml(is_enough: Callable[[list[Gpu]], bool]) -> list[Gpu]:
                 samples += 1
                 if samples == _SAMPLES or is_enough(event.sample.gpus):
                     return event.sample.gpus
-        raise _NoAnswer(f"NVML has not answered for {_NVML_DEADLINE:g} s")
+        raise _NoAnswer(msg("NVML has not answered for {seconds} s", seconds=f"{_NVML_DEADLINE:g}"))
     finally:
         helper.stdout.close()
         helper.kill()
@@ -159,16 +180,16 @@ def _visible(gpus: list[Gpu]) -> list[Gpu]:
 
 
 def _reasons(gpus: list[Gpu]) -> str:
-    return "; ".join(f"GPU {gpu.index} {why}" for gpu in gpus if (why := _why_not_idle(gpu)))
+    return join(filter(None, map(_why_not_idle, gpus)), msg("; "))
 
 
 def _why_not_idle(gpu: Gpu) -> str | None:
     if gpu.lost or not gpu.uuid:
-        return "does not answer"
+        return msg("GPU {gpu} does not answer", gpu=gpu.index)
     if gpu.others:
-        return f"is in use by pid {gpu.others[0].pid}"
+        return msg("GPU {gpu} is in use by pid {pid}", gpu=gpu.index, pid=gpu.others[0].pid)
     if gpu.used and gpu.used > _IDLE_BYTES:
-        return f"is in use ({size(gpu.used)} of its memory)"
+        return msg("GPU {gpu} is in use ({size} of its memory)", gpu=gpu.index, size=size(gpu.used))
     if gpu.utilization and gpu.utilization > _IDLE_PERCENT:
-        return f"is in use ({gpu.utilization}% busy)"
+        return msg("GPU {gpu} is in use ({share} busy)", gpu=gpu.index, share=f"{gpu.utilization}%")
     return None

@@ -13,12 +13,13 @@ from rankwatch.cli.saving import save
 from rankwatch.cli.selftest.checks import Check, Seen
 from rankwatch.cli.selftest.gpus import only_these
 from rankwatch.cli.selftest.processes import ProcessTree
-from rankwatch.client import Client
 from rankwatch.client.locate import engine_address
+from rankwatch.client.node import NodeClient
 from rankwatch.model.bundle import Bundle
 from rankwatch.model.errors import RankwatchError
 from rankwatch.model.gpus import Gpu
 from rankwatch.model.masking import mask_output
+from rankwatch.model.messages import msg
 from rankwatch.model.report import Report
 from rankwatch.model.selftest import PROGRAM
 from rankwatch.query.bundles import from_store
@@ -31,6 +32,11 @@ _FOREIGN_VARIABLES = (
     "SLURM_", "OMPI_", "PMI", "NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "PYTORCH_ALLOC_CONF",
     "PYTORCH_CUDA_ALLOC_CONF", "CUDA_ENABLE_COREDUMP", "CUDA_LAUNCH_BLOCKING",
 )  # fmt: skip
+# As victim.py writes them, which cannot import rankwatch.
+_VICTIMS_WORDS = (
+    msg("no error was raised."),
+    msg("the collectives finished where they should have hung."),
+)
 
 
 class Trial:
@@ -81,7 +87,7 @@ class Trial:
         return kept | private | only_these(gpus)
 
     def _follow(self, run: ProcessTree) -> Seen:
-        check, client = self._check, Client(engine_address(*run.key), timeout=2)
+        check, client = self._check, NodeClient(engine_address(*run.key), timeout=2)
 
         def await_job(condition: Callable[[], object]) -> bool:
             while not run.has_ended and time.monotonic() < self._end:
@@ -140,13 +146,13 @@ class Trial:
     def _obstacle(self, run: ProcessTree, started: bool) -> str | None:
         """Returns why the job did not do what was meant, by its own word and not the watcher's."""
         if problem := self._lines("problem"):
-            return problem[0]
+            return next((own for own in _VICTIMS_WORDS if own == problem[0]), problem[0])
         if not started or not (self._folder / "acting").exists():
-            return "it ended early." if run.has_ended else "it was not ready in time."
+            return msg("it ended early.") if run.has_ended else msg("it was not ready in time.")
         if self._check.hangs and run.has_ended:
-            return "it ended where it should have hung."
+            return msg("it ended where it should have hung.")
         if not self._check.hangs and not run.has_ended and time.monotonic() >= self._end:
-            return "it did not end in time."
+            return msg("it did not end in time.")
         return None
 
     def _lines(self, name: str) -> list[str]:

@@ -12,6 +12,7 @@ from rankwatch.model.clusters import cgroups_in, container_in, owner_of_pod
 from rankwatch.model.errors import Unreachable
 from rankwatch.model.evidence import Node
 from rankwatch.model.lookup import MAX_PID, Caller
+from rankwatch.model.messages import msg
 from rankwatch.model.process import Process
 from rankwatch.sources import proc
 from rankwatch.sources.pods import membership_of
@@ -41,7 +42,9 @@ class UserRequestLimits:
     @contextmanager
     def connection(self, uid: int) -> Iterator[None]:
         if self._connections[uid] >= MAX_CONNECTIONS_OF_A_USER:
-            raise self._refuse(f"you have over {MAX_CONNECTIONS_OF_A_USER} connections open")
+            raise self._refuse(
+                msg("you have over {number} connections open", number=MAX_CONNECTIONS_OF_A_USER)
+            )
         with _counted(self._connections, uid, 1):
             yield
 
@@ -58,9 +61,9 @@ class UserRequestLimits:
         taking = asyncio.ensure_future(lock.acquire())
         try:
             if not (await asyncio.wait([taking], timeout=LONGEST_WAIT_FOR_A_TURN))[0]:
-                raise self._refuse("too many of your requests are waiting; ask fewer at once")
+                raise self._refuse(msg("too many of your requests are waiting; ask fewer at once"))
             if self._unread[uid] > MAX_UNREAD_BYTES_OF_A_USER:
-                raise self._refuse("your other connections are not reading their replies")
+                raise self._refuse(msg("your other connections are not reading their replies"))
             yield
         finally:
             if not taking.cancel():

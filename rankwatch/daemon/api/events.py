@@ -12,12 +12,13 @@ from rankwatch.model.errors import BadRequest
 from rankwatch.model.feed import FeedEntry, Position
 from rankwatch.model.listings import EventPage, EventRow
 from rankwatch.model.lookup import MAX_PID, Caller
+from rankwatch.model.messages import msg
 from rankwatch.model.requests import FollowEvents
 from rankwatch.model.text import timestamp
 
 PAGE = 100
 STORE_DEADLINE = 5.0
-_GAP = "Events were dropped here: too many came while the store could not take them."
+_GAP = msg("Some events were dropped here: too many arrived while the store could not be written.")
 
 
 async def next_events(

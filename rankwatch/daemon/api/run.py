@@ -16,6 +16,7 @@ from rankwatch.model.events import Signalled
 from rankwatch.model.evidence import JobEvidence, Node
 from rankwatch.model.finished import Finished
 from rankwatch.model.lookup import Caller
+from rankwatch.model.messages import join, msg
 from rankwatch.model.process import Process, ProcessKey, Signal, SignalSender
 from rankwatch.model.report import Report
 from rankwatch.model.requests import OutputCopied, SignalReceived, WatchCommand, Watching
@@ -57,15 +58,15 @@ class WatchedCommand:
         """Check that the command is the caller's child, and start to watch it."""
         relay = proc.stat(caller.pid)
         if not relay or (engine.top and not proc.descends_from(relay, engine.top)):
-            raise NotFound("the caller is outside the tree that this daemon watches")
+            raise NotFound(msg("the caller is outside the tree that this daemon watches"))
         root = await engine.background.call(_child_of, caller.pid, request.pid)
         if not root or not caller.may_watch(root.uid):
-            raise BadRequest(f"pid {request.pid} is not a child of the caller")
+            raise BadRequest(msg("pid {pid} is not a child of the caller", pid=request.pid))
         if engine.output and not engine.tracker.has_command(root.key):
             await engine.output.expect_command(root.key, caller.uid)
         await engine.settle()
         if engine.tracker.has_command(root.key):
-            raise BadRequest(f"pid {request.pid} is already watched as a command")
+            raise BadRequest(msg("pid {pid} is already watched as a command", pid=request.pid))
         command = proc.parse_command("\0".join(request.command).encode()[: proc.MAX_COMMAND])
         engine.carry_out(engine.tracker.begin_command(root, relay.key, command))
         watched = cls(engine, caller, root.key)
@@ -80,13 +81,23 @@ class WatchedCommand:
         if problem := self._engine.writer.problem:
             self._told_after = self._engine.writer.recoveries
             warnings.append(
-                f"{problem}; if that lasts, this job's report will not be kept in it"
-                " (see RANKWATCH_STATE_DIR)"
+                msg(
+                    "{problem}; if this continues, this job's report will not be saved (see "
+                    "RANKWATCH_STATE_DIR)",
+                    problem=problem,
+                )
             )
         try:
             folder = await hook.start() if hook and self._wants_hook else None
         except OSError as error:
-            warnings = [*warnings, f"--hook is left out, having no folder for its records: {error}"]
+            warnings = [
+                *warnings,
+                msg(
+                    "--hook is ignored, because the folder for its records cannot be created: "
+                    "{reason}",
+                    reason=error,
+                ),
+            ]
         if output:
             # So that it knows where the command writes, however soon that ends.
             await self._read_output()
@@ -162,7 +173,7 @@ class WatchedCommand:
         outcome = deepcopy(self._outcome)  # since these can still change
         self._add_to(outcome, jobs)
         if not (chosen := outcome.report()):
-            raise NotFound("nothing was recorded of the command")
+            raise NotFound(msg("nothing was recorded of the command"))
         report = as_seen_by(self._caller, chosen)
         is_saved = not any(job.id in engine.writer.unsaved for job in jobs)
         warnings = self._new_replacements()
@@ -183,14 +194,35 @@ class WatchedCommand:
         if not problem and (is_kept or not report.final or not self._is_own_engine):
             return []
         if not self._is_own_engine:
-            return [f"{problem}; the daemon holds this job's report, and tries again"]
+            return [
+                msg(
+                    "{problem}; the daemon keeps this job's report in memory, and tries again",
+                    problem=problem,
+                )
+            ]
         if not report.final:
-            return [f"{problem}; it is tried again until the job's last process has ended"]
+            return [
+                msg(
+                    "{problem}; rankwatch keeps trying until the job's last process has ended",
+                    problem=problem,
+                )
+            ]
         if is_kept:
-            return [f"{problem}; this job's report waits beside it, for the next `rankwatch run`"]
+            return [
+                msg(
+                    "{problem}; this job's report is saved next to the store, and the next "
+                    "`rankwatch run` will add it",
+                    problem=problem,
+                )
+            ]
         if problem:
-            return [f"{problem}; this job's report is not kept (see RANKWATCH_STATE_DIR)"]
-        return ["the store does not answer; this job's report may not be kept"]
+            return [
+                msg(
+                    "{problem}; this job's report is not kept (see RANKWATCH_STATE_DIR)",
+                    problem=problem,
+                )
+            ]
+        return [msg("the store does not answer; this job's report may not be kept")]
 
     async def _fold_old_jobs(self) -> None:
         """Keep only what the outcome needs of them, since a script can restart a job for ever."""
@@ -213,9 +245,16 @@ class WatchedCommand:
 
 
 def _what_is_unseen(node: Node, has_stacks: bool, offers_hook: bool) -> str:
-    unseen = "signal senders" if has_stacks else "signal senders or stacks (ptrace is denied)"
-    offer = "; `run --hook` adds exact exceptions and crash lines" if offers_hook else ""
-    return f"the {node.tier} tier cannot see {unseen}{offer}; see `rankwatch doctor`"
+    parts = [
+        msg("the {tier} tier cannot see signal senders", tier=node.tier)
+        if has_stacks
+        else msg(
+            "the {tier} tier cannot see signal senders or stacks (ptrace is denied)", tier=node.tier
+        )
+    ]
+    if offers_hook:
+        parts.append(msg("`run --hook` adds exact exceptions and crash lines"))
+    return join([*parts, msg("see `rankwatch doctor`")], msg("; "))
 
 
 def _child_of(parent: int, pid_in_namespace: int) -> Process | None:

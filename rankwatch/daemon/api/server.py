@@ -24,6 +24,7 @@ from rankwatch.daemon.engine import Engine
 from rankwatch.model.checkup import DaemonStatus
 from rankwatch.model.errors import BadRequest, RankwatchError, Unreachable
 from rankwatch.model.lookup import Caller
+from rankwatch.model.messages import msg
 from rankwatch.model.record import Record
 from rankwatch.model.report import Report
 from rankwatch.model.requests import (
@@ -139,7 +140,9 @@ class _Conversation:
             raise
         except Exception:
             log.exception("cannot answer uid %d", self._caller.uid)
-            return protocol.encode_error(RankwatchError("the daemon failed; its log says how"))
+            return protocol.encode_error(
+                RankwatchError(msg("the daemon had an internal error; see its log"))
+            )
 
     def close(self) -> None:
         if self.command:
@@ -217,10 +220,10 @@ class Listener:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             with contextlib.suppress(FileNotFoundError):
                 if not stat.S_ISSOCK(os.lstat(path).st_mode):
-                    raise OSError("a file that is not a socket is in the way")
+                    raise OSError(msg("a file that is not a socket is at that path"))
                 os.unlink(path)
         except BlockingIOError:
-            raise Unreachable(f"another daemon is already using {path}") from None
+            raise Unreachable(msg("another daemon is already using {path}", path=path)) from None
         except OSError as error:
             raise self._unusable(error) from None
         finally:
@@ -245,4 +248,10 @@ class Listener:
 
     def _unusable(self, error: OSError) -> Unreachable:
         reason = error.strerror or error
-        return Unreachable(f"cannot listen on {self.path}: {reason}; set RANKWATCH_SOCKET")
+        return Unreachable(
+            msg(
+                "cannot listen on {path}: {reason}; set RANKWATCH_SOCKET",
+                path=self.path,
+                reason=reason,
+            )
+        )
