@@ -75,7 +75,7 @@ def _ask_and_merge(
     names: list[str],
     arguments: Namespace,
     timeout: int,
-    translatable: bool,
+    translatable: bool = False,
 ) -> MergedReport:
     results = ask(names, Question(arguments.pid, arguments.job, translatable=translatable), timeout)
     if arguments.job is not None:
