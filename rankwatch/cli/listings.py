@@ -11,7 +11,6 @@ from rankwatch.cli.output import as_json, paint_for, show, terminal_width
 from rankwatch.client import NoDaemon
 from rankwatch.client.node import NodeClient
 from rankwatch.model.requests import TakeStacks
-from rankwatch.render.language import catalogue
 from rankwatch.render.listings import render_events, render_jobs, render_ranks
 
 TYPE_CHECKING = False
@@ -33,10 +32,6 @@ def list_jobs(arguments: Namespace) -> None:
         return _ask(lambda source: source.jobs(arguments.limit))
 
     jobs = of_this_node() if arguments.local else all_jobs(of_this_node, arguments.limit)
-    if not arguments.json and catalogue():
-        from rankwatch.cli.old_records import translatable_row
-
-        jobs = list(map(translatable_row, jobs))
     _show(jobs, arguments, lambda paint: render_jobs(jobs, terminal_width(), paint))
 
 

@@ -2,9 +2,6 @@
 
 from contextlib import suppress
 
-from rankwatch.cli.lookup import ask_why
-from rankwatch.model.errors import RankwatchError
-from rankwatch.model.listings import JobRow, job_row
 from rankwatch.model.messages import Message
 from rankwatch.model.report import Report
 from rankwatch.model.requests import Why
@@ -36,20 +33,6 @@ def translatable(report: Report) -> Report:
                 newer_job=report.newer_job,
             )
     return report
-
-
-def translatable_row(row: JobRow) -> JobRow:
-    told = row.stall or row.slow
-    summary = row.summary or (told and told.summary)
-    if not summary or isinstance(summary, Message):
-        return row
-    with suppress(RankwatchError):
-        report = ask_why(Why(None, row.id))
-        stored = job_row(report)
-        if (stored.summary, stored.stall) == (row.summary, row.stall):  # the fleet can know more
-            again = job_row(translatable(report))
-            return row.replace(summary=again.summary, stall=again.stall, slow=again.slow)
-    return row
 
 
 def _verdict(report: Report) -> object:

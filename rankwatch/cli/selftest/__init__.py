@@ -17,6 +17,7 @@ from rankwatch.model.gpus import Gpu
 from rankwatch.model.messages import msg
 from rankwatch.model.selftest import NOT_MADE, PASSED, SKIPPED, CheckResult, Selftest
 from rankwatch.model.tiers import WITH_PROBES
+from rankwatch.render.language import translate
 from rankwatch.render.selftest import HEADER, render_check, render_totals
 
 # For all checks together. It leaves time for a last question to NVML, or a last clean-up.
@@ -37,7 +38,7 @@ def main(arguments: Namespace) -> int:
     folder = _make_folder(arguments.output)
     table, paint = None if arguments.json else sys.stdout, paint_for(sys.stdout)
 
-    show(paint(HEADER, "strong"), table)
+    show(paint(translate(HEADER), "strong"), table)
     results: list[CheckResult] = []
     tier = None
     for check in BASIC + ON_GPU if gpus else BASIC:
