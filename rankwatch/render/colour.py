@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from rankwatch.render.language import translate
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -20,9 +22,11 @@ def plain(text: str, tone: Tone) -> str:
 
 def coloured(text: str, tone: Tone) -> str:
     """`text` must be printable already."""
+    text = translate(text)
     return f"\x1b[{_CODES[tone]}m{text}\x1b[0m" if tone and text.strip() else text
 
 
 def paint_start(lines: list[str], label: str, tone: Tone, paint: Paint) -> list[str]:
     """For wrapped lines that begin with `label`."""
+    label = translate(label)
     return [paint(label, tone) + lines[0][len(label) :], *lines[1:]]

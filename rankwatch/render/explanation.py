@@ -1,8 +1,9 @@
 """What there is to say of a report, for a screen or a page to lay out."""
 
 from rankwatch.model.causes import cause_info, is_failure
-from rankwatch.model.report import Finding, OtherMatch, Report, Sender, Slow, Stall
-from rankwatch.model.text import duration, gist, seconds_between, sentence
+from rankwatch.model.messages import join, msg
+from rankwatch.model.report import Finding, Job, OtherMatch, Report, Sender, Slow, Stall, Step
+from rankwatch.model.text import duration, gist, name_pid, seconds_between
 from rankwatch.model.tiers import WITH_PROBES
 from rankwatch.render import times
 from rankwatch.render.activity import (
@@ -16,13 +17,47 @@ from rankwatch.render.activity import (
     worker_rows,
 )
 from rankwatch.render.gpus import gpu_rows
+from rankwatch.render.language import translate
 from rankwatch.render.later_events import later_events, spans_nodes
-from rankwatch.render.layout import WIDTH, clip, columns
+from rankwatch.render.layout import LABEL_WIDTH as LABEL_WIDTH
+from rankwatch.render.layout import ROW_WIDTH, Words, clip, series
 from rankwatch.render.memory import file_rows, memory_rows
 from rankwatch.render.stalls import group_rows, link_rows
 
-LABEL_WIDTH = 11
+# A label has room for ten columns.
+LABELS = Words(
+    msg("Sender"),
+    msg("Error"),
+    msg("Crash at"),
+    msg("Memory"),
+    msg("Stack"),
+    msg("Stacks"),
+    msg("Worker"),
+    msg("Meanwhile"),
+    msg("Network"),
+    msg("Files"),
+    msg("Output"),
+    msg("Core dump"),
+    msg("Earlier"),
+    msg("History"),
+    msg("Warning"),
+    msg("Slowdown"),
+    msg("Later"),
+    msg("Leftovers"),
+    msg("Nodes"),
+    msg("Clocks"),
+    msg("Also"),
+    msg("Evidence"),
+    msg("Ruled out"),
+    msg("Unknown"),
+)
 _EARLIER = 150
+_ANCESTORS = 3
+_BRIEF_FRAMES = 2  # the innermost and the user's own
+# Families of causes whose error says what happened, so that nobody suspects a kill.
+_NOT_LIKE_A_KILL = ("exception", "hang", "network")
+# And those that a slow rank does not lead to.
+_NOT_FROM_SLOWNESS = ("exception", "crash")
 
 
 class Explanation:
@@ -36,7 +71,8 @@ class Explanation:
         stall: Stall | None = None,
     ) -> None:
         self.summary, self.when = summary, when
-        self.sections = sections  # rows by their label
+        self.sections = sections  # rows by their id in LABELS
+        self.brief: dict[str, list[str]] = {}  # fewer frames, for the sections that are stacks
         self.advice = advice or []
         self.finding, self.stall = finding, stall  # what it is about
         self.preface: list[str] = []  # leads from the subject to `finding`
@@ -52,7 +88,7 @@ def explain(report: Report) -> Explanation:
     elif main:
         told = _explanation(report, main)
         if subject and main is not subject:
-            link = "It follows from this:" if subject.caused_by else "Its job failed:"
+            link = msg("This was caused by:") if subject.caused_by else msg("Its job failed:")
             told.preface = [subject.summary, link]
     elif report.job.slow:
         told = _slow(report, report.job.slow)
@@ -64,25 +100,38 @@ def explain(report: Report) -> Explanation:
     return told
 
 
+def is_uneventful(report: Report) -> bool:
+    """Whether the answer is about the job as a whole, with no failure, stall or slowdown."""
+    job = report.job
+    return not (report.subject or report.root_cause or job.stall or job.waiting or job.slow)
+
+
+def name_step(step: Step) -> str:
+    total = f"/{step.total:,}" if step.total else ""
+    return msg("step {number}", number=f"{step.number:,}{total}")
+
+
 def _past_failures(report: Report) -> list[str]:
     """The first failure and the latest, and how the job fared when it was started again."""
     past = report.job.past_failures
     if not past:
         return []
-    lines = [f"First: {past[0].summary}"]
+    lines: list[str] = [msg("First failure: {summary}", summary=past[0].summary)]
     if len(past) > 1:
-        more = len(past) - 1 + sum(failure.left_out for failure in past)
-        which = "Next" if more == 1 else f"Last of {more:,} more"
-        lines.append(f"{which}: {past[-1].summary}")
+        more, last = len(past) - 1 + sum(failure.left_out for failure in past), past[-1].summary
+        if more == 1:
+            lines.append(msg("Second failure: {summary}", summary=last))
+        else:
+            lines.append(
+                msg("Last of {number} more failures: {summary}", number=f"{more:,}", summary=last)
+            )
     if not past[-1].retried:
-        return [*lines, "The script went on:"]
+        return [*lines, msg("The script continued:")]
     if report.root_cause:
-        return [*lines, "It was started again, and did not recover:"]
-    recovered = report.job.state == "completed"
-    return [
-        *lines,
-        "It was started again, and recovered." if recovered else "It was started again.",
-    ]
+        return [*lines, msg("The job was restarted, and did not recover:")]
+    if report.job.state == "completed":
+        return [*lines, msg("The job was restarted, and recovered.")]
+    return [*lines, msg("The job was restarted.")]
 
 
 def _earlier_rows(report: Report, finding: Finding) -> list[str]:
@@ -90,13 +139,18 @@ def _earlier_rows(report: Report, finding: Finding) -> list[str]:
     if not error or not root or root.id != finding.id or not finding.time:
         return []
     lead = duration(abs(seconds_between(error.time, finding.time)))
-    note = f"{lead} before; the job went on" if error.survived else f"{lead} before"
-    return [f"{gist(error.summary, _EARLIER).removesuffix('.')} ({note})"]
+    text = gist(translate(error.summary), _EARLIER).removesuffix(".").removesuffix("\u3002")
+    if error.survived:
+        return [msg("{error} ({duration} before; the job continued)", error=text, duration=lead)]
+    return [msg("{error} ({duration} before)", error=text, duration=lead)]
 
 
 def _other_match(other: OtherMatch) -> str:
-    started = times.brief(other.started)
-    return f"That pid also matches job {other.job}, started {started} (--job shows it)."
+    return msg(
+        "That pid also matches job {id}, started {time} (--job shows it).",
+        id=other.job,
+        time=times.brief(other.started),
+    )
 
 
 def _node_sections(report: Report) -> dict[str, list[str]]:
@@ -124,79 +178,102 @@ def _explanation(report: Report, finding: Finding) -> Explanation:
     if finding.cause == "interrupted":
         return Explanation(finding.summary, _node_sections(report), finding=finding)
     stall = report.job.stall if report.root_cause and report.root_cause.id == finding.id else None
+    info, slow = cause_info(finding.cause), report.job.slow
+    was_killed = finding.exit and finding.exit.signal == "SIGKILL"
+
+    def stacks(most: int | None) -> dict[str, list[str]]:
+        return {
+            "Stack": stack_rows(finding, most),
+            "Worker": worker_rows(finding, most),
+            "Meanwhile": group_rows(report, stall, most, without=finding) if stall else [],
+        }
+
     sections = {
         "Sender": _sender_rows(finding.sender) if finding.cause == "killed_by_process" else [],
         "Error": error_rows(finding),
-        "Fault": fault_rows(finding),
-        "Memory": memory_rows(finding) if cause_info(finding.cause).shows_memory else [],
-        "Doing": stack_rows(finding),
-        "Worker": worker_rows(finding),
-        "Others": group_rows(report, stall, without=finding) if stall else [],
-        "Links": link_rows(stall) if stall else [],
-        "GPU": gpu_rows(report.job, finding),
+        "Crash at": fault_rows(finding),
+        "Memory": memory_rows(finding) if info.shows_memory else [],
+        **stacks(None),
+        "Network": link_rows(stall) if stall else [],
+        "GPU": gpu_rows(report, finding),
         "Files": file_rows(finding) if not report.job.unfinished_checkpoint else [],
         "Output": output_rows(finding),
-        "Core": core_rows(finding, watched=report.tier in WITH_PROBES),
+        "Core dump": core_rows(finding, watched=report.tier in WITH_PROBES),
         "Earlier": _earlier_rows(report, finding),
-        "Again": [finding.recurrence.summary] if finding.recurrence else [],
-        "Warned": _warnings(report, finding),
-        "Slow": [report.job.slow.summary] if report.job.slow else [],
-        "Then": later_events(report, finding),
-        "Left": leftover_rows(report.job),
+        "History": [finding.recurrence.summary] if finding.recurrence else [],
+        "Warning": _warnings(report, finding),
+        "Slowdown": [slow.summary] if slow and info.family not in _NOT_FROM_SLOWNESS else [],
+        "Later": later_events(report, finding),
+        "Leftovers": leftover_rows(report.job),
         **_node_sections(report),
-        "Basis": finding.basis if _basis_adds_something(finding) else [],
-        "Not": finding.ruled_out,
+        "Evidence": finding.basis if _basis_adds_something(finding) else [],
+        "Ruled out": finding.ruled_out if was_killed or info.family not in _NOT_LIKE_A_KILL else [],
         "Unknown": finding.missing,
     }
-    when = _when(report, finding)
-    return Explanation(finding.summary, sections, when, finding.advice, finding, stall)
+    when = join([_when(report, finding), *_standing(report, finding)])
+    told = Explanation(finding.summary, sections, when, finding.advice, finding, stall)
+    told.brief = stacks(_BRIEF_FRAMES)
+    return told
 
 
 def _stall(report: Report, stall: Stall) -> Explanation:
-    job = report.job
     ranks = [each for each in report.findings if each.role == "rank" and not each.exit]
     lead = next((each for each in ranks if each.rank in stall.ranks), ranks[0] if ranks else None)
-    elapsed = duration(seconds_between(job.started or stall.since, stall.since))
-    standing = "Not a hang" if not stall.cause else "Stalled"
-    if not stall.cause and stall.missing:
-        standing = "Not known to be a hang"
-    when = (
-        f"For {duration(stall.seconds)} now, since {times.precise(stall.since)}, {elapsed} into "
-        f"{job.program}{_step(lead) if lead else ''}. {standing}; the job is still running."
+    if stall.cause:
+        standing = msg("The job is stalled, but still running.")
+    elif stall.missing:
+        standing = msg("Not known to be a hang; the job is still running.")
+    else:
+        standing = msg("Not a hang; the job is still running.")
+    since = _moment(report.job, stall.since, lead.step if lead else None)
+    span = msg(
+        "For {duration} now, since {moment}.", duration=duration(stall.seconds), moment=since
     )
+
+    def stacks(most: int | None) -> dict[str, list[str]]:
+        return {
+            "Stacks": group_rows(report, stall, most),
+            "Worker": worker_rows(lead, most) if lead else [],
+        }
+
     sections = {
-        "Stacks": group_rows(report, stall),
-        "Worker": worker_rows(lead) if lead else [],
-        "Links": link_rows(stall),
-        "GPU": gpu_rows(job, lead) if lead else [],
+        **stacks(None),
+        "Network": link_rows(stall),
+        "GPU": gpu_rows(report, lead) if lead else [],
         **_node_sections(report),
-        "Basis": stall.basis,
+        "Evidence": stall.basis,
         "Unknown": stall.missing,
     }
-    return Explanation(stall.summary, sections, when, stall.advice, lead, stall)
+    told = Explanation(stall.summary, sections, join([span, standing]), stall.advice, lead, stall)
+    told.brief = stacks(_BRIEF_FRAMES)
+    return told
 
 
 def _slow(report: Report, slow: Slow) -> Explanation:
     job = report.job
-    elapsed = duration(seconds_between(job.started or slow.since, slow.since))
-    span = f"Since {times.precise(slow.since)}"
+    since = _moment(job, slow.since, None)
+    span = msg("Since {moment}.", moment=since)
     if slow.until:
-        span = f"From {times.precise(slow.since)} to {times.precise(slow.until)}"
-    outcome = {"running": "is still running", "completed": "completed"}.get(job.state, "has ended")
-    when = f"{span}, {elapsed} into {job.program}. Inferred; the job {outcome}."
+        span = msg("From {moment}, until {end}.", moment=since, end=times.precise(slow.until))
+    standing = {
+        "running": msg("Inferred; the job is still running."),
+        "completed": msg("Inferred; the job completed."),
+    }.get(job.state, msg("Inferred; the job has ended."))
     lead = next(
         (each for each in report.findings if each.role == "rank" and each.rank in slow.ranks), None
     )
     ranks = {each.rank for each in report.findings if each.role == "rank"}
     has_other_nodes = len(ranks) < (job.world_size or 0) and not spans_nodes(report)
-    other_nodes = f"Whether another node is slower: rankwatch why --job {job.id} --hosts NODES"
+    other_nodes: str = msg(
+        "Whether another node is slower: rankwatch why --job {id} --hosts NODES", id=job.id
+    )
     sections = {
-        "GPU": gpu_rows(job, lead) if lead and lead.gpus else [],
+        "GPU": gpu_rows(report, lead) if lead and lead.gpus else [],
         **_node_sections(report),
-        "Basis": slow.basis,
+        "Evidence": slow.basis,
         "Unknown": slow.missing + [other_nodes] * has_other_nodes,
     }
-    return Explanation(slow.summary, sections, when, slow.advice)
+    return Explanation(slow.summary, sections, join([span, standing]), slow.advice)
 
 
 def _warnings(report: Report, finding: Finding) -> list[str]:
@@ -204,8 +281,13 @@ def _warnings(report: Report, finding: Finding) -> list[str]:
         return []
     latest = report.job.warnings[-1]
     if not finding.time:
-        return [f"at {times.precise(latest.time)}: {latest.summary}"]
-    return [f"{duration(seconds_between(latest.time, finding.time))} ahead; see rankwatch events"]
+        return [
+            msg("at {time}: {summary}", time=times.precise(latest.time), summary=latest.summary)
+        ]
+    lead = duration(seconds_between(latest.time, finding.time))
+    return [
+        msg("rankwatch warned about memory {duration} before; see rankwatch events", duration=lead)
+    ]
 
 
 def _basis_adds_something(finding: Finding) -> bool:
@@ -214,38 +296,56 @@ def _basis_adds_something(finding: Finding) -> bool:
     return not finding.signal and not finding.exception
 
 
+def _moment(job: Job, time: str, step: Step | None) -> str:
+    """By the clock, and by how far the job had come."""
+    clock = times.precise(time)
+    elapsed = duration(seconds_between(job.started or time, time))
+    text = msg(
+        "{time}, {duration} after {program} started",
+        time=clock,
+        duration=elapsed,
+        program=job.program,
+    )
+    return _with_step(text, step)
+
+
+def _with_step(time: str, step: Step | None) -> str:
+    return series([time, name_step(step)]) if step else time
+
+
 def _when(report: Report, finding: Finding) -> str:
     job = report.job
     if not job.started:
-        at = f"At {times.precise(finding.time)}. " if finding.time else ""
-        when = f"{at}Not on record, so read from the log."
-    elif finding.time:
-        elapsed = duration(seconds_between(job.started, finding.time))
-        what = f"{finding.signal} at" if finding.signal and not finding.exception else "At"
-        if finding.signal and finding.cause == "unknown" and finding.basis and not finding.sender:
-            what = "At"
-        if finding.cause == "gpu_fault":
-            what = "At"
-        elif (cause_info(finding.cause).family == "hang" and not _is_by_its_words(finding)) or (
-            job.stall and job.stall.since == finding.time
-        ):
-            what = "Stalled from"
-        when = (
-            f"{what} {times.precise(finding.time)}, {elapsed} into {job.program}{_step(finding)}."
-        )
-    else:
-        when = (
-            f"Job {job.id} ({job.program}) started at {times.precise(job.started)}{_step(finding)}."
-        )
+        at = [msg("At {moment}.", moment=times.precise(finding.time))] if finding.time else []
+        return join([*at, msg("This answer is based on the log.")])
+    if not finding.time:
+        start = _with_step(times.precise(job.started), finding.step)
+        return msg("The job ({program}) started at {moment}.", program=job.program, moment=start)
+    moment = _moment(job, finding.time, finding.step)
+    if finding.cause == "gpu_fault":
+        return msg("At {moment}.", moment=moment)
+    if (cause_info(finding.cause).family == "hang" and not _is_by_its_words(finding)) or (
+        job.stall and job.stall.since == finding.time
+    ):
+        return msg("Stalled from {moment}.", moment=moment)
+    is_in_doubt = finding.cause == "unknown" and finding.basis and not finding.sender
+    if finding.signal and not finding.exception and not is_in_doubt:
+        return msg("{signal} at {moment}.", signal=finding.signal, moment=moment)
+    return msg("At {moment}.", moment=moment)
+
+
+def _standing(report: Report, finding: Finding) -> list[str]:
+    """What the finding meant for the job."""
     root = report.root_cause
-    inferred = ", inferred" if finding.confidence == "inferred" else ""
     if root and root.id == finding.id:
-        return f"{when} Root cause{inferred}."
+        is_inferred = finding.confidence == "inferred"
+        return [msg("Root cause, inferred.") if is_inferred else msg("Root cause.")]
     if root:
-        return f"{when} The root cause is {root.name}{_whereabouts(report, root)}."
+        return [msg("The root cause is {process}.", process=_with_whereabouts(report, root))]
     if not is_failure(finding.cause) or finding.cause == "unknown":
-        return when
-    return f"{when} The job {'completed all the same' if job.state == 'completed' else 'went on'}."
+        return []
+    has_completed = report.job.state == "completed"
+    return [msg("The job still completed.") if has_completed else msg("The job continued.")]
 
 
 def _is_by_its_words(finding: Finding) -> bool:
@@ -253,50 +353,67 @@ def _is_by_its_words(finding: Finding) -> bool:
     return finding.reason == "group.size_mismatch"
 
 
-def _whereabouts(report: Report, finding: Finding) -> str:
-    node = f" on {finding.host}" if spans_nodes(report) and finding.host else ""
-    return f" (pid {finding.pid}{node})" if finding.pid or not spans_nodes(report) else node
-
-
-def _step(finding: Finding) -> str:
-    if not (step := finding.step):
-        return ""
-    return f", step {step.number:,}" + (f"/{step.total:,}" if step.total else "")
+def _with_whereabouts(report: Report, finding: Finding) -> str:
+    text = name_pid(finding.pid) if finding.pid else finding.name
+    if spans_nodes(report) and finding.host:
+        text = msg("{process} on {nodes}", process=text, nodes=finding.host)
+    return msg("{name} ({details})", name=finding.name, details=text) if finding.pid else text
 
 
 def _sender_rows(sender: Sender | None) -> list[str]:
     if not sender or not (sender.cmdline or sender.exe or sender.ancestors):
         return []
-    room = WIDTH - LABEL_WIDTH
-    rows = [clip(sender.cmdline, room)] if sender.cmdline else []
-    if place := " in ".join(filter(None, [sender.exe, sender.unit])):
-        rows.append(clip(place, room))
-    shown = [f"{each.comm} ({each.pid or '?'})" for each in sender.ancestors]
-    while len(shown) > 1 and columns(f"started by {' < '.join(shown)}") > room:
-        shown.pop()
-    if shown:
-        rows.append(f"started by {' < '.join(shown)}")
-    return rows
+    place = sender.exe or sender.unit
+    if sender.exe and sender.unit:
+        place = msg("{program} in {unit}", program=sender.exe, unit=sender.unit)
+    rows = [each for each in (sender.cmdline, place) if each]
+    for index, each in enumerate(sender.ancestors[:_ANCESTORS]):
+        parent = msg("{name} (pid {pid})", name=each.comm, pid=each.pid or "?")
+        if index:
+            rows.append(msg("which was started by {process}", process=parent))
+        else:
+            rows.append(msg("started by {process}", process=parent))
+    return [clip(each, ROW_WIDTH) for each in rows]
 
 
 def _no_failure(report: Report) -> Explanation:
     job = report.job
-    state = {"running": "is running", "completed": "completed"}.get(job.state)
-    text = f"job {job.id} ({job.program}, started {times.brief(job.started)})"
-    if state:
-        warning = job.warnings[-1].summary if job.warnings and job.state == "running" else ""
-        clean = "" if job.past_failures else " No failure is on record."
-        summary = sentence(f"{text} {state}.{clean} {warning}")
-        return Explanation(summary, {"Left": gpu_leftover_rows(job), **_node_sections(report)})
+    name = msg(
+        "Job {id} ({program}, started {time})",
+        id=job.id,
+        program=job.program,
+        time=times.brief(job.started),
+    )
+    parts: list[str]
+    if job.state in ("running", "completed"):
+        is_running = job.state == "running"
+        parts = [
+            msg("{job} is running.", job=name) if is_running else msg("{job} completed.", job=name)
+        ]
+        parts += [] if job.past_failures else [msg("No failure is on record.")]
+        parts += [each.summary for each in job.warnings[-1:] if is_running]
+        sections = {"Leftovers": gpu_leftover_rows(job), **_node_sections(report)}
+        return Explanation(join(parts), sections)
     if silent := [node.name for node in getattr(report, "nodes", ()) if node.state == "silent"]:
         from rankwatch.model.folding import some_nodes
 
         names = some_nodes(silent)
         return Explanation(
-            sentence(f"{text} was running on {names}, which went silent. Its end is not known."),
+            msg(
+                "{job} was running on {nodes}, which stopped reporting. How the job ended is not "
+                "known.",
+                job=name,
+                nodes=names,
+            ),
             _node_sections(report),
-            advice=[f"Have an administrator look at {names}: power, console and network."],
+            advice=[
+                msg(
+                    "Ask an administrator to check the power, console and network of {nodes}.",
+                    nodes=names,
+                )
+            ],
         )
-    missing = next((f" Missing: {each.missing[0]}" for each in report.findings if each.missing), "")
-    summary = sentence(f"{text} has ended, but how is not known.{missing}")
-    return Explanation(summary, _node_sections(report))
+    parts = [msg("{job} has ended, but how is not known.", job=name)]
+    if missing := next((each.missing[0] for each in report.findings if each.missing), None):
+        parts.append(msg("Missing: {evidence}", evidence=missing))
+    return Explanation(join(parts), _node_sections(report))

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rankwatch.model.fleet import NodeRow
+from rankwatch.model.messages import msg
 from rankwatch.model.text import printable
 from rankwatch.render import times
-from rankwatch.render.layout import clip, table, wrap
+from rankwatch.render.layout import Words, clip, table, wrap
+from rankwatch.render.listings import HEADINGS
 
 if TYPE_CHECKING:
     from rankwatch.render.colour import Paint, Tone
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 _SHOWN_ID = 8
 _EXPLAINED = 3
 _TONES: dict[str, Tone] = {"bad": "bad", "suspect": "warning", "silent": "warning"}
+_STATES = Words(msg("bad"), msg("suspect"), msg("silent"), msg("ok"))
 # node-problem-detector keeps no more.
 _CHECK_WIDTH = 80
 _METRICS = {
@@ -27,25 +30,45 @@ _METRICS = {
 
 def render_nodes(nodes: list[NodeRow], width: int, paint: Paint) -> str:
     if not nodes:
-        return "No node has had a fault of its own in 28 days, and none is silent."
+        return msg("No node has caused a failure in 28 days, and none has stopped reporting.")
     rows = [
-        [node.host, node.state, *map(str, (node.faults, node.jobs, node.users)), _latest(node)]
+        [
+            node.host,
+            _STATES[node.state],
+            *map(str, (node.faults, node.jobs, node.users)),
+            _latest(node),
+        ]
         for node in nodes
     ]
-    header = ["NODE", "STATE", "FAULTS", "JOBS", "USERS", "LATEST"]
-    tones = {"STATE": [_TONES.get(node.state, "") for node in nodes]}
+    header = [HEADINGS[each] for each in ("NODE", "STATE", "FAULTS", "JOBS", "USERS", "LATEST")]
+    tones = {HEADINGS["STATE"]: [_TONES.get(node.state, "") for node in nodes]}
     lines = [table(header, rows, width, paint, tones)]
     for node in [node for node in nodes if node.faults][:_EXPLAINED]:
         lines += ["", paint(printable(node.host), "strong")]
         for gpu in node.gpus:
-            lines += wrap(f"{gpu.id}: {gpu.faults} of its {node.faults} faults", "  ")
+            lines += wrap(
+                msg(
+                    "{gpu}: {number} of the node's {total} faults",
+                    gpu=gpu.id,
+                    number=gpu.faults,
+                    total=node.faults,
+                ),
+                "  ",
+            )
         for fault in node.evidence:
-            start = f"{times.brief(fault.time)}, job {fault.job[:_SHOWN_ID]} of {fault.owner}"
-            lines += wrap(f"{start}: {fault.summary}", "  ", "    ")
+            text = msg(
+                "{time}, job {id} of {user}: {summary}",
+                time=times.brief(fault.time),
+                id=fault.job[:_SHOWN_ID],
+                user=fault.owner,
+                summary=fault.summary,
+            )
+            lines += wrap(text, "  ", "    ")
     return "\n".join(lines)
 
 
 def render_check(node: NodeRow) -> str:
+    """For a program to read, so it is not translated."""
     counts = f"faults={node.faults} jobs={node.jobs} users={node.users}"
     latest = f" {node.evidence[0].reason}" if node.faults else ""
     return clip(printable(f"{node.host} is {node.state}: {counts}{latest}"), _CHECK_WIDTH)
@@ -78,4 +101,4 @@ def render_metrics(nodes: list[NodeRow]) -> str:
 def _latest(node: NodeRow) -> str:
     if node.faults:
         return node.evidence[0].summary
-    return f"Last report: {times.brief(node.last_report)}"
+    return msg("Last report: {time}", time=times.brief(node.last_report))

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import re
+from functools import reduce
 
+from rankwatch.model.messages import msg
 from rankwatch.model.text import printable
 from rankwatch.render.colour import plain
 from rankwatch.render.language import translate
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
 
     from rankwatch.render.colour import Paint, Tone
 
 WIDTH = 80
+# An answer's rows, and the labels to their left.
+LABEL_WIDTH = 13
+ROW_WIDTH = WIDTH - LABEL_WIDTH
 # Of a table's last column.
 NARROWEST = 12
 # Chinese has no spaces. Its lines break anywhere, except that punctuation stays with its word.
@@ -24,8 +29,24 @@ _BESIDE_CJK = (
 )
 
 
+class Words(dict[str, str]):
+    """The messages that show ids. An id without one, as from a newer release, shows as itself."""
+
+    def __init__(self, *same_as_their_ids: str, **others: str) -> None:
+        super().__init__({str.__str__(each): each for each in same_as_their_ids}, **others)
+
+    def __missing__(self, key: str) -> str:
+        return key
+
+
+def series(facts: Iterable[str]) -> str:
+    """With commas between them. Chinese has another comma for those than for a list of names."""
+    return reduce(lambda start, last: msg("{facts}, {fact}", facts=start, fact=last), facts)
+
+
 def columns(text: str) -> int:
-    """Returns how many columns of a terminal it takes."""
+    """Returns how many columns of a terminal it takes, in the reader's language."""
+    text = translate(text)
     if text.isascii():
         return len(text)
     from rich.cells import cell_len  # late, since it is slow to import

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 
 from rankwatch.model.listings import EventRow, JobRow, RankRow
+from rankwatch.model.messages import msg
 from rankwatch.model.text import duration, rank_list, seconds_between, size, timestamp
 from rankwatch.render import times
 from rankwatch.render.colour import paint_start, plain
-from rankwatch.render.layout import NARROWEST, columns, table, wrap
+from rankwatch.render.layout import NARROWEST, Words, columns, table, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,12 +18,42 @@ if TYPE_CHECKING:
 
 # Enough for `why --job`, which takes the start of an id.
 SHOWN_ID = 8
+HEADINGS = Words(
+    msg("JOB"),
+    msg("NAME"),
+    msg("STARTED"),
+    msg("USER"),
+    msg("RANKS"),
+    msg("OUTCOME"),
+    msg("COMMAND"),
+    msg("STATE"),
+    msg("WORKERS"),
+    msg("LAST COLLECTIVE"),
+    msg("NODE"),
+    msg("FAULTS"),
+    msg("JOBS"),
+    msg("USERS"),
+    msg("LATEST"),
+)
+STATES = Words(
+    msg("running"),
+    msg("completed"),
+    msg("failed"),
+    msg("stalled"),
+    msg("waiting"),
+    msg("slow"),
+    msg("unknown"),
+    msg("growing"),
+    msg("ended"),
+    msg("done"),
+)
+_ROLES = Words(msg("launcher"))
 _RANK_COLUMNS: dict[str, Callable[[RankRow], str]] = {
     "JOB": lambda row: row.job[:SHOWN_ID],
     "USER": lambda row: row.user,
-    "RANK": lambda row: row.role if row.rank is None else str(row.rank),
+    "RANK": lambda row: _ROLES[row.role] if row.rank is None else str(row.rank),
     "PID": lambda row: str(row.pid),
-    "STATE": lambda row: _state(row),
+    "STATE": lambda row: STATES[_state(row)],
     "RSS": lambda row: "?" if row.rss is None else size(row.rss),
     "WORKERS": lambda row: str(row.workers) if row.role == "rank" else "",
     "GPU": lambda row: _gpu(row),
@@ -32,7 +63,6 @@ _RANK_COLUMNS: dict[str, Callable[[RankRow], str]] = {
 _OPTIONAL = ("GPU", "LAST COLLECTIVE")
 # On a narrow terminal.
 _FIRST_TO_GO = ("COMMAND", "WORKERS", "USER", "RSS")
-_LABELS = {"memory_warning": "Warning: ", "stall": "Stalled: "}
 _EVENT_TONES: dict[str, Tone] = {
     "death": "bad",
     "stall": "bad",
@@ -51,14 +81,14 @@ _STATE_TONES: dict[str, Tone] = {
 
 def render_jobs(jobs: list[JobRow], width: int, paint: Paint = plain) -> str:
     if not jobs:
-        return "No jobs are on record."
+        return msg("No jobs are on record.")
     rows = [
         [
             job.id[:SHOWN_ID],
             times.brief(job.started),
             job.user or "",
             str(job.world_size or "?"),
-            _outcome(job),
+            STATES[_outcome(job)],
             _without_interpreter(job.command),
         ]
         for job in jobs
@@ -68,21 +98,25 @@ def render_jobs(jobs: list[JobRow], width: int, paint: Paint = plain) -> str:
         header.insert(1, "NAME" if any(job.pod for job in jobs) else "SLURM")
         for row, job in zip(rows, jobs, strict=True):
             row.insert(1, "".join(job.names[-1:]))
-    return table(header, rows, width, paint, {"OUTCOME": _tones([_outcome(job) for job in jobs])})
+    tones = {HEADINGS["OUTCOME"]: _tones([_outcome(job) for job in jobs])}
+    return table([HEADINGS[each] for each in header], rows, width, paint, tones)
 
 
 def render_ranks(ranks: list[RankRow], width: int, paint: Paint = plain) -> str:
     if not ranks:
-        return "No jobs are running."
+        return msg("No jobs are running.")
     cells = {name: [column(row) for row in ranks] for name, column in _RANK_COLUMNS.items()}
     cells = {name: each for name, each in cells.items() if any(each) or name not in _OPTIONAL}
     for name in _FIRST_TO_GO:
         widths = (
-            max(map(columns, [each, *cells[each]])) + 2 for each in cells if each != "COMMAND"
+            max(map(columns, [HEADINGS[each], *cells[each]])) + 2
+            for each in cells
+            if each != "COMMAND"
         )
         if sum(widths) + (NARROWEST if "COMMAND" in cells else -2) > width:
             cells.pop(name, None)
-    header, rows = list(cells), [list(each) for each in zip(*cells.values(), strict=True)]
+    header = [HEADINGS[each] for each in cells]
+    rows = [list(each) for each in zip(*cells.values(), strict=True)]
     staying: dict[tuple[str, str], list[int]] = {}
     for row in ranks:
         if row.rank is not None and row.placement.reason:
@@ -90,9 +124,15 @@ def render_ranks(ranks: list[RankRow], width: int, paint: Paint = plain) -> str:
     notes = [
         line
         for (job, reason), numbers in staying.items()
-        for line in wrap(f"No cgroup of its own for {rank_list(numbers)}: {reason}.", f"{job}  ")
+        for line in wrap(
+            msg(
+                "No separate cgroup for {ranks}: {reason}.", ranks=rank_list(numbers), reason=reason
+            ),
+            f"{job}  ",
+        )
     ]
-    listing = table(header, rows, width, paint, {"STATE": _tones(cells["STATE"])})
+    tones = {HEADINGS["STATE"]: _tones([_state(row) for row in ranks])}
+    listing = table(header, rows, width, paint, tones)
     return "\n".join([listing, *[""] * bool(notes), *notes])
 
 
@@ -100,11 +140,19 @@ def render_events(events: list[EventRow], paint: Paint = plain) -> str:
     lines = []
     for event in events:
         heading = f"{times.brief(event.time)}  {event.job[:SHOWN_ID]}  "
-        wrapped = wrap(f"{_LABELS.get(event.kind, '')}{event.summary}", heading)
+        wrapped = wrap(_event(event), heading)
         lines += paint_start(
             wrapped, heading.rstrip(), _EVENT_TONES.get(event.kind, "warning"), paint
         )
-    return "\n".join(lines) or "No events are on record."
+    return "\n".join(lines) or msg("No events are on record.")
+
+
+def _event(event: EventRow) -> str:
+    if event.kind == "memory_warning":
+        return msg("Warning: {summary}", summary=event.summary)
+    if event.kind == "stall":
+        return msg("Stalled: {summary}", summary=event.summary)
+    return event.summary
 
 
 def _tones(states: list[str]) -> list[Tone]:
@@ -135,7 +183,8 @@ def _collective(row: RankRow) -> str:
         return ""
     age = duration(seconds_between(last.time, timestamp(time.time_ns())))
     amount = f" {size(last.size)}" if last.size else ""
-    return f"#{last.count}{'' if last.exact else '+'} {last.op}{amount}, {age} ago"
+    call = f"#{last.count}{'' if last.exact else '+'} {last.op}{amount}"
+    return msg("{call}, {duration} ago", call=call, duration=age)
 
 
 def _without_interpreter(command: str | None) -> str:

@@ -2,23 +2,23 @@
 
 from rankwatch.model import legacy, nodes
 from rankwatch.model.folding import some_nodes, some_ranks
+from rankwatch.model.messages import msg, plural
 from rankwatch.model.nodes import MergedReport, NodeState
 from rankwatch.model.report import Finding
 from rankwatch.model.text import duration
-from rankwatch.render.layout import clip
+from rankwatch.render.layout import ROW_WIDTH, clip
 
 # The most telling first.
 _STATES = {
-    nodes.SILENT: "no answer",
-    nodes.BEHIND: "nothing shipped since the failure",
-    nodes.SSH_FAILED: "ssh failed",
-    nodes.NO_RANKWATCH: "no rankwatch there",
-    nodes.BAD_REPLY: "no usable reply",
-    nodes.NO_RECORDS: "no daemon and no records",
-    nodes.NO_SUCH_JOB: "no such job",
+    nodes.SILENT: msg("no answer"),
+    nodes.BEHIND: msg("has sent nothing since the failure"),
+    nodes.SSH_FAILED: msg("ssh failed"),
+    nodes.NO_RANKWATCH: msg("rankwatch was not found"),
+    nodes.BAD_REPLY: msg("no usable reply"),
+    nodes.NO_RECORDS: msg("no daemon and no records"),
+    nodes.NO_SUCH_JOB: msg("no such job"),
 }
 _SAYS_IT_ALL = (nodes.NO_RANKWATCH, nodes.NO_SUCH_JOB)
-_ROOM = 69
 _ROOM_FOR_NAMES = 36
 _ROWS = 4
 _SHOWN_ID = 8
@@ -46,20 +46,22 @@ def name_findings(report: MergedReport, findings: list[Finding]) -> str:
     if findings[0].role == "rank" and findings[1:]:
         who = some_ranks([each.rank or 0 for each in findings])
     elif findings[0].role == "worker" and findings[1:]:
-        who = f"{len(findings):,} workers"
-    return f"{who} on {some_nodes(names)}"
+        who = plural(len(findings), "{count} worker", "{count} workers")
+    return msg("{process} on {nodes}", process=who, nodes=some_nodes(names))
 
 
 def _node_rows(report: MergedReport) -> list[str]:
     told = [each for each in report.nodes if each.state == nodes.IN_JOB]
     ranks = [rank for each in told for rank in each.ranks]
-    rows = []
+    rows: list[str] = []
     if told:
-        world = f" of {report.job.world_size:,}" if report.missing_ranks else ""
-        what = f"{some_ranks(ranks)}{world}" if ranks else "the job"
-        rows.append(f"{_names(told)}: {what}")
+        what = some_ranks(ranks) if ranks else msg("the job")
+        if ranks and report.missing_ranks:
+            what = msg("{ranks} of {total}", ranks=what, total=f"{report.job.world_size:,}")
+        rows.append(msg("{name}: {text}", name=_names(told), text=what))
     troubles = describe_states(report.nodes)
-    return rows + [clip(each, _ROOM if len(troubles) > 2 else 2 * _ROOM - 12) for each in troubles]
+    room = ROW_WIDTH if len(troubles) > 2 else 2 * ROW_WIDTH - 12
+    return rows + [clip(each, room) for each in troubles]
 
 
 def describe_states(states: list[NodeState]) -> list[str]:
@@ -88,9 +90,14 @@ def _clock_rows(report: MergedReport) -> list[str]:
         return []
     worst = max(off, key=lambda each: abs(each.clock_offset or 0))
     offset = worst.clock_offset or 0
-    how = f"{duration(abs(offset))} {'ahead' if offset > 0 else 'behind'}"
-    more = f" (the worst of {len(off):,})" if off[1:] else ""
-    return [f"{worst.name} is {how}{more}; times are corrected"]
+    gap = duration(abs(offset))
+    if offset > 0:
+        text = msg("{node} is {duration} ahead", node=worst.name, duration=gap)
+    else:
+        text = msg("{node} is {duration} behind", node=worst.name, duration=gap)
+    if off[1:]:
+        text = msg("{offset} (the worst of {number})", offset=text, number=f"{len(off):,}")
+    return [msg("{offset}; times are corrected", offset=text)]
 
 
 def _other_job_rows(report: MergedReport) -> list[str]:
@@ -98,13 +105,15 @@ def _other_job_rows(report: MergedReport) -> list[str]:
     if not others or report.subject:
         return []
     job = (others[0].other_job or "")[:_SHOWN_ID]
-    return [f"another failure on {some_nodes(each.name for each in others)}: see --job {job}"]
+    names = some_nodes(each.name for each in others)
+    return [msg("another failure on {nodes}: see --job {id}", nodes=names, id=job)]
 
 
 def _row(alike: list[NodeState]) -> str:
     reasons = {_reason(each) for each in alike}
-    reason = reasons.pop() if len(reasons) == 1 else "--json has the reasons"
-    return f"{_names(alike)}: {_STATES[alike[0].state]}" + (f" ({reason})" if reason else "")
+    reason = reasons.pop() if len(reasons) == 1 else msg("--json has the reasons")
+    row = msg("{name}: {text}", name=_names(alike), text=_STATES[alike[0].state])
+    return msg("{name} ({details})", name=row, details=reason) if reason else row
 
 
 def _reason(state: NodeState) -> str | None:

@@ -2,12 +2,16 @@
 
 from datetime import datetime
 
+from rankwatch.model.messages import msg
+
 
 def precise(time: str) -> str:
     """With the date, unless that is today's."""
     moment = datetime.fromisoformat(time).astimezone()
     clock = moment.strftime("%H:%M:%S.%f")[:-3]
-    return clock if moment.date() == datetime.now().date() else f"{clock} on {moment.date()}"
+    if moment.date() == datetime.now().date():
+        return clock
+    return msg("{clock} on {date}", clock=clock, date=moment.date())
 
 
 def brief(time: str | None) -> str:

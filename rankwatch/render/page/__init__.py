@@ -5,8 +5,12 @@ import hashlib
 from datetime import datetime
 
 from rankwatch.model.causes import is_failure
+from rankwatch.model.messages import join, msg, plural
 from rankwatch.model.report import Report
-from rankwatch.render.explanation import Explanation, explain
+from rankwatch.render.explanation import LABELS, Explanation, explain
+from rankwatch.render.language import language
+from rankwatch.render.layout import Words
+from rankwatch.render.listings import STATES
 from rankwatch.render.page.markup import Markup, bullets, joined, preformatted, section, tag
 from rankwatch.render.page.memory import memory_charts
 from rankwatch.render.page.pace import pace_charts
@@ -15,8 +19,8 @@ from rankwatch.render.page.style import STYLE
 from rankwatch.render.page.timeline import timeline
 
 # Each of these has a whole section here.
-_TOLD_IN_FULL = ("Doing", "Stacks", "Others", "Output", "Then", "Warned", "Unknown")
-_LABELS = {"Not": "Ruled out", "Left": "Left behind", "Again": "Before"}
+_TOLD_IN_FULL = ("Stack", "Stacks", "Meanwhile", "Output", "Later", "Warning", "Unknown")
+_CONFIDENCES = Words(msg("observed"), msg("inferred"), msg("unknown"))
 
 
 def render_page(report: Report, version: str) -> str:
@@ -31,7 +35,7 @@ def render_page(report: Report, version: str) -> str:
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=policy),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{report.job.program}: {told.summary}"),
+        tag("title", msg("{name}: {text}", name=report.job.program, text=told.summary)),
         tag("style", Markup(STYLE)),
     )
     charts = memory_charts(report, told.finding)
@@ -39,19 +43,26 @@ def render_page(report: Report, version: str) -> str:
     body = tag(
         "main",
         _verdict(report, told),
-        section("Evidence", _evidence(told)),
-        section("Memory", charts),
-        section("Pace", pace_charts(report)),
-        section("Order of events", timeline(report)),
+        section(msg("Details"), _evidence(told)),
+        section(msg("Memory"), charts),
+        section(msg("Pace"), pace_charts(report)),
+        section(msg("Order of events"), timeline(report)),
         stack_section(report, told),
-        section(f"Last output of {told.finding.name}", preformatted(output))
+        section(msg("Last output of {process}", process=told.finding.name), preformatted(output))
         if told.finding and output
         else "",
-        section("What is missing", _missing(report, told, has_charts=bool(charts))),
-        section("The job", _job(report)),
-        tag("footer", f"Made by rankwatch {version}. Times are in {_zone(report)}."),
+        section(msg("What is missing"), _missing(report, told, has_charts=bool(charts))),
+        section(msg("The job"), _job(report)),
+        tag(
+            "footer",
+            msg(
+                "Made by rankwatch {version}. Times are in {zone}.",
+                version=version,
+                zone=_zone(report),
+            ),
+        ),
     )
-    page = f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang='en')}"
+    page = f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang=language())}"
     return page.encode("ascii", "xmlcharrefreplace").decode()
 
 
@@ -60,18 +71,18 @@ def _verdict(report: Report, told: Explanation) -> Markup:
     state: str = "slow" if job.slow_now else job.state
     state = "stalled" if job.stall and job.state == "running" else state
     judged = told.stall if told.stall and not report.root_cause else about
-    badges = [tag("span", state, class_="badge")]
+    badges = [tag("span", STATES[state], class_="badge")]
     if judged and judged.cause and is_failure(judged.cause):
-        badges.append(tag("span", "cause: ", tag("code", judged.cause)))
-        badges += [tag("span", judged.confidence)] * (judged.cause != "unknown")
+        badges.append(tag("span", msg("cause: "), tag("code", judged.cause)))
+        badges += [tag("span", _CONFIDENCES[judged.confidence])] * (judged.cause != "unknown")
     advice = [tag("p", each) for each in told.advice]
     return tag(
         "header",
         tag("p", *badges, class_="badges"),
-        tag("p", " ".join(told.preface)) if told.preface else "",
+        tag("p", join(told.preface)) if told.preface else "",
         tag("h1", told.summary),
         *(tag("p", each, class_="quiet") for each in [told.when, *told.postscript] if each),
-        tag("div", tag("h2", "What to try"), *advice, class_="advice") if advice else "",
+        tag("div", tag("h2", msg("What to try")), *advice, class_="advice") if advice else "",
         class_={"failed": "bad", "stalled": "bad", "completed": "good"}.get(state),
     )
 
@@ -79,7 +90,7 @@ def _verdict(report: Report, told: Explanation) -> Markup:
 def _evidence(told: Explanation) -> Markup:
     return _definitions(
         {
-            _LABELS.get(label, label): [
+            LABELS[label]: [
                 tag("span", row, class_="figures") if label == "Memory" else row for row in rows
             ]
             for label, rows in told.sections.items()
@@ -91,12 +102,14 @@ def _evidence(told: Explanation) -> Markup:
 def _missing(report: Report, told: Explanation, has_charts: bool) -> Markup:
     finding = told.finding
     missing = [*told.sections.get("Unknown", []), *(told.stall.missing if told.stall else [])]
-    if not has_charts:
-        why = "a log has none" if report.tier is None else "no rank was sampled twice"
-        missing.append(f"A history of memory: {why}.")
+    if not has_charts and report.tier is None:
+        missing.append(msg("A history of memory: a log has none."))
+    elif not has_charts:
+        missing.append(msg("A history of memory: no rank was sampled twice."))
     if finding and is_failure(finding.cause):
-        missing += [f"The Python stack of {finding.name}."] * (not finding.stack)
-        missing += [f"The last output of {finding.name}."] * (finding.output is None)
+        name = finding.name
+        missing += [msg("The Python stack of {process}.", process=name)] * (not finding.stack)
+        missing += [msg("The last output of {process}.", process=name)] * (finding.output is None)
     return bullets(list(dict.fromkeys(missing))) if missing else Markup()
 
 
@@ -104,26 +117,31 @@ def _job(report: Report) -> Markup:
     job = report.job
     hosts = sorted({each.host for each in report.findings if each.host})
     facts = {
-        "Id": job.id if report.tier else None,
-        "Command": job.command and tag("code", job.command),
-        "User": job.user,
-        "Host": ", ".join(hosts) if len(hosts) <= 8 else f"{len(hosts):,} hosts",
-        "Launcher": job.launcher,
-        "Ranks": job.world_size and f"{job.world_size:,}",
-        "Slurm job": job.slurm_job,
-        "Watched": report.tier and f"in the {report.tier} tier",
-        "Retry": _judgement(
-            report.retry_can_help, "Can help", "Will not help", report.retry_reason
+        msg("Id"): job.id if report.tier else None,
+        msg("Command"): job.command and tag("code", job.command),
+        msg("User"): job.user,
+        msg("Host"): ", ".join(hosts)
+        if len(hosts) <= 8
+        else plural(len(hosts), "{count} host", "{count} hosts"),
+        msg("Launcher"): job.launcher,
+        msg("Ranks"): job.world_size and f"{job.world_size:,}",
+        msg("Slurm job"): job.slurm_job,
+        msg("Watched"): report.tier and msg("in the {tier} tier", tier=report.tier),
+        msg("Retry"): _judgement(
+            report.retry_can_help, msg("Can help."), msg("Will not help."), report.retry_reason
         ),
-        "Node": _judgement(
-            report.avoid_node, "Avoid it", "No need to avoid it", report.avoid_node_reason
+        msg("Node"): _judgement(
+            report.avoid_node,
+            msg("Avoid it."),
+            msg("No need to avoid it."),
+            report.avoid_node_reason,
         ),
     }
     return _definitions({label: [fact] for label, fact in facts.items() if fact})
 
 
 def _judgement(answer: bool | None, yes: str, no: str, reason: str | None) -> str | None:
-    return None if answer is None else f"{yes if answer else no}. {reason or ''}"
+    return None if answer is None else join([yes if answer else no, reason or ""])
 
 
 def _definitions(rows_by_label: dict[str, list[str]]) -> Markup:

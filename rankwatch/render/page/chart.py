@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from rankwatch.model.listings import level_at
-from rankwatch.render.layout import clip
+from rankwatch.model.messages import msg
+from rankwatch.render.layout import clip, columns
 from rankwatch.render.page.markup import Markup, tag
 
 Curve = list[tuple[float, int]]
@@ -23,9 +24,9 @@ class Quantity(NamedTuple):
     units: list[tuple[str, int]]  # the largest first
 
 
-BYTES = Quantity("Memory", _SIZE_UNITS)
-STEP_TIME = Quantity("Pace", [("s", 1_000_000), ("ms", 1000)])  # in microseconds
-PER_CENT = Quantity("Waiting", [("%", 100)])  # in hundredths of one
+BYTES = Quantity(msg("Memory"), _SIZE_UNITS)
+STEP_TIME = Quantity(msg("Pace"), [("s", 1_000_000), ("ms", 1000)])  # in microseconds
+PER_CENT = Quantity(msg("Waiting"), [("%", 100)])  # in hundredths of one
 
 
 class Series(NamedTuple):
@@ -78,8 +79,12 @@ def draw(chart: Chart) -> Markup:
         shapes.append(tag("text", clip(limit[1], 80), x=_LEFT + 6, y=y - 6, class_="limit-name"))
     legend = [tag("li", each.label, class_=each.style) for each in series]
     if chart.limit and not limit:
-        legend.append(tag("li", f"{chart.limit[1]}, above this chart", class_="beyond"))
-    description = f"{chart.quantity.name} over time. {chart.title}"
+        legend.append(
+            tag("li", msg("{limit}, above this chart", limit=chart.limit[1]), class_="beyond")
+        )
+    description = msg(
+        "{quantity} over time. {title}", quantity=chart.quantity.name, title=chart.title
+    )
     return tag(
         "figure",
         tag("h3", chart.title) if chart.title else "",
@@ -108,7 +113,7 @@ def _marks(marks: list[tuple[float, str]], scale: _Scale) -> list[Markup]:
         shapes.append(tag("line", x1=x, x2=x, y1=_TOP - 6, y2=_BOTTOM, class_="mark"))
         right = min(x, free_until)
         shapes.append(tag("text", label, x=right, y=_TOP - 10, text_anchor="end"))
-        free_until = right - 10 * len(label) - 6
+        free_until = right - 10 * columns(label) - 6
     return shapes
 
 
@@ -125,7 +130,7 @@ def _time_axis(scale: _Scale, origin: float) -> list[Markup]:
     shapes, first = [], scale.start - origin
     for seconds, label in _ticks(first, first + scale.span, _TIME_UNITS):
         x = scale.x(origin + seconds)
-        text = label if seconds else "start" if first >= 0 else "end"
+        text = label if seconds else msg("start") if first >= 0 else msg("end")
         shapes.append(tag("line", x1=x, x2=x, y1=_BOTTOM, y2=_BOTTOM + 5, class_="grid"))
         shapes.append(tag("text", text, x=x, y=_BOTTOM + 19, text_anchor="middle"))
     return shapes
@@ -138,4 +143,16 @@ def _ticks(low: float, high: float, units: list[tuple[str, int]]) -> list[tuple[
     power = 10.0 ** math.floor(math.log10(least))
     step = next(power * each for each in (1, 2, 5, 10) if power * each >= least)
     counts = range(math.ceil(low / unit / step), math.floor(high / unit / step) + 1)
-    return [(each * step * unit, f"{each * step:g} {name}" if each else "0") for each in counts]
+    return [
+        (each * step * unit, _amount(f"{each * step:g}", name) if each else "0") for each in counts
+    ]
+
+
+def _amount(number: str, unit: str) -> str:
+    return {
+        "days": msg("{number} days", number=number),
+        "h": msg("{number} h", number=number),
+        "min": msg("{number} min", number=number),
+        "s": msg("{number} s", number=number),
+        "ms": msg("{number} ms", number=number),
+    }.get(unit) or f"{number} {unit}"

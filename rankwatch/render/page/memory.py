@@ -6,6 +6,7 @@ from rankwatch.model.causes import cause_info, is_failure
 from rankwatch.model.folding import some_ranks
 from rankwatch.model.listings import Limit, held_over_time, level_at, nearest_limit
 from rankwatch.model.memory import is_within
+from rankwatch.model.messages import join, msg
 from rankwatch.model.report import Finding, Report
 from rankwatch.model.text import name_cgroup, seconds_of, size
 from rankwatch.render.page.chart import COLOURS, Chart, Curve, Series, draw
@@ -17,9 +18,9 @@ _LARGEST_SHOWN = 2
 _WITH_THEIR_SUM = 4
 # A spike at the end of a longer run would be a few pixels wide.
 _LONG_RUN, _CLOSE_UP = 300, 60
-_COUNTED = (
-    "The figures are each curve's highest. A rank counts with its workers and without page cache; "
-    "shared memory counts in each rank that uses it."
+_COUNTED = msg(
+    "Each number is the peak of its curve. A rank's memory includes its workers, but not page "
+    "cache. Shared memory counts in each rank that uses it."
 )
 
 
@@ -48,29 +49,26 @@ def memory_charts(report: Report, about: Finding | None) -> Markup:
     limit = _limit(about if about and is_about_lead else lead)
     sums = _sums(ranks, lead, limit)
     singly = _each_rank(ranks, culprit) if len(ranks) <= COLOURS else _spread(ranks, culprit)
+    line = (limit.size, _name(limit)) if limit else None
     if len(ranks) <= _WITH_THEIR_SUM or not sums:
-        views = {"": singly + sums}
+        views = [("", singly + sums, line)]
     else:
-        views = {"All ranks": sums, "Each rank": singly}
+        views = [(msg("All ranks"), sums, line), (msg("Each rank"), singly, None)]
 
-    curves = [each.curve for series in views.values() for each in series]
+    curves = [each.curve for _, series, _ in views for each in series]
     start, end = min(each[0][0] for each in curves), max(each[-1][0] for each in curves)
     origin = min(seconds_of(report.job.started), start) if report.job.started else start
     marks = _marks(report)
     end = max([end, *(time for time, _ in marks if time < end + _CLOSE_UP)])
-    line = (limit.size, f"{_name(limit)}: {size(limit.size)}") if limit else None
-    charts = [
-        Chart(title, series, None if title == "Each rank" else line, marks, origin, origin, end)
-        for title, series in views.items()
-    ]
+    charts = [Chart(*view, marks, origin, origin, end) for view in views]
     if end - origin > _LONG_RUN:
         charts.append(
-            charts[-1]._replace(title="The last minute", origin=end, start=end - _CLOSE_UP)
+            charts[-1]._replace(title=msg("The last minute"), origin=end, start=end - _CLOSE_UP)
         )
     spans_hosts = len({each.host for each in report.findings}) > 1
-    where = f"On {lead.host} only. " if spans_hosts else ""
-    unknown = "" if limit else "The limit is not known. "
-    return joined(*map(draw, charts), tag("p", where, unknown, _COUNTED, class_="quiet"))
+    notes = [msg("On {host} only.", host=lead.host)] * spans_hosts
+    notes += [msg("The limit is not known.")] * (not limit)
+    return joined(*map(draw, charts), tag("p", join([*notes, _COUNTED]), class_="quiet"))
 
 
 def _stands_out(report: Report, finding: Finding) -> bool:
@@ -90,16 +88,18 @@ def _limit(finding: Finding) -> Limit | None:
 
 
 def _name(limit: Limit) -> str:
-    return f"Limit of {name_cgroup(limit.cgroup)}" if limit.cgroup else "The host's RAM"
+    if not limit.cgroup:
+        return msg("The host's RAM: {size}", size=size(limit.size))
+    return msg("Limit of {cgroup}: {size}", cgroup=name_cgroup(limit.cgroup), size=size(limit.size))
 
 
 def _marks(report: Report) -> list[tuple[float, str]]:
     root, stall = report.root_cause, report.job.stall
-    moments = [(each.time, "warned") for each in report.job.warnings[-1:]]
+    moments = [(each.time, msg("warned")) for each in report.job.warnings[-1:]]
     if stall:
-        moments.append((stall.since, "stalled"))
+        moments.append((stall.since, msg("stalled")))
     if root and root.time and not (stall and stall.since == root.time):
-        moments.append((root.time, "failure"))
+        moments.append((root.time, msg("failure")))
     return [(seconds_of(time), label) for time, label in moments]
 
 
@@ -116,7 +116,7 @@ def _series(rank: Finding, style: str) -> Series:
 
 def _measured(name: str, curve: Curve, style: str) -> Series:
     """By its peak, since a rank frees its memory as it exits."""
-    return Series(f"{name}: {size(_peak(curve))}", curve, style)
+    return Series(msg("{name}: {text}", name=name, text=size(_peak(curve))), curve, style)
 
 
 def _peak(curve: Curve) -> int:
@@ -139,8 +139,10 @@ def _spread(ranks: list[Finding], culprit: Finding | None) -> list[Series]:
     by_size = sorted(zip(curves, ranks, strict=True), key=lambda pair: -_peak(pair[0]))
     largest = [rank for _, rank in by_size if rank is not culprit][:_LARGEST_SHOWN]
     return [
-        Series(f"range of {len(ranks):,} ranks", highest, "band", floor=lowest),
-        _measured("median", middle, "total"),
+        Series(
+            msg("range of {number} ranks", number=f"{len(ranks):,}"), highest, "band", floor=lowest
+        ),
+        _measured(msg("median"), middle, "total"),
         *_each_rank([*largest, *filter(None, [culprit])], culprit),
     ]
 
@@ -152,7 +154,7 @@ def _sums(ranks: list[Finding], lead: Finding, limit: Limit | None) -> list[Seri
     series = []
     if len(under) > 1 and (total := _total(under, lead)):
         who = some_ranks([each.rank or 0 for each in under])
-        series.append(_measured(f"{who} together", total, "total"))
+        series.append(_measured(msg("{ranks} together", ranks=who), total, "total"))
     everything: Curve = []
     if limit and not cgroup:
         everything = [
@@ -164,7 +166,7 @@ def _sums(ranks: list[Finding], lead: Finding, limit: Limit | None) -> list[Seri
         ]
     # Far from the limit it explains nothing, and would only flatten the ranks.
     if limit and everything and _peak(everything) > limit.size / 2:
-        label = "everything under the limit" if cgroup else "everything on the host"
+        label = msg("everything under the limit") if cgroup else msg("everything on the host")
         series.append(_measured(label, everything, "everything"))
     return series
 

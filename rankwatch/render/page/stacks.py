@@ -1,6 +1,7 @@
 """The traceback, or where the ranks stand."""
 
 from rankwatch.model.folding import some_ranks
+from rankwatch.model.messages import join, msg, plural
 from rankwatch.model.report import Finding, Frame, Report, Stall
 from rankwatch.model.text import duration, is_library, sentence
 from rankwatch.render.explanation import Explanation
@@ -14,12 +15,16 @@ _THREADS = 16
 def stack_section(report: Report, told: Explanation) -> Markup:
     finding = told.finding
     if told.stall and not report.root_cause:
-        return section("Where the ranks are", *_groups(report, told.stall, None))
+        return section(msg("Where the ranks are"), *_groups(report, told.stall, None))
     if not finding:
         return Markup()
     others = _groups(report, told.stall, finding) if told.stall else []
-    title = f"{'Traceback' if finding.exception else 'Stack'} of {finding.name}"
-    return joined(section(title, *_own(finding)), section("Where the other ranks were", *others))
+    title = msg("Stack of {process}", process=finding.name)
+    if finding.exception:
+        title = msg("Traceback of {process}", process=finding.name)
+    return joined(
+        section(title, *_own(finding)), section(msg("Where the other ranks were"), *others)
+    )
 
 
 def _own(finding: Finding) -> list[str]:
@@ -31,19 +36,26 @@ def _own(finding: Finding) -> list[str]:
         parts += [tag("p", _caveats(finding), class_="quiet"), _frames(finding.stack)]
     others = [each for each in finding.threads[1:] if each.stack]
     for thread in others[:_THREADS]:
-        name = f"Thread {thread.name}{' (main)' * thread.main}{', in part' * (not thread.complete)}"
+        name = msg("Thread {name}", name=thread.name)
+        name = msg("{thread} (main)", thread=name) if thread.main else name
+        name = name if thread.complete else msg("{thread}, incomplete", thread=name)
         parts.append(tag("details", tag("summary", name), _frames(thread.stack)))
-    return [*parts, _left_out(len(others) - _THREADS, "threads")]
+    if (more := len(others) - _THREADS) > 0:
+        note = plural(
+            more, "{count} more thread is in why --json.", "{count} more threads are in why --json."
+        )
+        parts.append(tag("p", note, class_="quiet"))
+    return parts
 
 
 def _caveats(finding: Finding) -> str:
-    notes = ["Innermost call first; your own code is in bold."]
+    notes = [msg("Innermost call first; your own code is in bold.")]
     if finding.stack_age:
-        notes.append(f"Sampled {duration(finding.stack_age)} earlier.")
+        notes.append(msg("Sampled {duration} earlier.", duration=duration(finding.stack_age)))
     for thread in finding.threads[:1]:
-        notes += [f"In thread {thread.name}."] * (not thread.main)
-        notes += ["The rest could not be read."] * (not thread.complete)
-    return " ".join(notes)
+        notes += [msg("In thread {name}.", name=thread.name)] * (not thread.main)
+        notes += [msg("The rest could not be read.")] * (not thread.complete)
+    return join(notes)
 
 
 def _groups(report: Report, stall: Stall, without: Finding | None) -> list[str]:
@@ -52,13 +64,12 @@ def _groups(report: Report, stall: Stall, without: Finding | None) -> list[str]:
     for group in groups[:_GROUPS]:
         who = sentence(some_ranks([each.rank or 0 for each in group]))
         parts += [tag("h3", who), _frames(group[0].stack)]
-    return [*parts, _left_out(len(groups) - _GROUPS, "groups")]
-
-
-def _left_out(count: int, what: str) -> str:
-    return (
-        tag("p", f"{count:,} more {what} are in why --json.", class_="quiet") if count > 0 else ""
-    )
+    if (more := len(groups) - _GROUPS) > 0:
+        note = plural(
+            more, "{count} more group is in why --json.", "{count} more groups are in why --json."
+        )
+        parts.append(tag("p", note, class_="quiet"))
+    return parts
 
 
 def _frames(stack: list[Frame]) -> Markup:

@@ -5,6 +5,7 @@ STYLE = """
   color-scheme: light dark;
   --paper: #fff; --panel: #f4f5f7; --ink: #1c2128; --quiet: #59636e; --rule: #d8dce1;
   --bad: #c62828; --good: #1a7f37;
+  --cjk: "PingFang SC", "Microsoft YaHei", "Noto Sans CJK SC";
 }
 @media screen and (prefers-color-scheme: dark) {
   :root {
@@ -14,7 +15,7 @@ STYLE = """
 }
 body {
   margin: 0; background: var(--paper); color: var(--ink);
-  font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere;
+  font: 15px/1.5 system-ui, var(--cjk), sans-serif; overflow-wrap: anywhere;
 }
 main { max-width: 54rem; margin: 0 auto; padding: 1.5rem 1rem 2rem; }
 h1 { font-size: 1.45rem; line-height: 1.3; margin: .5rem 0; }
@@ -23,7 +24,9 @@ h3 { font-size: 1rem; margin: .75rem 0 .25rem; }
 p, ul { margin: .4rem 0; }
 section, footer { margin-top: 1.25rem; padding-top: 1rem; border-top: 1px solid var(--rule); }
 footer, dt, .quiet, .time, .badges { color: var(--quiet); }
-code, pre, .stack, .figures { font: 13px/1.6 ui-monospace, "DejaVu Sans Mono", monospace; }
+code, pre, .stack, .figures {
+  font: 13px/1.6 ui-monospace, "DejaVu Sans Mono", monospace, var(--cjk);
+}
 pre, .figures { white-space: pre-wrap; }
 pre, .stack, .advice { background: var(--panel); border-radius: 6px; padding: .7rem 1rem; }
 pre, .stack { margin: .4rem 0; }

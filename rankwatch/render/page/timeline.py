@@ -3,8 +3,11 @@
 from datetime import datetime
 
 from rankwatch.model.folding import some_ranks
+from rankwatch.model.messages import msg, plural
 from rankwatch.model.report import Finding, Report
 from rankwatch.model.text import duration, seconds_between, sentence
+from rankwatch.render.language import translate
+from rankwatch.render.later_events import how_it_ended
 from rankwatch.render.page.markup import Markup, joined, tag
 
 _MOST_ROWS = 40
@@ -26,7 +29,7 @@ def timeline(report: Report) -> Markup:
     rows, day = [], None
     for event in shown:
         moment = datetime.fromisoformat(event.time).astimezone() if event.time else None
-        clock = moment.strftime("%H:%M:%S.%f")[:-3] if moment else "not known"
+        clock = moment.strftime("%H:%M:%S.%f")[:-3] if moment else msg("not known")
         date = tag("div", str(moment.date())) if moment and moment.date() != day else ""
         day = moment.date() if moment else day
         rows.append(
@@ -35,7 +38,7 @@ def timeline(report: Report) -> Markup:
                 tag("td", date, clock, class_="time"),
                 tag(
                     "td",
-                    "root cause" if event.is_root else _offset(origin, event.time),
+                    msg("root cause") if event.is_root else _offset(origin, event.time),
                     class_="time",
                 ),
                 tag("td", event.text),
@@ -43,7 +46,8 @@ def timeline(report: Report) -> Markup:
             )
         )
     left_out = len(events) - len(shown)
-    note = tag("p", f"{left_out:,} more are in why --json.", class_="quiet") if left_out else ""
+    more = plural(left_out, "{count} more is in why --json.", "{count} more are in why --json.")
+    note = tag("p", more, class_="quiet") if left_out else ""
     return joined(tag("table", tag("tbody", *rows)), note) if rows else Markup()
 
 
@@ -51,23 +55,29 @@ def _offset(origin: str | None, time: str | None) -> str:
     if not origin or not time or origin == time:
         return ""
     seconds = seconds_between(origin, time)
-    return f"{'+' if seconds > 0 else '-'}{duration(abs(seconds))}"
+    return f"{'+' if seconds > 0 else '-'}{translate(duration(abs(seconds)))}"
 
 
 def _of_the_job(report: Report) -> list[_Event]:
     job, root = report.job, report.root_cause
-    events = [_Event(job.started, f"The job started: {job.program}.")] if job.started else []
-    events += [_Event(each.time, f"Warning: {each.summary}") for each in job.warnings]
+    start = msg("The job started: {program}.", program=job.program)
+    events = [_Event(job.started, start)] if job.started else []
+    events += [
+        _Event(each.time, msg("Warning: {summary}", summary=each.summary)) for each in job.warnings
+    ]
     if (stall := job.stall or job.waiting) and not (root and root.time == stall.since):
         events.append(_Event(stall.since, stall.summary))
     events += [_Event(job.slow.since, job.slow.summary)] if job.slow else []
     errors = {
-        (error.time, f"GPU {gpu.pci if gpu.index is None else gpu.index}: {error.meaning}"): None
+        (error.time, gpu.pci if gpu.index is None else gpu.index, error.meaning): None
         for finding in report.findings
         for gpu in finding.gpus
         for error in gpu.errors
     }
-    return events + [_Event(*each) for each in errors]
+    return events + [
+        _Event(time, msg("{name}: {text}", name=f"GPU {gpu}", text=meaning))
+        for time, gpu, meaning in errors
+    ]
 
 
 def _of_findings(report: Report) -> list[_Event]:
@@ -86,9 +96,8 @@ def _of_findings(report: Report) -> list[_Event]:
         events.append(_Event(time, joined(first.summary, _likewise(time, others)), is_root))
         end = first.exit
         if is_root and time and end and end.time and seconds_between(time, end.time) >= 0.1:
-            how = f"died of {end.signal}" if end.signal else "exited"
-            status = "" if end.code is None or end.signal else f" with status {end.code}"
-            events.append(_Event(end.time, sentence(f"{first.name} {how}{status}.")))
+            text = msg("{process} {predicate}", process=first.name, predicate=how_it_ended(end))
+            events.append(_Event(end.time, sentence(msg("{text}.", text=text))))
     return events
 
 
@@ -98,8 +107,14 @@ def _likewise(since: str | None, others: list[Finding]) -> str:
     role, ranks = others[0].role, [each.rank for each in others if each.rank is not None]
     if role == "rank" and len(ranks) == len(others):
         who = some_ranks(ranks)
+    elif role == "worker":
+        who = plural(len(others), "{count} more worker", "{count} more workers")
+    elif role == "launcher":
+        who = plural(len(others), "{count} more launcher", "{count} more launchers")
     else:
-        who = f"{len(others):,} more {role}{'s' * (len(others) > 1)}"
-    last = max((each.time for each in others if each.time), default=None)
-    within = f", within {duration(seconds_between(since, last))}" if since and last else ""
-    return tag("div", f"Likewise {who}{within}.", class_="quiet")
+        who = plural(len(others), "{count} more rank", "{count} more ranks")
+    text = msg("The same for {processes}.", processes=who)
+    if since and (last := max((each.time for each in others if each.time), default=None)):
+        span = duration(seconds_between(since, last))
+        text = msg("The same for {processes}, within {duration}.", processes=who, duration=span)
+    return tag("div", text, class_="quiet")

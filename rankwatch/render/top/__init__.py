@@ -3,8 +3,10 @@
 from datetime import datetime
 
 from rankwatch.model.listings import RankRow
+from rankwatch.model.messages import msg, plural
 from rankwatch.model.record import Record
-from rankwatch.render.layout import clip, columns, wrap
+from rankwatch.render.language import translate
+from rankwatch.render.layout import clip, columns, series, wrap
 from rankwatch.render.top.jobs import JobView, Line, is_troubled, jobs_of
 from rankwatch.render.top.rank_table import RankTable
 
@@ -34,7 +36,7 @@ def render_frame(reading: Reading, width: int, height: int | None, unicode: bool
     jobs = jobs_of(reading.rows, reading.time)
     top = [_title(reading, jobs, is_live=height is not None)]
     if reading.problem:
-        problem = wrap(f"Not up to date: {reading.problem}", width=width)
+        problem = wrap(msg("Not up to date: {problem}", problem=reading.problem), width=width)
         top += [[(line, "bad")] for line in problem[:2]]
     if jobs:
         table = RankTable([row for job in jobs for row in job.ranks], reading.time, width, unicode)
@@ -42,17 +44,19 @@ def render_frame(reading: Reading, width: int, height: int | None, unicode: bool
         blocks = [_entries(job, table, width) for job in jobs]
         lines = top + _fitted(blocks, None if height is None else height - len(top))
     else:
-        under = " under `rankwatch run`" if reading.from_store else ""
-        lines = [*top, [], [(f"No jobs are running{under}.", "")]]
+        idle = msg("No jobs are running.")
+        if reading.from_store:
+            idle = msg("No jobs are running under `rankwatch run`.")
+        lines = [*top, [], [(idle, "")]]
     return [_cropped(line, width) for line in lines[:height]]
 
 
 def _title(reading: Reading, jobs: list[JobView], is_live: bool) -> Line:
     clock = datetime.fromisoformat(reading.time).astimezone().strftime("%H:%M:%S")
     ranks = sum(len(job.ranks) for job in jobs)
-    facts = [clock, f"{_count(len(jobs), 'job')}, {_count(ranks, 'rank')}"]
-    facts += ["no daemon: from your store"] * reading.from_store + ["q quits"] * is_live
-    return [("rankwatch", "strong"), ("".join(f"  {each}" for each in facts), "")]
+    facts = [clock, series([_jobs(len(jobs)), _ranks(ranks)])]
+    facts += [msg("no daemon: from your store")] * reading.from_store + [msg("q quits")] * is_live
+    return [("rankwatch", "strong"), ("".join(f"  {translate(each)}" for each in facts), "")]
 
 
 def _entries(job: JobView, table: RankTable, width: int) -> list[_Entry]:
@@ -80,10 +84,14 @@ def _fitted(blocks: list[list[_Entry]], room: int | None) -> list[Line]:
     ranks = [each for each in entries if each.rank and each not in kept]
     jobs = sum(kept.isdisjoint(block) for block in blocks)
     troubled = sum(each.order < _HEALTHY_RANK for each in ranks)
-    hidden = _count(len(ranks), "rank") if ranks else _count(len(entries) - len(kept), "line")
-    hidden += f" ({troubled:,} in trouble)" * bool(troubled)
-    hidden += f" and {_count(jobs, 'job')}" * bool(jobs)
-    footer: Line = [(f"{hidden} hidden; --once prints all", "warning" if troubled else "label")]
+    lines = plural(len(entries) - len(kept), "{count} line", "{count} lines")
+    hidden = _ranks(len(ranks)) if ranks else lines
+    if troubled:
+        hidden = msg("{ranks} ({number} in trouble)", ranks=hidden, number=f"{troubled:,}")
+    if jobs:
+        hidden = msg("{ranks} and {jobs}", ranks=hidden, jobs=_jobs(jobs))
+    text = msg("{things} hidden; --once prints all", things=hidden)
+    footer: Line = [(text, "warning" if troubled else "label")]
     return [*(each.line for each in entries if each in kept), footer]
 
 
@@ -99,5 +107,9 @@ def _cropped(line: Line, width: int) -> Line:
     return cropped
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def _jobs(count: int) -> str:
+    return plural(count, "{count} job", "{count} jobs")
+
+
+def _ranks(count: int) -> str:
+    return plural(count, "{count} rank", "{count} ranks")

@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, TypeAlias
 
 from rankwatch.model.listings import Limit, RankRow
+from rankwatch.model.messages import msg
 from rankwatch.model.report import MemoryWarning
 from rankwatch.model.text import duration, name_cgroup, seconds_between, size
-from rankwatch.render.layout import clip
+from rankwatch.render.explanation import name_step
+from rankwatch.render.language import translate
+from rankwatch.render.layout import clip, series
 from rankwatch.render.listings import SHOWN_ID
 
 if TYPE_CHECKING:
@@ -52,34 +55,37 @@ class JobView:
 
     def heading(self) -> Line:
         job = self._any
-        facts = [f"user {job.user}"]
+        facts: list[str] = [msg("user {user}", user=job.user)]
         if job.started:
-            facts.append(f"for {duration(seconds_between(job.started, self.now))}")
+            since = duration(seconds_between(job.started, self.now))
+            facts.append(msg("started {duration} ago", duration=since))
         if step := next((each.step for each in self.ranks if each.step), None):
-            facts.append(f"step {step.number:,}" + (f"/{step.total:,}" if step.total else ""))
+            facts.append(name_step(step))
         line: Line = [
             (f"{job.job[:SHOWN_ID]} {clip(job.program or '?', _LONGEST_NAME)}", "strong"),
-            (f"  {', '.join(facts)}", ""),
+            (f"  {translate(series(facts))}", ""),
         ]
         sampled = max((each.sampled for each in self._living if each.sampled), default=self.now)
         if (age := seconds_between(sampled, self.now)) > _STALE_SECONDS:
-            line.insert(1, (f"  as of {duration(age)} ago", "warning"))
+            stale = msg("data is {duration} old", duration=duration(age))
+            line.insert(1, (f"  {translate(stale)}", "warning"))
         return line
 
     def notes(self) -> list[tuple[str, Tone]]:
         job = self._any
         notes: list[tuple[str, Tone]] = []
         if job.failure_summary:
-            notes.append((f"Failed: {job.failure_summary}", "bad"))
+            notes.append((msg("Failed: {summary}", summary=job.failure_summary), "bad"))
         elif job.stall_summary:
-            notes.append((f"Stalled: {job.stall_summary}", "bad"))
+            notes.append((msg("Stalled: {summary}", summary=job.stall_summary), "bad"))
         elif job.waiting_summary:
-            notes.append((f"Waiting: {job.waiting_summary}", ""))
+            notes.append((msg("Waiting: {summary}", summary=job.waiting_summary), ""))
         elif job.slow_summary:
             notes.append((job.slow_summary, "warning"))
         if warning := _warning(job, self.now):
             age = duration(seconds_between(warning.time, self.now))
-            notes.append((f"Warned {age} ago: {warning.summary}", "warning"))
+            text = msg("Warning {duration} ago: {summary}", duration=age, summary=warning.summary)
+            notes.append((text, "warning"))
         return notes
 
     def limit_lines(self) -> list[Line]:
@@ -123,12 +129,14 @@ def _warning(row: RankRow, now: str) -> MemoryWarning | None:
 
 
 def _limit_line(limit: Limit) -> Line:
-    name = clip(name_cgroup(limit.cgroup), _LONGEST_NAME - 4) if limit.cgroup else "the host"
+    where = msg("on the host")
+    if limit.cgroup:
+        where = msg("in {cgroup}", cgroup=clip(name_cgroup(limit.cgroup), _LONGEST_NAME - 4))
+    used = "?" if limit.used is None else size(limit.used)
+    usage = translate(msg("{used} of {total}", used=used, total=size(limit.size)))
     if limit.used is None:
-        return [(f"  ? of {size(limit.size)} in {name}", "")]
+        return [(f"  {usage} {translate(where)}", "")]
     share = limit.used / limit.size
     cache = "?" if limit.page_cache is None else size(limit.page_cache)
-    return [
-        (f"  {size(limit.used)} of {size(limit.size)} ({share:.0%})", fullness_tone(share)),
-        (f" {'in' if limit.cgroup else 'on'} {name}, page cache {cache}", ""),
-    ]
+    rest = msg("{place}, page cache {size}", place=where, size=cache)
+    return [(f"  {usage} ({share:.0%})", fullness_tone(share)), (f" {translate(rest)}", "")]

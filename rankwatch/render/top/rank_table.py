@@ -6,14 +6,27 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rankwatch.model.listings import RankRow
+from rankwatch.model.messages import msg
 from rankwatch.model.text import duration, printable, seconds_between, size
-from rankwatch.render.layout import columns
+from rankwatch.render.layout import Words, columns
+from rankwatch.render.listings import STATES
 from rankwatch.render.memory import bars
 from rankwatch.render.top.jobs import STATE_TONES, Line, fullness_tone, state_of
 
 if TYPE_CHECKING:
     from rankwatch.render.colour import Tone
 
+_HEADINGS = Words(
+    msg("STATE"),
+    msg("MEM"),
+    msg("LIMIT"),
+    msg("TREND"),
+    msg("1MIN"),
+    msg("CACHE"),
+    msg("BUSY"),
+    msg("BEAT"),
+    msg("COLLECTIVE"),
+)
 _TO_THE_RIGHT = ("RANK", "PID", "MEM", "LIMIT", "1MIN", "CACHE", "BUSY", "BEAT")
 # Left out while no rank has a value.
 _OPTIONAL = ("CACHE", "GPU", "BUSY", "BEAT", "COLLECTIVE")
@@ -27,7 +40,7 @@ class RankTable:
         self._columns: dict[str, Callable[[RankRow], str]] = {
             "RANK": lambda row: _known(row.rank),
             "PID": lambda row: _known(row.pid),
-            "STATE": lambda row: state_of(row, now),
+            "STATE": lambda row: STATES[state_of(row, now)],
             "MEM": _held,
             "LIMIT": lambda row: "?" if (share := _share(row)) is None else _percent(share),
             "TREND": lambda row: bars(row.trend) or "?",
@@ -40,7 +53,7 @@ class RankTable:
         }
         cells = {name: [self._cell(name, row) for row in rows] for name in self._columns}
         self._widths = {
-            name: max(map(columns, [name, *each]))
+            name: max(map(columns, [_HEADINGS[name], *each]))
             for name, each in cells.items()
             if (name not in _OPTIONAL or set(each) - {"-", "?"}) and (unicode or name != "TREND")
         }
@@ -51,7 +64,7 @@ class RankTable:
 
     @property
     def header(self) -> Line:
-        return self._aligned({name: (name, "label") for name in self._widths})
+        return self._aligned({name: (_HEADINGS[name], "label") for name in self._widths})
 
     def line(self, row: RankRow) -> Line:
         tones: dict[str, Tone] = {"STATE": STATE_TONES[state_of(row, self._now)]}
@@ -113,7 +126,9 @@ def _percent(share: float) -> str:
 def _last_minute(row: RankRow) -> str:
     if (change := row.last_minute) is None:
         return "?"
-    return "flat" if abs(change) < _NOISE else f"{'+' if change > 0 else '-'}{_brief(abs(change))}"
+    if abs(change) < _NOISE:
+        return msg("flat")
+    return f"{'+' if change > 0 else '-'}{_brief(abs(change))}"
 
 
 def _page_cache(row: RankRow) -> str:
