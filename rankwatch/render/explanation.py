@@ -106,11 +106,6 @@ def is_uneventful(report: Report) -> bool:
     return not (report.subject or report.root_cause or job.stall or job.waiting or job.slow)
 
 
-def name_step(step: Step) -> str:
-    total = f"/{step.total:,}" if step.total else ""
-    return msg("step {number}", number=f"{step.number:,}{total}")
-
-
 def _past_failures(report: Report) -> list[str]:
     """The first failure and the latest, and how the job fared when it was started again."""
     past = report.job.past_failures
@@ -310,7 +305,7 @@ def _moment(job: Job, time: str, step: Step | None) -> str:
 
 
 def _with_step(time: str, step: Step | None) -> str:
-    return series([time, name_step(step)]) if step else time
+    return series([time, times.step(step.number, step.total)]) if step else time
 
 
 def _when(report: Report, finding: Finding) -> str:

@@ -13,7 +13,7 @@ _WORTH_SAYING = 5.0
 _NOT_THE_GPU = ("exception", "storage", "limit")
 # And those in which ranks may be waiting for one.
 _MAY_WAIT_FOR_A_GPU = ("hang", "timeout", "network", "none")
-_GPU_REASONS = ("gpu.", "cuda.", "cublas.", "cudnn.", "nccl.")
+_GPU_REASONS = ("gpu.", "cuda.", "cublas.", "cudnn.", "nccl.", "driver.", "toolkit.")
 _THROTTLING = Words(
     msg("power cap"), msg("hardware slowdown"), msg("heat"), msg("overheating"), msg("power brake")
 )
@@ -23,9 +23,7 @@ _RECOVERIES = Words(reset=msg("needs a reset"), reboot=msg("needs a reboot"))
 def gpu_rows(report: Report, finding: Finding) -> list[str]:
     """Nothing, where the GPU cannot matter."""
     family, note = cause_info(finding.cause).family, report.job.gpu_note
-    is_about_gpu = finding.cause in ("gpu_fault", "cuda_oom") or (finding.reason or "").startswith(
-        _GPU_REASONS
-    )
+    is_about_gpu = finding.cause == "cuda_oom" or (finding.reason or "").startswith(_GPU_REASONS)
     rows = [
         _gpu(each, finding)
         for each in finding.gpus[:_SHOWN]

@@ -85,7 +85,7 @@ def _what_happened(finding: Finding, who: str, launcher: str | None, many: bool)
         # With many nodes, how they then ended would only split the row.
         if many or (not end.signal and end.code is None):
             return what
-        status = end.signal or msg("exit status {code}", code=end.code)
+        status = how_it_ended(end) if end.signal else msg("exit status {code}", code=end.code)
         return msg("{name} ({details})", name=what, details=status)
     if finding.cause == "interrupted":
         if finding.confidence == "observed":

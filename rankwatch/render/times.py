@@ -16,3 +16,7 @@ def precise(time: str) -> str:
 
 def brief(time: str | None) -> str:
     return datetime.fromisoformat(time).astimezone().strftime("%m-%d %H:%M") if time else "?"
+
+
+def step(number: int, total: int | None) -> str:
+    return msg("step {number}", number=f"{number:,}/{total:,}" if total else f"{number:,}")

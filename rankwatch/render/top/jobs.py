@@ -8,7 +8,7 @@ from rankwatch.model.listings import Limit, RankRow
 from rankwatch.model.messages import msg
 from rankwatch.model.report import MemoryWarning
 from rankwatch.model.text import duration, name_cgroup, seconds_between, size
-from rankwatch.render.explanation import name_step
+from rankwatch.render import times
 from rankwatch.render.language import translate
 from rankwatch.render.layout import clip, series
 from rankwatch.render.listings import SHOWN_ID
@@ -60,7 +60,7 @@ class JobView:
             since = duration(seconds_between(job.started, self.now))
             facts.append(msg("started {duration} ago", duration=since))
         if step := next((each.step for each in self.ranks if each.step), None):
-            facts.append(name_step(step))
+            facts.append(times.step(step.number, step.total))
         line: Line = [
             (f"{job.job[:SHOWN_ID]} {clip(job.program or '?', _LONGEST_NAME)}", "strong"),
             (f"  {translate(series(facts))}", ""),
