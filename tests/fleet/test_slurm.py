@@ -11,6 +11,7 @@ from support.fleet import Fleet
 from support.guest import Guest
 from support.guest_image import checkout_disk, cluster_image
 from support.machine import CHECKOUT
+from support.managers import SLURM_BASICS, SLURM_CGROUPS
 from support.reports import MIB, functions, one_screen, rank, root_cause
 from support.requirements import unavailable
 from support.waiting import wait_until
@@ -19,29 +20,18 @@ pytestmark = [pytest.mark.timeout(900, func_only=True), pytest.mark.xdist_group(
 NODES = ["gpu01", "gpu02"]
 DATABASE = "127.0.0.1:5432"
 FILES = {
-    "slurm.conf": """\
-ClusterName=tests
-SlurmctldHost=guest
-SlurmUser=root
-StateSaveLocation=/var/lib/slurm/slurmctld
+    "slurm.conf": f"""{SLURM_BASICS}\
 SlurmdSpoolDir=/var/lib/slurm/%n
 SlurmdPidFile=/run/slurmd-%n.pid
-ProctrackType=proctrack/cgroup
-TaskPlugin=task/cgroup
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU_Memory
 DefMemPerNode=500
-MpiDefault=none
-MailProg=/bin/true
 MessageTimeout=60
 AccountingStorageType=accounting_storage/slurmdbd
 Epilog=/etc/slurm/epilog
-SlurmdParameters=config_overrides
 NodeName=gpu01 NodeHostname=guest Port=17001 CPUs=2 RealMemory=800
 NodeName=gpu02 NodeHostname=guest Port=17002 CPUs=2 RealMemory=800
 PartitionName=all Nodes=ALL Default=YES
 """,
-    "cgroup.conf": "ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n",
+    "cgroup.conf": SLURM_CGROUPS,
     "slurmdbd.conf": "DbdHost=localhost\nSlurmUser=root\nStorageUser=root\n"
     "StorageType=accounting_storage/mysql\n",
     # Both nodes are one machine, so each has to be told of its own daemon.
@@ -144,7 +134,7 @@ def test_oom_kill_on_the_second_node_after_both_stores_are_gone(slurm, host, pos
     victim = rank(slurm.ask("why", "--job", job, env=on("gpu02"), user="alice"), 1)["pid"]
     slurm.run("kill", "-USR1", victim)
 
-    said = f"Slurm job {job} reached its memory limit of 200 MiB"
+    said = f"Slurm job {job} ran out of memory (OOM) at its limit of 200 MiB"
     comment = comment_on(slurm, job)
     assert comment.startswith(f"gpu02: rank 1 (pid {victim})") and said.lower() in comment
     last = slurm.shell(f"cat {output}").rpartition("--- rankwatch")[2]

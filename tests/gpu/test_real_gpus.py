@@ -43,7 +43,7 @@ def test_counts_and_state(host):
     ("action", "cause", "says"),
     [
         ("run_out_of_memory", "cuda_oom", "1024.00 MiB requested|1.00 GiB requested"),
-        ("use_illegal_address", "gpu_fault", "The program is"),
+        ("use_illegal_address", "gpu_fault", "The cause is probably the program"),
     ],
 )
 def test_failure(host, action, cause, says):

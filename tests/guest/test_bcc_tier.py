@@ -157,4 +157,4 @@ def test_headers_of_another_build_are_not_believed(guest):
         "file=/lib/modules/$(uname -r)/build/include/generated/autoconf.h;"
         "grep -v CONFIG_SCHEDSTATS $file > /tmp/autoconf.h; mount --bind /tmp/autoconf.h $file"
     )
-    assert "do not fit the running kernel" in refusal(guest, other_build)
+    assert "do not match the running kernel" in refusal(guest, other_build)

@@ -49,7 +49,7 @@ def test_epilog_logs_the_verdict_and_drains_only_a_faulty_node(guest):
         guest.await_report(pids[1], lambda report: any(each["gpus"] for each in report["findings"]))
 
     _, (verdict, draining), state = run_and_kill(guest, fail_a_gpu)
-    assert "(Xid 95). The hardware is to blame." in verdict
+    assert "(Xid 95). The cause is the hardware." in verdict
     assert ("draining this node" in draining, state) == (True, "drained")
 
 
@@ -64,6 +64,6 @@ def test_checkpoint_is_saved_on_the_warning_with_no_daemon_and_no_root(guest):
         check=False,
     )
     assert job.returncode == os.EX_TEMPFAIL, job.stderr
-    assert "rankwatch: At this rate the job reaches the 140 MiB limit" in job.stderr
+    assert "rankwatch: At this rate the job reaches the 140 MiB memory limit" in job.stderr
     step = json.loads(guest.shell(f"cat {folder}/checkpoint.json"))["step"]
     assert f"saved step {step};" in job.stdout

@@ -59,7 +59,8 @@ class TestSlurm:
             "launcher_teardown",
             root["id"],
         )
-        assert f"Slurm job {number} reached its memory limit" in one_screen(guest, pids[1])
+        said = f"Slurm job {number} ran out of memory (OOM) at its limit"
+        assert said in one_screen(guest, pids[1])
 
     @pytest.mark.parametrize(
         "inner", ["toy_job", pytest.param("torchrun", marks=pytest.mark.torch)]

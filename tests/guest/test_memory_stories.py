@@ -53,18 +53,19 @@ def test_creep(guest):
         report, root, advice = run_story(guest, wrapper, "creep", *changing)
     memory = root["memory"]
     assert (root["cause"], root["rank"], memory["pattern"]) == ("oom_cgroup", 1, "leak")
-    assert "container 3f2a9c013f2a reached its memory limit of 200 MiB" in root["summary"]
+    said = "container 3f2a9c013f2a ran out of memory (OOM) at its limit of 200 MiB"
+    assert said in root["summary"]
     assert memory["host"]["available"] > 1000 * MIB
     assert 5 * MIB < memory["growth"]["size"] / memory["growth"]["seconds"] < 7 * MIB
     assert "only delays the kill" in advice
-    assert "died this way 2 times, each about" in root["recurrence"]["summary"]
+    assert "died this way 2 times, each time about" in root["recurrence"]["summary"]
     assert root["placement"]["reason"] == "it runs in a container"
 
     job = report["job"]["id"]
     warning, death = [each for each in guest.ask("events") if each["job"] == job]
     assert (warning["kind"], death["kind"]) == ("memory_warning", "death")
     assert warning["time"] < root["time"]
-    assert warning["summary"].startswith("At this rate rank 1 reaches the 200 MiB limit")
+    assert warning["summary"].startswith("At this rate rank 1 reaches the 200 MiB memory limit")
     entries = guest.journal(f"RANKWATCH_JOB={job}")
     assert [each["RANKWATCH_EVENT"] for each in entries] == ["memory_warning", "death"]
 
@@ -159,7 +160,7 @@ def test_full_tmpfs(guest):
         guest.run("rm", "-f", "/dev/shm/dataset-cache")
     assert (root["cause"], root["memory"]["pattern"]) == ("oom_cgroup", "tmpfs")
     assert held_by(root, "tmpfs") > 120 * MIB
-    assert "delete /dev/shm/dataset-cache" in advice
+    assert "Delete /dev/shm/dataset-cache" in advice
 
 
 def test_pinned_memory(guest):

@@ -24,7 +24,7 @@ def test_numa_policy(guest):
     report, victim = overflow(guest, "numactl", "--membind=1")
     root = root_cause(report, "oom_numa", victim)
     assert root["memory"]["host"]["available"] > 500 * MIB
-    assert "other nodes had room" in root["ruled_out"][0]
+    assert "available in all, on other NUMA nodes" in root["ruled_out"][0]
     assert "--membind" in root["advice"][0]
 
 

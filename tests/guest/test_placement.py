@@ -218,7 +218,7 @@ def test_logout_ends_what_it_ended_before(guest, kill_user_processes):
 @pytest.mark.parametrize(
     ("setting", "reason"),
     [
-        ("ExecStop=/bin/touch /tmp/stopped", "further commands to run (ExecStop=)"),
+        ("ExecStop=/bin/touch /tmp/stopped", "more commands to run (ExecStop=)"),
         ("Delegate=yes", "is delegated"),
         ("MemoryMax=1G", "sets memory.max"),
         ("CPUQuota=150%", "sets cpu.max"),

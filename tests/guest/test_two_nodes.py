@@ -1,5 +1,6 @@
 """The story "save": a rank on the second of two nodes is killed as the checkpoint is written."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def check_answer(cluster, job, mebibytes):
     assert (root["memory"]["limit"], root["memory"]["pattern"]) == (mebibytes * MIB, "spike")
     assert_follows_root(report, rank(report, 0))
     assert text.startswith(f"Rank 1 (pid {job.pids[1]} on gpu02) was killed")
-    assert "saving: take (hungry.py:" in text
+    assert re.search(r"saving: hungry\.py:\d+ in take", text)
     assert "while saving final-checkpoint.pt" in text
 
 

@@ -54,7 +54,7 @@ def check_creep(guest, uid, runs):
     )
     assert (root["rank"], root["pid"], root["sender"]) == (1, pids[1], None)
     assert (root["memory"]["limit"], root["memory"]["pattern"]) == (200 * MIB, "leak")
-    assert "its container reached its memory limit of 200 MiB" in text
+    assert "its container ran out of memory (OOM) at its limit of 200 MiB" in text
     assert root["stack"][-1]["file"].endswith("hungry.py") and "(sampled " in text
     assert report["job"]["warnings"][0]["limit"] == 200 * MIB
     assert "more memory only delays the kill" in text
@@ -68,7 +68,7 @@ def test_creep(guest):
 
 
 def test_creep_for_the_third_time_as_an_ordinary_user(guest):
-    assert "died this way 3 times, each about" in check_creep(guest, uid=1000, runs=3)
+    assert "died this way 3 times, each time about" in check_creep(guest, uid=1000, runs=3)
 
 
 def test_watcher_is_killed_with_its_container(guest):
@@ -76,7 +76,7 @@ def test_watcher_is_killed_with_its_container(guest):
     report, root, text = latest_failure(guest)
     assert (root["cause"], root["confidence"], root["pid"]) == ("oom_cgroup", "inferred", pids[1])
     assert (report["final"], root["exit"]["signal"]) == (True, None)
-    assert "and rankwatch with it: its container reached its memory limit" in text
+    assert "together with rankwatch: its container ran out of memory (OOM) at its limit" in text
     assert root["memory"]["pattern"] == "leak"
 
 

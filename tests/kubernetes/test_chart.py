@@ -91,7 +91,7 @@ def test_oom_kill_in_a_job_of_two_pods_that_are_deleted(cluster):
     cluster.node.run("kill", "-USR1", victim)
 
     event = verdict_on(cluster, "team-a/llama-1")
-    said = "pod team-a/llama-1 reached its memory limit of 200 MiB"
+    said = "pod team-a/llama-1 ran out of memory (OOM) at its limit of 200 MiB"
     assert (event["reason"], event["type"]) == ("RankFailed", "Warning") and said in event[
         "message"
     ]

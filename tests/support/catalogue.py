@@ -141,7 +141,13 @@ AT_ONCE = "--exit-at-once"
 WAITING = "--wait-to-be-stopped"
 CATALOGUE = [
     Scenario("killed_by_process", AT_ONCE, "killed by kill", send("KILL"), racy=True, label="-9"),
-    Scenario("killed_by_process", "--faulthandler", "was sent", send("SEGV"), label="-SEGV"),
+    Scenario(
+        "killed_by_process",
+        "--faulthandler",
+        "a process sent this SIGSEGV",
+        send("SEGV"),
+        label="-SEGV",
+    ),
     Scenario("killed_by_process", "kill_itself", "killed itself with SIGKILL"),
     Scenario(
         "killed_by_process",
@@ -179,8 +185,13 @@ CATALOGUE = [
     ),
     Scenario("illegal_instruction", "illegal_instruction", "newer CPU"),
     Scenario("arithmetic_fault", "divide_by_zero", "division by zero"),
-    Scenario("abort", "abort", "in its thread queue_watchdog"),
-    Scenario("python_exception", f"raise_error {AT_ONCE}", "raise_error (failures.py:", racy=True),
+    Scenario("abort", "abort", "SIGABRT in thread queue_watchdog"),
+    Scenario(
+        "python_exception",
+        f"raise_error {AT_ONCE}",
+        "in raise_error called from rank.py:",
+        racy=True,
+    ),
     Scenario("python_exception", f"raise_and_linger {AT_ONCE}", "7 columns, not 8", racy=True),
     Scenario("python_exception", f"log_and_give_up {WAITING}", "did no more work"),
     Scenario("exit_status", f"log_go_on_and_exit {WAITING}", "step 12 done"),
@@ -188,7 +199,7 @@ CATALOGUE = [
     Scenario("diverged", f"diverge {WAITING}", "giving up: the loss is NaN"),
     Scenario("shm_full", "touch_full_folder", "holds 4 MiB", wrapper=small_tmpfs("/dev/shm")),
     Scenario("shm_full", "write_to_full_folder", "holds 4 MiB", wrapper=small_tmpfs("/dev/shm")),
-    Scenario("bus_error", "touch_truncated_file", "mapped.bin was cut to 0 B"),
+    Scenario("bus_error", "touch_truncated_file", "mapped.bin was truncated to 0 B"),
     Scenario("bus_error", "touch_full_folder", "/mnt is full", wrapper=small_tmpfs("/mnt")),
     Scenario(
         "disk_full",
@@ -203,27 +214,29 @@ CATALOGUE = [
         wrapper=small_tmpfs("/mnt"),
     ),
     Scenario("resource_limit", "open_too_many_files", "open files: 100 of 100"),
-    Scenario("resource_limit", "exceed_address_space", "of 64.0 GiB (ulimit -v)"),
+    Scenario(
+        "resource_limit", "exceed_address_space", "of 64.0 GiB and asked for more (ulimit -v)"
+    ),
     Scenario("cpu_limit", "exceed_cpu_time", "SIGXCPU"),
     Scenario("cpu_limit", "exceed_hard_cpu_time", "CPU time limit of"),
     Scenario(
         "resource_limit",
         "start_too_many_threads",
-        "60 of 60 (pids.max of few.scope)",
+        "60 of 60 in use (pids.max of few.scope)",
         wrapper=in_scope("few", "TasksMax=60"),
         kernel="6.1",
     ),
     Scenario(
         "resource_limit",
         "start_too_many_processes",
-        "30 of 30 (ulimit -u)",
+        "30 of 30 in use (ulimit -u)",
         wrapper=before("setpriv", "--reuid=bob", "--regid=bob", "--clear-groups"),
         kernel="6.12",
     ),
     Scenario(
         "resource_limit",
         "map_too_often",
-        "of 3,000 (vm.max_map_count)",
+        "of 3,000 in use (vm.max_map_count)",
         wrapper=with_setting("vm.max_map_count", 3000),
         kernel="6.1",
     ),

@@ -3,25 +3,28 @@
 import json
 import shlex
 
-SLURM = """\
+SLURM_BASICS = """\
 ClusterName=tests
 SlurmctldHost=guest
 SlurmUser=root
 StateSaveLocation=/var/lib/slurm/slurmctld
-SlurmdSpoolDir=/var/lib/slurm/slurmd
 ProctrackType=proctrack/cgroup
 TaskPlugin=task/cgroup
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
-DefMemPerNode=1500
 MpiDefault=none
-# Other tests reset the guest, which would leave the node down.
-ReturnToService=2
 MailProg=/bin/true
 SlurmdParameters=config_overrides
+"""
+SLURM = f"""{SLURM_BASICS}\
+SlurmdSpoolDir=/var/lib/slurm/slurmd
+DefMemPerNode=1500
+# Other tests reset the guest, which would leave the node down.
+ReturnToService=2
 NodeName=guest CPUs=2 RealMemory=1800
 PartitionName=all Nodes=guest Default=YES
 """
+SLURM_CGROUPS = "ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n"
 CONTAINER = "c0ffee42" * 8
 VOLUME = "/var/tmp/volume"
 
@@ -29,7 +32,7 @@ VOLUME = "/var/tmp/volume"
 def start_slurm(guest, more_settings=""):
     guest.shell(
         f"printf %s {shlex.quote(SLURM + more_settings)} > /etc/slurm/slurm.conf;"
-        r"printf 'ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n' > /etc/slurm/cgroup.conf;"
+        f"printf %s {shlex.quote(SLURM_CGROUPS)} > /etc/slurm/cgroup.conf;"
         "systemctl start munge slurmctld slurmd"
     )
     guest.await_true("sinfo -h -o %T | grep -qx idle")

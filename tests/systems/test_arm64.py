@@ -199,7 +199,7 @@ def test_jump_into_data(arm64, fault):
 def test_tagged_address_beyond_the_end_of_a_file(arm64, fault):
     """In pages of 4 KiB, the place would be within the file."""
     root, _ = fault("read_at", lambda start: TAG | start + 16384, "bus_error")
-    assert "/tmp/weights.bin was cut to 80 KiB" in root["summary"]
+    assert "/tmp/weights.bin was truncated to 80 KiB" in root["summary"]
 
 
 @configured(*({"call_probes": kind} for kind in ("fexit", "kprobes", "tracepoint")))

@@ -83,7 +83,7 @@ def check_oom_kill(node, tier, is_v1):
     root = root_cause(report, "oom_cgroup", victim)
     assert (report["tier"], root["confidence"]) == (tier, "observed")
     assert functions(root) == ["allocate", "<module>"]
-    assert "small.slice reached its memory limit of 200 MiB" in one_screen(node, victim)
+    assert "small.slice ran out of memory (OOM) at its limit of 200 MiB" in one_screen(node, victim)
 
 
 def check_senders_unit(node):
