@@ -55,7 +55,7 @@ def why(path, *options):
 
 def test_bundle_gives_the_same_answer_anywhere(recorded):
     host, pids, said, file = recorded
-    for each in (file.name, "Rank 1", "look before you share"):
+    for each in (file.name, "Rank 1", "Check the file before you share it"):
         assert each in " ".join(said.split())
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert b"Zq8x" not in gzip.decompress(file.read_bytes())
@@ -112,8 +112,8 @@ DAMAGES = {
     "binary": (lambda plain, packed: bytes(range(256)), "is not a rankwatch bundle"),
     "a report": (lambda plain, packed: b'{"schema": 1}', "is not a rankwatch bundle"),
     "nested": (lambda plain, packed: b"[" * 100_000, "is not a rankwatch bundle"),
-    "cut": (lambda plain, packed: packed[:-5], "cut short"),
-    "cut when plain": (lambda plain, packed: gzip.decompress(packed)[:2000], "cut short"),
+    "cut": (lambda plain, packed: packed[:-5], "it is truncated"),
+    "cut when plain": (lambda plain, packed: gzip.decompress(packed)[:2000], "or truncated"),
     "flipped": (lambda plain, packed: packed[:-8] + bytes(8), "cannot be unpacked"),
     "bomb": (lambda plain, packed: gzip.compress(bytes(65 << 20), 1), "too large"),
     "many lists": (lambda plain, packed: b"[" + b"[]," * 2_000_000, "too large"),

@@ -174,9 +174,8 @@ def test_cuda_out_of_memory(host):
     script = f"def evaluate(): raise RuntimeError({message!r})\nevaluate()"
     root = host.report(host.watch("python", "-c", script))["root_cause"]
     assert root["cause"] == "cuda_oom"
-    assert (
-        "GPU 3: 1.50 GiB requested, 310.00 MiB free, 23.64 GiB in all, 21.20 GiB" in root["summary"]
-    )
+    figures = "GPU 3: 1.50 GiB requested, 310.00 MiB free, 23.64 GiB in total, 21.20 GiB"
+    assert figures in root["summary"]
     assert "evaluation batch size" in root["advice"][0]
 
 

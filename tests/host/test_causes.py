@@ -24,7 +24,7 @@ def test_peer_that_fails_by_itself_is_peer_lost(host):
     peer = rank(host.report(job), 0)
     assert (peer["cause"], peer["confidence"], peer["exit"]["code"]) == ("peer_lost", "inferred", 1)
     answer = host.run("rankwatch", "why", pids[0]).stdout
-    assert answer.startswith(f"Rank 0 (pid {pids[0]}) failed after rank 1 went away.")
+    assert answer.startswith(f"Rank 0 (pid {pids[0]}) failed after rank 1 had failed.")
     assert f"Rank 1 (pid {pids[1]}) was killed by" in answer
 
 
@@ -200,7 +200,7 @@ def test_peer_that_left_early_is_named(host):
     os.kill(pids[1], signal.SIGUSR1)
     root = root_cause(host.report(job), "peer_lost", pids[0])
     assert root["confidence"] == "inferred"
-    assert "rank 1 had finished and left" in root["summary"]
+    assert "rank 1 had already finished and exited" in root["summary"]
 
 
 def test_peer_that_is_stopped_while_leaving_early_is_not_said_to_have_raised(host):

@@ -69,5 +69,5 @@ def test_many_children_leave_other_jobs_their_share_and_are_said_to_be_missing(h
     os.killpg(crowded_rank["pid"], signal.SIGKILL)
     os.killpg(rank["pid"], signal.SIGKILL)
     root_cause(report, "python_exception", crowded_rank["pid"])
-    assert "its job had too many to watch" in one_screen(host, crowded_rank["pid"])
+    assert "the job had too many to watch" in one_screen(host, crowded_rank["pid"])
     assert host.client.status().lost_events == 0

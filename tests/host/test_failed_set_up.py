@@ -21,7 +21,7 @@ def crash(*_, **__): raise AttributeError("injected")
 def breaking(word, popen=subprocess.Popen):
     return lambda argv, **options: crash() if word in argv[-1] else popen(argv, **options)
 """
-NOT_WATCHED = "rankwatch: cannot watch this job, which runs all the same: "
+NOT_WATCHED = "rankwatch: cannot watch this job, but it still runs: "
 NO_COPIER = "rankwatch: cannot watch this job's stderr for exceptions: "
 COPYING = "from rankwatch.cli.run import copying; copying."
 FAULTS = {
@@ -86,7 +86,7 @@ def test_bad_settings_and_state_folder(host):
     host.environment["RANKWATCH_STATE_DIR"] = f"{os.devnull}/state"
     result, (settings, store) = outcome(host, "rankwatch", "run", "--tier", "procfs", "--")
     assert result == outcome(host)[0]
-    assert ("using the default settings" in settings, "will not be kept" in store) == (True, True)
+    assert ("using the default settings" in settings, "will not be saved" in store) == (True, True)
 
 
 def test_unwatched_command_gets_its_signals(host):

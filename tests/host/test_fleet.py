@@ -156,7 +156,7 @@ def test_node_that_has_not_shipped_its_end_is_named(fleet):
     fleet.ship("gpu01")
     report = fleet.ask("why", "--job", "41")
     assert states(report) == {"gpu01": "in_job", "gpu02": "behind"}
-    assert "The cause may be on gpu02" in one_screen(fleet, "--job", "41")
+    assert "output on gpu02: the cause may be there" in one_screen(fleet, "--job", "41")
 
 
 @pytest.mark.usefixtures("ebpf")
@@ -184,7 +184,7 @@ def test_only_node_of_a_job_went_silent(fleet):
     shipper.process.kill()
     report = fleet.await_answer("41", lambda report: report["job"]["state"] != "running")
     assert (report["job"]["state"], report["root_cause"]) == ("unknown", None)
-    assert "was running on gpu01, which went silent" in one_screen(fleet, "--job", "41")
+    assert "was running on gpu01, which stopped reporting" in one_screen(fleet, "--job", "41")
 
 
 @pytest.mark.full
@@ -252,7 +252,7 @@ def test_lost_gpu_makes_a_bad_node_only_across_users(fleet, host):
     (node,) = fleet.ask("fleet", "nodes", env=admin)
     assert (node["faults"], node["jobs"], node["users"]) == (3, 3, 2)
     assert [(gpu["id"][:4], gpu["faults"]) for gpu in node["gpus"]] == [("GPU-", 3)]
-    assert "of its 3 faults" in fleet.run("rankwatch", "fleet", "nodes", env=admin).stdout
+    assert "of the node's 3 faults" in fleet.run("rankwatch", "fleet", "nodes", env=admin).stdout
     text = fleet.run("rankwatch", "fleet", "nodes", "--metrics", env=admin).stdout
     values = {each.name: each.samples[0].value for each in text_string_to_metric_families(text)}
     assert (values["rankwatch_fleet_node_bad"], values["rankwatch_fleet_gpu_faults"]) == (1, 3)

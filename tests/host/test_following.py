@@ -65,7 +65,7 @@ def test_long_absence_of_the_daemon_and_a_reader_that_leaves_in_silence(host):
     with open(reader) as notes:
         assert "no events so far" in notes.readline()
         daemon.process.kill()
-        assert "until it is back" in notes.readline()
+        assert "until the daemon is back" in notes.readline()
         fail(host, 3)
         assert "status 3" in follower.read_line()
         host.start_daemon("--tier", "procfs")

@@ -104,9 +104,9 @@ def test_phase_of_trainer(host, model, phase, frame, step):
     assert (root["phase"]["name"], functions(root)[root["phase"]["frame"]]) == (phase, frame)
     assert root["step"] == step
     answer = one_screen(host)
-    assert f"Doing {phase}: " in answer
+    assert f"Stack {phase}: " in answer
     assert frame in answer and "finetune.py:" in answer
-    assert "_inner_training_loop" not in answer
+    assert "_inner_" not in answer  # _inner_training_loop, even if it is clipped
 
 
 @pytest.mark.full

@@ -62,18 +62,17 @@ def test_last_sample_before_a_death(host, gpus):
         "instance": None, "recovery": None,
     }  # fmt: skip
     assert (rank(report, 0)["gpus"][0]["nvlink_errors"], report["job"]["gpu_note"]) == (3, None)
-    assert "1: 17.1 GiB of 24.0 GiB (16.6 GiB its own), 97% busy, 62 C, throttled" in one_screen(
-        host
-    )
+    row = "1: 17.1 GiB of 24.0 GiB (16.6 GiB by this process), 97% busy, 62 C, throttled"
+    assert row in one_screen(host)
 
 
 @pytest.mark.parametrize(
     ("fault", "says"),
     [
-        ("xid 1 79", "GPU 1: it fell off the bus (Xid 79). The hardware is to blame."),
-        ("xid 1 31", "an illegal address (Xid 31). The program is most likely to blame."),
-        ("lost 1", "GPU 1: it fell off the bus. The hardware"),
-        ("ecc 1 2", "GPU 1: an uncorrectable error in its memory. The hardware"),
+        ("xid 1 79", "GPU 1: it fell off the bus (Xid 79). The cause is the hardware."),
+        ("xid 1 31", "an illegal address (Xid 31). The cause is probably the program."),
+        ("lost 1", "GPU 1: it fell off the bus. The cause is the hardware."),
+        ("ecc 1 2", "GPU 1: an uncorrectable error in its memory. The cause is the hardware."),
     ],
 )
 def test_gpu_fault(host, gpus, fault, says):
@@ -175,13 +174,19 @@ def test_hung_nvml_delays_nothing_and_is_reported(host, gpus):
         ("crash", "NVML's helper crashed"),
     ],
 )
-def test_without_gpu_state_the_answer_says_so_once(host, gpus, state, note):
+@pytest.mark.parametrize(
+    ("number", "cause", "times"),
+    [(signal.SIGUSR1, "cuda_oom", 1), (signal.SIGKILL, "killed_by_process", 0)],
+    ids=["the GPU matters", "it does not"],
+)
+def test_without_gpu_state_the_answer_says_so_once(host, gpus, state, note, number, cause, times):
     gpus.add(state)
     host.start_daemon()
-    job = host.start(*host.toy_job())
+    job = host.start(*host.toy_job("run_out_of_gpu_memory"))
     pids = job.ready()
     host.await_report(pids[1], lambda report: report["job"]["gpu_note"] == note)
-    host.kill(pids[1])
+    host.kill(pids[1], number)
     job.wait()
-    assert root_cause(host.ask("why", pids[1]), "killed_by_process", pids[1])["gpus"] == []
-    assert one_screen(host).count(note) == 1
+    report = host.ask("why", pids[1])
+    assert (root_cause(report, cause, pids[1])["gpus"], report["job"]["gpu_note"]) == ([], note)
+    assert one_screen(host).count(note) == times

@@ -1,6 +1,7 @@
 """Real hangs of real gloo, and what only looks like one."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -69,7 +70,8 @@ def test_blocked_rank_is_named_and_the_stall_clears(host):
     assert [each["ranks"] for each in stacks["groups"]] == [[1], [0, 2]]
     shown = host.run("rankwatch", "stacks", pids[2]).stdout
     print(listing, shown)
-    assert f"Rank 1 (pid {pids[1]})  <- unlike the rest\n    fill_pipe (hanging.py:" in shown
+    heading = rf"Rank 1 \(pid {pids[1]}\)  <- differs from the other ranks"
+    assert re.search(rf"{heading}\n    hanging\.py:\d+ in fill_pipe\n", shown)
 
     os.kill(pids[1], signal.SIGUSR1)
     host.await_report(pids[0], lambda report: not report["job"]["stall"])
@@ -152,7 +154,7 @@ def test_straggler_becomes_the_root_cause_when_its_job_is_ended(host):
         "killed_by_process",
         root["id"],
     )
-    assert f"pid {os.getpid()} sent torchrun SIGTERM" in one_screen(host)
+    assert f"pid {os.getpid()} sent SIGTERM to torchrun" in one_screen(host)
 
 
 def test_mismatch_names_both_collectives_with_their_lines(host):
@@ -228,8 +230,8 @@ def test_timeout_before_any_stall_blames_the_rank_that_never_arrived(host, actio
 @pytest.mark.parametrize(
     ("options", "says"),
     [
-        (["save_checkpoint"], "for rank 1 (pid {1}), which is saving"),
-        pytest.param(["evaluate"], "which is evaluating", marks=pytest.mark.full),
+        (["save_checkpoint"], "for rank 1 (pid {1}), which is busy saving"),
+        pytest.param(["evaluate"], "which is busy evaluating", marks=pytest.mark.full),
         pytest.param(
             ["download", "--at=start"], "which is still starting up", marks=pytest.mark.full
         ),
@@ -257,7 +259,7 @@ def test_timeout_while_a_rank_is_saving(host):
     job, pids = start(host, "save_checkpoint", "--timeout=3")
     job.wait()
     root = root_cause(host.ask("why", pids[0]), "hang_straggler", pids[1])
-    assert "was saving" in one_screen(host, root["pid"])
+    assert "was busy saving" in one_screen(host, root["pid"])
 
 
 @pytest.mark.full

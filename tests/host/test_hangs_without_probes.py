@@ -1,6 +1,7 @@
 """Stalls as the procfs tier infers them: from stacks, CPU use and silent output."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -43,7 +44,7 @@ def test_rank_that_holds_up_the_job(host, options, cause):
     assert stall["ranks"] == [1]
     # Its peer is known to wait only once that has stood still between two looks.
     host.await_report(pids[0], lambda each: (each["job"]["stall"] or {}).get("waiting") == [0])
-    assert f"{options[0]} (hanging.py:" in one_screen(host)
+    assert re.search(rf"hanging\.py:\d+ in {options[0]}\b", one_screen(host))
     os.kill(pids[1], signal.SIGCONT)
     os.kill(pids[1], signal.SIGUSR1)
     host.await_report(pids[0], lambda report: not report["job"]["stall"])
@@ -56,7 +57,7 @@ def test_rank_that_holds_up_the_job(host, options, cause):
 def test_all_ranks_wait(host, action, cause):
     _, pids = start(host, action)
     assert await_stall(host, pids[0])["cause"] == cause
-    assert f"{action} (hanging.py:" in one_screen(host)
+    assert re.search(rf"hanging\.py:\d+ in {action}\b", one_screen(host))
 
 
 @pytest.mark.full

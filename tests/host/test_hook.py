@@ -107,7 +107,7 @@ def test_line_of_a_crash(host, release):
     crashed, other = rank.stacks
     assert (crashed.signal, crashed.is_main, other.signal) == (signal.SIGSEGV, True, 0)
     assert 0 < rank.exit.time - crashed.time < 10**10
-    assert "崩溃 (train.py:4)" in one_screen(host)
+    assert "train.py:4 in 崩溃" in one_screen(host)
     assert (job.wait(), "Fatal" in job.stderr) == (-signal.SIGSEGV, False)
 
 

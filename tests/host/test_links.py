@@ -75,7 +75,7 @@ def test_crash_that_steps_followed_is_shown_but_not_blamed(host, tier):
     report, text = outcome(host, tier, train=train)
     assert verdict(report) == ("train.py", "diverged", None)
     assert report["job"]["other_error"]["survived"]
-    assert '"loss is nan"' in text and "the job went on" in text
+    assert '"loss is nan"' in text and "the job continued" in text
 
 
 @pytest.mark.full
@@ -125,7 +125,7 @@ def test_retry_that_succeeds_is_told_with_the_failure(host, tier):
     report, text = outcome(host, tier, "until python train.py; do :; done", train=train)
     assert (report["job"]["state"], report["root_cause"]) == ("completed", None)
     assert [each["cause"] for each in report["job"]["past_failures"]] == ["python_exception"]
-    assert "KeyError: 'labels' It was started again, and recovered." in text
+    assert "KeyError: 'labels' The job was restarted, and recovered." in text
 
 
 @pytest.mark.full
@@ -133,7 +133,7 @@ def test_failed_run_of_a_sweep_is_told_although_the_next_went_well(host, tier):
     train = "steps(4); sys.argv[1] == 'a' and {}['labels']"
     report, text = outcome(host, tier, "for x in a b; do python train.py $x; done", train=train)
     assert report["root_cause"] is None
-    assert "KeyError: 'labels' The script went on" in text
+    assert "KeyError: 'labels' The script continued" in text
 
 
 SCRIPTS = {
@@ -193,7 +193,7 @@ def test_restart_is_told_with_the_first_failure(host, tier, then, said):
         else: time.sleep(60)
     """
     _, text = outcome(host, tier, f"exec {TORCHRUN} --max-restarts 1 train.py", train=train)
-    assert "First: Rank 1" in text and "KeyError" in text and said in text
+    assert "First failure: Rank 1" in text and "KeyError" in text and said in text
 
 
 @pytest.mark.full
@@ -259,7 +259,7 @@ def test_exception_keeps_its_point_and_what_it_wraps(host, tier):
     """
     report, text = outcome(host, tier, train=train)
     assert "raised RuntimeError: Error(s) in loading: bad size" in text
-    assert "from FileNotFoundError" in text and "/build" not in text
+    assert "first exception: FileNotFoundError" in text and "/build" not in text
     assert report["root_cause"]["wrapped_exception"]["type"] == "FileNotFoundError"
 
 

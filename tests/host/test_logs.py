@@ -123,7 +123,7 @@ def test_log_that_cannot_be_read(host, names, reason):
     [
         ('Traceback (most recent call last):\n  File "a.py", line 1, in <module>\n', "ends within"),
         ("step 8 loss: nan\nstep 9 loss: nan\n", "NaN loss"),
-        (sample("healthy"), "nothing shows that was fatal (AttributeError"),
+        (sample("healthy"), "nothing shows that the error was fatal (AttributeError"),
     ],
 )
 def test_that_line_says_what_is_there(host, text, hint):

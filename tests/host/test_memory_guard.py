@@ -205,7 +205,7 @@ def test_job_that_lives_near_its_limit(host, tier, request):
     job.wait()
     report = host.ask("why", pids[1])
     root = root_cause(report, "killed_by_process" if tier == "libbpf" else "unknown", pids[1])
-    skipped = [each for each in root["missing"] if "too near a limit" in each]
+    skipped = [each for each in root["missing"] if "too near the limit" in each]
     assert len(skipped) == (tier == "procfs")
 
 

@@ -128,7 +128,10 @@ def test_abort_by_the_watchdog_is_blamed_on_the_rank_that_never_arrived(host):
         "collective_timeout",
         root["id"],
     )
-    assert root["basis"] == ["It had entered 9 collectives, and its peers 10."]
+    assert root["basis"] == [
+        "Rank 1 had entered 9 collectives, and the other ranks 10.",
+        "#10 means the 10th collective of the process group.",
+    ]
 
 
 @pytest.mark.full

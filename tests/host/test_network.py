@@ -1,5 +1,7 @@
 """Ranks that never meet, and gloo without a network. Everything stays on loopback."""
 
+import re
+
 import pytest
 
 from support.machine import free_port
@@ -57,7 +59,9 @@ def test_torchrun_cannot_reach_its_rendezvous(host, tier):
     )  # fmt: skip
     root = host.report(job)["root_cause"]
     assert root["cause"] == "rendezvous_failed"
-    assert f"(127.0.0.1, {port})" in root["summary"] and "went away" not in job.stderr
+    assert f"(127.0.0.1, {port})" in root["summary"]
+    lost_peer = r"lost (\w+ )?connection to|had failed\.|data worker exited"
+    assert not re.search(lost_peer, " ".join(job.stderr.split()))
 
 
 def test_gloo_is_given_an_interface_that_does_not_exist(host, tier):

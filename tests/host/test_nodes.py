@@ -62,7 +62,7 @@ def test_crash_on_one_of_three_nodes_whose_clocks_differ(nodes):
     assert "gpu[01-03]: ranks 0-5" in text
     assert "gpu01 is 60 min behind" in text
     by_pid = one_screen(cluster, job.pids[0], *cluster.hosts())
-    assert "failed after rank 5 on gpu03 went away. It follows from this:" in by_pid
+    assert "failed after it lost its connection to rank 5 on gpu03. This was caused by:" in by_pid
 
 
 @pytest.mark.full
@@ -155,15 +155,15 @@ def test_each_way_of_not_answering_is_named(nodes):
     assert reasons[5].startswith("Permission denied")
     assert reasons[7].startswith("Could not resolve")
     text = one_screen(cluster, "--hosts", "gpu[01-02,04]", *PATIENCE)
-    assert r"gpu02: no rankwatch there gpu04: no usable reply (\x1b[2Jbroken)" in text
+    assert r"gpu02: rankwatch was not found gpu04: no usable reply (\x1b[2Jbroken)" in text
 
     unknown = cluster.run("rankwatch", "why", 1, "--hosts", "gpu[01-02]", *PATIENCE, check=False)
     assert (unknown.returncode, unknown.stdout) == (1, "")
-    assert "no node has a record of pid 1. gpu02: no rankwatch there; gpu01" in unknown.stderr
+    assert "no node has a record of pid 1. gpu02: rankwatch was not found; gpu01" in unknown.stderr
     os.kill(cluster.sshd["gpu07"], signal.SIGSTOP)
     hung = cluster.run("rankwatch", "why", "--hosts", "gpu07", "--timeout", 1, check=False)
     assert hung.returncode == 3
-    assert "gpu07: no answer (nothing within 1 s)" in hung.stderr
+    assert "gpu07: no answer (no reply within 1 s)" in hung.stderr
 
 
 @pytest.mark.full
@@ -172,7 +172,7 @@ def test_node_that_has_finished_early(nodes):
     job = cluster.launch("finish_early")
     fail(job, 1)
     root = root_cause(cluster.ask("why", *cluster.hosts()), "peer_lost", job.pids[0])
-    assert root["summary"].endswith("failed after rank 1 on gpu02 had finished and left.")
+    assert root["summary"].endswith("failed after rank 1 on gpu02 had finished and exited.")
 
 
 def hang(cluster, *options, each=1):

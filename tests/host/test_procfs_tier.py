@@ -77,7 +77,7 @@ def test_job_runs_even_if_it_cannot_be_watched(host):
         "rankwatch", "run", "--tier", "libbpf", "--", "echo", "ran",
     )  # fmt: skip
     assert (result.stdout, result.stderr.count("\n")) == ("ran\n", 1)
-    assert "runs all the same: the libbpf tier is unavailable: it needs CAP_BPF" in result.stderr
+    assert "but it still runs: the libbpf tier is unavailable: it needs CAP_BPF" in result.stderr
 
 
 FAILING = "import sys; print('step 7/9'); print('out', flush=True); {}['the key']"
@@ -223,7 +223,10 @@ def test_status_that_the_kernel_did_not_keep_is_taken_from_the_launchers_output(
     os.kill(daemon.pid, signal.SIGCONT)
     report = host.await_report(pids[1], lambda report: rank(report, 1)["exit"]["signal"])
     root = root_cause(report, "unknown", pids[1])
-    assert (root["exit"]["signal"], root["basis"]) == ("SIGKILL", ["Its launcher says so."])
+    assert (root["exit"]["signal"], root["basis"]) == (
+        "SIGKILL",
+        ["The launcher reported this signal."],
+    )
 
 
 BYSTANDER = """

@@ -110,7 +110,7 @@ def test_crash_of_the_engine_changes_nothing_for_the_job(host):
     report = host.report(job)
     assert (job.wait(), report["tier"]) == (3, None)
     assert root_cause(report, "exit_status", pid)["exit"]["code"] == 3
-    assert "lost sight of this job" in job.stderr
+    assert "can no longer watch this job" in job.stderr
     assert [each["state"] for each in host.ask("jobs")] == ["failed"]
 
 

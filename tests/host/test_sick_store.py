@@ -83,7 +83,7 @@ def test_store_that_is_no_database_is_set_aside(host):
     garbage = b"not a database" * 100
     (host.state / "rankwatch.db").write_bytes(garbage)
     refused = host.run("rankwatch", "jobs", check=False)
-    assert (refused.returncode, "sets it aside" in refused.stderr) == (3, True)
+    assert (refused.returncode, "move the damaged file away" in refused.stderr) == (3, True)
 
     daemon = host.start_daemon()
     (aside,) = host.client.status().damaged_stores
@@ -201,7 +201,7 @@ def test_run_tries_a_store_again_that_was_locked_at_the_start(host):
     with sick_stores.locked(host.state):
         job = failing(host, 12)
     wait_until(lambda: stored(host) == (2, 1), "the running job to be saved")
-    assert "is locked; if that lasts" in end(job)
+    assert "is locked; if this continues" in end(job)
     assert (stored(host), latest_status(host)) == ((2, 2), 12)
 
 
@@ -221,7 +221,7 @@ def test_report_waits_beside_a_store_that_is_locked_at_the_end(host, tier, uid):
     job = failing(host, 12, user, tier)
     wait_until(lambda: stored(host) == (1, 0), "the running job to be saved")
     with sick_stores.locked(host.state):
-        assert "is locked; this job's report waits beside it" in end(job)
+        assert "is locked; this job's report is saved next to the store" in end(job)
     assert (stored(host), latest_status(host, user)) == ((1, 0), 12)
     assert not end(failing(host, 0, user, tier))
     assert (stored(host), latest_status(host, user)) == ((2, 2), 12)
@@ -238,7 +238,7 @@ def test_why_says_that_a_later_failure_could_not_be_stored(host, trouble):
     with sick_stores.OF_A_DISK[trouble](disk, inside):
         assert "the store" in end(failing(host, 12, inside))
     said = latest_status(host, inside)
-    assert "the store could not take its report" in said
+    assert "its report could not be saved in the store" in said
     earlier = host.run(*inside, *said.rpartition(": ")[2].split()).stdout
     assert "11" in earlier
     end(failing(host, 13, inside))

@@ -103,8 +103,12 @@ def test_reason(host, ebpf, scenario, backend):
 @pytest.mark.parametrize(
     ("throttling", "reason", "words"),
     [
-        (["throttle 1 0x20"], "slow.gpu_throttled", "its GPU is throttled (heat) to 1,200 MHz"),
-        ([], "slow.gpu_clock", "its GPU is clocked down to 1,200 MHz, against 1,980 MHz"),
+        (
+            ["throttle 1 0x20"],
+            "slow.gpu_throttled",
+            "its GPU is throttled (overheating) to 1,200 MHz",
+        ),
+        ([], "slow.gpu_clock", "its GPU is running at only 1,200 MHz, against 1,980 MHz"),
     ],
 )
 def test_slow_gpu(host, ebpf, throttling, reason, words):

@@ -1,6 +1,7 @@
 """The stack at the moment of death, compared with what the interpreter itself says."""
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -36,7 +37,7 @@ def test_every_frame_of_every_thread(host, number):
     root, ready = kill_deep(host, "python", number=number)
     assert_exact(root, ready)
     answer = one_screen(host)
-    assert "Doing wait (deep.py:" in answer
+    assert re.search(r"Stack deep\.py:\d+ in wait ", answer)
     assert answer.count("descend") <= 1
 
 

@@ -1,6 +1,7 @@
 """Without probes, a signal that reached `run` is the cause only if the job did not go on."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -74,7 +75,9 @@ def test_survived_signal_is_not_the_cause(host, wrapper, then, cause, shows_it):
     job, pid = start(host, "", then, wrapper)
     os.killpg(job.pid, signal.SIGTERM)
     root = root_cause(host.report(job), cause, pid)
-    assert ("outlived a SIGTERM" in str(root["basis"])) == shows_it
+    assert (
+        bool(re.search(r"got SIGTERM .* earlier, and kept running", str(root["basis"]))) == shows_it
+    )
 
 
 @pytest.mark.parametrize(
