@@ -51,22 +51,20 @@ def stack_rows(finding: Finding, most: int | None = None, who: str | None = None
 
 def frame_rows(stack: list[Frame], shown: list[int], room: int) -> list[str]:
     """The innermost frame, then the callers with these indexes."""
-
-    def called_from(frame: str, between: int) -> str:
-        if not between:
-            return msg("called from {frame}", frame=frame)
-        return plural(
-            between,
-            "called from {frame} ({count} call in between)",
-            "called from {frame} ({count} calls in between)",
-            frame=frame,
-        )
-
     rows = [clip(_frame(stack[0]), room)]
     for previous, index in pairwise(shown):
-        between = index - previous - 1
-        frame = clip(_frame(stack[index]), room - columns(called_from("x", between)) + 1)
-        rows.append(translate(called_from(frame, between)))
+        frame, between = _frame(stack[index]), index - previous - 1
+        row = msg("called from {frame}", frame=frame)
+        if between:
+            row = plural(
+                between,
+                "called from {frame} ({count} call in between)",
+                "called from {frame} ({count} calls in between)",
+                frame=frame,
+            )
+            if columns(translate(row)) > room:  # the function's name matters more than the count
+                row = msg("called indirectly from {frame}", frame=frame)
+        rows.append(clip(row, room))
     return rows
 
 
