@@ -18,6 +18,7 @@ from rankwatch.daemon.runtime import run_and_exit
 from rankwatch.daemon.store_writer import JOB_WAIT, LOCK_WAIT, StoreWriter
 from rankwatch.model.errors import BadRequest, Unreachable
 from rankwatch.model.lookup import Caller
+from rankwatch.model.messages import msg
 from rankwatch.model.settings import Settings
 from rankwatch.sources import proc
 from rankwatch.sources.base import TierUnavailable
@@ -56,7 +57,11 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
     except TierUnavailable as error:
         channel.recv(protocol.MAX_REQUEST)
         channel.sendall(
-            protocol.encode_error(Unreachable(f"the {tier} tier is unavailable: {error}"))
+            protocol.encode_error(
+                Unreachable(
+                    msg("the {tier} tier is unavailable: {reason}", tier=tier, reason=error)
+                )
+            )
         )
         return
     # Held in a name, since uvloop closes a server that is collected.

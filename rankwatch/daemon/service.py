@@ -13,6 +13,7 @@ from rankwatch.daemon.on_event import check_author, pass_events_on
 from rankwatch.daemon.store_writer import FIRST_RETRY_DELAY, StoreWriter
 from rankwatch.model.errors import BadRequest, NotFound, Unreachable
 from rankwatch.model.evidence import JobEvidence
+from rankwatch.model.messages import msg
 from rankwatch.model.process import ProcessKey
 from rankwatch.query.recovery import abandoned_job
 from rankwatch.query.safe_diagnosis import report_on
@@ -53,7 +54,9 @@ async def serve(under: int | None, tier: str | None) -> None:
     try:
         engine = Engine(writer, settings, whole_node=not top, top=top, tier=tier)
     except TierUnavailable as error:
-        raise BadRequest(f"the {tier} tier is unavailable: {error}") from None
+        raise BadRequest(
+            msg("the {tier} tier is unavailable: {reason}", tier=tier, reason=error)
+        ) from None
 
     conversations = Server(engine)
     if settings.metrics_file or settings.metrics_port:
@@ -101,7 +104,7 @@ async def serve(under: int | None, tier: str | None) -> None:
 def _existing(pid: int) -> ProcessKey:
     found = proc.stat(pid)
     if not found or found.exited:
-        raise NotFound(f"there is no process {pid} to watch under")
+        raise NotFound(msg("there is no process {pid} to watch under", pid=pid))
     return found.key
 
 

@@ -80,7 +80,7 @@ class Queries:
     def why(self, query: Why) -> Report:
         """Return the report on a pid, a job, or else the caller's latest failure."""
         if query.pid is not None and query.job is not None:
-            raise BadRequest("give a pid or a job, not both")
+            raise BadRequest(msg("give a pid or a job, not both"))
         if query.pid is not None:
             report = self._by_pid(query.pid)
         elif query.job is not None:

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from rankwatch.cli.output import complain, describe_error
-from rankwatch.cli.run.command import NO_SUCH_COMMAND, Command
+from rankwatch.cli.run.command import Command, cannot_run
 from rankwatch.model.messages import msg
 
 
@@ -42,10 +42,3 @@ def run(
     status, reason = original.execute()
     complain(cannot_run(command[0], reason))
     return status
-
-
-def cannot_run(program: str, reason: str) -> str:
-    """`reason` is plain text, since it can come through a pipe."""
-    if reason == NO_SUCH_COMMAND:
-        return msg("cannot run {program}: command not found", program=program)
-    return msg("cannot run {program}: {reason}", program=program, reason=reason)

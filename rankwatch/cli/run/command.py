@@ -10,6 +10,8 @@ import signal
 import warnings  # noqa: F401 (os.execvpe imports it, when there may be no descriptor to spare)
 from typing import NoReturn
 
+from rankwatch.model.messages import msg
+
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
 NO_SUCH_COMMAND = "command not found"
 
@@ -69,3 +71,10 @@ def _original_environment() -> dict[bytes, bytes]:
         if given:
             environment[b"LC_CTYPE"] = given[0].partition(b"=")[2]
     return environment
+
+
+def cannot_run(program: str, reason: str) -> str:
+    """`reason` is plain text, since it can come through a pipe."""
+    if reason == NO_SUCH_COMMAND:
+        return msg("cannot run {program}: command not found", program=program)
+    return msg("cannot run {program}: {reason}", program=program, reason=reason)

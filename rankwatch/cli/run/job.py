@@ -7,8 +7,8 @@ import sys
 import time
 
 from rankwatch.cli.output import as_json, complain, describe_error, paint_for, tell
-from rankwatch.cli.run import cannot_run
 from rankwatch.cli.run.child import Child, exit_like
+from rankwatch.cli.run.command import cannot_run
 from rankwatch.cli.run.copying import Copying
 from rankwatch.cli.run.on_event import EventForwarder
 from rankwatch.cli.run.signals import Relay, unless_interrupted

@@ -15,6 +15,7 @@ from rankwatch.model.evidence import JobEvidence, Member
 from rankwatch.model.last_moments import ThreadStack
 from rankwatch.model.listings import JobStacks, StackGroup, grouped
 from rankwatch.model.lookup import Caller
+from rankwatch.model.messages import msg
 from rankwatch.model.process import SECOND, ProcessKey
 from rankwatch.model.redaction import is_closed, without_secrets_of_members
 from rankwatch.model.report import Frame, Thread, WorkerStack
@@ -179,21 +180,21 @@ def jobs_asked_for(
 ) -> list[JobEvidence]:
     """Return the running jobs that the query names and the caller may see, oldest first."""
     if query.pid is not None and query.job is not None:
-        raise BadRequest("give a pid or a job, not both")
+        raise BadRequest(msg("give a pid or a job, not both"))
     found = [
         job
         for job in jobs
         if caller.may_see(job.owner) and job.is_listed and not job.ranks_are_dead
     ]
-    subject = "job"
+    problem = msg("no job is running")
     if query.job is not None:
-        subject = f"job '{printable(query.job[:64])}'"
+        problem = msg("no job '{job}' is running", job=printable(query.job[:64]))
         found = [job for job in found if job.answers_to(query.job)]
     elif query.pid is not None:
-        subject = f"job with pid {query.pid}"
+        problem = msg("no job with pid {pid} is running", pid=query.pid)
         found = _with_pid(found, query.pid, caller.pid_namespace)
     if not found:
-        raise NotFound(f"no {subject} is running; `rankwatch ps` lists those that are")
+        raise NotFound(msg("{problem}; `rankwatch ps` lists those that are", problem=problem))
     return sorted(found, key=lambda job: job.started)
 
 
@@ -242,7 +243,7 @@ async def stacks_of(background: Background, job: JobEvidence) -> JobStacks:
         worker = await stuck_worker(background, job, job.members[keys[0]], stack)
         groups.append(StackGroup(numbers, pids, stack, phase_of(stack), threads[keys[0]], worker))
     unread = sorted(number for key, number in ranks.items() if key not in samples)
-    program = program_name(job.script_command) or "the job"
+    program = program_name(job.script_command) or msg("the job")
     return JobStacks(job.id, job.user, program, now, groups, unread)
 
 

@@ -156,7 +156,7 @@ class _Judge:
         others = [rank for rank in whole.waits if rank not in ranks]
         theirs, own = median(whole.waits[n] for n in others), mean(whole.waits[n] for n in ranks)
         basis = msg(
-            "{others} waited {their_share} of the time, and {late} {share}, in {samples}.",
+            "{others} waited {their_share} of the time, and {late} waited {share}, in {samples}.",
             others=sentence(some_ranks(others)),
             their_share=percent(theirs),
             late=some_ranks(ranks),
@@ -165,7 +165,7 @@ class _Judge:
         )
         share = share_of(self._uses, use.reason)
         spent = msg(
-            "Rank {rank} spent {share} of its time on this, and rank {other} {their_share}.",
+            "Rank {rank} spent {share} of its time on this, and rank {other} spent {their_share}.",
             rank=ranks[0],
             share=percent(share),
             other=self._profile.peer,
