@@ -65,14 +65,14 @@ def test_code_in_a_pickle_is_not_run(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
-        with pytest.raises(Malformed, match=r"more than plain data|kind of pickle"):
+        with pytest.raises(Malformed, match=r"more than plain data|PyTorch's pickle format"):
             read(pickle.dumps({"entries": Attack()}, protocol))
     assert os.listdir(tmp_path) == []
 
 
 def test_every_truncation_is_refused():
     for length in range(2, len(SKIP)):
-        with pytest.raises(Malformed, match="cut off"):
+        with pytest.raises(Malformed, match="truncated"):
             read_data(SKIP[:length])
 
 
@@ -81,9 +81,9 @@ CRAFTED = {
     "many steps": (b"N" * MAX_STEPS, "too many values"),
     "many containers": (b"}" * (MAX_VALUES + 1), "too many values"),
     "a far place in the memo": (b"Nr\xff\xff\xff\x7f", "damaged"),
-    "a long text that is not there": (b"X\xff\xff\xff\xff", "cut off"),
+    "a long text that is not there": (b"X\xff\xff\xff\xff", "truncated"),
     "a huge number": (b"\x8a\xff" + b"\x01" * 255, "more than plain data"),
-    "a deep key": (b"}(N" + b"\x85" * 200_000 + b"Nu", "not a short text"),
+    "a deep key": (b"}(N" + b"\x85" * 200_000 + b"Nu", "not a short string"),
     "a deep value": (b"N" + b"\x85" * 200_000, "lacks a valid"),
     "a list in itself": (b"]q\x00(h\x00e", "lacks a valid"),
 }
@@ -123,7 +123,7 @@ def test_dump_that_cannot_be_compared_is_refused():
         ((DUMPS / "torch-2.2/trace_0").read_bytes(), 0, "old PyTorch"),
         (SKIP, 3, "does not list its rank"),
         (pickled(data | {"entries": data["entries"][-2:]}), 0, "overwritten"),
-        (pickled(data | {"entries": of_gloo}), 0, "not of the NCCL backend"),
+        (pickled(data | {"entries": of_gloo}), 0, "not from the NCCL backend"),
     ):
         with pytest.raises(Malformed, match=words):
             read(raw, rank)

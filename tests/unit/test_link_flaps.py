@@ -59,4 +59,7 @@ def test_link_that_flapped_before_a_stall(cause, told):
     job.silences[0] = Silence(FAILURE, FAILURE, 0, starting=False)
     job.link_histories["mlx5_0/1"] = LinkHistory(1, 1, [FAILURE + SECOND])
     add_link_flaps(job, None, stall)
-    assert stall.basis == ["The link mlx5_0/1 went down during the job, at about that time."] * told
+    assert (
+        stall.basis
+        == ["The link mlx5_0/1 went down during the job, at about the same time."] * told
+    )

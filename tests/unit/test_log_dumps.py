@@ -16,12 +16,15 @@ CASES = {
     ),
     "sleeper": ("collective_timeout", 1, "Rank 1 did not reach all_reduce number 11 at nccl_"),
     "hung_kernel": ("hang_transport", None, "all_reduce number 11 at nccl_scenarios.py:34, so"),
-    "crossed": ("collective_timeout", None, "in different groups: rank 0 in all_reduce number 4"),
+    "crossed": (
+        "collective_timeout",
+        None,
+        "in different process groups: rank 0 in all_reduce number 4",
+    ),
     "pipeline": ("collective_timeout", None, "rank 0 in recv; rank 1 in recv at nccl_"),
     "batch": ("collective_timeout", None, "rank 0 in a batch of sends and receives at batch.py"),
 }
 ENDED = torchruns_account(0, 1, -6, size=2)
-LEFT_OUT = "Left out, as not of this failure"
 
 
 def timeout(number):
@@ -56,7 +59,7 @@ def test_dumps_of_another_failure_are_left_out(tmp_path, text):
     (log := tmp_path / "job.log").write_text(text + ENDED)
     alone, beside = explain_files(log), explain_files(copy(tmp_path, "skip"))
     assert beside.root_cause.summary == alone.root_cause.summary
-    assert f"{LEFT_OUT}: 3 of" in answer(beside)
+    assert "Ignored: 3 Flight Recorder dumps that are not from this failure." in answer(beside)
 
 
 @pytest.mark.parametrize("later", [-3600, -10, 3600])
@@ -64,7 +67,8 @@ def test_dump_of_another_run_blames_nobody(tmp_path, later):
     write(copy(tmp_path, "sleeper"), 1, recorded("sleeper", 1), later, waited=20)
     text = answer(explain_files(tmp_path))
     assert text.startswith("Ranks timed out: rank 0 in all_reduce number 11")
-    assert "There is no dump of rank 1." in text and f"{LEFT_OUT}: 1 of" in text
+    assert "There is no dump from rank 1." in text
+    assert "Ignored: 1 Flight Recorder dump that is not from this failure." in text
 
 
 def test_call_that_was_only_just_made_is_not_compared(tmp_path):
@@ -91,7 +95,7 @@ def test_dumps_with_no_timeout_or_of_no_use_say_so(host):
     cut = host.folder / "cut_0"
     cut.write_bytes((DUMPS / "skip" / f"{NAME}0").read_bytes()[:900])
     for path, words in (
-        (cut, "cut_0 (it is cut off or damaged)"),
+        (cut, "cut_0 (it is truncated or damaged)"),
         (DUMPS / "torch-2.2", "this old PyTorch"),
         (copy(host.folder, "sleeper", waited=1), "No Flight Recorder dump has a call that timed"),
     ):

@@ -73,8 +73,8 @@ def test_oom_kill_is_ruled_out_only_on_the_logs_own_host(tmp_path):
 def test_advice_agrees_with_what_this_host_rules_out(tmp_path):
     without_host = KILLED.splitlines()[0]
     found = root(tmp_path, without_host, Traces("node-a", BOOTED, node_oom_kills=0))
-    assert "If it ran here, it was no OOM kill" in found.basis[-1]
-    assert found.advice[0].startswith("If it ran here, check earlyoom")
+    assert "If the job ran on this host, this was not an OOM kill" in found.basis[-1]
+    assert found.advice[0].startswith("If the job ran on this host, check the logs of earlyoom")
 
 
 def test_counter_is_a_hint_and_no_proof(tmp_path):
@@ -144,7 +144,7 @@ def test_chinese_message_survives_gbk(tmp_path):
 
 def test_failure_that_a_restart_got_past_says_so(tmp_path):
     text = sample("torchrun-1.13") + "step 1 loss 9.1\nstep 2 loss 8.7\n"
-    assert root(tmp_path, text).summary.startswith("The log shows more work after this")
+    assert root(tmp_path, text).summary.startswith("The log shows more progress after this")
 
 
 @pytest.mark.parametrize("sequel", ["retrying in 5 s", "Training completed.", "epoch 2 of 3"])

@@ -118,7 +118,7 @@ CASES = {
     ),
     "vLLM's handler of SIGTERM": (
         traceback("KeyboardInterrupt: terminated"),
-        ("unknown", None, "vLLM got SIGTERM"),
+        ("unknown", None, "vLLM received SIGTERM"),
     ),
     "Ray's task under Hydra": (
         f"Error executing job with overrides: {['a.b=1'] * 90}\n"
@@ -140,7 +140,7 @@ CASES = {
     ),
     "a mistake in handling one": (
         logged(OOM) + DURING + traceback("NameError: name 'again' is not defined"),
-        ("python_exception", None, "from OutOfMemoryError"),
+        ("python_exception", None, "first exception: OutOfMemoryError"),
     ),
     "an error before a barrier in finally": (
         logged("ValueError: no labels") + DURING + traceback(LOST_PEER, IN_A_COLLECTIVE),
@@ -190,7 +190,7 @@ CASES = {
     ),
     "a save that was interrupted": (
         logged("KeyboardInterrupt") + DURING + traceback("RuntimeError: unexpected pos 64 vs 0"),
-        ("python_exception", None, "from KeyboardInterrupt"),
+        ("python_exception", None, "first exception: KeyboardInterrupt"),
     ),
     "a logger that names the rank": (
         "rank: 3 | CRITICAL | " + logged("KeyError: 'a'"),
@@ -198,7 +198,7 @@ CASES = {
     ),
     "an error file of torchrun": (
         json.dumps({"extraInfo": {"py_callstack": traceback("KeyError: 'a'")}}, indent=1),
-        ("python_exception", None, "KeyError: 'a' Not"),
+        ("python_exception", None, "KeyError: 'a' This answer"),
     ),
     "a crash on another node afterwards": (
         traceback(OOM, prefix="[rank1]: ") + torchruns_account(1, 0, -11) + torchruns_account(0, 1),
@@ -218,7 +218,7 @@ CASES = {
     ),
     "a store that was lost before any training": (
         traceback("RendezvousConnectionError: The connection to the C10d store has failed."),
-        ("rendezvous_failed", None, "never met"),
+        ("rendezvous_failed", None, "could not connect to the rendezvous"),
     ),
     "a check far into a long line": (
         f"job/0 [rank2]: RuntimeError: {'on a node with a long name, ' * 5}found NaN in grad norm"
@@ -283,7 +283,7 @@ CASES = {
     ),
     "an exception without a message": (
         traceback("AssertionError") + "closing down\n",
-        ("python_exception", None, "raised AssertionError Not on record"),
+        ("python_exception", None, "raised AssertionError This answer is based on the log"),
     ),
     "a script's echo afterwards": (
         traceback("KeyError: 'a'") + "Job finished at noon\nDone.\n",
@@ -339,10 +339,10 @@ CASES = {
         + XID.format(79, 1),
         ("gpu_fault", 1, "fell off the bus (Xid 79)"),
     ),
-    "an Xid alone": (XID.format(48, 1), ("gpu_fault", None, "hardware is to blame")),
+    "an Xid alone": (XID.format(48, 1), ("gpu_fault", None, "The cause is the hardware")),
     "an Xid beside an error that it cannot cause": (
         traceback("KeyError: 'a'") + XID.format(79, 1),
-        ("python_exception", None, "Nothing ties it"),
+        ("python_exception", None, "Nothing links it"),
     ),
     "another program's Xid": (
         traceback("RuntimeError: CUDA error: unknown error") + XID.format(31, 555),
@@ -350,7 +350,7 @@ CASES = {
     ),
     "a summary without the ranks' output": (
         torchruns_account(0, 2),
-        ("exit_status", 2, "may only have lost a peer"),
+        ("exit_status", 2, "Another rank may have failed first"),
     ),
     "Horovod's other ranks, which print first": (
         traceback("HorovodInternalError: Horovod has been shut down.", prefix="[1,0]<stderr>:")
@@ -378,7 +378,7 @@ CASES = {
     ),
     "LSF's memory limit": (
         STEPS + "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.\n",
-        ("scheduler", None, "its memory limit"),
+        ("scheduler", None, "ran out of memory at its limit"),
     ),
     "NCCL's warning before its general error": (
         "a:7:9 [0] shm.cc:1 NCCL WARN Error while creating shared memory segment /dev/shm/nccl-x "

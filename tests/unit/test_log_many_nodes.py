@@ -30,7 +30,7 @@ def test_shared_log(tmp_path, ending, cause, options):
     log = save(tmp_path / "job.log", shared_log(RANKS, CULPRIT, *ending, **options))
     report = explain_files(log)
     assert outline(report) == (CULPRIT, "gpu0162", cause)
-    assert "of lines that repeat others" in answer(report)
+    assert "of repeated lines that differ only in numbers" in answer(report)
 
 
 @pytest.mark.parametrize("options", [{}, {"same_pids": True}], ids=str)
@@ -76,7 +76,9 @@ def test_folder_with_a_file_for_each_node(tmp_path, ranks, ending, cause):
 def test_answer_says_that_there_were_too_many_errors(tmp_path):
     names = ("".join(letters) for letters in itertools.product("ghijklmnopq", repeat=3))
     text = "".join(traceback(f"KeyError: '{name}'", prefix="[rank0]: ") for name in names)
-    assert "over a thousand errors" in answer(explain_files(save(tmp_path / "job.log", text)))
+    assert "the errors in the middle, since there are over a thousand" in answer(
+        explain_files(save(tmp_path / "job.log", text))
+    )
 
 
 def test_pods_names_before_each_line_are_no_news(tmp_path):
@@ -111,7 +113,7 @@ def test_files_of_an_earlier_run_are_left_out(tmp_path, older, newer, age):
     save(tmp_path / newer, traceback(ERROR))
     report = explain_files(tmp_path)
     assert report.root_cause.exception.type == "ValueError"
-    assert "Left out, as other runs" in answer(report)
+    assert "Ignored logs of other runs" in answer(report)
 
 
 def test_answer_says_which_files_were_not_read(tmp_path):
@@ -121,7 +123,7 @@ def test_answer_says_which_files_were_not_read(tmp_path):
     os.mkfifo(tmp_path / "pipe.log")
     text = answer(explain_files(tmp_path))
     assert "raised ValueError" in text
-    assert "pipe.log and 1 more (not named like a log)" in text
+    assert "pipe.log and 1 more file (not named like a log)" in text
     assert "core.out (it is a binary file)" in text
 
 
@@ -135,7 +137,7 @@ def test_only_file_without_a_timeout_is_the_lead(tmp_path):
         save(tmp_path / f"rank{rank}.log", timeout(rank))
     save(tmp_path / "rank3.log", "step 7 loss 2.1\nsaving checkpoint\n")
     told = answer(explain_files(tmp_path))
-    assert 'which alone has no error. It ends in "saving checkpoint"' in told
+    assert 'the only file with no error. Its last line is "saving checkpoint"' in told
 
 
 def test_torchruns_folder_gives_the_local_rank(tmp_path):

@@ -53,7 +53,7 @@ CASES = {
     ),
     "all of the log's ranks": (
         timeouts(0, 1, 2, 3) + ENDED,
-        ("collective_timeout", "If these are all, suspect the transport", ...),
+        ("collective_timeout", "If it has no more, check the network between the ranks", ...),
     ),
     "a rank without a timeout": (
         STEPS + timeouts(0, 1, 3) + ENDED,
@@ -77,7 +77,7 @@ CASES = {
     ),
     "sizes that differ between groups": (
         in_pairs(lambda rank: rank // 2),
-        ("collective_timeout", "in several groups", ...),
+        ("collective_timeout", "in several process groups", ...),
     ),
     "sizes that differ within one": (
         in_pairs(lambda rank: 9 if rank == 3 else 5),
@@ -89,7 +89,7 @@ CASES = {
     ),
     "the same within a smaller group": (
         traceback(NO_ID, IN_A_COLLECTIVE, "[rank6]: "),
-        ("collective_timeout", "Rank 6 waited", ...),
+        ("collective_timeout", "Rank 6 timed out: it waited", ...),
     ),
     "gloo's monitored barrier": (
         traceback("RuntimeError: [Rank 0]: Ranks 3 failed to pass monitoredBarrier in 900 ms"),

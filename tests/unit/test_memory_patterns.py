@@ -83,7 +83,7 @@ def test_loading_is_no_leak(mapped):
 def test_steady_growth_that_ends_in_an_evaluation_points_there_first():
     advice = kill_rank_0(2400, level(12, then=0.02), doing="evaluate")[1]
     assert advice.startswith("Memory grew by 1.2 GiB a minute, and ran out while evaluating.")
-    assert "If it grew in training too" in advice
+    assert "If memory grew in training too" in advice
 
 
 def test_slow_loading_by_every_rank():
@@ -143,4 +143,4 @@ def test_only_a_tmpfs_file_that_is_the_cause_is_to_be_deleted():
     pattern, advice = kill_rank_0(
         600, level(33), shmem=27 * GIB, tmpfs=[unrelated, deleted_batches]
     )
-    assert (pattern, "delete" in advice) == ("shared_memory", False)
+    assert (pattern, "delete" in advice.lower()) == ("shared_memory", False)

@@ -102,7 +102,7 @@ def test_leak_is_warned_of_minutes_ahead_with_the_time_left(noise):
     time, warning = first_warning(lambda time: started(time) + time / 100, 4000, noise=noise)
     assert 600 < 4000 - time < 1900
     assert warning.seconds_left == pytest.approx(4000 - time, rel=0.15)
-    assert "the 60.0 GiB limit of cgroup /job in about" in warning.summary
+    assert "the 60.0 GiB memory limit of cgroup /job in about" in warning.summary
 
 
 @pytest.mark.parametrize(

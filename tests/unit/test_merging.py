@@ -80,7 +80,9 @@ def test_two_causes_are_ordered_only_beyond_the_uncertainty(real, uncertainty, c
     second = node(real["crashed"], 0, 2, 0.05, uncertainty, early, cause="cuda_oom")
     report, text = merged(second, node(real["crashed"], 1, 2, job=early))
     assert (report.root_cause.cause, report.root_cause.confidence) == ("segfault", confidence)
-    assert ("Whether this came first (the clocks cannot" in text) == (confidence == "inferred")
+    assert ("Whether this came first (the clocks may differ by" in text) == (
+        confidence == "inferred"
+    )
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,7 @@ def test_silent_node_is_no_suspect_if_another_may_hold_the_ranks(real):
     report, text = merged(node(real["lost"], 0, 2), *others)
     assert report.root_cause.cause == "peer_lost"
     assert not any(each.suspect for each in report.nodes)
-    assert "What became of rank 1, perhaps on gpu[0001-0002]." in text
+    assert "What happened to rank 1, perhaps on gpu[0001-0002]." in text
 
 
 def test_many_nodes_fit_the_screen(real):

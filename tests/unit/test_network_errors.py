@@ -32,7 +32,7 @@ def root_of(*errors):
 def test_address_is_quoted_from_the_exception_that_torchrun_wraps():
     root = root_of(BY_REASON["rendezvous.unreachable"].example, STORE_FAILED)
     assert root.cause == "rendezvous_failed"
-    assert "(10.0.0.1, 29400)" in root.summary and "went away" not in root.summary
+    assert "(10.0.0.1, 29400)" in root.summary and "another rank" not in root.summary
 
 
 @pytest.mark.parametrize(

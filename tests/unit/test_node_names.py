@@ -52,14 +52,14 @@ def test_slurm_allocation(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_NODELIST", "a[09-10],b1")
     assert nodes_to_ask("", None) == ["a09", "a10", "b1"]
     monkeypatch.delenv("SLURM_JOB_NODELIST")
-    with pytest.raises(BadRequest, match="no Slurm allocation"):
+    with pytest.raises(BadRequest, match="not a Slurm allocation"):
         nodes_to_ask("", None)
 
 
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [
-        (["--log", "-", "--hosts", "gpu01"], "--log does not go with --hosts"),
+        (["--log", "-", "--hosts", "gpu01"], "--log cannot be used with --hosts"),
         (["--timeout", "3"], "give --hosts or --hostfile too"),
         (["--hostfile", "/no/such/file"], "cannot read the hostfile"),
     ],
@@ -72,7 +72,7 @@ def test_bad_usage(capsys, arguments, says):
 def test_without_ssh(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert main(["why", "--hosts", "gpu01.invalid"]) == 3
-    assert "takes ssh, which is not on the PATH" in capsys.readouterr().err
+    assert "needs ssh, which is not on the PATH" in capsys.readouterr().err
 
 
 def test_without_clustershell():

@@ -127,7 +127,7 @@ def test_false_start_yields_to_the_real_one(last):
 def test_failure_that_the_others_outlived_is_only_inferred():
     report = why(lost(0, HOUR, last=entered(9000, HOUR - 1)), part(1, "segfault", 6))
     assert report.root_cause.confidence == "inferred"
-    assert report.root_cause.missing[0].startswith("Whether this is of the same run")
+    assert report.root_cause.missing[0].startswith("Whether this belongs to the same run")
 
 
 def test_relaunch_during_a_timeout_is_not_taken_for_the_crash():

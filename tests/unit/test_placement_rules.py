@@ -18,7 +18,7 @@ SESSION = "/user.slice/user-1000.slice/session-7.scope"
         (OriginalCgroup(SESSION, controllers=["pids"]), "memory accounting is off"),
         (OriginalCgroup(SESSION, controllers=["memory"], local_events=True), "memory_localevents"),
         (OriginalCgroup(SESSION, has_own_children=True), "cgroups of its own"),
-        (OriginalCgroup("/"), "not that of a scope or service"),
+        (OriginalCgroup("/"), "not a systemd scope or service"),
     ],
 )
 def test_reason_to_stay(home, reason):

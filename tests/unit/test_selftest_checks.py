@@ -29,8 +29,8 @@ def seen_in(name):
         ("exception", UNSEEN_KILL, "The answer should be python_exception."),
         ("nccl-mismatch", HANG, "The answer should be hang_mismatch."),
         ("kill", KILL, "The answer lacks the sender"),
-        ("exception", RAISED, "The answer lacks the error's words"),
-        ("cuda-address", RAISED, "The answer lacks the error's words"),
+        ("exception", RAISED, "The answer lacks the error message"),
+        ("cuda-address", RAISED, "The answer lacks the error message"),
         ("gpu-state", HEALTHY, "The answer lacks the rank's GPU"),
     ],
 )
@@ -61,6 +61,6 @@ def test_miss_says_what_to_do():
     assert render_check(judge(CHECKS["stall"], seen_in(HEALTHY)), plain).splitlines() == [
         "stall          missed      0 s  no failure",
         "  Note  The answer should be hang_blocked.",
-        "  Try   `rankwatch doctor` says what cannot be seen here. If that does not",
-        "        explain it, report it with the folder named below.",
+        "  Try   Run `rankwatch doctor` to see what is missing here. If that does not",
+        "        explain it, report a bug and attach the folder named below.",
     ]

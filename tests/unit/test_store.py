@@ -241,7 +241,7 @@ def test_damage_that_only_a_reader_meets_is_mended_and_the_lost_failure_told(tmp
     with contextlib.closing(sqlite3.connect(store.path)) as database, database:
         database.execute("UPDATE jobs SET report = 7 WHERE rowid = 2")
     reader = contextlib.closing(Store(str(tmp_path), create=False))
-    with reader as store, pytest.raises(Unreachable, match="sets it aside"):
+    with reader as store, pytest.raises(Unreachable, match="will move the damaged file away"):
         latest(store)
     with opened(tmp_path) as store:
         assert kept(store) == [1]

@@ -80,7 +80,7 @@ def test_warnings_pass_and_old_figures_say_so():
     report = imagined_report(4)
     report.job.warnings = [MemoryWarning(now(ago=30), "Rank 2 grows.", 2, GIB, None, 600.0)]
     lines = frame(rank_rows(report))
-    assert (lines[3], cells(lines, 5)["STATE"]) == ("  Warned 30 s ago: Rank 2 grows.", "growing")
+    assert (lines[3], cells(lines, 5)["STATE"]) == ("  Warning 30 s ago: Rank 2 grows.", "growing")
     report.job.warnings[0].time = now(ago=3600)
     lines = frame([each.replace(sampled=now(ago=300)) for each in rank_rows(report)])
-    assert ("as of 5 min ago" in lines[2], "Warned" in lines[3]) == (True, False)
+    assert ("data is 5 min old" in lines[2], "Warning" in lines[3]) == (True, False)

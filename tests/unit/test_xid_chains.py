@@ -72,7 +72,7 @@ def test_catalogue():
     restart |= {*range(82, 87), *range(96, 106), *range(126, 136)}
     for xid in restart:
         assert MEANINGS[xid].one_process
-        assert MEANINGS[xid].action.startswith("Run it again. ")
+        assert MEANINGS[xid].action.startswith("Run the job again. ")
     for xid in (46, 110, 136, 155, 156, 158):
         assert not MEANINGS[xid].one_process
         assert "reset this GPU" in MEANINGS[xid].action
@@ -87,7 +87,7 @@ def test_catalogue():
             [NVLINK, CANCELLED.format(RANK.pid, 149), ASKS.format("0 (None)", RESET)],
             "gpu.xid_149", True, "reset this GPU",
         ),
-        ([CANCELLED.format(RANK.pid, 79)], "gpu.xid_79", True, "cancelled for Xid 79"),
+        ([CANCELLED.format(RANK.pid, 79)], "gpu.xid_79", True, "cancelled because of Xid 79"),
         (
             [NVLINK.replace("Fatal", "Nonfatal"), CANCELLED.format(RANK.pid, 149)],
             "gpu.xid_149", True, "NVLinks",
