@@ -25,9 +25,10 @@ def translatable(report: Report) -> Report:
         again = diagnose_bundle(ask_bundle(Why(None, report.job.id)))
         if _verdict(again) == _verdict(report):
             # Those of other jobs under the same name are not in this one's evidence.
-            if len(again.job.past_failures) != len(report.job.past_failures):
-                again.job.past_failures = report.job.past_failures
+            is_whole = len(again.job.past_failures) == len(report.job.past_failures)
+            past = (again if is_whole else report).job.past_failures
             return again.replace(
+                job=again.job.replace(past_failures=past),
                 subject=report.subject,
                 other_matches=report.other_matches,
                 newer_job=report.newer_job,

@@ -151,10 +151,8 @@ ON_GPU = [
 
 def judge(check: Check, seen: Seen) -> CheckResult:
     """Compares the answer with what was made to happen."""
-    report, read_log = (
-        seen.report,
-        msg("See {name}.log in the folder named below.", name=check.name),
-    )
+    report = seen.report
+    read_log = msg("See {name}.log in the folder named below.", name=check.name)
     if seen.obstacle:
         note = msg("The job did not go as planned: {reason}", reason=seen.obstacle)
         return CheckResult(check.name, NOT_MADE, note=note, advice=read_log)
@@ -166,7 +164,7 @@ def judge(check: Check, seen: Seen) -> CheckResult:
     result = CheckResult(check.name, PASSED, answered=True)
     if told := report.root_cause or report.job.stall:
         result.cause, result.summary = told.cause, told.summary
-        if seen.bundle and seen.bundle.verdict == told.summary:
+        if report.root_cause and seen.bundle and seen.bundle.verdict:
             result.summary = seen.bundle.verdict  # which can be translated, unlike a JSON report
     if result.cause and report.tier not in WITH_PROBES:
         result.note = check.without_probes.get(result.cause)
