@@ -56,7 +56,7 @@ _POLL_INTERVAL = 0.02
 PAUSE_PER_SECOND_SPENT = 4
 JOBS_IN_A_TRANSACTION = 32
 # At a stretch; then events and questions get their turn.
-SECONDS_TO_PREPARE_A_TRANSACTION = 0.003
+SECONDS_TO_PREPARE_A_TRANSACTION = 0.001
 # Each waits for the answers under way, but not for ever on a node where people poll.
 WAIT_FOR_ANSWERS = 0.05
 MAX_UNSAVED = 1000
@@ -354,8 +354,10 @@ class StoreWriter:
             await self._attempt(partial(deaths.read, self._store), is_a_write=False)
         while waiting:
             patience = time.monotonic() + WAIT_FOR_ANSWERS
+            # An answer waits for the transaction under way. So it is short, unless jobs pile up.
+            most = min(2 + len(waiting) // 16, JOBS_IN_A_TRANSACTION)
             start = time.thread_time()
-            while waiting and len(self._prepared) < JOBS_IN_A_TRANSACTION:
+            while waiting and len(self._prepared) < most:
                 self._prepare(waiting.popleft(), deaths)
                 if (spent := time.thread_time() - start) > SECONDS_TO_PREPARE_A_TRANSACTION:
                     self._seconds_spent = max(self._seconds_spent, spent)

@@ -104,7 +104,9 @@ def which_job(report: Report) -> str | None:
 def _fitted(told: Explanation, room: int) -> dict[str, list[str]]:
     sections = dict(told.sections)
     for label, kept in _FIRST_TO_GO + _NEXT_TO_GO:
-        if label in sections and len(_table(sections, plain)) > room:
+        if label in sections:
+            if len(_table(sections, plain)) <= room:
+                break
             sections[label] = told.brief[label] if kept == _BRIEF else _cut(sections[label], kept)
     return sections
 

@@ -12,7 +12,6 @@ import msgpack
 from rankwatch.model.feed import FeedEntry, Position
 from rankwatch.model.listings import EventRow
 from rankwatch.model.lookup import CLOCK_SLACK, MAX_PAST_DEATHS, PastDeath, PidEntry
-from rankwatch.model.process import SECOND
 from rankwatch.model.record import Record, from_plain, to_plain
 from rankwatch.model.report import Report
 from rankwatch.model.requests import RECENT
@@ -31,7 +30,7 @@ _MAX_PID_MATCHES = 50
 _MAX_NAME_MATCHES = 32
 _WRITTEN_LAST = 16
 _RECENT_CHANGES = 1000
-_DAY = 86400 * SECOND
+_DAY = 86400 * 10**9  # `SECOND` would make `why` import `typing`
 
 
 class StoredJob(Record):
