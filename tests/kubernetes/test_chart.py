@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from support.fleet import Fleet
-from support.kubernetes import DATABASE, FILES, NODE, PYTHON, Kubernetes, pod_object
+from support.guides import blocks
+from support.kubernetes import DATABASE, FILES, IMAGE, NODE, PYTHON, Kubernetes, pod_object
 from support.machine import Host
 from support.reports import MIB, functions, one_screen, rank, root_cause
 from support.requirements import unavailable
@@ -121,6 +122,27 @@ def test_oom_kill_in_a_job_of_two_pods_that_are_deleted(cluster):
         assert workload == {"kind": "JobSet", "name": "llama"}
     assert said in " ".join(one_screen(cluster.node, "--job", "team-a/llama").split())
     assert cluster.fleet.ask("jobs", env=reader(cluster, "team-b")) == []
+
+
+def test_guide(cluster):
+    """Steps 3 and 4. The fixture has done the first two, without a registry."""
+    start, events = blocks("kubernetes", 3)
+    cluster.shell(start.replace("IMAGE", f"{IMAGE}:daemon").replace("python3", PYTHON))
+    wait_until(lambda: "ran out of memory (OOM)" in cluster.shell(events), "the Event")
+
+    # The API server has no way to the kubelet, so containerd runs what `kubectl exec` would.
+    (ask,) = blocks("kubernetes", 4)
+    found, _, command = cluster.shell(ask.replace("kubectl exec", "echo")).partition(" -- ")
+    pod = cluster.pod("kube-system/" + found.rpartition("pod/")[2])
+    default = pod["spec"]["containers"][0]["name"]
+    (status,) = [each for each in pod["status"]["containerStatuses"] if each["name"] == default]
+    inside = f"ctr -n k8s.io task exec --exec-id guide {status['containerID'].split('/')[-1]}"
+    answer = cluster.node.shell(f"{inside} {command.splitlines()[0]}")
+    print(answer)
+    assert "pod default/leak ran out of memory (OOM)" in " ".join(answer.split())
+    assert "The daemon watches in the libbpf tier" in cluster.node.shell(
+        f"{inside} rankwatch doctor"
+    )
 
 
 def test_two_tenants(cluster):

@@ -152,6 +152,15 @@ class Kubernetes:
         command = [self._programs / "helm", f"--kubeconfig={self._settings}", *arguments]
         return self._host.run(*command, env={"HOME": str(self._host.folder)}).stdout
 
+    def shell(self, script):
+        """Runs it in the checkout, with kubectl set up."""
+        variables = {
+            "PATH": f"{self._programs}:/usr/bin",
+            "KUBECONFIG": str(self._settings),
+            "HOME": str(self._host.folder),
+        }
+        return self._host.run("bash", "-ec", f'cd "$0"; {script}', CHECKOUT, env=variables).stdout
+
     def install_chart(self, *values):
         values = [
             f"image.repository={IMAGE}",
