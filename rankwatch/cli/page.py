@@ -1,6 +1,7 @@
 """`why --html`."""
 
 import contextlib
+import io
 import os
 import sys
 
@@ -34,7 +35,9 @@ def check_target(path: str) -> None:
 def write_page(report: Report, path: str) -> None:
     page = render_page(report, __version__)
     if path == "-":
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # as the page says, whatever the locale
         show(page, sys.stdout)
         return
-    save(f"{page}\n".encode("ascii", "backslashreplace"), path)
+    save(f"{page}\n".encode(), path)
     complain(msg("wrote {path}", path=path))

@@ -28,8 +28,7 @@ def main(arguments: Namespace) -> None:
         from rankwatch.render.answer import render_answer, which_job
 
         report = _explain(arguments)
-        which = None if arguments.log else which_job(report)
-        show(render_answer(report, paint_for(sys.stdout), which), sys.stdout)
+        show(render_answer(report, paint_for(sys.stdout), which_job(report)), sys.stdout)
 
 
 def _explain(arguments: Namespace) -> Report:

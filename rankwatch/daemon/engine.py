@@ -30,6 +30,7 @@ from rankwatch.model.checkup import DaemonStatus
 from rankwatch.model.events import Described, Event
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.job_events import JobEvent, WatcherLeft
+from rankwatch.model.messages import msg
 from rankwatch.model.process import ProcessKey
 from rankwatch.model.settings import Settings
 from rankwatch.query import safe_diagnosis
@@ -83,9 +84,9 @@ class Engine:
         # Root in a container owns no more than its jobs do.
         is_contained = self.node.tier == "procfs" and not self.node.sees_kernel_pids
         self.owns_node = whole_node and os.geteuid() == 0 and not is_contained
-        unplaced = None if settings.placement else "placement is off in the settings"
+        unplaced = None if settings.placement else msg("placement is off in the settings")
         self.placer = RankPlacer(
-            unplaced if self.owns_node else "only the node's daemon moves ranks"
+            unplaced if self.owns_node else msg("only the node's daemon moves ranks")
         )
         inspector = self._source.inspector
         self._memory = MemoryCollector(self.background, self.apply, self.read_events, inspector)

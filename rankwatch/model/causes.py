@@ -277,6 +277,8 @@ REASONS = {
     "peer.finished": ReasonInfo("peer_lost"),
     "peer.other_node": ReasonInfo("peer_lost"),
 
+    "order.unknown": ReasonInfo("unknown"),
+
     "group.stuck_at_exit": ReasonInfo("collective_timeout"),
 
     "limit.node_files": ReasonInfo("resource_limit"),

@@ -333,6 +333,8 @@ def _standing(report: Report, finding: Finding) -> list[str]:
     """What the finding meant for the job."""
     root = report.root_cause
     if root and root.id == finding.id:
+        if finding.reason == "order.unknown":
+            return [msg("The root cause is not known.")]
         is_inferred = finding.confidence == "inferred"
         return [msg("Root cause, inferred.") if is_inferred else msg("Root cause.")]
     if root:

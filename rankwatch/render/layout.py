@@ -26,7 +26,10 @@ NARROWEST = 12
 _CJK = "[\u3000-\u9fff\uff00-\uff60]"
 _BESIDE_CJK = (
     rf"(?<=[^（「《(\"'`])(?:(?<={_CJK})|(?={_CJK}))(?=[^，。、；：？！）」》,.;:?!)%\"'`])"
+    r"(?![\u4e00-\u9fff][，。；：）])"  # most words have two characters
 )
+# What may be copied stays on one line, if that is short enough.
+_COMMAND = r"`[^`]{1,50}`|rankwatch why --job \S+"
 
 
 class Words(dict[str, str]):
@@ -88,7 +91,9 @@ def wrap(text: str, first: str = "", rest: str | None = None, width: int = WIDTH
 
 def _words(text: str) -> Iterator[tuple[str, str]]:
     """Yields the pieces between which a line may break, each after the space before it."""
-    for word in text.split(" "):
+    if "`" in text or "--job" in text:
+        text = re.sub(_COMMAND, lambda found: found[0].replace(" ", "\0"), text)
+    for word in (each.replace("\0", " ") for each in text.split(" ")):
         pieces = [word] if word.isascii() else re.split(_BESIDE_CJK, word)
         yield " ", pieces[0]
         yield from (("", piece) for piece in pieces[1:])

@@ -2,10 +2,13 @@
 
 import os
 import re
+import shlex
 import signal
+import sys
 
 import pytest
 
+from support.machine import CHECKOUT
 from support.reports import functions, one_screen, rank, root_cause
 
 
@@ -82,3 +85,13 @@ def test_timeout_blames_the_rank_that_never_arrived(host):
     report = host.report(job)
     assert functions(root_cause(report, "hang_blocked", pids[1]))[0] == "sleep"
     assert rank(report, 0)["cause"] == "collective_timeout"
+
+
+def test_script_is_not_blamed_for_the_stall_of_the_job_that_it_started(host):
+    command = shlex.join([sys.executable, str(CHECKOUT / "examples/tiny_job.py")])
+    job = host.watch("bash", "-c", f"{command}; echo done", tier="procfs")
+    victim = int(re.search(r"pid (\d+)", job.await_line("step 4"))[1])
+    os.kill(victim, signal.SIGSTOP)
+    host.await_report(victim, lambda report: (report["job"]["stall"] or {}).get("seconds", 0) > 5)
+    assert [each["launcher"] for each in host.ask("jobs") if each["stall"]] == ["generic"]
+    os.kill(victim, signal.SIGKILL)

@@ -121,6 +121,21 @@ def test_download_that_was_reset_is_no_lost_peer(tmp_path):
     assert root(tmp_path, text).cause == "python_exception"
 
 
+@pytest.mark.parametrize(
+    ("line", "signal"),
+    [
+        ("launcher: rank 1 failed (exitcode: -9)", "SIGKILL"),
+        ("Rank 1 exited with status -11", "SIGSEGV"),
+        ("rank 1 died, exit code -6", "SIGABRT"),
+    ],
+)
+def test_signal_that_a_users_own_launcher_reports(tmp_path, line, signal):
+    bystander = 'Traceback (most recent call last):\n  File "train.py", line 20, in train\n'
+    text = f"{bystander}ConnectionResetError: [Errno 104] Connection reset by peer\n{line}\n"
+    root = explain(tmp_path, text).root_cause
+    assert (root.rank, root.exit.signal) == (1, signal)
+
+
 def test_sigkill_that_the_launcher_sent_is_not_the_cause(tmp_path):
     escalation = "Unable to shutdown process 4242 via 15, forcefully exiting via 9\n"
     assert root(tmp_path, escalation + sample("torchrun-blames-bystander")).pid == 4241

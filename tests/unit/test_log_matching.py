@@ -6,7 +6,7 @@ import pytest
 
 from rankwatch.diagnosis.logs import answer_from_record, report_from_log
 from rankwatch.model.process import SECOND
-from rankwatch.model.report import Exit
+from rankwatch.model.report import Exit, PythonException
 from rankwatch.model.text import timestamp
 from support.logs import ELSEWHERE, explain, failure_in, sample
 
@@ -99,6 +99,12 @@ def test_log_without_pids_needs_one_job_at_that_time(tmp_path, record):
     assert answer(tmp_path, text, job) is None
     assert answer(tmp_path, text.replace("train.py", "eval.py"), job, modified=DEATH + 1) is None
     assert answer(tmp_path, text, record(), modified=DEATH + 1) is None
+
+
+def test_log_without_pids_has_to_show_the_records_exception(tmp_path, record):
+    raised = record(launcher=None, exception=PythonException("KeyError", "'labels'"))
+    assert answer(tmp_path, sample("spawn"), record(launcher=None), modified=DEATH + 1)
+    assert answer(tmp_path, sample("spawn"), raised, modified=DEATH + 1) is None
 
 
 def test_log_adds_the_exception_to_a_record_that_has_only_a_status(tmp_path, record):

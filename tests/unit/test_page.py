@@ -15,7 +15,7 @@ VOCABULARY = ("time", "since", "started", "role", "cause", "id", "state", "kind"
 
 def page_of(report):
     source = render_page(report, "1.0")
-    assert source.isascii()
+    assert source.replace("\n", "").isprintable()
     page = Page(source)
     page.assert_inert()
     return page

@@ -227,6 +227,9 @@ def _has_stopped_stepping(position: Position) -> bool:
     progress, slot = member.progress, member.seat
     if not progress or not slot or slot.values.world_size > 1 or is_notebook_kernel(member.command):
         return False
+    # A script shares its output with a job that it has started, which has its own verdict.
+    if position.case.job.hosted_at and progress.time >= position.case.job.hosted_at:
+        return False
     is_done = progress.total and progress.step >= progress.total - 1
     at_a_prompt = position.wait and position.wait.kind == "input"
     return len(progress.times) >= _STEPS_OF_A_TRAINER and not is_done and not at_a_prompt

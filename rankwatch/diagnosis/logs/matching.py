@@ -139,6 +139,9 @@ def _circumstances_fit(
             return False
         if record.job.launcher == "torchrun" and failure.launcher not in ("torchrun", None):
             return False
+        # Every run's bystanders print the same, so the log has to show the exception that began it.
+        if not _has_the_root_exception(failure, record):
+            return False
         if failure.program and not _runs(failure.program, record.job, finding):
             return False
         # A file's time is also that of a copy, so by itself it proves too little.
@@ -146,6 +149,13 @@ def _circumstances_fit(
             return False
     stamp = _when(failure)
     return bool(stamp and _time_fits(stamp, record, finding, any_zone=False))
+
+
+def _has_the_root_exception(failure: Failure, record: Report) -> bool:
+    root = record.root_cause
+    if not root or not root.exception:
+        return True
+    return any(each.traceback and _same_exception(each.traceback, root) for each in failure.deaths)
 
 
 def _runs(program: str, job: Job, finding: Finding) -> bool:

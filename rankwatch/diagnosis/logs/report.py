@@ -34,7 +34,7 @@ from rankwatch.model.report import (
 )
 from rankwatch.model.text import headline, rank_list, sentence, signal_name, timestamp
 
-_NEXT_TIME = msg("To record this next time, use `rankwatch run` as root, or the service.")
+_NEXT_TIME = msg("To record this next time, use `rankwatch run`. As root, it sees more.")
 _LISTED = 40
 _OUTPUT_LINES = 3
 _OUTPUT_WITHIN = 2000

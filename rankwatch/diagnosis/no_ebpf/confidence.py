@@ -240,6 +240,7 @@ def _first_to_notice(root: Case, what: str) -> Verdict:
         advice=[join([msg("Read every rank's output."), _DOCTOR])],
         ruled_out=[msg("An OOM kill or other kill: the process exited by itself.")],
         missing=[msg("Which rank closed its connections first: only eBPF sees that.")],
+        reason="order.unknown",
     )
 
 

@@ -62,8 +62,7 @@ def render_page(report: Report, version: str) -> str:
             ),
         ),
     )
-    page = f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang=language())}"
-    return page.encode("ascii", "xmlcharrefreplace").decode()
+    return f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang=language())}"
 
 
 def _verdict(report: Report, told: Explanation) -> Markup:

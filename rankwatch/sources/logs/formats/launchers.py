@@ -110,6 +110,12 @@ _PYTHON = [
         "terminated",
         before=rf"\[rank: {LOCAL}\] ",
     ),
+    # A launcher of the user's own. Python's `subprocess` gives a signal as a negative status.
+    row(
+        "launcher",
+        "ended",
+        rf"ank {RANK} (?:failed|exited|died)[^\n]{{0,20}}(?:code|status):? (?P<status>-\d\d?)\b",
+    ),
     row(
         "DataLoader",
         "worker",
