@@ -268,7 +268,7 @@ def test_silence_alone_is_no_hang(host):
         host.start(*host.toy_job(action, "--ranks", 0, 1, "--then=5", program="hanging"))
         for action in ("replay_graphs", "idle")
     ]
-    assert [job.wait() for job in jobs] == [0, 0]
+    assert [job.wait() for job in jobs] == [0, 0], [job.stderr for job in jobs]
     assert kinds_of_events(host) == []
     assert [(each["state"], each["stall"]) for each in host.ask("jobs")] == [
         ("completed", None)

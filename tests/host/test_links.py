@@ -400,8 +400,8 @@ def test_rank_that_is_stuck_at_its_exit(host, tier):
         train(3)
         if rank: threading.Thread(target=monitor).start(); threading.Event().wait()
     """
-    report, _ = outcome(host, tier, f"exec {TORCHRUN} train.py", train=in_a_group(train))
-    assert report["root_cause"]["reason"] == "group.stuck_at_exit"
+    report, text = outcome(host, tier, f"exec {TORCHRUN} train.py", train=in_a_group(train))
+    assert report["root_cause"]["reason"] == "group.stuck_at_exit", text
 
 
 def test_exception_before_a_slow_exit_handler(host, tier):
