@@ -62,6 +62,8 @@ def node(booted):
     if booted.met_emulator_fault() or not booted.responds():
         booted.start_afresh()
     yield booted
+    if booted.met_emulator_fault():  # an error here would keep the test from being repeated
+        return
     log = booted.new_service_log()
     booted.run("pkill", "-KILL", "-f", f"{booted.jobs}/", check=False)
     booted.shell(

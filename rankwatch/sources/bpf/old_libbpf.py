@@ -74,7 +74,12 @@ def rejects_kernel_btf(library: ctypes.CDLL) -> bool:
     if not is_old(library) or not os.path.exists(_KERNEL_BTF):
         return False
     library.libbpf_find_kernel_btf.restype = ctypes.c_void_p
-    types = ctypes.c_void_p(library.libbpf_find_kernel_btf())
+    # libbpf 0.3 closes descriptor 0 when it rejects BTF, and `run`'s engine has its socket there.
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(OSError):  # it is not open
+            restore.callback(os.close, kept := os.dup(0))
+            restore.callback(os.dup2, kept, 0)
+        types = ctypes.c_void_p(library.libbpf_find_kernel_btf())
     if library.libbpf_get_error(types) or not types:
         return True
     library.btf__free(types)
