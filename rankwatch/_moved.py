@@ -29,7 +29,7 @@ MODULES = {
     "daemon.background": ["daemon.threads"],
     "daemon.bundling": ["query.bundles", "daemon.api.why"],
     "daemon.callers": ["daemon.api.callers"],
-    "daemon.checkpoints": ["daemon.store_writer"],
+    "daemon.checkpoints": ["daemon.save_intervals"],
     "daemon.commands": ["daemon.api.run"],
     "daemon.following": ["daemon.api.events"],
     "daemon.gpu_monitor": ["daemon.collect.gpus"],

@@ -49,7 +49,7 @@ async def _serve(channel: socket.socket, state_folder: str, tier: str | None) ->
         settings = limits = read_settings()
     except BadRequest as error:
         settings, limits = Settings(), None  # the file may allow more than the defaults
-        warnings.append(f"{error}; using the default settings")
+        warnings.append(msg("{problem}; using the default settings", problem=error))
     writer = StoreWriter.for_folder(state_folder, limits)
     await writer.open(JOB_WAIT + LOCK_WAIT, JOB_WAIT)
     try:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterable
 
 from rankwatch import __version__
-from rankwatch.daemon import store_writer
 from rankwatch.daemon.collect.devices import DeviceCollector
 from rankwatch.daemon.collect.dumps import DumpCollector
 from rankwatch.daemon.collect.gpus import GpuMonitor
@@ -24,6 +23,7 @@ from rankwatch.daemon.collect.stacks import StackCollector
 from rankwatch.daemon.event_reader import LARGE_READ, EventReader
 from rankwatch.daemon.notify import Announcer, Verdicts
 from rankwatch.daemon.placement import RankPlacer
+from rankwatch.daemon.save_intervals import is_due
 from rankwatch.daemon.store_writer import StoreWriter
 from rankwatch.daemon.threads import READ_DEADLINE, Background
 from rankwatch.model.checkup import DaemonStatus
@@ -352,7 +352,7 @@ class Engine:
             self._progress.set()
             may_die_with_jobs = not self.node.is_service and not self.top
             for job in list(self.tracker.jobs.values()):
-                if store_writer.is_due(job, may_die_with_jobs, self._is_short_of_memory):
+                if is_due(job, may_die_with_jobs, self._is_short_of_memory):
                     self.writer.save(job)
 
     async def _sample(self) -> float:

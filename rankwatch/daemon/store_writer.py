@@ -21,7 +21,6 @@ from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.feed import Position
 from rankwatch.model.job_events import Apply, Saved
 from rankwatch.model.listings import EventRow
-from rankwatch.model.process import SECOND
 from rankwatch.model.report import Report
 from rankwatch.model.settings import Settings
 from rankwatch.model.signature import command_signature
@@ -31,12 +30,6 @@ from rankwatch.query.snapshot import snapshot
 from rankwatch.store import Locked, Replaced, Store, WholeJob
 
 T = TypeVar("T")
-
-LONGEST_INTERVAL = 120.0
-SHORTEST_INTERVAL = 5.0
-# A watcher that is no service can be killed with its job, and the store is then all there is.
-LAST_MOMENTS_INTERVAL = 0.5
-INTERVAL_PER_PROCESS = 0.4
 
 log = logging.getLogger(__name__)
 
@@ -63,21 +56,6 @@ MAX_UNSAVED = 1000
 MAX_UNSAVED_IN_A_BURST = 5000
 STUCK_AFTER = 5.0
 PRUNE_INTERVAL = 3600.0
-
-
-def is_due(job: JobEvidence, may_die_with_job: bool, is_short_of_memory: bool) -> bool:
-    """Whether to save a running job although nothing has happened, for the sake of its history."""
-    if job.tentative or job.ended or not job.saved_at:
-        return False
-    if not may_die_with_job:
-        # A crash of the daemon then costs at most half of a young job's history.
-        interval = max(SHORTEST_INTERVAL, (job.saved_at - job.started) / SECOND)
-    elif is_short_of_memory:
-        interval = LAST_MOMENTS_INTERVAL
-    else:
-        # Under `run`, questions from outside the job are answered from the store.
-        interval = max(SHORTEST_INTERVAL, INTERVAL_PER_PROCESS * len(job.members))
-    return abs(time.time_ns() - job.saved_at) / SECOND > min(interval, LONGEST_INTERVAL)
 
 
 class StoreWriter:
