@@ -144,8 +144,9 @@ class Guest(Machine):
     def restart_service(self, tier=None):
         """Restarts it in that tier, or in the best one."""
         command = f"/opt/rankwatch/bin/python -I -m rankwatch daemon --tier {tier}"
-        lines = rf"[Service]\nExecStart=\nExecStart={command}\n" if tier else ""
-        self.shell(f"mkdir -p {DROP_IN}; printf '{lines}' > {DROP_IN}/tier.conf")
+        lines = rf"[Service]\nExecStart=\nExecStart={command}\n"
+        writing = f"mkdir -p {DROP_IN}; printf '{lines}' > {DROP_IN}/tier.conf"
+        self.shell(writing if tier else f"rm -rf {DROP_IN}")
         self.shell("systemctl daemon-reload; systemctl reset-failed; systemctl restart rankwatch")
 
     def limited_slice(self, name, *properties):
