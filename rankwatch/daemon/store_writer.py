@@ -333,12 +333,14 @@ class StoreWriter:
         while waiting:
             patience = time.monotonic() + WAIT_FOR_ANSWERS
             # An answer waits for the transaction under way. So it is short, unless jobs pile up.
-            most = min(2 + len(waiting) // 16, JOBS_IN_A_TRANSACTION)
+            growth = (1 + len(waiting) // (2 * JOBS_IN_A_TRANSACTION)) ** 4
+            most = min((2 + len(waiting) // 16) * growth, JOBS_IN_A_TRANSACTION)
             start = time.thread_time()
             while waiting and len(self._prepared) < most:
                 self._prepare(waiting.popleft(), deaths)
-                if (spent := time.thread_time() - start) > SECONDS_TO_PREPARE_A_TRANSACTION:
-                    self._seconds_spent = max(self._seconds_spent, spent)
+                spent = time.thread_time() - start
+                if spent > growth * SECONDS_TO_PREPARE_A_TRANSACTION:
+                    self._seconds_spent = max(self._seconds_spent, spent / growth)
                     await self._let_answers_pass(patience)
                     start = time.thread_time()
             if self._prepared:
