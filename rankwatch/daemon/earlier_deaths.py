@@ -2,7 +2,7 @@
 
 from rankwatch.model.evidence import JobEvidence
 from rankwatch.model.job_events import EarlierDeathsFound
-from rankwatch.model.lookup import MAX_PAST_DEATHS, PastDeath
+from rankwatch.model.lookup import PastDeath, deaths_of_others
 from rankwatch.model.signature import command_signature
 from rankwatch.store import Store, WholeJob, death_in
 
@@ -27,5 +27,5 @@ class EarlierDeaths:
 
     def of(self, job_id: str) -> list[EarlierDeathsFound]:
         known = self._deaths.get(self._signatures.get(job_id), {})
-        deaths = [death for other, death in known.items() if other != job_id][-MAX_PAST_DEATHS:]
+        deaths = deaths_of_others(known, job_id)
         return [EarlierDeathsFound(self.jobs[job_id], deaths)] if deaths else []

@@ -59,3 +59,8 @@ class PastDeath(Record):
     cause: Cause
     seconds: float  # into the run
     step: int | None = None
+
+
+def deaths_of_others(deaths: dict[str, PastDeath], job: str) -> list[PastDeath]:
+    """Return the latest of a command's deaths, which are by job and oldest first."""
+    return [death for other, death in deaths.items() if other != job][-MAX_PAST_DEATHS:]

@@ -66,7 +66,7 @@ def signal_name(number: int) -> str:
         return f"SIGRTMIN{number - signal.SIGRTMIN:+}"
 
 
-def name_pid(pid: int) -> str:
+def name_pid(pid: int | str | None) -> str:
     return msg("pid {pid}", pid=pid)
 
 

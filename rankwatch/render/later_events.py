@@ -5,7 +5,7 @@ from __future__ import annotations
 from rankwatch.model.causes import CAUSES, cause_info
 from rankwatch.model.messages import msg
 from rankwatch.model.report import Exit, Finding, Report
-from rankwatch.model.text import duration, rank_list, seconds_between
+from rankwatch.model.text import duration, name_pid, rank_list, seconds_between
 from rankwatch.render.language import translate
 from rankwatch.render.layout import clip, columns, pad
 
@@ -100,7 +100,7 @@ def _what_happened(finding: Finding, who: str, launcher: str | None, many: bool)
         kind = clip(finding.exception.type.rpartition(".")[2], 30)
         return msg("{process} raised {exception}", process=who, exception=kind)
     if finding.cause == "killed_by_process" and sender:
-        name = (many and sender.comm) or msg("pid {pid}", pid=sender.pid or "?")
+        name = (many and sender.comm) or name_pid(sender.pid or "?")
         return msg(
             "{sender} sent {signal} to {process}", sender=name, signal=finding.signal, process=who
         )

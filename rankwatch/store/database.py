@@ -11,7 +11,13 @@ import msgpack
 
 from rankwatch.model.feed import FeedEntry, Position
 from rankwatch.model.listings import EventRow
-from rankwatch.model.lookup import CLOCK_SLACK, MAX_PAST_DEATHS, PastDeath, PidEntry
+from rankwatch.model.lookup import (
+    CLOCK_SLACK,
+    MAX_PAST_DEATHS,
+    PastDeath,
+    PidEntry,
+    deaths_of_others,
+)
 from rankwatch.model.record import Record, from_plain, to_plain
 from rankwatch.model.report import Report
 from rankwatch.model.requests import RECENT
@@ -196,8 +202,7 @@ class Store:
 
     def deaths(self, signature: str, other_than: str) -> list[PastDeath]:
         """Of the same command, oldest first."""
-        found = self.deaths_by_job(signature)
-        return [death for job, death in found.items() if job != other_than][-MAX_PAST_DEATHS:]
+        return deaths_of_others(self.deaths_by_job(signature), other_than)
 
     def deaths_by_job(self, signature: str) -> dict[str, PastDeath]:
         """The latest of a command, oldest first, with one to spare for the job that asks."""

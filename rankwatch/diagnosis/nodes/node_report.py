@@ -33,6 +33,7 @@ from rankwatch.model.report import (
     Sender,
 )
 from rankwatch.model.slowdowns import Pace, PacePoint
+from rankwatch.model.text import name_pid
 from rankwatch.model.text import seconds_of as seconds_of
 
 _MESSAGE = 300
@@ -368,5 +369,5 @@ def name_ranks(ranks: Iterable[tuple[NodeView, FindingSummary]]) -> str:
 
 def title_on(node: str | None, name: str, pid: int | None) -> str:
     """'Rank 3 (pid 4100 on gpu01)'."""
-    details = pid_on_node(pid, node) if node else msg("pid {pid}", pid=pid)
+    details = pid_on_node(pid, node) if node else name_pid(pid)
     return msg("{name} ({details})", name=sentence(name), details=details)
