@@ -393,12 +393,17 @@ def test_spawned_ranks_exception_has_its_own_line(host, tier):
 @pytest.mark.full
 def test_rank_that_is_stuck_at_its_exit(host, tier):
     train = """
+        import select
+        pids = [None, None]; dist.all_gather_object(pids, os.getpid())
+        other = os.pidfd_open(pids[0])
         def monitor():
+            select.select([other], [], [])
             time.sleep(5)
             os.write(2, b"[rank1]:ProcessGroupNCCL's watchdog got stuck for 480 seconds\\n")
             os.abort()
         train(3)
         if rank: threading.Thread(target=monitor).start(); threading.Event().wait()
+        dist.destroy_process_group()  # or a thread of gloo can abort the exit
     """
     report, text = outcome(host, tier, f"exec {TORCHRUN} train.py", train=in_a_group(train))
     assert report["root_cause"]["reason"] == "group.stuck_at_exit", text

@@ -18,6 +18,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # now, or DDP imports it later and it holds on to the group
 from filelock import FileLock
 from progress import report
 from torch.utils.file_baton import FileBaton

@@ -21,6 +21,7 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # before any thread 
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
+import torch.distributed.nn  # noqa: E402 - see the end
 
 SCENARIO = sys.argv[1]
 GIVEN = dict(each.split("=") for each in sys.argv[2:])
@@ -278,4 +279,5 @@ class Job:
 
 os.environ["STUB_DIR"] = os.getcwd()  # where the ranks of the pretend GPU meet
 Job(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])).train()
+# That module, if imported later, holds on to the group. Its threads can then abort the exit.
 dist.destroy_process_group()
