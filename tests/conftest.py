@@ -54,6 +54,15 @@ def pytest_runtest_call(item):
     return result
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Adds to a failure what its commands printed, since it may not happen again."""
+    report = yield
+    if report.failed and (host := getattr(item, "funcargs", {}).get("host")):
+        report.sections.append(("State of the host", host.describe()))
+    return report
+
+
 @pytest.fixture
 def host():
     # Not tmp_path, whose names are too long for a socket.

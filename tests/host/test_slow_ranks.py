@@ -41,7 +41,10 @@ def start(host, scenario, backend="gloo", ranks=2, **options):
 
 
 def await_slow(host, pid):
-    wait_until(lambda: host.client.why(pid).job.slow, "the job to be found slow")
+    try:
+        wait_until(lambda: host.client.why(pid).job.slow, "the job to be found slow")
+    except AssertionError as error:
+        raise AssertionError(host.client.why(pid).job.pace) from error
     return host.ask("why", pid)["job"]["slow"]
 
 

@@ -240,6 +240,22 @@ class Host(Machine):
     def await_exit(self, pid):
         select.select([self._pidfds[pid]], [], [])
 
+    def describe(self):
+        """Returns the daemon's view of the jobs, and the end of what each open command printed."""
+        parts = []
+        for started in [each for each in self._started if not each.errors.closed][-6:]:
+            unread = b""
+            if (
+                not (stdout := started.process.stdout).closed
+                and select.select([stdout], [], [], 0)[0]
+            ):
+                unread = os.read(stdout.fileno(), 1 << 16)
+            printed = (unread.decode(errors="replace") + started.stderr)[-1500:]
+            parts.append(f"{started.process.args} has status {started.process.poll()}\n{printed}")
+        for question in ("ps", "jobs", "events") if self.socket.exists() else ():
+            parts.append(self.run("timeout", 20, "rankwatch", question, check=False).stdout)
+        return "\n".join(parts)
+
     def clean_up(self):
         for rank in self._idle:
             rank.kill()
