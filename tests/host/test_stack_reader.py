@@ -1,5 +1,6 @@
 """Our own reader of stacks, compared with what the interpreter itself says."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -10,6 +11,8 @@ import pytest
 from rankwatch.daemon.collect import stacks
 from rankwatch.model.record import to_plain
 from rankwatch.sources import proc
+from rankwatch.sources.memory.guard import GUARD
+from rankwatch.sources.pace.states import ProcessStates
 from rankwatch.sources.python import memory_access, py_spy
 from rankwatch.sources.python.frames import read_stacks
 from support.pythons import conda_python, shared_python
@@ -55,6 +58,16 @@ def test_every_frame_of_every_thread(host, release, build):
     python = [conda_python(release)] if build == "static" else shared_python(release, host.folder)
     key, ready = start_deep(host, *python)
     assert_exact(read_stacks(key), ready)
+
+
+def test_sampler_of_slow_ranks_seeks_again_a_stack_that_it_once_could_not_read(host, monkeypatch):
+    key, ready = start_deep(host, "python")
+    with contextlib.closing(ProcessStates(key)) as states:
+        with monkeypatch.context() as close_to_a_limit:
+            close_to_a_limit.setattr(GUARD, "allows", lambda *_: False)
+            assert not states.stacks
+        states.begin(8)
+        assert to_plain(states.stacks.frames()) == ready["main"]
 
 
 def test_it_stands_in_for_a_missing_py_spy(host, monkeypatch):

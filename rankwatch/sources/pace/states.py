@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 from collections import Counter
-from functools import cached_property
 from typing import BinaryIO
 
 from rankwatch.model.pace import NETWORK, PAGING, RUNNING, SLEEPING, STOPPED, STORAGE, WAITING
@@ -42,7 +41,8 @@ class ProcessStates:
         self._spins: CodeSamples | None = None
         self._spin_rate = 0.0
         self._running: Counter[str] = Counter()
-        self._sleeps_in_driver = self.has_guessed = False
+        self._stacks: StackFollower | None = None
+        self._sleeps_in_driver = self._has_sought_stacks = self.has_guessed = False
         with contextlib.ExitStack() as files:
             memory = open_memory(key)
             self._memory = files.enter_context(memory) if memory else None
@@ -67,14 +67,18 @@ class ProcessStates:
     def uses_gpu(self) -> bool:
         return "driver" in self._code.kinds
 
-    @cached_property
+    @property
     def stacks(self) -> StackFollower | None:
-        memory = self._memory
-        return StackFollower.of(self.key, memory.fileno(), self._caller) if memory else None
+        """Sought once in each interval until it is found, since a reading can fail by chance."""
+        if self._memory and not self._stacks and not self._has_sought_stacks:
+            self._has_sought_stacks = True
+            self._stacks = StackFollower.of(self.key, self._memory.fileno(), self._caller)
+        return self._stacks
 
     def begin(self, per_second: float) -> None:
         """Starts an interval with about so many samples a second."""
         self._known.clear()
+        self._has_sought_stacks = False
         self._running.clear()
         self.has_guessed = not self.is_whole
         if self.uses_gpu and per_second != self._spin_rate:
