@@ -12,7 +12,6 @@ from rankwatch.daemon.collect.devices import DeviceCollector
 from rankwatch.daemon.collect.dumps import DumpCollector
 from rankwatch.daemon.collect.gpus import GpuMonitor
 from rankwatch.daemon.collect.hangs import HangCollector
-from rankwatch.daemon.collect.hook import HookCollector
 from rankwatch.daemon.collect.links import LinkCollector
 from rankwatch.daemon.collect.memory import MemoryCollector, is_dormant, pause_for, usual_interval
 from rankwatch.daemon.collect.output import OutputCollector
@@ -100,6 +99,8 @@ class Engine:
         self._dumps = None if inspector else DumpCollector(self.background, self.apply)
         self.hook = None
         if is_embedded and not inspector:
+            from rankwatch.daemon.collect.hook import HookCollector  # late, to save 0.8 MB
+
             self.hook = HookCollector(self.background, self.tracker.jobs, self.apply)
         self._tick_soon = asyncio.Event()
         self._devices = DeviceCollector(self.background, self._tick_soon.set)

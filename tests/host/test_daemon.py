@@ -199,10 +199,10 @@ def test_repeated_death_is_counted_although_the_output_folder_differs(host):
     assert [each["cause"] for each in host.ask("events")] == ["killed_by_process"] * 3
 
 
-def test_parsers_of_the_settings_do_not_stay_in_the_daemon(host):
+def test_large_modules_that_it_does_not_need_are_not_in_the_daemon(host):
     host.configure(stall_seconds=7)
-    parsers = {"tomllib", "charset_normalizer"}
-    tell = f"lambda *_: print('loaded', {parsers} & set(sys.modules), flush=True)"
+    large = {"tomllib", "charset_normalizer", "shutil", "tempfile"}
+    tell = f"lambda *_: print('loaded', {large} & set(sys.modules), flush=True)"
     daemon = host.start_daemon(altered_by=f"import signal; signal.signal(signal.SIGUSR2, {tell})")
     daemon.process.send_signal(signal.SIGUSR2)
     assert daemon.await_line("loaded") == "loaded set()\n"

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import sys
 import sysconfig
 import threading
@@ -89,5 +88,5 @@ def find_py_spy() -> str | None:
     """Finds py-spy in this installation only: root must not run what PATH happens to find."""
     schemes = (sysconfig.get_default_scheme(), *(["posix_user"] if os.geteuid() else []))
     with _SYSCONFIG:
-        folders = [sysconfig.get_path("scripts", scheme) for scheme in schemes]
-    return shutil.which("py-spy", path=os.pathsep.join(folders))
+        paths = [f"{sysconfig.get_path('scripts', scheme)}/py-spy" for scheme in schemes]
+    return next((path for path in paths if os.access(path, os.X_OK)), None)
