@@ -50,6 +50,7 @@ PAUSE_PER_SECOND_SPENT = 4
 JOBS_IN_A_TRANSACTION = 32
 # At a stretch; then events and questions get their turn.
 SECONDS_TO_PREPARE_A_TRANSACTION = 0.001
+_WAITING_PER_GROWTH = 8
 # Each waits for the answers under way, but not for ever on a node where people poll.
 WAIT_FOR_ANSWERS = 0.05
 MAX_UNSAVED = 1000
@@ -332,9 +333,9 @@ class StoreWriter:
             await self._attempt(partial(deaths.read, self._store), is_a_write=False)
         while waiting:
             patience = time.monotonic() + WAIT_FOR_ANSWERS
-            # An answer waits for the transaction under way. So it is short, unless jobs pile up.
-            growth = (1 + len(waiting) // (2 * JOBS_IN_A_TRANSACTION)) ** 4
-            most = min((2 + len(waiting) // 16) * growth, JOBS_IN_A_TRANSACTION)
+            # An answer waits for the work under way, which grows with the number of waiting jobs.
+            growth = 1 + len(waiting) // _WAITING_PER_GROWTH
+            most = min(2 * growth, JOBS_IN_A_TRANSACTION)
             start = time.thread_time()
             while waiting and len(self._prepared) < most:
                 self._prepare(waiting.popleft(), deaths)

@@ -4,8 +4,9 @@ import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 
 import msgpack
 
@@ -36,6 +37,10 @@ _MAX_PID_MATCHES = 50
 _MAX_NAME_MATCHES = 32
 _WRITTEN_LAST = 16
 _RECENT_CHANGES = 1000
+_ROWS_IN_A_STATEMENT = 64  # SQLite before 3.32 takes 999 values
+_PID_COLUMNS = attrgetter(
+    "job", "finding", "pid", "watcher_namespace", "ns_pid", "own_namespace", "started"
+)
 _DAY = 86400 * 10**9  # `SECOND` would make `why` import `typing`
 
 
@@ -126,20 +131,17 @@ class Store:
         self.save_all([WholeJob(job, evidence, processes, signature)])
 
     def save_all(self, jobs: list[WholeJob]) -> None:
-        rows = [_row(each) for each in jobs]
+        by_id = {each.job.report.job.id: each for each in jobs}
+        rows = [_row(each) for each in by_id.values()]
+        processes = [_PID_COLUMNS(entry) for each in by_id.values() for entry in each.processes]
+        names = [(id, name) for id, each in by_id.items() for name in {*each.job.report.job.names}]
         with self._writing() as database:
-            for job, row in zip(jobs, rows, strict=True):
-                database.execute("DELETE FROM jobs WHERE id = ?", row[:1])
-                _pull_back_the_future(database, "started", row[2])
-                _pull_back_the_future(database, "failed", row[3])
-                database.execute("INSERT INTO jobs VALUES (?,?,?,?,?,?,?,?,?,?,?)", row)
-                database.executemany(
-                    "INSERT INTO processes VALUES (:job, :finding, :pid, :watcher_namespace,"
-                    " :ns_pid, :own_namespace, :started)",
-                    map(vars, job.processes),
-                )
-                for name in {*job.job.report.job.names}:
-                    database.execute("INSERT INTO names VALUES (?, ?)", (row[0], name))
+            _for_all(database, "DELETE FROM jobs WHERE id IN ({})", [row[:1] for row in rows])
+            _pull_back_the_future(database, "started", [row[2] for row in rows])
+            _pull_back_the_future(database, "failed", [row[3] for row in rows])
+            _for_all(database, "INSERT INTO jobs VALUES {}", rows)
+            _for_all(database, "INSERT INTO processes VALUES {}", processes)
+            _for_all(database, "INSERT INTO names VALUES {}", names)
 
     def leave_notes(self, jobs: list[WholeJob]) -> set[str]:
         """Note jobs that could not be saved, and return the ids of those that are kept whole.
@@ -171,14 +173,13 @@ class Store:
                 self.notes.remove([note])
 
     def add_events(self, entries: list[FeedEntry]) -> None:
-        rows = (
+        rows = [
             (each.uid, _pack(each.event.to_dict(messages=True)), *each.position, each.pids)
             for each in entries
-        )
+        ]
         with self._writing() as database:
-            database.executemany(
-                "INSERT INTO events (uid, event, epoch, moment, pids) VALUES (?,?,?,?,?)", rows
-            )
+            statement = "INSERT INTO events (uid, event, epoch, moment, pids) VALUES {}"
+            _for_all(database, statement, rows)
 
     def prune(self) -> bool:
         """For a store that nothing is written to. Whether to do it again at once."""
@@ -371,11 +372,26 @@ def _row(whole: WholeJob) -> tuple[object, ...]:
     return *keys, whole.signature, *how, *packed
 
 
-def _pull_back_the_future(database: sqlite3.Connection, column: str, newest: object) -> None:
+def _for_all(
+    database: sqlite3.Connection, statement: str, rows: Sequence[Sequence[object]]
+) -> None:
+    """Run the statement with many rows in the place of {}.
+
+    `executemany` lets go of the GIL for each row, and a busy event loop is slow to give it back.
+    """
+    while rows:
+        # A power of two, since each form of the statement is compiled and kept.
+        count = min(1 << len(rows).bit_length() - 1, _ROWS_IN_A_STATEMENT)
+        some, rows = rows[:count], rows[count:]
+        places = ",".join(f"({','.join('?' * len(row))})" for row in some)
+        database.execute(statement.format(places), [value for row in some for value in row])
+
+
+def _pull_back_the_future(database: sqlite3.Connection, column: str, new: list[object]) -> None:
     """After the clock was set back, older jobs would sort as newer. Their reports stay as is."""
-    if isinstance(newest, str):
+    if first := min((each for each in new if isinstance(each, str)), default=None):
         future = timestamp(time.time_ns() + CLOCK_SLACK)
-        just_before = newest[:-1]
+        just_before = first[:-1]
         database.execute(f"UPDATE jobs SET {column} = ? WHERE {column} > ?", (just_before, future))
 
 

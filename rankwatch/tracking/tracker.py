@@ -63,6 +63,8 @@ from rankwatch.tracking.silence import Silences
 GRACE = 2 * SECOND
 # How long an ended job still takes evidence, such as the kernel log's line about its death.
 LINGER = 2 * SECOND
+# Or until so many of its user's later jobs have started and ended, as in a loop of restarts.
+MAX_LATER_JOBS = 32
 ONE_SHUTDOWN = 2 * SECOND
 MAX_PEERS = 64
 MAX_TENTATIVE = 64
@@ -150,8 +152,7 @@ class Tracker:
                 self._roles.slots.confirm(job, now)
             if job.id not in self.jobs or not job.ranks_are_dead:
                 continue
-            ends = (member.exit for member in job.with_role("rank", "wrapper", "launcher"))
-            idle = now - max((end.time or 0 for end in ends if end), default=0)
+            idle = now - _last_exit(job)
             if job.ended and idle >= LINGER:
                 self._registry.forget(job)
             elif not job.ended and idle >= GRACE and (job.tentative or not job.awaits_launcher):
@@ -378,6 +379,15 @@ class Tracker:
             self._registry.discard(job)
         else:
             self._registry.requests += [ListLeftovers(job), Save(job)]
+            self._forget_earlier_jobs(job.uid)
+
+    def _forget_earlier_jobs(self, uid: int) -> None:
+        ended = [job for job in self.jobs.values() if job.ended and job.uid == uid]
+        if len(ended) > MAX_LATER_JOBS:
+            start = sorted(job.started for job in ended)[-MAX_LATER_JOBS]
+            for job in ended:
+                if job.started < start and _last_exit(job) + job.node.clock_offset < start:
+                    self._registry.forget(job)
 
     def _attach_log_entry(self, entry: OomLogEntry) -> None:
         for job in self.jobs.values():
@@ -388,6 +398,11 @@ class Tracker:
                     member.oom_log = entry
                     self._registry.requests.append(FindMemoryHolders(job))
                     self._registry.requests.append(Save(job))
+
+
+def _last_exit(job: JobEvidence) -> int:
+    ends = (member.exit for member in job.with_role("rank", "wrapper", "launcher"))
+    return max((end.time or 0 for end in ends if end), default=0)
 
 
 def _remember_disconnection(job: JobEvidence, member: Member, event: events.Disconnected) -> None:

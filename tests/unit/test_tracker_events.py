@@ -13,6 +13,7 @@ from rankwatch.model.last_moments import Progress
 from rankwatch.model.lookup import PastDeath
 from rankwatch.model.memory import MemoryHolders, Neighbour
 from rankwatch.model.process import (
+    CLOCK_TICK,
     SECOND,
     NativeCode,
     Process,
@@ -27,7 +28,7 @@ from rankwatch.model.streams import StreamLine, Transcript, Writer
 from rankwatch.tracking import requests
 from rankwatch.tracking.abandoned import AbandonedJobFacts, close_abandoned
 from rankwatch.tracking.memory_warning import MemoryLimit
-from rankwatch.tracking.tracker import Tracker
+from rankwatch.tracking.tracker import MAX_LATER_JOBS, Tracker
 
 ALICE, BOB = 1000, 1001
 GIB = 1 << 30
@@ -348,3 +349,23 @@ def test_worker_that_seems_to_outlive_its_rank_is_checked_after_a_loss(loss_come
     if not loss_comes_first:
         asked = watched.tracker.note_losses(3 * SECOND)
     assert requests.Watch(worker.key, descendants=True) in asked
+
+
+@pytest.mark.parametrize(
+    ("apart", "uids", "kept"),
+    [(1, [ALICE], MAX_LATER_JOBS), (0, [ALICE], 60), (1, [ALICE, BOB], 60)],
+    ids=["restarts", "side by side", "of two users"],
+)
+def test_ended_jobs_are_let_go_early_only_in_a_loop_of_restarts(apart, uids, kept):
+    tracker = Tracker(Node("node", "boot", "libbpf", ProcessKey(1, 0), 1, 0, 0))
+    variables = {"RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_RESTART_COUNT": "0"}
+    for number in range(60):
+        start, uid = 1 + apart * number, uids[number % len(uids)]
+        launcher, rank = (
+            Process(ProcessKey(pid, start), uid, "python", "python", pid, 1, pid)
+            for pid in (100 + 2 * number, 101 + 2 * number)
+        )
+        tracker.apply(events.Executed(rank, [launcher], ["python", "train.py"], variables))
+        for each in (rank, launcher):
+            tracker.apply(events.Exited(each.key, ProcessExit(start * CLOCK_TICK + 1, 1 << 8)))
+    assert [job.ended for job in tracker.jobs.values()] == [True] * kept
