@@ -13,6 +13,7 @@ from benchmarks.jobs import CHECKOUT, TORCH_PYTHON
 SCRIPT = Path(__file__).with_name("call_costs.py")
 LOADERS = {"reading": "only reads small files", "resizing": "also resizes them"}
 UNPROBED = ("getppid", "read")
+IN_GUEST = [str(TORCH_PYTHON), "-m", "support.guest_script"]
 
 
 def on_the_host() -> Iterator[Result]:
@@ -20,20 +21,18 @@ def on_the_host() -> Iterator[Result]:
 
 
 def in_the_guest() -> Iterator[Result]:
-    return _results(_in_guest(SCRIPT, "/opt/torch/bin/python", "40", "1536"))
+    """Its clock counts instructions, since an emulator's own speed varies by several percent."""
+    arguments = "/opt/torch/bin/python", "12", "1536"
+    return _results([*IN_GUEST, "--counts-instructions", str(SCRIPT), *arguments])
 
 
 def many_cpus() -> Iterator[Result]:
     script = CHECKOUT / "tests/jobs/on_every_cpu.py"
-    printed = subprocess.check_output(_in_guest(script, cpus=24), cwd=CHECKOUT / "tests")
+    printed = subprocess.check_output([*IN_GUEST, "--cpus=24", script], cwd=CHECKOUT / "tests")
     *details, pids = printed.decode().splitlines()
     print(*details, sep="\n")
     lacking = json.loads(pids)
     yield Result("with 24 CPUs, of 72 processes, lack evidence", len(lacking), "", 0)
-
-
-def _in_guest(script: Path, *arguments: str, cpus: int = 2) -> list[str]:
-    return [str(TORCH_PYTHON), "-m", "support.guest_script", str(cpus), str(script), *arguments]
 
 
 def _results(command: list[str]) -> Iterator[Result]:

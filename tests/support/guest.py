@@ -39,6 +39,7 @@ class Guest(Machine):
     jobs = "/opt/rankwatch/jobs"
     cpus = NUMA_NODES
     memory_mib = MEMORY_MIB
+    counts_instructions = False  # then each takes a nanosecond on its clock, whatever the host does
     latest = None  # to have been started
 
     def __init__(self, base, disks, kernel, folder):
@@ -91,11 +92,12 @@ class Guest(Machine):
             for disk in self._disks
             for option in ("-drive", f"file={disk},format=raw,if=virtio,readonly=on")
         ]
+        accelerator = ["tcg", "-icount", "0"] if self.counts_instructions else ["tcg,thread=multi"]
         # Emulated, because KVM is missing or unusable in many CI machines.
         self._qemu = subprocess.Popen(
             [
                 "setpriv", "--pdeathsig", "KILL",
-                "qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", PROCESSORS[kernel],
+                "qemu-system-x86_64", "-accel", *accelerator, "-cpu", PROCESSORS[kernel],
                 "-smp", f"{self.cpus},sockets={NUMA_NODES}", "-m", str(self.memory_mib), *numa,
                 "-nodefaults", "-display", "none", "-serial", "stdio",
                 "-kernel", image, "-initrd", initrd,
@@ -236,14 +238,16 @@ class Guest(Machine):
 
 
 @contextlib.contextmanager
-def guest_with_checkout(folder, files=(), kernel="6.12", cpus=NUMA_NODES):
+def guest_with_checkout(
+    folder, files=(), kernel="6.12", cpus=NUMA_NODES, counts_instructions=False
+):
     """For the benchmarks, which have no fixtures."""
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder]
     subprocess.run([*build, CHECKOUT], check=True, capture_output=True)
     (sockets := folder / "ssh").mkdir()
     disk = checkout_disk(next(folder.glob("*.whl")), folder, files)
     guest = Guest(base_image(), [disk, torch_disk()], kernel, sockets)
-    guest.cpus = cpus
+    guest.cpus, guest.counts_instructions = cpus, counts_instructions
     try:
         guest.start_afresh()
         yield guest

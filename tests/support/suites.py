@@ -5,7 +5,9 @@ import pytest
 GUEST_FILES = {"test_bcc_tier.py": "bcc", "test_catalogue_in_tiers.py": "tiers"}
 QUICK_HOST_FILES = {"test_catalogue.py", "test_run.py", "test_logs.py", "test_same_error.py"}
 KERNELS = ["6.1", "6.12", "newest"]
-SUITES = ["ci", "host", "torch", "frameworks", "nccl", "gpu", "systems", *GUEST_FILES.values()]
+SYSTEMS = {"test_arm64.py": "arm64", "test_debian.py": "debian"}
+SUITES = ["ci", "host", "torch", "frameworks", "nccl", "gpu", *GUEST_FILES.values()]
+SUITES += ["packages", *SYSTEMS.values()]
 SUITES += ["fleet", "kubernetes", "slow-ranks", *(f"linux-{kernel}" for kernel in KERNELS)]
 
 
@@ -24,7 +26,9 @@ def kernel_of(item):
 
 
 def suite_of(item):
-    if item.path.parent.name in ("systems", "fleet", "kubernetes"):
+    if item.path.parent.name == "systems":
+        return SYSTEMS.get(item.path.name, "packages")
+    if item.path.parent.name in ("fleet", "kubernetes"):
         return item.path.parent.name
     for name in ("gpu", "torch", "frameworks", "nccl"):
         if item.get_closest_marker(name):
