@@ -13,6 +13,7 @@ from rankwatch.sources.encoding import UNICODE, decode_text
 
 DEFAULT_PATH = "/etc/rankwatch/config.toml"
 _MAX_SIZE = 1 << 20
+_STRING_OR_SPACE = re.compile(r"""(["'].*["'])|\xa0""")
 
 
 def settings_path() -> str:
@@ -59,6 +60,8 @@ def parse_settings(content: bytes, path: str) -> Settings:
 
     # Bytes of another encoding do no harm in a comment. In a command they are refused, not guessed.
     lines = re.split(r"\r\n|\r|\n", decode_text(content, UNICODE))
+    # Text from a web page has no-break spaces. Only those in a string can be meant.
+    lines = [_STRING_OR_SPACE.sub(lambda found: found[1] or " ", line) for line in lines]
     try:
         values = tomllib.loads("\n".join(lines))
     except tomllib.TOMLDecodeError as error:

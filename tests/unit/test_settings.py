@@ -15,6 +15,11 @@ def test_file_reads_the_same_however_it_was_saved(encoding, newline):
     assert parse_settings(content, "f") == Settings(placement=False, warning_minutes=45.0)
 
 
+def test_no_break_spaces_of_a_web_page_are_spaces_outside_strings():
+    content = "  placement = false \nmetrics_file = '/a b' # pasted".replace(" ", "\xa0").encode()
+    assert parse_settings(content, "f") == Settings(placement=False, metrics_file="/a\xa0b")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
