@@ -93,6 +93,9 @@ class Guest(Machine):
             for option in ("-drive", f"file={disk},format=raw,if=virtio,readonly=on")
         ]
         accelerator = ["tcg", "-icount", "0"] if self.counts_instructions else ["tcg,thread=multi"]
+        options = f"{KERNEL_OPTIONS} {self.kernel_options}"
+        if self.counts_instructions:  # QEMU then garbles the flags after the kernel's cmpxchg16b
+            options += " clearcpuid=cx16"
         # Emulated, because KVM is missing or unusable in many CI machines.
         self._qemu = subprocess.Popen(
             [
@@ -101,7 +104,7 @@ class Guest(Machine):
                 "-smp", f"{self.cpus},sockets={NUMA_NODES}", "-m", str(self.memory_mib), *numa,
                 "-nodefaults", "-display", "none", "-serial", "stdio",
                 "-kernel", image, "-initrd", initrd,
-                "-append", f"{KERNEL_OPTIONS} {self.kernel_options}",
+                "-append", options,
                 "-drive", f"file={base}/root.img,format=raw,if=virtio,snapshot=on",
                 *disks,
                 "-nic", f"user,model=virtio,restrict=on,hostfwd=tcp:127.0.0.1:{self._port}-:22",
