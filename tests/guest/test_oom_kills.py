@@ -99,7 +99,6 @@ def test_any_victim_can_be_asked_about(guest):
 @pytest.mark.slow
 @pytest.mark.parametrize("watcher", ["libbpf", "run"])
 def test_one_kill_stays_one(guest, watcher):
-    # On the newest kernel, a neighbour that allocates brings second kills by itself.
-    options = ["alone"] if guest.kernel == "newest" else []
-    second_kills, explained = count_kills(guest, watcher, 8, *options)
+    # A neighbour that allocates brings second kills by itself; `scripts/bench` counts those.
+    second_kills, explained = count_kills(guest, watcher, 8, "alone")
     assert (second_kills, explained > 0) == (0, True)

@@ -3,6 +3,7 @@
 A neighbour keeps allocating under the same limit, and is the kernel's choice after the rank. The
 last line of output says how often a second process was killed. `reader` reads each rank's /proc
 entry in a loop, as a careless watcher would. With `alone` the neighbour does not allocate.
+The first rank waits for the end of stdin.
 """
 
 import contextlib
@@ -15,10 +16,11 @@ import time
 
 PIECE = 512 << 10  # more than a CPU has charged in advance
 RANK = """
-import time
+import sys, time
 open("/proc/self/oom_score_adj", "w").write("1000")
 held = [b"x" * (8 << 20)]
 time.sleep(0.3)
+sys.stdin.read()
 print(flush=True)
 while True:
     held.append(b"x" * (1 << 20))

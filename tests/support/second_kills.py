@@ -5,10 +5,12 @@ python -m support.second_kills [--kills N] [--kernel NAME] [--alone] [WATCHER...
 
 import argparse
 import json
+import subprocess
 import tempfile
 from pathlib import Path
 
 from support.guest import guest_with_checkout
+from support.waiting import wait_until
 
 WATCHERS = ["libbpf", "netlink", "procfs", "run"]
 # `run` has its own processes inside the limit.
@@ -41,9 +43,13 @@ def count_kills(guest, watcher, kills, *options):
     limited = guest.limited_slice("kills", LIMITS.get(watcher, LIMIT))
     # Code that is first read under the limit is read again and again as that nears, which is slow.
     guest.run(*job[: job.index(kills)], 0)
-    ran = guest.run(*limited, *job)
-    assert "cannot watch this job," not in ran.stderr, ran.stderr
-    counted = json.loads(ran.stdout.splitlines()[-1])
+    started = guest.start(*limited, *job, stdin=subprocess.PIPE)
+    if watcher in WATCHERS:
+        # The others can die between two polls.
+        wait_until(lambda: _is_rank_sampled(guest, **alone), "the first rank to be sampled")
+    output = started.process.communicate()[0]
+    assert started.wait() == 0 and "cannot watch this job," not in started.stderr, started.stderr
+    counted = json.loads(output.splitlines()[-1])
     if watcher not in WATCHERS:
         return counted["second_kills"], 0
     if alone:
@@ -51,6 +57,11 @@ def count_kills(guest, watcher, kills, *options):
         guest.run("rm", "-r", PRIVATE["RANKWATCH_STATE_DIR"])
         return counted["second_kills"], causes.count("oom_cgroup")
     return counted["second_kills"], int(guest.run("python", "-c", ASK, *counted["victims"]).stdout)
+
+
+def _is_rank_sampled(guest, **options):
+    listed = guest.run("rankwatch", "ps", "--json", check=False, **options).stdout
+    return any(row["role"] == "rank" and row["rss"] for row in json.loads(listed or "[]"))
 
 
 def main():
