@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import select
 import statistics
 import subprocess
@@ -144,6 +145,7 @@ def time_to_flag() -> Iterator[Result]:
 def _time_to_flag(what: str, python: str, job: list[str], variables: dict[str, str]) -> Result:
     command = [python, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *job]
     variables = os.environ | variables | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    variables = runpy.run_path(f"{CHECKOUT}/tests/support/loopback.py")["on_loopback"](variables)
     quiet = subprocess.DEVNULL
     with daemon(), subprocess.Popen(command, env=variables, stdout=quiet, stderr=quiet) as started:
         try:

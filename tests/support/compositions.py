@@ -20,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from support.compose import compose
+from support.loopback import on_loopback
 from support.machine import Host
 
 WITHOUT_PRIVILEGES = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
@@ -49,7 +50,7 @@ def play(composition, tier, keep=None):
 
 def _run(command, folder, output):
     """Saves all output as `stderr`, and is the outsider who kills a process that asks for it."""
-    environment = Host(folder).environment
+    environment = on_loopback(Host(folder).environment)
     environment.pop("PYTHONUNBUFFERED", None)
     with open(folder / "stderr", "ab", buffering=0) as saved:
         ours, theirs = os.openpty() if output == "terminal" else os.pipe()

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from rankwatch import Client
 from rankwatch.store import Store
+from support.loopback import on_loopback
 from support.probe_maps import await_interpreter
 from support.processes import state_of
 from support.waiting import wait_until
@@ -135,6 +136,7 @@ class Host(Machine):
             "RANKWATCH_CONFIG": os.devnull,
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
             "HF_HUB_OFFLINE": "1",
             # Otherwise gloo can read the previous attempt's addresses after a restart.
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
@@ -146,7 +148,7 @@ class Host(Machine):
     def start(self, *argv, env=None, **options):
         argv = [each if isinstance(each, bytes) else str(each) for each in argv]
         options = {"start_new_session": True, "cwd": self.folder, **options}
-        env = self.environment | (env or {})
+        env = on_loopback(self.environment | (env or {}))
         if JITTER:
             env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), str(JITTER)]))
         self._started.append(Started(self, argv, env=env, **options))
