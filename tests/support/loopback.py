@@ -9,12 +9,17 @@ import tempfile
 
 SOURCE = b"""
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 int listen(int socket, int backlog)
 {
-    setsockopt(socket, SOL_SOCKET, SO_BINDTODEVICE, "lo", sizeof "lo");
+    struct stat network;
+
+    // The networks that tests make for themselves lead nowhere.
+    if (stat("/proc/self/ns/net", &network) || network.st_ino == OURS)
+        setsockopt(socket, SOL_SOCKET, SO_BINDTODEVICE, "lo", sizeof "lo");
     return syscall(SYS_listen, socket, backlog);
 }
 """
@@ -33,6 +38,7 @@ def _library():
     descriptor, path = tempfile.mkstemp(".so", "loopback-")
     os.close(descriptor)
     atexit.register(os.unlink, path)
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=SOURCE, check=True)
+    options = ["-shared", "-fPIC", f"-DOURS={os.stat('/proc/self/ns/net').st_ino}"]
+    subprocess.run(["cc", *options, "-xc", "-", "-o", path], input=SOURCE, check=True)
     os.chmod(path, 0o755)
     return path
