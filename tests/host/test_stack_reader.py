@@ -76,6 +76,12 @@ def test_it_stands_in_for_a_missing_py_spy(host, monkeypatch):
     assert_exact(stacks.sample_stacks(key), ready)
 
 
+def test_urgent_sample_does_not_wait_for_py_spy(host, monkeypatch):
+    monkeypatch.setattr(py_spy, "find_py_spy", lambda: pytest.fail("py-spy was sought"))
+    key, ready = start_deep(host, "python")
+    assert_exact(stacks.sample_stacks(key, is_urgent=True), ready)
+
+
 def test_stack_beyond_the_limit_keeps_its_inner_frames(host):
     key, ready = start_deep(host, "python", levels=600)
     main = read_stacks(key).stacks[0]

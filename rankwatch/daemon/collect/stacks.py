@@ -45,11 +45,11 @@ _MAX_WORKERS = 16
 _ENGINE_DEADLINE = 30.0
 
 
-def sample_stacks(key: ProcessKey) -> StacksSampled | None:
-    """Sample a process with py-spy, which knows more builds, or else with our reader. Can block."""
+def sample_stacks(key: ProcessKey, is_urgent: bool = False) -> StacksSampled | None:
+    """Sample a process with py-spy, which knows more builds, or our faster reader. Can block."""
     # Under `run`, py-spy takes its own memory from what the job has left.
     room = GUARD.shared_room(key.pid)
-    if room < _ROOM_TO_PREFER_PY_SPY and (sampled := read_stacks(key)):
+    if (is_urgent or room < _ROOM_TO_PREFER_PY_SPY) and (sampled := read_stacks(key)):
         return sampled
     may_start = room >= _ROOM_FOR_PY_SPY and proc.may_read_memory(key.pid)
     return (py_spy.sample_stacks(key) if may_start else None) or read_stacks(key)
@@ -103,7 +103,7 @@ class StackCollector:
         if rank.key in last or time.monotonic() - self._finished >= pause:
             self._last_taken |= last & {rank.key}
             self._busy = True
-            self._background.spawn(self._sample(rank.process.uid, rank.key))
+            self._background.spawn(self._sample(rank.process.uid, rank.key, short))
 
     def _needs_samples(self, rank: Member, short_of_memory: bool) -> bool:
         """Whether the probes may fail to read its stack, as they do when frames are in swap."""
@@ -111,11 +111,11 @@ class StackCollector:
         readable = self._inspector and self._inspector.reads_stacks_of(rank.key)
         return not readable or bool(short_of_memory and can_swap)
 
-    async def _sample(self, uid: int, key: ProcessKey) -> None:
+    async def _sample(self, uid: int, key: ProcessKey, short_of_memory: bool) -> None:
         def timed() -> StacksSampled | None:
             start = time.monotonic()  # the wait for a thread costs nothing
             try:
-                return sample_stacks(key)
+                return sample_stacks(key, is_urgent=short_of_memory)
             finally:
                 self._cost = time.monotonic() - start
 
