@@ -137,6 +137,7 @@ class Host(Machine):
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this means loopback
             "HF_HUB_OFFLINE": "1",
             # Otherwise gloo can read the previous attempt's addresses after a restart.
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
