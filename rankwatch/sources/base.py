@@ -48,7 +48,7 @@ class ProcessInspector(Protocol):
         """Cheaply returns its progress, or its output if it may have raised and be stuck."""
 
     def forget_dead_writers(self) -> None:
-        """Frees the output of processes whose exit events were lost."""
+        """Has the next reads report, and free, the writers whose exit events were lost."""
 
     def prepare_stacks(self, key: ProcessKey) -> bool:
         """Whether it runs a Python whose stacks the probes can now read. Can block."""

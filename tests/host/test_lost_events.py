@@ -1,11 +1,16 @@
 """After an overflow of the probes' buffer, the daemon's picture of a job is put right."""
 
+import contextlib
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from rankwatch.model.events import Wrote
+from rankwatch.sources import proc
+from rankwatch.sources.base import WatchFilter
+from rankwatch.sources.bpf.source import BpfSource
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("ebpf")
@@ -53,3 +58,16 @@ def test_workers_whose_exits_were_lost_are_not_left_running(host, fails):
     report = host.client.why(rank.pid)
     assert (report.root_cause.pid, report.job.leftovers) == (rank.pid, None)
     assert "too many came at once" in " ".join(report.root_cause.missing)
+
+
+def test_repair_keeps_the_output_of_a_process_whose_exit_is_still_unread(host):
+    with contextlib.closing(BpfSource(WatchFilter(frozenset(), frozenset(), False))) as source:
+        writer = host.start(
+            "sh", "-c", "read _; echo last words >&2; exit 1", stdin=subprocess.PIPE
+        )
+        source.watch(proc.stat(writer.pid).key, descendants=False)
+        source.inspector.follow_system_calls(True)
+        writer.process.communicate(b"\n")
+        source.inspector.forget_dead_writers()
+        written = [each.output.lines for each in source.read() if isinstance(each, Wrote)]
+    assert written == [["last words"]]

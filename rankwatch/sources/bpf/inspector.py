@@ -80,6 +80,7 @@ class BpfInspector:
         self._outputs = Outputs(
             probes.map("outputs"), lambda count: self.configure(outputs_removed=count)
         )
+        self.gone: set[ProcessKey] = set()  # found dead; their exit events may be lost or unread
         self._settings, self._configuring = layout.Settings(), threading.Lock()
         self._interpreters = probes.map("interpreters")
         self._watched = probes.map("watched")
@@ -155,9 +156,9 @@ class BpfInspector:
 
     def forget_dead_writers(self) -> None:
         probed = [*list(self._groups.users), *self.heartbeats]
-        for key in {*self._outputs.writers(), *probed}:
-            if not proc.is_alive(key):
-                self.forget(key)
+        self.gone.update(
+            key for key in {*self._outputs.writers(), *probed} if not proc.is_alive(key)
+        )
 
     def prepare_stacks(self, key: ProcessKey) -> bool:
         found = find_interpreter(key) if self._probes.reads_stacks else None

@@ -33,7 +33,6 @@ class BpfSource:
         self.tier = tier
         self.has_backlog = False
         self._variables = watch_filter.variables
-        self._gone: list[ProcessKey] = []
         # An entry added after its process passed the exit probe would otherwise stay for ever.
         self._added: set[ProcessKey] = set()
         self._unwatchable = 0
@@ -68,11 +67,11 @@ class BpfSource:
                     self.inspector.heartbeats.pause(event.key)
                 events.append(event)
         # Only once the buffer is empty, since it may hold the real exit.
-        if self._gone and not self.has_backlog:
-            for key in self._gone:
+        if not self.has_backlog:
+            for key in sorted(self.inspector.gone):
                 unseen = Exited(key, ProcessExit(time.monotonic_ns(), None))
                 events += [*self.inspector.final_events(unseen), unseen]
-            self._gone.clear()
+            self.inspector.gone.clear()
         return events
 
     def watch(self, key: ProcessKey, descendants: bool) -> None:
@@ -86,7 +85,7 @@ class BpfSource:
                 self._unwatchable += not self._watched.update(c_uint32(key.pid), entry)
         if not proc.is_alive(key):
             self._remove(key)
-            self._gone.append(key)
+            self.inspector.gone.add(key)
 
     def unwatch(self, key: ProcessKey) -> None:
         entry = self._entry(key)
