@@ -86,12 +86,12 @@ SUBPROGRAM(int, keep_bytes, u64 start, u64 pid_and_stream, u64 address, u64 size
 	return 0;
 }
 
-INLINE bool outputs_are_crowded(void)
+INLINE bool outputs_fill(const int quarters)
 {
 	struct settings *config = SLOT(settings);
 	struct usage *used = SLOT(usage);
 
-	return config && used && used->outputs - config->outputs_removed >= config->most_outputs >> 1;
+	return config && used && used->outputs - config->outputs_removed >= config->most_outputs * quarters >> 2;
 }
 
 INLINE void count_output(const s64 change)
@@ -100,6 +100,13 @@ INLINE void count_output(const s64 change)
 
 	if (used)
 		__sync_fetch_and_add(&used->outputs, change);
+}
+
+INLINE bool is_rank_or_launcher(struct process_key *process)
+{
+	if (LOOKUP(priority, process))
+		return 1;
+	return LOOKUP(newcomers, process) != NULL;
 }
 
 // Makes an entry, as a copy of that of `source` or else empty.
@@ -114,8 +121,9 @@ SUBPROGRAM(int, add_output, u64 start, u32 pid, u32 stream, u32 source)
 	if (source && !DELETE(outputs, &key))
 		count_output(-1);
 
-	bool has_room = !outputs_are_crowded() || !watch->head || has_few_relatives(watch) ||
-			LOOKUP(priority, &process);
+	// An entry outlives its process until user space reads it, so a few relatives can leave many.
+	bool has_room = !outputs_fill(2) || (!outputs_fill(3) && (!watch->head || has_few_relatives(watch))) ||
+			is_rank_or_launcher(&process);
 
 	if (has_room && !INSERT(outputs, &key, content))
 		count_output(1);
@@ -186,7 +194,7 @@ INLINE void ask_for_room_if_crowded(void *ctx, struct process_key *key)
 {
 	struct usage *used = SLOT(usage);
 
-	if (!used || !outputs_are_crowded())
+	if (!used || !outputs_fill(2))
 		return;
 
 	struct header event = new_header(OUTPUTS_CROWDED, key);

@@ -146,6 +146,8 @@ def test_verdict_admits_what_was_lost_in_an_overflow(host):
     worker = job.expect("ready", 2)[1]["worker"]
     host.client.why(worker)
     daemon.process.send_signal(signal.SIGSTOP)
+    # Their output stays in the kernel's table, and must leave room for the rank's traceback.
+    host.run("sh", "-c", "for _ in $(seq 1000); do /bin/echo; done")
     host.run(*host.job("storm"), 2500)
     os.kill(worker, signal.SIGKILL)
     job.wait()
