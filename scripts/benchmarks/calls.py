@@ -22,7 +22,7 @@ def on_the_host() -> Iterator[Result]:
 
 def in_the_guest() -> Iterator[Result]:
     """Its clock counts instructions, since an emulator's own speed varies by several percent."""
-    arguments = "/opt/torch/bin/python", "100", "1536"
+    arguments = "/opt/torch/bin/python", "40", "1536"
     return _results([*IN_GUEST, "--counts-instructions", str(SCRIPT), *arguments])
 
 

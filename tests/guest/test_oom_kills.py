@@ -98,7 +98,10 @@ def test_any_victim_can_be_asked_about(guest):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("watcher", ["libbpf", "run"])
-def test_one_kill_stays_one(guest, watcher):
-    # A neighbour that allocates brings second kills by itself; `scripts/bench` counts those.
-    second_kills, explained = count_kills(guest, watcher, 8, "alone")
-    assert (second_kills, explained > 0) == (0, True)
+def test_watcher_brings_no_more_second_kills(guest, watcher):
+    # A neighbour that allocates brings a second kill by itself: after one in twenty, and on the
+    # newest kernel more often. A watcher that holds the victim's memory brings one after most.
+    options = ["alone"] if guest.kernel == "newest" else []
+    second_kills, explained = count_kills(guest, watcher, 12, *options)
+    assert second_kills <= 3
+    assert explained > 0

@@ -63,6 +63,8 @@ def one_kill(number):
     """Returns the rank's pid, and whether more than one process was killed."""
     before, (growing, output) = kills(), os.pipe()
     variables = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": str(20000 + number)}
+    if not number:  # these make it a job at once
+        variables |= {"TORCHELASTIC_RUN_ID": "first", "TORCHELASTIC_RESTART_COUNT": "0"}
     command, to_us = [sys.executable, "-S", "-c", RANK], [(os.POSIX_SPAWN_DUP2, output, 1)]
     rank = os.posix_spawn(sys.executable, command, variables, file_actions=to_us)
     os.close(output)

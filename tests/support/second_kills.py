@@ -46,22 +46,20 @@ def count_kills(guest, watcher, kills, *options):
     started = guest.start(*limited, *job, stdin=subprocess.PIPE)
     if watcher in WATCHERS:
         # The others can die between two polls.
-        wait_until(lambda: _is_rank_sampled(guest, **alone), "the first rank to be sampled")
+        wait_until(lambda: _lists_a_launcher(guest, **alone), "the first rank to be seen")
     output = started.process.communicate()[0]
     assert started.wait() == 0 and "cannot watch this job," not in started.stderr, started.stderr
     counted = json.loads(output.splitlines()[-1])
     if watcher not in WATCHERS:
         return counted["second_kills"], 0
-    if alone:
-        causes = [each["cause"] for each in guest.ask("jobs", "--limit", kills + 1, **alone)]
-        guest.run("rm", "-r", PRIVATE["RANKWATCH_STATE_DIR"])
-        return counted["second_kills"], causes.count("oom_cgroup")
-    return counted["second_kills"], int(guest.run("python", "-c", ASK, *counted["victims"]).stdout)
+    explained = int(guest.run("python", "-c", ASK, *counted["victims"], **alone).stdout)
+    guest.run("rm", "-rf", PRIVATE["RANKWATCH_STATE_DIR"])
+    return counted["second_kills"], explained
 
 
-def _is_rank_sampled(guest, **options):
+def _lists_a_launcher(guest, **options):
     listed = guest.run("rankwatch", "ps", "--json", check=False, **options).stdout
-    return any(row["role"] == "rank" and row["rss"] for row in json.loads(listed or "[]"))
+    return any(row["role"] == "launcher" for row in json.loads(listed or "[]"))
 
 
 def main():
