@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from support.guest import guest_with_checkout
+from support.reports import subject
 from support.waiting import wait_until
 
 WATCHERS = ["libbpf", "netlink", "procfs", "run"]
@@ -52,9 +53,18 @@ def count_kills(guest, watcher, kills, *options):
     counted = json.loads(output.splitlines()[-1])
     if watcher not in WATCHERS:
         return counted["second_kills"], 0
-    explained = int(guest.run("python", "-c", ASK, *counted["victims"], **alone).stdout)
-    guest.run("rm", "-rf", PRIVATE["RANKWATCH_STATE_DIR"])
-    return counted["second_kills"], explained
+    if not alone:
+        return counted["second_kills"], int(
+            guest.run("python", "-c", ASK, *counted["victims"]).stdout
+        )
+    # The client library needs a daemon.
+    asked = [
+        guest.run("rankwatch", "why", pid, "--json", check=False, **alone)
+        for pid in counted["victims"]
+    ]
+    causes = [subject(json.loads(each.stdout))["cause"] for each in asked if each.returncode == 0]
+    guest.run("rm", "-r", PRIVATE["RANKWATCH_STATE_DIR"])
+    return counted["second_kills"], causes.count("oom_cgroup")
 
 
 def _lists_a_launcher(guest, **options):
