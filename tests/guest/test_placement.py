@@ -47,13 +47,14 @@ class Home:
         return job, pids
 
     def await_placed(self, pids):
+        # First, or `close` would wait for ever after a failure.
+        self.path = home_of(self.guest.cgroup_of(pids[0]))
+        self.unit = self.path.rpartition("/")[2]
         self.guest.await_true(
             " && ".join(
                 f"grep -q rank-{number}$ /proc/{pid}/cgroup" for number, pid in pids.items()
             )
         )
-        self.path = home_of(self.guest.cgroup_of(pids[0]))
-        self.unit = self.path.rpartition("/")[2]
 
     def systemctl(self, *arguments, **options):
         if self.kind == "user scope":
@@ -90,8 +91,8 @@ def test_tree_survives_reloads_and_is_then_put_back(guest, home):
     job = home.start(*twice, *guest.toy_job("--worker", "optional", "--hold", 20))
     job.expect("ready", 4)
     ranks = [each for each in job.events if each["event"] == "ready"]
-    guest.await_true(" && ".join(f"grep -q rank- /proc/{each['worker']}/cgroup" for each in ranks))
     home.await_placed({each["rank"]: each["pid"] for each in ranks})
+    guest.await_true(" && ".join(f"grep -q rank- /proc/{each['worker']}/cgroup" for each in ranks))
 
     def tree():
         return guest.shell(
