@@ -6,6 +6,8 @@ import struct
 import subprocess
 import termios
 
+from support.loopback import on_loopback
+
 PROMPT = "[prompt]"
 
 
@@ -17,7 +19,7 @@ class Terminal:
         self._shell = subprocess.Popen(
             ["setsid", "--ctty", "bash", "--norc", "--noediting", "-i"],
             stdin=slave, stdout=slave, stderr=slave, cwd=host.folder,
-            env=host.environment | {"PS1": PROMPT, "HISTFILE": "", "TERM": "dumb"},
+            env=on_loopback(host.environment | {"PS1": PROMPT, "HISTFILE": "", "TERM": "dumb"}),
         )  # fmt: skip
         os.close(slave)
         self.expect_prompt()
