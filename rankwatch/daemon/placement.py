@@ -47,7 +47,7 @@ class RankPlacer:
             return Placed(job, rank, Placement(False, reason))
         family = {member.key for member in job.seated(rank.seat)}
         placement = await self._loop.run_in_executor(
-            self._thread, self._place, job.id, rank.seat, rank.key, family
+            self._thread, self._place, job.id, rank.seat, rank.key, family, time.monotonic()
         )
         return Placed(job, rank, placement)
 
@@ -81,7 +81,7 @@ class RankPlacer:
         await self._loop.run_in_executor(self._thread, lambda: None)
 
     def _place(
-        self, job: str, slot: RankSlot, rank: ProcessKey, family: set[ProcessKey]
+        self, job: str, slot: RankSlot, rank: ProcessKey, family: set[ProcessKey], found_at: float
     ) -> Placement | None:
         """Move the rank if it may be moved. None when it has gone."""
         cgroup = unified_cgroup(rank.pid)
@@ -98,7 +98,7 @@ class RankPlacer:
 
         try:
             if cgroup != destination:
-                if reason := self._why_it_stays(rank, cgroup):
+                if reason := self._why_it_stays(rank, cgroup, found_at):
                     return Placement(False, reason)
                 self._original_cgroups.setdefault(job, set()).add(original)
                 cgroup_tree.place(original, job, slot.values.rank, cgroup, belongs)
@@ -114,7 +114,7 @@ class RankPlacer:
             return Placement(True, None, proc.as_text(destination))
         return Placement(False, msg("it moved itself to another cgroup")) if now_in else None
 
-    def _why_it_stays(self, rank: ProcessKey, cgroup: str) -> str | None:
+    def _why_it_stays(self, rank: ProcessKey, cgroup: str, found_at: float) -> str | None:
         original = inspect_original_cgroup(rank.pid, cgroup)
         if reason := reason_in_cgroup(original):
             return reason
@@ -124,11 +124,8 @@ class RankPlacer:
                 "already uses"
             )
         asked = self._asked
-        if (
-            not asked
-            or asked[0].path != original.path
-            or time.monotonic() - asked[1] > _ANSWER_LIFETIME
-        ):
+        # By when it was found, since asking again for each rank of a queue makes the last too late.
+        if not asked or asked[0].path != original.path or found_at - asked[1] > _ANSWER_LIFETIME:
             ask_systemd(original)
             asked = self._asked = original, time.monotonic()
         return reason_in_unit(asked[0])
