@@ -213,11 +213,21 @@ INLINE bool is_named_log(struct file *file)
 	return ending == WORD('.', 'l', 'o', 'g', 0, 0, 0, 0);
 }
 
-INLINE void note_write(void *ctx, u32 descriptor, u64 address, u64 size)
+// What multiprocessing sends through its pipes starts with a length, whose first byte is 0.
+INLINE bool may_be_text(u64 address)
 {
+	u8 first = 0;
+
+	bpf_probe_read_user(&first, sizeof(first), (void *)address);
+	return first;
+}
+
+// Every write on the node comes here, so each read is put off until it is needed.
+INLINE void note_write(void *ctx, u64 registers, u64 size)
+{
+	u32 descriptor = SYSCALL_ARGUMENT_1(registers);
 	bool is_stream = descriptor == STDOUT || descriptor == STDERR;
 	struct process_key key;
-	int offset;
 
 	if (!is_stream && size <= COUNTER_SIZE)
 		return;
@@ -225,6 +235,11 @@ INLINE void note_write(void *ctx, u32 descriptor, u64 address, u64 size)
 	struct watch *watch = find_watch(current_task(), &key);
 
 	if (!watch)
+		return;
+
+	u64 address = ARGUMENT_2(registers);
+
+	if (!is_stream && !may_be_text(address))
 		return;
 	ask_for_room_if_crowded(ctx, &key);
 	if (is_stream) {
@@ -234,9 +249,9 @@ INLINE void note_write(void *ctx, u32 descriptor, u64 address, u64 size)
 
 	struct file *file = file_of(current_task(), descriptor);
 	u64 now = bpf_ktime_get_ns();
-
 	// A child of torch.multiprocessing.spawn prints nothing, but saves its traceback in a file.
-	offset = traceback_offset(address, size);
+	int offset = traceback_offset(address, size);
+
 	if (offset >= 0 && is_regular(file)) {
 		watch->traceback_file = (u64)file;
 		watch->traceback_time = now;

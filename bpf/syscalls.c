@@ -105,7 +105,7 @@ INLINE int handle_write(u64 *ctx, const enum lane lane)
 	if (RESULT <= 0)
 		note_failure(ctx, registers, -RESULT, OF_SPACE, 1, lane);
 	else if (has_turn(lane, AT_CALL))
-		note_write(ctx, SYSCALL_ARGUMENT_1(registers), ARGUMENT_2(registers), RESULT);
+		note_write(ctx, registers, RESULT);
 	return 0;
 }
 
@@ -151,7 +151,6 @@ MAY_RUN_OUT(pwrite64, OF_SPACE)
 MAY_RUN_OUT(sendfile64, OF_SPACE)
 MAY_RUN_OUT(fsync, OF_SPACE)
 MAY_RUN_OUT(mkdir, OF_SPACE)
-MAY_RUN_OUT(close, OF_SPACE)
 #endif
 
 // The second way: kprobes on the same calls. Output is taken on the way in, since the kernel skips
@@ -165,7 +164,7 @@ KERNEL_PROBE(before_write)
 	if (used && used->registers_offset != offset)
 		used->registers_offset = offset;
 	if (IS_WRITE)
-		note_write(ctx, SYSCALL_ARGUMENT_1(registers), ARGUMENT_2(registers), ARGUMENT_3(registers));
+		note_write(ctx, registers, ARGUMENT_3(registers));
 	else if (IS_WRITEV)
 		note_vector_write(ctx, registers, ~0U);
 	return 0;
@@ -210,7 +209,7 @@ GUARDED_TRACEPOINT(sys_exit)
 	if (!has_turn(lane, AT_CALL))
 		return 0;
 	if (IS_WRITE)
-		note_write(ctx, SYSCALL_ARGUMENT_1(registers), ARGUMENT_2(registers), result);
+		note_write(ctx, registers, result);
 	else if (IS_WRITEV)
 		note_vector_write(ctx, registers, result);
 	else

@@ -22,7 +22,7 @@ _PREFIX = "__arm64_sys_" if _IS_ARM64 else "__x64_sys_"
 _FIRST_CALLS = ("write", "mmap", "writev")
 _FURTHER_CALLS = (
     "openat", "clone", "mprotect", "fallocate", "pwrite64", "pipe2", "socket", "socketpair",
-    "accept4", "fcntl", "sendfile64", "fsync", "mkdir", "close",
+    "accept4", "fcntl", "sendfile64", "fsync", "mkdir",
 )  # fmt: skip
 _FUNCTIONS = {call: _PREFIX + call for call in (*_FIRST_CALLS, *_FURTHER_CALLS)}
 _FUNCTIONS |= {"clone": "kernel_clone", "mkdir": _PREFIX + ("mkdirat" if _IS_ARM64 else "mkdir")}
