@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
-from rankwatch.daemon.earlier_deaths import EarlierDeaths
+from rankwatch.daemon.earlier_deaths import EarlierDeaths, read_deaths
 from rankwatch.daemon.feed import Feed
 from rankwatch.daemon.note_writer import NoteWriter
 from rankwatch.daemon.timed_thread import StoreThread
@@ -84,7 +84,7 @@ class StoreWriter:
         self._prepared: dict[str, WholeJob] = {}  # for the next transaction
         self._reports: dict[str, Report] = {}  # on ended jobs, until they change or are let go
         self._last_write: dict[str, asyncio.Future[None]] = {}  # by job, while it is under way
-        self._awaiting_deaths: dict[str, JobEvidence] = {}
+        self._deaths = EarlierDeaths()
         self._writing = asyncio.Lock()
         self._timer: asyncio.Task[None] | None = None
         self._seconds_spent = 0.0
@@ -128,12 +128,18 @@ class StoreWriter:
             return f"the store {self._store.path} has not answered for {seconds:.0f} s"
         return self._failure
 
-    def report_on(self, job: JobEvidence) -> Report:
-        """Return the job's report. An ended job is diagnosed only once after each change."""
-        report = self._reports.get(job.id) or safe_diagnosis.report_on(job)
-        if job.ended and job.id not in self._reports:
+    def report_on(self, job: JobEvidence, afresh: bool = False) -> Report:
+        """Return the job's report. Unless `afresh`, an ended job is diagnosed once per change."""
+        self.apply(self._deaths.take(job))
+        if not afresh and job.id in self._reports:
+            return self._reports[job.id]
+        report = safe_diagnosis.report_on(job)
+        if not job.tentative and not job.discarded:
+            self._deaths.add(job, report)
+        if job.ended:
+            if job.id not in self._reports:
+                weakref.finalize(job, self._reports.pop, job.id, None).atexit = False
             self._reports[job.id] = report
-            weakref.finalize(job, self._reports.pop, job.id, None).atexit = False
         return report
 
     def save(self, job: JobEvidence) -> None:
@@ -219,7 +225,7 @@ class StoreWriter:
     def find_earlier_deaths(self, job: JobEvidence) -> None:
         """Look up the earlier deaths of the job's command when jobs are next saved."""
         if self._store:
-            self._awaiting_deaths[job.id] = job
+            self._deaths.awaiting[job.id] = job
             self._write_soon()
 
     async def flush(self) -> None:
@@ -313,7 +319,7 @@ class StoreWriter:
 
     async def _write_until_all_is_saved(self) -> None:
         try:
-            while self._changed or self._awaiting_deaths or self.feed.unsaved():
+            while self._changed or self._deaths.awaiting or self.feed.unsaved():
                 least, factor = (
                     (FIRST_RETRY_DELAY, PAUSE_PER_SECOND_FAILED)
                     if self._failure
@@ -325,12 +331,14 @@ class StoreWriter:
                 await self.flush()
         finally:
             self._timer = None
+            self._deaths.update({})  # other watchers can write to the store too
 
     async def _write_all_changed(self) -> None:
-        deaths, self._awaiting_deaths = EarlierDeaths(self._awaiting_deaths), {}
-        waiting = deque({**self._changed, **deaths.jobs})
-        if self._store and deaths.jobs:
-            await self._attempt(partial(deaths.read, self._store), is_a_write=False)
+        waiting = deque({**self._changed, **self._deaths.awaiting})
+        if self._store and (wanted := self._deaths.wanted()):
+            read = partial(read_deaths, self._store, wanted)
+            stored = await self._attempt(read, is_a_write=False)
+            self._deaths.update(stored or {each: {} for each in wanted}, self.unsaved)
         while waiting:
             patience = time.monotonic() + WAIT_FOR_ANSWERS
             # An answer waits for the work under way, which grows with the number of waiting jobs.
@@ -338,7 +346,7 @@ class StoreWriter:
             most = min(2 * growth, JOBS_IN_A_TRANSACTION)
             start = time.thread_time()
             while waiting and len(self._prepared) < most:
-                self._prepare(waiting.popleft(), deaths)
+                self._prepare(waiting.popleft())
                 spent = time.thread_time() - start
                 if spent > growth * SECONDS_TO_PREPARE_A_TRANSACTION:
                     self._seconds_spent = max(self._seconds_spent, spent / growth)
@@ -356,14 +364,14 @@ class StoreWriter:
         while self._answers and (left := until - time.monotonic()) > 0:
             await asyncio.wait(self._answers.copy(), timeout=left)
 
-    def _prepare(self, job_id: str, deaths: EarlierDeaths) -> None:
-        self.apply(deaths.of(job_id))
+    def _prepare(self, job_id: str) -> None:
+        if job := self._deaths.awaiting.get(job_id):
+            self.apply(self._deaths.take(job))
         if job_id not in self._changed:
             return
         job = self.unsaved[job_id]
         try:
             self._prepared[job_id] = self._as_saved(job, snapshot(job, self.report_on(job)))
-            deaths.add(self._prepared[job_id])
         except Exception:
             log.exception("cannot save job %s", job_id)
             self._forget(job_id)
@@ -486,7 +494,7 @@ class StoreWriter:
         self._changed.pop(job_id, None)
         self._prepared.pop(job_id, None)
         self._to_note.discard(job_id)
-        self._awaiting_deaths.pop(job_id, None)
+        self._deaths.awaiting.pop(job_id, None)
 
 
 def _whole(job: JobEvidence, current: Snapshot) -> WholeJob:

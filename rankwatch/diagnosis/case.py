@@ -111,7 +111,7 @@ class Case(OnTimeline):
     def last_rss(self) -> int:
         return self.member.memory.rss if self.member.memory else 0
 
-    @property
+    @cached_property
     def program(self) -> str:
         return printable(program_name(self.member.command) or self.member.process.comm)
 

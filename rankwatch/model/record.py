@@ -61,9 +61,13 @@ class Record:
         """With `messages`, a further key of that name keeps its sentences translatable."""
         plain = vars(self).copy()
         for name, value in vars(self).items():
-            if type(value) not in _SCALARS:
+            if (kind := type(value)) in _SCALARS:
+                continue
+            if kind is list and not value:  # as most are
+                plain[name] = []
+            else:
                 plain[name] = to_plain(value, messages)
-                if messages and (sources := _sources(value)):
+                if messages and kind in (Message, list) and (sources := _sources(value)):
                     plain.setdefault("messages", {})[name] = sources
         return plain
 
@@ -130,7 +134,7 @@ def to_plain(value: Any, messages: bool = False) -> Any:
     if isinstance(value, tuple) and type(value) is not tuple:  # a named tuple of scalars
         return list(value)
     items = value.items() if isinstance(value, dict) else value
-    return [to_plain(item, messages) for item in items]
+    return [item if type(item) in _SCALARS else to_plain(item, messages) for item in items]
 
 
 def from_plain(kind: type[T], data: object) -> T:

@@ -6,6 +6,7 @@ a process keeps its identity and an estimated size, and the rest reads as if it 
 
 import contextlib
 import errno
+import functools
 import os
 import pwd
 import re
@@ -279,7 +280,11 @@ def command(pid: int) -> list[str]:
 
 
 def parse_command(raw: bytes) -> list[str]:
-    raw = raw.rstrip(b"\0")
+    return list(_masked_arguments(raw.rstrip(b"\0")))
+
+
+@functools.lru_cache(maxsize=2)  # the ranks of a job come in a row, with the same command
+def _masked_arguments(raw: bytes) -> list[str]:
     return mask_command(decode(raw).split("\0")) if raw else []
 
 

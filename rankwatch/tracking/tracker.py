@@ -134,7 +134,6 @@ class Tracker:
                 self._attach_log_entry(event.entry)
             case _:
                 if isinstance(event, events.Signalled):
-                    event.signal.sender = self._shared.sender(event.signal.sender)
                     event = self._relays.credit_original_sender(event)
                 elif isinstance(event, events.Wrote):
                     record_slurm_message(self.jobs.values(), event)

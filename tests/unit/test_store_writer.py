@@ -3,6 +3,8 @@
 import asyncio
 from unittest import mock
 
+import pytest
+
 from rankwatch.daemon.store_writer import StoreWriter
 from rankwatch.model.job_events import EarlierDeathsFound
 from rankwatch.query import safe_diagnosis
@@ -12,7 +14,8 @@ from support import replays
 NAME = "segfault.libbpf.catalogue-cause-segfault-segfault"
 
 
-def test_runs_saved_together_count_those_before_them_and_are_diagnosed_once(tmp_path):
+@pytest.mark.parametrize("asked_first", [False, True])
+def test_runs_of_a_burst_count_those_before_them_and_are_diagnosed_once(tmp_path, asked_first):
     evidence = replays.bundle(NAME).evidence
     jobs = [evidence.replace(id=f"run{number}", earlier_deaths=[]) for number in range(41)]
     writer = StoreWriter(Store(tmp_path, create=True))
@@ -23,15 +26,16 @@ def test_runs_saved_together_count_those_before_them_and_are_diagnosed_once(tmp_
                 event.job.earlier_deaths = event.deaths
                 writer.save(event.job)
 
-    async def save(burst):
+    async def save(burst, asked=False):
         for job in burst:
             writer.save(job)
             writer.find_earlier_deaths(job)
+            assert not asked or writer.report_on(job, afresh=True).root_cause.recurrence
         await writer.flush()
 
     async def play():
         await save(jobs[:3])
-        await save(jobs[3:])
+        await save(jobs[3:], asked_first)
 
     writer.apply = apply
     with mock.patch.object(safe_diagnosis, "diagnose", wraps=safe_diagnosis.diagnose) as diagnose:

@@ -60,7 +60,7 @@ async def answer(engine: Engine, caller: Caller, query: Query) -> object:
     for job in concerned:
         if not job.ended:
             _bring_up_to_date(engine, job, query)
-    answered = [(job, snapshot(job)) for job in concerned]
+    answered = [(job, snapshot(job, writer.report_on(job, afresh=True))) for job in concerned]
     await writer.save_answered(answered, SAVING_DEADLINE)
     recent = [current for _, current in answered]
     events = writer.feed.entries.copy() if isinstance(query, ListEvents) else ()

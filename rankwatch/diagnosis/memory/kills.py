@@ -19,14 +19,14 @@ _CURRENT_SAMPLE_SECONDS = 10
 
 
 def explain_oom_kill(case: Case) -> Verdict | None:
-    killed = msg("{process} was killed by the kernel", process=case.title)
     shortage = find_shortage(case.member)
+    if not shortage and not case.counted_kill:
+        return None
+    killed = msg("{process} was killed by the kernel", process=case.title)
     if not shortage and case.counted_kill:
         shortage = counted_shortage(case.counted_kill, surroundings_of(case.job, case.member))
-        if not shortage:
-            return _at_an_unseen_limit(killed)
     if not shortage:
-        return None
+        return _at_an_unseen_limit(killed)
     if case.member.oom_kill and case.member.oom_kill.forced:
         return Verdict(
             "unknown",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from ctypes import sizeof
+from functools import lru_cache
 from itertools import takewhile
 from signal import SIGHUP, SIGKILL, SIGXCPU
 
@@ -202,18 +203,27 @@ def _signal(record: bytes) -> Signal:
     elif origin == "kernel":
         if event.number in (SIGXCPU, SIGKILL) and event.cpu_time >= event.cpu_limit * SECOND:
             signal.cpu_limit = event.cpu_limit
-    elif origin in _SENT_BY_A_PROCESS and (lineage := _lineage(event.sender)):
-        signal.sender = SignalSender(
-            process=lineage[0],
-            command=proc.parse_command(text[: event.arguments_end]),
-            exe=mask_text(_path(text[event.arguments_end : event.exe_end]) or "") or None,
-            cgroup=_cgroup_path(text[event.exe_end : event.cgroup_end]),
-            ancestors=lineage[1:],
-        )
+    elif origin in _SENT_BY_A_PROCESS and event.sender[0].kernel_pid:
+        command, exe = text[: event.arguments_end], text[event.arguments_end : event.exe_end]
+        cgroup = text[event.exe_end : event.cgroup_end]
+        sender = signal.sender = _sender(bytes(event.sender), command, exe, cgroup)
         # A shell whose terminal has closed passes the hangup on to its jobs.
-        if event.number == SIGHUP and event.sender_hung_up and lineage[0].is_shell:
+        if event.number == SIGHUP and event.sender_hung_up and sender.process.is_shell:
             signal.origin, signal.sender = "kernel", None
     return signal
+
+
+@lru_cache(maxsize=1)  # a launcher signals one rank after the other
+def _sender(lineage: bytes, command: bytes, exe: bytes, cgroup: bytes) -> SignalSender:
+    processes = layout.Process * (len(lineage) // sizeof(layout.Process))
+    process, *ancestors = _lineage(processes.from_buffer_copy(lineage))
+    return SignalSender(
+        process=process,
+        command=proc.parse_command(command),
+        exe=mask_text(_path(exe) or "") or None,
+        cgroup=_cgroup_path(cgroup),
+        ancestors=ancestors,
+    )
 
 
 def _failed_syscall(record: bytes) -> FailedSyscall | None:

@@ -17,9 +17,12 @@ _NUMBERS = {"x86_64": (321, 298), "aarch64": (280, 241)}
 _BPF, _PERF_EVENT_OPEN = map(c_long, _NUMBERS.get(os.uname().machine, (-1, -1)))
 _CLOSE_ON_EXEC = 8
 _syscall = ctypes.CDLL(None, use_errno=True).syscall
+# It keeps the GIL: a call on a map takes a microsecond, and getting the GIL back a millisecond.
+_quick_syscall = ctypes.PyDLL(None).syscall
 
 _MAX_KEYS = 1 << 16
 _Request = c_uint64 * 4
+_REQUEST_SIZE = c_long(ctypes.sizeof(_Request))
 
 Data = ctypes.Structure | c_uint32 | c_uint64
 Key = TypeVar("Key", bound=ctypes.Structure)
@@ -94,11 +97,8 @@ class Map:
             previous = key
 
     def _succeeds(self, command: int, *arguments: int) -> bool:
-        try:
-            bpf(command, _Request(self.descriptor, *arguments))
-        except OSError:
-            return False
-        return True
+        request = _Request(self.descriptor, *arguments)
+        return bool(_quick_syscall(_BPF, command, request, _REQUEST_SIZE) >= 0)
 
 
 class _LinkRequest(ctypes.Structure):
