@@ -68,8 +68,10 @@ def is_about_to_fill(before: Room, now: Room, lag: float) -> bool:
     """`lag` is how late a look can be. Stopping takes several times as long."""
     grown = before.free - now.free
     left = now.free * (now.time - before.time) / grown if grown > 0 else math.inf
-    is_within = now.free < margin(now.limit, for_long=True)
-    ahead = (_AHEAD_WITHIN_THE_MARGIN if is_within else _AHEAD) + _LOOKS_TO_STOP * lag
+    if now.free < margin(now.limit, for_long=True):
+        ahead = _AHEAD_WITHIN_THE_MARGIN + _LOOKS_TO_STOP * lag
+    else:  # one pause after another would keep back the warning that is due here
+        ahead = min(_AHEAD + _LOOKS_TO_STOP * lag, _LONGEST_PAUSE)
     return left < ahead and now.free < now.limit // 3
 
 

@@ -168,6 +168,17 @@ def test_engine_stops_all_threads_until_an_exit():
     assert meanwhile < start + 0.05 or not [at for at in turns if 0 < at - meanwhile < 0.1]
 
 
+@pytest.mark.parametrize(
+    ("free", "rate", "lag", "stops"),
+    [(200, 20, 0, False), (200, 20, 2, False), (200, 100, 2, True), (80, 20, 2, True)],
+)
+def test_slow_engine_stops_earlier_but_leaves_time_for_the_warning(free, rate, lag, stops):
+    before, now = (
+        guard.Room("/job", 1000 * MIB, (free + rate * ago) * MIB, 1 - ago, 0) for ago in (1, 0)
+    )
+    assert pausing.is_about_to_fill(before, now, lag) == stops
+
+
 def fill(limit, pids):
     """Returns once the daemon has been told twice, with how many files it had opened by then."""
 
