@@ -31,7 +31,6 @@ def test_cause(guest, scenario):
     assert scenario.says in one_screen(guest, culprit)
 
 
-@pytest.mark.ci_kernel("6.12")
 def test_stack_in_pages_that_numa_balancing_has_hidden(guest):
     job = guest.start(*guest.job("deep"), 70, "hide")
     ready = job.expect("ready")[-1]

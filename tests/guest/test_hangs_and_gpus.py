@@ -29,7 +29,6 @@ def give_gpus(guest, pids):
     guest.await_report(pids[0], lambda report: all(rank(report, each)["gpus"] for each in pids))
 
 
-@pytest.mark.ci_kernel("6.1")
 def test_stall_and_then_an_xid(guest, folder):
     command = guest.toy_job(program="nccl_calls")
     job = guest.start("env", "-C", folder, "NCCL_FOLDER=/opt/rankwatch", *command, user="alice")

@@ -62,7 +62,6 @@ def check_creep(guest, uid, runs):
     return text
 
 
-@pytest.mark.ci_kernel("6.12")
 def test_creep(guest):
     check_creep(guest, uid=0, runs=1)
 

@@ -309,6 +309,7 @@ def test_the_manual_has_every_op():
 
 
 @pytest.mark.usefixtures("ebpf")
+@pytest.mark.full
 def test_elastic_launcher_adds_the_verdict_to_its_error(host):
     example = CHECKOUT / "examples/elastic_launcher.py"
     job = host.watch("python", example, *host.torchrun("--exit-at-once")[1:])

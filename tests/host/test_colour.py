@@ -3,6 +3,8 @@
 import re
 import sys
 
+import pytest
+
 from support.screen import Screen
 
 COLOUR = re.compile(r"\x1b\[(?:0|1|3[1236])m")
@@ -15,6 +17,7 @@ def on_terminal(host, *arguments, **env):
     return screen.written.decode().replace("\r\n", "\n")
 
 
+@pytest.mark.full
 def test_colour_adds_nothing_but_colour(host):
     host.start_daemon("--tier", "procfs")
     shown = on_terminal(host, "run", "--", sys.executable, "-c", HOSTILE)

@@ -1,5 +1,7 @@
 """A sample of the composed jobs that `scripts/bench compositions` plays by the hundred."""
 
+import pytest
+
 from support.compose import compose
 from support.compositions import play_all
 
@@ -10,6 +12,7 @@ def misses(tier, numbers, launchers):
     return "\n".join(line for grade, line in play_all(quick, tier, jobs=3) if grade != "right")
 
 
+@pytest.mark.full
 def test_composed_jobs_as_root(ebpf):
     assert not (lines := misses("root", range(10), ["none", "toy"])), lines
 

@@ -38,6 +38,7 @@ def start(host, gpus, command, gpu):
     return process
 
 
+@pytest.mark.full
 def test_only_the_gpus_that_jobs_have_opened_are_held(host, devices):
     gpus = FakeGpus(host)
     daemon = host.start_daemon(altered_by=devices.redirection)

@@ -96,6 +96,7 @@ def test_flood_of_costly_requests_delays_only_its_sender(host, connect):
         reader.join()
 
 
+@pytest.mark.full
 def test_replies_that_are_not_read_do_not_pile_up(host, connect):
     start_with_a_job_of_another_user(host)
     request = protocol.encode_request(Why(host.idle_ranks(500)[0].pid))

@@ -15,6 +15,7 @@ def fail(host, status, *options):
     host.run("rankwatch", "run", *options, "--", "sh", "-c", f"exit {status}", check=False)
 
 
+@pytest.mark.full
 def test_none_is_doubled_or_lost_as_daemons_come_and_go(host):
     def expect_status(number):
         while (line := follower.read_line()).startswith("rankwatch: "):

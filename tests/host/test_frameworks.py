@@ -36,6 +36,7 @@ def install_package(folder, *flags):
     return library
 
 
+@pytest.mark.full
 def test_crash_under_accelerate(host):
     library = install_package(host.folder)
     launch = "accelerate launch --multi_gpu --num_processes 2 --num_machines 1"

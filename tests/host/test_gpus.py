@@ -154,6 +154,7 @@ def test_worker_left_holding_gpu_memory(host, gpus):
     assert f"(pid {worker}) still held 2.0 GiB on GPU 1" in one_screen(host)
 
 
+@pytest.mark.full
 def test_hung_nvml_delays_nothing_and_is_reported(host, gpus):
     daemon, job, pids = start(host, gpus)
     gpus.add("hang")

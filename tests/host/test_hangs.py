@@ -207,9 +207,10 @@ def test_transport_between_two_network_namespaces(host, number, says):
     ("action", "cause", "torchrun"),
     [
         ("sleep", "hang_blocked", True),
-        pytest.param("spin", "hang_straggler", False, marks=pytest.mark.full),
+        ("spin", "hang_straggler", False),
     ],
 )
+@pytest.mark.full
 def test_timeout_before_any_stall_blames_the_rank_that_never_arrived(host, action, cause, torchrun):
     launch = host.torchrun if torchrun else host.toy_job
     job = host.watch(

@@ -87,6 +87,7 @@ def test_timeout_blames_the_rank_that_never_arrived(host):
     assert rank(report, 0)["cause"] == "collective_timeout"
 
 
+@pytest.mark.full
 def test_script_is_not_blamed_for_the_stall_of_the_job_that_it_started(host):
     command = shlex.join([sys.executable, str(CHECKOUT / "examples/tiny_job.py")])
     job = host.watch("bash", "-c", f"{command}; echo done", tier="procfs")

@@ -28,6 +28,7 @@ def kill_rank(host, job, number, name):
     return report
 
 
+@pytest.mark.full
 def test_deepspeed(host):
     host.start_daemon()
     options = ["--num_gpus", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
@@ -99,6 +100,7 @@ def test_lightning_whose_first_rank_then_kills_itself(host):
     assert report["root_cause"]["phase"]["name"] == "training"
 
 
+@pytest.mark.full
 def test_ray(host):
     settings = {
         "PYTHONPATH": str(host.jobs),

@@ -263,6 +263,7 @@ def test_exception_keeps_its_point_and_what_it_wraps(host, tier):
     assert report["root_cause"]["wrapped_exception"]["type"] == "FileNotFoundError"
 
 
+@pytest.mark.full
 def test_lone_script_that_stops_making_steps_is_stalled(host, tier):
     host.configure(stall_seconds=1.5, sample_seconds=0.2)
     job = start(host, tier, train="steps(15); report('ready'); queue.Queue().get()")

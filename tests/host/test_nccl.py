@@ -75,6 +75,7 @@ def test_nccl_inside_libtorch_cuda(host):
     assert [each["count"] for each in ranks.communicators()] == [53]
 
 
+@pytest.mark.full
 def test_rank_that_is_behind_on_a_communicator_that_was_split_off(host):
     ranks = Ranks(host, 4)
     ranks.do("world = formed('id', 4, RANK); half = split(world, RANK // 2)")
@@ -103,6 +104,7 @@ def test_mismatch_that_a_rank_has_run_ahead_of(host):
     )
 
 
+@pytest.mark.full
 def test_equal_counts_are_a_hang_only_while_the_watchdog_waits(host):
     ranks = Ranks(host, 2)
     ranks.do("world = formed('id', 2, RANK); call('AllReduce', world, 9); watchdog(work := [])")

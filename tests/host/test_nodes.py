@@ -131,6 +131,7 @@ def test_silent_node_is_the_suspect_only_if_its_ranks_are_missing(nodes):
     assert "has lost rank 1, and 2 nodes do not answer: gpu[02-03]" in text
 
 
+@pytest.mark.full
 def test_each_way_of_not_answering_is_named(nodes):
     cluster = nodes(7)
     pid = fail(cluster.launch("segfault", names=["gpu01"]), 0)

@@ -164,6 +164,7 @@ def test_without_output_the_first_exit_proves_nothing(host):
     assert host.ask("why", pids[0])["root_cause"]["cause"] == "unknown"
 
 
+@pytest.mark.full
 def test_torchrun_through_tee(host):
     command = shlex.join(map(str, host.torchrun("raise_error")))
     job = host.watch(
@@ -177,6 +178,7 @@ def test_torchrun_through_tee(host):
     assert rank(report, 0)["caused_by"] == report["root_cause"]["id"]
 
 
+@pytest.mark.full
 def test_watcher_that_is_killed_with_its_job_has_saved_enough(host):
     job = host.watch(*host.toy_job("--hold", 30), tier="procfs")
     pids = job.ready()

@@ -38,6 +38,7 @@ def refusal(host, *options, **variables):
 
 
 @pytest.mark.usefixtures("ebpf")
+@pytest.mark.full
 def test_answers_replay_and_the_nodes_daemon_tells_nobody(host):
     host.start_daemon()
     within_a_job = {"RANK": "3", "WORLD_SIZE": "8", "SLURM_PROCID": "3"}

@@ -42,10 +42,8 @@ def assert_killed_by(report, ranks, sender):
     assert sorted(found) == expected
 
 
-@pytest.mark.parametrize(
-    ("jobs", "size"),
-    [(1, 1000), *(pytest.param(*each, marks=pytest.mark.full) for each in [(125, 8), (1000, 1)])],
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("jobs", "size"), [(1, 1000), (125, 8), (1000, 1)])
 def test_a_thousand_ranks_killed_at_once(host, jobs, size):
     host.start_daemon()
     started = [host.idle_ranks(size) for _ in range(jobs)]

@@ -138,6 +138,7 @@ def test_signal_to_run_is_credited_to_its_sender(host):
     assert {rank(report, number)["cause"] for number in (0, 1)} == {"launcher_teardown"}
 
 
+@pytest.mark.full
 def test_restart_is_a_new_attempt_of_the_same_job(host):
     job, first = start(host, ranks=2, launcher_options=["--max-restarts", 1])
     os.kill(first[0], signal.SIGKILL)

@@ -68,6 +68,7 @@ def test_catalogue_with_gaps_is_refused():
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
+@pytest.mark.slow
 def test_answers_fit_80_columns(answers, language):
     lines = (line for answer in answers[language].values() for line in answer.split("\n"))
     assert [line for line in lines if columns(line) > 80] == []

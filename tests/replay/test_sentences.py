@@ -101,6 +101,7 @@ def merges(reports, received=lambda part: part):
     return [decisions(merged(*pair)) for pair in itertools.combinations(parts, 2)]
 
 
+@pytest.mark.slow
 def test_rewording_every_verdict_changes_no_diagnosis(bundles, reports, tmp_path, monkeypatch):
     def reword(verdict, name, value):
         vars(verdict)[name] = scramble(value) if name in SENTENCES else value
@@ -111,6 +112,7 @@ def test_rewording_every_verdict_changes_no_diagnosis(bundles, reports, tmp_path
     assert list(map(decisions, reworded)) == list(map(decisions, reports))
 
 
+@pytest.mark.slow
 def test_rewording_a_report_changes_no_retry_advice(reports):
     reworded = (Report.from_dict(scrambled(report.to_dict())) for report in reports)
     assert [decisions(with_retry_advice(one)) for one in reworded] == list(map(decisions, reports))

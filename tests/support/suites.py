@@ -3,12 +3,20 @@
 import pytest
 
 GUEST_FILES = {"test_bcc_tier.py": "bcc", "test_catalogue_in_tiers.py": "tiers"}
-QUICK_HOST_FILES = {"test_catalogue.py", "test_run.py", "test_logs.py", "test_same_error.py"}
+MEMORY_FILES = {
+    "test_examples.py",
+    "test_memory_stories.py",
+    "test_oom_kills.py",
+    "test_other_killers.py",
+    "test_unprivileged.py",
+}
 KERNELS = ["6.1", "6.12", "newest"]
+KERNEL_SUITES = [f"{kind}-{kernel}" for kind in ("linux", "memory") for kernel in KERNELS]
 SYSTEMS = {"test_arm64.py": "arm64", "test_debian.py": "debian"}
 SUITES = ["ci", "host", "torch", "frameworks", "nccl", "gpu", *GUEST_FILES.values()]
-SUITES += ["packages", *SYSTEMS.values()]
-SUITES += ["fleet", "kubernetes", "slow-ranks", *(f"linux-{kernel}" for kernel in KERNELS)]
+SUITES += ["packages", *SYSTEMS.values(), "fleet", "kubernetes", "slow-ranks", *KERNEL_SUITES]
+# In these, each worker boots a guest of its own.
+PARALLEL_SUITES = {"tiers", *KERNEL_SUITES}
 
 
 def pytest_addoption(parser):
@@ -41,7 +49,8 @@ def suite_of(item):
     in_ci = item.get_closest_marker("ci_kernel")
     if in_ci and kernel in in_ci.args and not is_extra:
         return "ci"
-    return GUEST_FILES.get(item.path.name, f"linux-{kernel}")
+    kind = "memory" if item.path.name in MEMORY_FILES else "linux"
+    return GUEST_FILES.get(item.path.name, f"{kind}-{kernel}")
 
 
 def _is_wanted(item, suites):
@@ -55,9 +64,9 @@ def _is_wanted(item, suites):
 
 
 def _is_quick(item):
-    if item.path.parent.name == "host" and item.path.name not in QUICK_HOST_FILES:
+    if suite_of(item) != "ci" or kernel_of(item) or item.get_closest_marker("slow"):
         return False
-    return suite_of(item) == "ci" and not kernel_of(item) and not item.get_closest_marker("slow")
+    return item.path.parent.name != "host" or "/test_catalogue.py::test_cause[" in item.nodeid
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
@@ -66,6 +75,8 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not _is_wanted(item, suites)])
     items[:] = [item for item in items if _is_wanted(item, suites)]
     for item in items:
+        if suite_of(item) in PARALLEL_SUITES:
+            continue
         # Otherwise each worker would build the wheel and boot the guests for itself.
         # The ranks of `slow-ranks` would slow each other down.
         if kernel_of(item) or "wheel" in item.fixturenames or suite_of(item) == "slow-ranks":

@@ -459,6 +459,7 @@ def test_own_memory_that_pytorch_gives_as_zero_is_not_anothers(tmp_path):
     assert "held" not in explain(tmp_path, traceback(error)).root_cause.summary
 
 
+@pytest.mark.slow
 def test_log_cut_at_any_byte_blames_no_rank_that_only_lost_a_peer(tmp_path):
     text = traceback(LOST_PEER, IN_A_COLLECTIVE[:1], "[rank0]: ")
     text += traceback("ValueError: bad batch", prefix="[rank1]: ")

@@ -114,6 +114,7 @@ def test_comparison(tmp_path, text, expected):
         assert report.root_cause.rank == rank
 
 
+@pytest.mark.slow
 def test_no_rank_is_missing_from_a_log_that_was_cut(tmp_path):
     text = STEPS + timeouts(0, 1, 2, 3) + ENDED
     for cut in range(0, len(text), 11):

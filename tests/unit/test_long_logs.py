@@ -40,6 +40,7 @@ def test_line_that_two_blocks_share_is_found(tmp_path):
         assert explain(tmp_path, "." * (BLOCK - cut) + line + steps(8)).root_cause.rank == 3
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_log(tmp_path):
     path = tmp_path / "job.log"
     path.write_text(steps(600).replace("\n", " "))

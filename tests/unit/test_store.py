@@ -94,6 +94,7 @@ def test_latest_job_is_kept_however_large(tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["cut short", *range(8)])
+@pytest.mark.slow
 def test_damaged_file_is_kept_and_what_is_copied_is_whole(tmp_path, damage):
     with opened(tmp_path) as store:
         save(store, range(100))
