@@ -7,6 +7,8 @@ import time
 
 from rankwatch import Client
 
+# Emulated, the daemon takes seconds to find the interpreters, and nothing announces that it has.
+SETTLE_SECONDS = 20
 RANK = """
 import os, signal, sys
 
@@ -55,6 +57,7 @@ for rank in ranks:
     rank.stdout.readline()
 while sum(bool(row.rss) for row in client.ranks()) < len(ranks):
     time.sleep(1)  # each answer takes the emulated daemon's time
+time.sleep(SETTLE_SECONDS)
 for rank in ranks:
     rank.stdin.close()
 pids = [int(rank.stdout.readline()) for rank in ranks for _ in range(9)]
