@@ -1,7 +1,7 @@
 """Samples all ranks of a job at random moments, for one interval after another. Blocks."""
 
 import contextlib
-import random
+import os
 import re
 import time
 from collections import Counter
@@ -114,9 +114,8 @@ class PaceSampler:
             # The first round is the dearest, so a single one says little.
             affordable = cost * max(rounds, wanted // 4) / max(time.thread_time() - used, 1e-9)
             # At random, since even moments could keep in step with the job.
-            time.sleep(
-                random.uniform(0.2, 1.8) * self._seconds / max(min(wanted, affordable), wanted / 4)
-            )
+            jitter = 0.2 + 1.6 * os.urandom(1)[0] / 255  # `random` would take 0.2 MB
+            time.sleep(jitter * self._seconds / max(min(wanted, affordable), wanted / 4))
         times = {}
         for rank, each in self._ranks.items():
             asleep, running = counts[rank, WAITING] / rounds, counts[rank, RUNNING] / rounds
