@@ -50,11 +50,11 @@ class Home:
         # First, or `close` would wait for ever after a failure.
         self.path = home_of(self.guest.cgroup_of(pids[0]))
         self.unit = self.path.rpartition("/")[2]
-        self.guest.await_true(
-            " && ".join(
-                f"grep -q rank-{number}$ /proc/{pid}/cgroup" for number, pid in pids.items()
-            )
-        )
+        tests = (f"grep -q rank-{number}$ /proc/{pid}/cgroup" for number, pid in pids.items())
+        try:
+            self.guest.await_true(" && ".join(tests))
+        except AssertionError:
+            pytest.fail(f"not placed: {[row['placement'] for row in self.guest.ask('ps')]}")
 
     def systemctl(self, *arguments, **options):
         if self.kind == "user scope":

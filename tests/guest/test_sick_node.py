@@ -59,6 +59,8 @@ def test_mount_that_does_not_answer_holds_up_no_answer(guest):
     command = ["RANK=0", "WORLD_SIZE=1", "python", "-c", CRASHES_IN_A_LIBRARY]
     jobs = [guest.start(*command, user=user) for user in ("alice", "bob", "root") * 3]
     pids = [int(job.read_line()) for job in jobs]
+    daemon = guest.shell("systemctl show --value -p MainPID rankwatch")
+    guest.run(*guest.job("await_interpreters"), daemon, *pids)
     mount = guest.start("bash", "-ec", DEAD_MOUNT, stdin=subprocess.PIPE)
     try:
         mount.read_line()
@@ -69,7 +71,6 @@ def test_mount_that_does_not_answer_holds_up_no_answer(guest):
             root = root_cause(guest.ask("why", pid), "segfault", pid)
             assert root["fault"]["module"] == "/mnt/data/site-packages/libsum.so"
             assert functions(root) == ["<module>"]
-        daemon = guest.shell("systemctl show --value -p MainPID rankwatch")
         guest.await_true(f"grep -q fuse /proc/{daemon}/task/*/stack")
         victim = killed_job(guest)
         assert root_cause(guest.ask("why", victim), "killed_by_process", victim)["memory"]["anon"]

@@ -12,13 +12,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from jobs.await_interpreters import DESCRIBE
 
 from rankwatch.sources.bpf import call_probes, libbpf, prerequisites, syscalls
 from rankwatch.sources.bpf.bcc import programs
 from rankwatch.sources.bpf.bcc.compiling import macros_for
 from rankwatch.sources.bpf.loader import OPTIONAL_PROBES, SYSTEM_CALL_PROBE
 from rankwatch.sources.bpf.source import PROBES
-from support.probe_maps import DESCRIBE
 from support.reports import root_cause
 
 CHECKOUT = Path(__file__).parents[2]

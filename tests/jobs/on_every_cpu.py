@@ -7,8 +7,8 @@ import time
 
 from rankwatch import Client
 
-# Emulated, the daemon takes seconds to find the interpreters, and nothing announces that it has.
-SETTLE_SECONDS = 20
+AWAIT_INTERPRETERS = [sys.executable, "/opt/rankwatch/jobs/await_interpreters.py"]
+MAIN_PID = ["systemctl", "show", "--value", "-p", "MainPID", "rankwatch"]
 RANK = """
 import os, signal, sys
 
@@ -57,7 +57,8 @@ for rank in ranks:
     rank.stdout.readline()
 while sum(bool(row.rss) for row in client.ranks()) < len(ranks):
     time.sleep(1)  # each answer takes the emulated daemon's time
-time.sleep(SETTLE_SECONDS)
+daemon = subprocess.check_output(MAIN_PID, text=True).strip()
+subprocess.run([*AWAIT_INTERPRETERS, daemon, *(str(rank.pid) for rank in ranks)], check=True)
 for rank in ranks:
     rank.stdin.close()
 pids = [int(rank.stdout.readline()) for rank in ranks for _ in range(9)]
