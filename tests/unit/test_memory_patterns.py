@@ -35,6 +35,7 @@ def kill_rank_0(
     neighbours=(),
     tmpfs=(),
     doing=None,
+    unseen=0,
 ):
     """Each rank is its size in GiB as a function of time; `mapped` has paths and times."""
     job = JobEvidence("job", this_node("libbpf"), 0, "torchrun", 0)
@@ -59,6 +60,7 @@ def kill_rank_0(
                 job, member, Measured(member.key, ProcessMemory(time, size, 0, 0, 0, size), around)
             )
             record_memory(job, member, FilesMapped(member.key, time, files, []))
+    time += unseen * SECOND
     victim = job.members[ProcessKey(100, 1)]
     victim.oom_kill = OomKill(time, "cgroup", False, "/job.slice", LIMIT, LIMIT)
     victim.exit, victim.open_files = ProcessExit(time + 1, 9), list(opened)
@@ -78,6 +80,11 @@ def level(size, then=0, after=0):
 def test_loading_is_no_leak(mapped):
     pattern, advice = kill_rank_0(90, lambda time: time / 1.5, mapped=mapped)
     assert (pattern, "loss.item()" in advice) == ("start_up", False)
+
+
+@pytest.mark.parametrize("unseen", [0, 3, 20])
+def test_leak_has_not_stopped_because_its_last_sample_is_old(unseen):
+    assert kill_rank_0(60, lambda time: 40 + time / 3, unseen=unseen)[0] == "leak"
 
 
 def test_steady_growth_that_ends_in_an_evaluation_points_there_first():

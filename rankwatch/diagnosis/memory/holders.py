@@ -58,13 +58,16 @@ def ranks_at(job: JobEvidence, victim: Member, time: int, cgroup: str | None) ->
         samples += [(last.time, last.anon + last.swap, last.shmem)] if last else []
         if not samples:
             continue
-        _, own, shmem = min(samples, key=lambda each: abs(each[0] - time))
+        read_at, own, shmem = min(samples, key=lambda each: abs(each[0] - time))
         earlier = [each for each in record.history if each.time < time]
         workers = (earlier[-1].workers or 0) if earlier else 0
         if victim.role == "worker" and victim.seat == slot and (died := memory_at_death(victim)):
             workers = max(workers, died.anon - own)  # it may have grown since the last sample
-        history = [Point(each.time, each.held) for each in earlier]
-        history.append(Point(time, own + shmem + workers))
+            read_at = max(read_at, died.time)
+        # An old reading with the time of the kill would look as if the growth had stopped.
+        read_at = min(read_at, time)
+        history = [Point(each.time, each.held) for each in earlier if each.time < read_at]
+        history.append(Point(read_at, own + shmem + workers))
         pinned = (member.memory and member.memory.pinned) or 0
         uses.append(RankUse(member, slot.values.rank, own, shmem, workers, pinned, history))
     return uses
