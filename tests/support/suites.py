@@ -13,10 +13,8 @@ MEMORY_FILES = {
 KERNELS = ["6.1", "6.12", "newest"]
 KERNEL_SUITES = [f"{kind}-{kernel}" for kind in ("linux", "memory") for kernel in KERNELS]
 SYSTEMS = {"test_arm64.py": "arm64", "test_debian.py": "debian"}
-SUITES = ["ci", "host", "torch", "frameworks", "nccl", "gpu", *GUEST_FILES.values()]
+SUITES = ["ci", "host", "torch", "frameworks", "nccl", "gpu", *GUEST_FILES.values(), "no-ebpf"]
 SUITES += ["packages", *SYSTEMS.values(), "fleet", "kubernetes", "slow-ranks", *KERNEL_SUITES]
-# In these, each worker boots a guest of its own.
-PARALLEL_SUITES = {"tiers", *KERNEL_SUITES}
 
 
 def pytest_addoption(parser):
@@ -49,6 +47,8 @@ def suite_of(item):
     in_ci = item.get_closest_marker("ci_kernel")
     if in_ci and kernel in in_ci.args and not is_extra:
         return "ci"
+    if item.callspec.params.get("tier") in ("netlink", "procfs") and item.path.name in GUEST_FILES:
+        return "no-ebpf"
     kind = "memory" if item.path.name in MEMORY_FILES else "linux"
     return GUEST_FILES.get(item.path.name, f"{kind}-{kernel}")
 
@@ -75,8 +75,6 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not _is_wanted(item, suites)])
     items[:] = [item for item in items if _is_wanted(item, suites)]
     for item in items:
-        if suite_of(item) in PARALLEL_SUITES:
-            continue
         # Otherwise each worker would build the wheel and boot the guests for itself.
         # The ranks of `slow-ranks` would slow each other down.
         if kernel_of(item) or "wheel" in item.fixturenames or suite_of(item) == "slow-ranks":
