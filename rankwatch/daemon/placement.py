@@ -118,13 +118,14 @@ class RankPlacer:
         original = inspect_original_cgroup(rank.pid, cgroup)
         if reason := reason_in_cgroup(original):
             return reason
-        if time.clock_gettime_ns(time.CLOCK_BOOTTIME) - rank.start * CLOCK_TICK > TOO_LATE:
+        # Its wait in the queue does not count, so ranks that start together are treated alike.
+        age = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - rank.start * CLOCK_TICK
+        if age - (time.monotonic() - found_at) * SECOND > TOO_LATE:
             return msg(
                 "it was already running, and a new cgroup would not count the memory that it "
                 "already uses"
             )
         asked = self._asked
-        # By when it was found, since asking again for each rank of a queue makes the last too late.
         if not asked or asked[0].path != original.path or found_at - asked[1] > _ANSWER_LIFETIME:
             ask_systemd(original)
             asked = self._asked = original, time.monotonic()

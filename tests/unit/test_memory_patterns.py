@@ -84,7 +84,7 @@ def test_loading_is_no_leak(mapped):
 
 @pytest.mark.parametrize("unseen", [0, 3, 20])
 def test_leak_has_not_stopped_because_its_last_sample_is_old(unseen):
-    assert kill_rank_0(60, lambda time: 40 + time / 3, unseen=unseen)[0] == "leak"
+    assert kill_rank_0(60, lambda time: 35 + time / 3, unseen=unseen)[0] == "leak"
 
 
 def test_steady_growth_that_ends_in_an_evaluation_points_there_first():
